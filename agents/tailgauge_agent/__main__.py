@@ -1,0 +1,3 @@
+from tailgauge_agent.cli import main
+
+main()

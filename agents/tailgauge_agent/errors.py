@@ -1,0 +1,35 @@
+"""Failures that reach a person as one line, or a sender as a status code."""
+
+import sys
+from collections.abc import Callable
+
+EXIT_BAD_INPUT = 2
+
+
+class TailgaugeError(Exception):
+    """Something the user can mend. The message names the cause."""
+
+
+class BadPayloadError(TailgaugeError):
+    """The bytes cannot be read, so sending them again will not help."""
+
+
+class TooLargeError(BadPayloadError):
+    """The body is over the size limit."""
+
+
+class UnsupportedFormatError(BadPayloadError):
+    """The content type or compression is not one that we read."""
+
+
+class UnavailableError(TailgaugeError):
+    """Nothing was stored. The sender should keep the data and try again."""
+
+
+def run_command(name: str, command: Callable[[], object]) -> None:
+    """Run a command line, ending a `TailgaugeError` with one line instead of a traceback."""
+    try:
+        command()
+    except TailgaugeError as error:
+        print(f"{name}: {' '.join(str(error).split())}", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT)

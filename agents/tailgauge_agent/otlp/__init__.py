@@ -1,0 +1,1 @@
+"""Receiving OTLP traces. The agent and the collector both use this."""

@@ -1,0 +1,61 @@
+"""`POST /v1/traces`."""
+
+from collections.abc import Awaitable, Callable
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from google.rpc import code_pb2, status_pb2
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import Response
+
+from tailgauge_agent.errors import BadPayloadError, TooLargeError, UnavailableError, UnsupportedFormatError
+from tailgauge_agent.otlp.bodies import decompress, parse_json, read_body
+from tailgauge_agent.otlp.from_json import export_from_json
+from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
+from tailgauge_agent.otlp.messages import Export, ExportReply
+
+PROTOBUF = "application/x-protobuf"
+JSON = "application/json"
+# An exporter gives up after 10 s in all, and at once if the hint is longer than it has left.
+RETRY_HEADERS = {"Retry-After": "1"}
+
+
+def http_status(error: Exception) -> int:
+    # 503 is the one status that every version of the Python exporter retries.
+    statuses = {UnavailableError: 503, TooLargeError: 413, UnsupportedFormatError: 415}
+    return next((status for kind, status in statuses.items() if isinstance(error, kind)), 400)
+
+
+def traces_endpoint(accept: Callable[[Export], ExportReply]) -> Callable[[Request], Awaitable[Response]]:
+    """A Starlette endpoint. `accept` runs in a thread and returns once the spans are safe."""
+
+    def decode_and_accept(body: bytes, content_type: str, content_encoding: str) -> ExportReply:
+        if content_type not in (PROTOBUF, JSON):
+            raise UnsupportedFormatError(f"Content-Type must be {PROTOBUF} or {JSON}, not {content_type!r}")
+        body = decompress(body, content_encoding)
+        if content_type == JSON and body:
+            return accept(export_from_json(parse_json(body)))
+        return accept(export_from_protobuf(body))
+
+    async def receive_traces(request: Request) -> Response:
+        content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        content_encoding = request.headers.get("content-encoding", "")
+        try:
+            body = await read_body(request)
+            reply = await run_in_threadpool(decode_and_accept, body, content_type, content_encoding)
+        except (BadPayloadError, UnavailableError) as error:
+            code = code_pb2.UNAVAILABLE if isinstance(error, UnavailableError) else code_pb2.INVALID_ARGUMENT
+            return _respond(
+                status_pb2.Status(code=code, message=str(error)), content_type, http_status(error)
+            )
+        return _respond(reply, content_type, 200)
+
+    return receive_traces
+
+
+def _respond(message: Message, content_type: str, status: int) -> Response:
+    headers = RETRY_HEADERS if status == 503 else None
+    if content_type == JSON:
+        return Response(json_format.MessageToJson(message, indent=None), status, headers, JSON)
+    return Response(message.SerializeToString(), status, headers, PROTOBUF)

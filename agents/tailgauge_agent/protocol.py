@@ -1,0 +1,104 @@
+"""What agents and the collector agree on: attributes, the batch format, metrics and the histogram."""
+
+import math
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+BATCH_VERSION = 1
+SCOPES = ("gpu", "process", "host", "engine")
+
+# Span resource attributes. Of several, the first that is set wins.
+DEPLOYMENT_KEYS = ("tailgauge.deployment", "service.name")
+NODE_KEYS = ("k8s.node.name", "host.name")
+GPUS_KEY = "tailgauge.gpus"
+REPLICA_KEY = "tailgauge.replica"
+TENANT_KEY = "tailgauge.tenant"
+MODEL_KEY = "tailgauge.model"
+SIMULATED_KEY = "tailgauge.simulated"
+INSTANCE_KEY = "service.instance.id"
+DEFAULT_DEPLOYMENT = "unknown_service"  # What the OpenTelemetry SDKs call a service without a name.
+VLLM_REQUEST_SPAN = "llm_request"
+
+
+class Metric(NamedTuple):
+    code: int  # Stored in place of the name: never change or reuse one.
+    scopes: tuple[str, ...]
+    maximum: float  # No metric is negative. A value outside the range is unknown.
+
+
+METRICS: Mapping[str, Metric] = {
+    "hbm_bandwidth_ratio": Metric(1, ("gpu",), 1),
+    "sm_active_ratio": Metric(2, ("gpu", "process"), 1),
+    "sm_occupancy_ratio": Metric(3, ("gpu",), 1),
+    "tensor_active_ratio": Metric(4, ("gpu",), 1),
+    "pcie_rx_bytes_per_second": Metric(5, ("gpu",), 1e12),
+    "pcie_tx_bytes_per_second": Metric(6, ("gpu",), 1e12),
+    "nvlink_rx_bytes_per_second": Metric(7, ("gpu",), 1e14),
+    "nvlink_tx_bytes_per_second": Metric(8, ("gpu",), 1e14),
+    "sm_clock_mhz": Metric(9, ("gpu",), 1e4),
+    "clock_event_reasons": Metric(10, ("gpu",), 2**24),  # A bit mask; float32 is exact up to here.
+    "power_watts": Metric(11, ("gpu",), 1e4),
+    "temperature_celsius": Metric(12, ("gpu",), 200),
+    "gpu_memory_bytes": Metric(13, ("process",), 1e14),
+    "cpu_cores": Metric(14, ("process",), 1e4),
+    "runqueue_wait_ratio": Metric(15, ("process",), 1),
+    "cpu_throttled_ratio": Metric(16, ("process",), 1),
+    "cpu_busy_ratio": Metric(17, ("host",), 1),
+    "cpu_pressure_ratio": Metric(18, ("host",), 1),
+    "cpu_steal_ratio": Metric(19, ("host",), 1),
+    "io_pressure_ratio": Metric(20, ("host",), 1),
+    "fabric_congestion_per_second": Metric(21, ("host",), 1e12),
+    "requests_running": Metric(22, ("engine",), 1e7),
+    "requests_waiting": Metric(23, ("engine",), 1e7),
+    "kv_cache_ratio": Metric(24, ("engine",), 1),
+    "preemptions_per_second": Metric(25, ("engine",), 1e7),
+    "prefix_cache_hit_ratio": Metric(26, ("engine",), 1),
+    "output_tokens_per_second": Metric(27, ("engine",), 1e9),
+    "prefill_tokens_per_second": Metric(28, ("engine",), 1e10),
+}
+
+# Bucket i holds durations in (GROWTH**(i-1), GROWTH**i] seconds, so that one value stands for
+# all of them within 0.5%. A histogram is a run of (bucket, count) entries. A bucket may repeat,
+# which makes the concatenation of two histograms their sum.
+HISTOGRAM_ERROR = 0.005
+HISTOGRAM_GROWTH = (1 + HISTOGRAM_ERROR) / (1 - HISTOGRAM_ERROR)
+HISTOGRAM_ZERO_BUCKET = math.floor(math.log(1e-9, HISTOGRAM_GROWTH))  # Also takes all under a nanosecond.
+HISTOGRAM_ENTRY = struct.Struct("<hI")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One source's values for the interval that ends at `time_unix_ms`. Unknown values are left out."""
+
+    scope: str
+    id: str
+    labels: Mapping[str, str]
+    time_unix_ms: int
+    interval_ms: int
+    values: Mapping[str, float]
+
+
+def build_batch(node: str, interval_ms: int, readings: Iterable[Reading]) -> dict[str, Any]:
+    """The body of `POST /v1/samples`, as JSON data."""
+    by_series: dict[tuple[str, str, str | None], list[Reading]] = {}
+    for reading in readings:
+        by_series.setdefault((reading.scope, reading.id, reading.labels.get("gpu")), []).append(reading)
+    series = [_series(rows, interval_ms) for rows in by_series.values()]
+    return {"version": BATCH_VERSION, "node": node, "interval_ms": interval_ms, "series": series}
+
+
+def _series(rows: list[Reading], batch_interval_ms: int) -> dict[str, Any]:
+    last = rows[-1]
+    names = sorted({name for row in rows for name in row.values})
+    series: dict[str, Any] = {
+        "scope": last.scope,
+        "id": last.id,
+        "labels": dict(last.labels),
+        "time_unix_ms": [row.time_unix_ms for row in rows],
+        "values": {name: [row.values.get(name) for row in rows] for name in names},
+    }
+    if last.interval_ms != batch_interval_ms:
+        series["interval_ms"] = last.interval_ms
+    return series

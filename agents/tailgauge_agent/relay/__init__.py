@@ -1,0 +1,1 @@
+"""The way of a span through the agent: bind, scrub, spool, send."""

@@ -1,0 +1,81 @@
+"""Sends the spool to the collector, oldest first, and removes what the collector has committed."""
+
+import logging
+import threading
+
+import httpx
+from google.protobuf.message import DecodeError
+
+from tailgauge_agent.errors import UnavailableError
+from tailgauge_agent.otlp.messages import ExportReply
+from tailgauge_agent.otlp.over_http import JSON, PROTOBUF
+from tailgauge_agent.relay.spool import Entry, Spool
+from tailgauge_agent.urls import shown_url
+
+log = logging.getLogger(__name__)
+
+_CONTENT_TYPES = {"traces": PROTOBUF, "samples": JSON}
+_HOPELESS_STATUSES = (400, 413)  # The batch itself is at fault, and would block all behind it.
+_FIRST_RETRY_SECONDS = 0.5
+_LAST_RETRY_SECONDS = 5.0
+
+
+class Sender:
+    def __init__(self, spool: Spool, session: httpx.Client) -> None:
+        self.refused_batches = 0
+        self.problem: str | None = None
+        self._spool = spool
+        self._session = session
+
+    def run(self, stop: threading.Event) -> None:
+        retry_seconds = _FIRST_RETRY_SECONDS
+        while not stop.is_set():
+            self._spool.arrived.clear()
+            try:
+                sent = self.send_one()
+            except UnavailableError as error:
+                if self.problem != str(error):
+                    log.warning("%s; keeping the data and retrying", error)
+                self.problem = str(error)
+                stop.wait(retry_seconds)
+                retry_seconds = min(2 * retry_seconds, _LAST_RETRY_SECONDS)
+                continue
+            if self.problem:
+                log.info("the collector is taking data again")
+            self.problem, retry_seconds = None, _FIRST_RETRY_SECONDS
+            if not sent:
+                self._spool.arrived.wait(0.5)
+
+    def send_one(self) -> bool:
+        if (entry := self._spool.oldest()) is None:
+            return False
+        response = self._post(entry)
+        if response.status_code in _HOPELESS_STATUSES:
+            self.refused_batches += 1
+            log.error("the collector refused a batch of %s for good: %r", entry.kind, response.text[:300])
+        elif entry.kind == "traces":
+            _log_partial_success(response.content)
+        self._spool.remove(entry)
+        return True
+
+    def _post(self, entry: Entry) -> httpx.Response:
+        headers = {"Content-Type": _CONTENT_TYPES[entry.kind], "Content-Encoding": "gzip"}
+        url = shown_url(self._session)
+        try:
+            response = self._session.post(f"/v1/{entry.kind}", content=entry.body, headers=headers)
+        except httpx.HTTPError as error:
+            raise UnavailableError(f"cannot reach the collector at {url}: {error}") from None
+        # A wrong server's 400, or its catch-all page, must not cost the data.
+        ours = response.headers.get("content-type", "").startswith(_CONTENT_TYPES[entry.kind])
+        if ours and (response.is_success or response.status_code in _HOPELESS_STATUSES):
+            return response
+        hint = "" if response.is_server_error else ", which is not a tailgauge collector's answer"
+        raise UnavailableError(f"{url} answered HTTP {response.status_code}{hint}")
+
+
+def _log_partial_success(body: bytes) -> None:
+    try:
+        if message := ExportReply.FromString(body).partial_success.error_message:
+            log.warning("the collector says: %s", message)
+    except DecodeError:
+        log.warning("the collector took a batch, but its reply could not be read")

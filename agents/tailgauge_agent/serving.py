@@ -1,0 +1,134 @@
+"""What both long-running programs need: ports, an HTTP server, a state folder and a clean stop."""
+
+import errno
+import fcntl
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from tailgauge_agent.errors import TailgaugeError
+
+STOP_GRACE_SECONDS = 5
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Claim a port, or any free one for 0. `flag` is the option with which the user can choose another."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        listener.listen(1024)
+    except (OSError, UnicodeError, TypeError) as error:
+        listener.close()
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise TailgaugeError(
+                f"port {port} is already in use on {host}; choose another with {flag}"
+            ) from None
+        reason = getattr(error, "strerror", None) or error
+        raise TailgaugeError(f"cannot listen on {authority(host, port)}: {reason}") from None
+    return listener
+
+
+def port_of(listener: socket.socket) -> int:
+    return int(listener.getsockname()[1])
+
+
+def release(listener: socket.socket) -> int:
+    """Give up a claimed port to a server that binds for itself, and return its number."""
+    with listener:
+        return port_of(listener)
+
+
+@contextmanager
+def serve_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
+    config = uvicorn.Config(
+        app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=STOP_GRACE_SECONDS
+    )
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    while thread.is_alive() and not server.started:
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join(2 * STOP_GRACE_SECONDS)
+
+
+@contextmanager
+def background(name: str, loop: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Run `loop` in a thread, and set its event on the way out. One that hangs does not block the exit."""
+    stop = threading.Event()
+    thread = threading.Thread(target=loop, args=(stop,), name=name, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join(STOP_GRACE_SECONDS)
+
+
+@contextmanager
+def own_folder(folder: Path, flag: str) -> Iterator[None]:
+    """Make the folder and keep other processes out of it. The kernel frees the lock when we die."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        lock = (folder / "lock").open("a")
+    except OSError as error:
+        reason = "it is a file" if folder.is_file() else error.strerror
+        raise TailgaugeError(
+            f"cannot use the folder {folder}: {reason}; choose another with {flag}"
+        ) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TailgaugeError(
+                f"{folder} is already in use; stop its owner or choose another {flag}"
+            ) from None
+        yield
+
+
+def user_data_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / name
+
+
+@contextmanager
+def until_stopped() -> Iterator[None]:
+    """End the block quietly on Ctrl-C, SIGTERM or a closed terminal, letting its clean-up finish."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Respect nohup.
+        numbers.append(signal.SIGHUP)
+
+    def interrupt(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in numbers:
+        signal.signal(number, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped.", flush=True)
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("tailgauge", "tailgauge_agent"):
+        logging.getLogger(package).setLevel(logging.INFO)

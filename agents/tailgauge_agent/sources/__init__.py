@@ -1,0 +1,1 @@
+"""Readings from NVML and /proc."""
