@@ -9,6 +9,7 @@ import typer
 
 from tailgauge_agent import doctor as examination
 from tailgauge_agent.errors import TailgaugeError, run_command
+from tailgauge_agent.protocol import AGENT_GRPC_PORT, AGENT_HTTP_PORT
 from tailgauge_agent.run import run_agent
 from tailgauge_agent.serving import log_to_stderr, user_data_folder
 from tailgauge_agent.sources.procfs import Procfs
@@ -30,8 +31,10 @@ def run(
     ] = None,
     node: Annotated[str | None, typer.Option(help="This node's name. [default: the host name]")] = None,
     host: Annotated[str, typer.Option(help="The address to receive spans on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP over HTTP, and /metrics.")] = 14318,
-    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP over gRPC.")] = 14317,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="OTLP over HTTP, and /metrics.")
+    ] = AGENT_HTTP_PORT,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP over gRPC.")] = AGENT_GRPC_PORT,
 ) -> None:
     """Sample this node, and forward its engines' spans with the node and GPUs stamped on them."""
     name = (socket.gethostname() if node is None else node).strip()

@@ -6,8 +6,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+AGENT_HTTP_PORT = 14318
+AGENT_GRPC_PORT = 14317
+
 BATCH_VERSION = 1
-SCOPES = ("gpu", "process", "host", "engine")
+# The scopes of a series, and the labels that are kept for each.
+LABELS = {
+    "gpu": ("model", "pcie_switch", "processes_visible", "simulated"),
+    "process": ("pid", "name", "pod", "gpu", "deployment", "replica", "simulated"),
+    "host": ("cpus", "simulated"),
+    "engine": ("deployment", "replica", "simulated"),
+}
 
 # Span resource attributes. Of several, the first that is set wins.
 DEPLOYMENT_KEYS = ("tailgauge.deployment", "service.name")

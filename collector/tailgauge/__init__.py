@@ -1,0 +1,1 @@
+"""The collector, the analysis and the command line."""

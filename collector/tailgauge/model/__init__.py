@@ -1,0 +1,1 @@
+"""The shared vocabulary: requests, samples, roll-ups, windows, incidents and summaries."""

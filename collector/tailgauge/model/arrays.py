@@ -1,0 +1,8 @@
+"""Short names for NumPy array types."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]  # NaN means unknown.
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]

@@ -1,0 +1,77 @@
+"""Latency distributions: exact values, or the protocol's log histogram."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tailgauge.model.arrays import Floats, Ints
+from tailgauge_agent.protocol import HISTOGRAM_ERROR, HISTOGRAM_GROWTH, HISTOGRAM_ZERO_BUCKET
+
+_ENTRY = np.dtype([("bucket", "<i2"), ("count", "<u4")])  # protocol.HISTOGRAM_ENTRY
+_MAX_ENTRY_COUNT = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Values in any order, each with the number of times it occurred."""
+
+    values: Floats
+    counts: Ints
+
+    @classmethod
+    def exact(cls, values: Floats) -> "Distribution":
+        known = values[~np.isnan(values)]
+        return cls(known, np.ones(len(known), np.int64))
+
+    @classmethod
+    def from_histogram(cls, histogram: bytes) -> "Distribution":
+        buckets, counts = _totals(histogram)
+        values = HISTOGRAM_GROWTH ** buckets.astype(float) * (1 - HISTOGRAM_ERROR)
+        return cls(np.where(buckets == HISTOGRAM_ZERO_BUCKET, 0.0, values), counts)
+
+    @classmethod
+    def merged(cls, parts: Sequence["Distribution"]) -> "Distribution":
+        values = np.concatenate([np.empty(0), *(part.values for part in parts)])
+        return cls(values, np.concatenate([np.empty(0, np.int64), *(part.counts for part in parts)]))
+
+    @property
+    def count(self) -> int:
+        return int(self.counts.sum())
+
+    def percentiles(self, percents: Sequence[float]) -> list[float]:
+        """Linear interpolation between ranks, as NumPy does it. There must be a value."""
+        order = np.argsort(self.values)
+        values, ends = self.values[order], np.cumsum(self.counts[order])
+        ranks = np.asarray(percents) / 100 * (ends[-1] - 1)
+        below, above = (
+            values[np.searchsorted(ends, rank, "right")] for rank in (np.floor(ranks), np.ceil(ranks))
+        )
+        return [float(value) for value in below + (above - below) * (ranks % 1)]
+
+
+def histogram_of(seconds: Floats) -> bytes:
+    known = np.maximum(seconds[~np.isnan(seconds)], 1e-12)
+    buckets = np.maximum(np.ceil(np.log(known) / np.log(HISTOGRAM_GROWTH)), HISTOGRAM_ZERO_BUCKET)
+    return _encode(*np.unique(buckets.astype(np.int64), return_counts=True))
+
+
+def merge_histograms(histograms: Sequence[bytes]) -> bytes:
+    return _encode(*_totals(b"".join(histograms)))
+
+
+def _totals(histogram: bytes) -> tuple[Ints, Ints]:
+    entries = np.frombuffer(histogram, _ENTRY)
+    lowest = int(entries["bucket"].min()) if len(entries) else 0
+    totals = np.bincount(entries["bucket"] - lowest, weights=entries["count"])
+    used = np.flatnonzero(totals)
+    return used + lowest, totals[used].astype(np.int64)
+
+
+def _encode(buckets: Ints, counts: Ints) -> bytes:
+    entries = np.empty(len(buckets), _ENTRY)
+    entries["bucket"], entries["count"] = buckets, np.minimum(counts, _MAX_ENTRY_COUNT)
+    rest = counts > _MAX_ENTRY_COUNT
+    return entries.tobytes() + (
+        _encode(buckets[rest], counts[rest] - _MAX_ENTRY_COUNT) if rest.any() else b""
+    )

@@ -1,0 +1,25 @@
+"""Users' names, made safe to store and print, and the ids derived from them."""
+
+import hashlib
+import json
+import re
+
+MAX_NAME_CHARACTERS = 256
+
+# Postgres refuses NUL, terminals obey the other controls, and UTF-8 cannot hold a lone surrogate.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def clean_name(text: str) -> str:
+    text = _UNSAFE.sub("\ufffd", text.strip())
+    if len(text) <= MAX_NAME_CHARACTERS:
+        return text
+    # Long names that differ only at the end must stay different.
+    suffix = "…" + hashlib.blake2b(text.encode(), digest_size=4).hexdigest()
+    return text[: MAX_NAME_CHARACTERS - len(suffix)] + suffix
+
+
+def stable_id(*parts: object) -> int:
+    """A 64-bit id on which all collectors agree without asking. Ids are stored: never change this."""
+    digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big", signed=True)

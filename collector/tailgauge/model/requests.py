@@ -1,0 +1,111 @@
+"""Requests, the replicas that served them and the cohorts that they are counted in."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from tailgauge.model.names import stable_id
+
+# A band is known by its lower edge. Stored roll-ups use these, so edges can only be added.
+PROMPT_BAND_EDGES_TOKENS = (0, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072)
+
+
+class Outcome(StrEnum):
+    FINISHED = "finished"  # From a source that cannot show failures, so it says nothing about them.
+    OK = "ok"
+    ERROR = "error"
+
+
+class Vantage(StrEnum):
+    ENGINE = "engine"
+    GATEWAY = "gateway"
+    CLIENT = "client"
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One running copy of a deployment, exactly as its spans declare it."""
+
+    deployment: str
+    node: str | None = None
+    gpus: tuple[str, ...] = ()
+    name: str | None = None
+    instance: str | None = None
+    simulated: bool = False
+
+    @cached_property
+    def id(self) -> int:
+        return stable_id(*astuple(self))
+
+    @property
+    def label(self) -> str:
+        place = "/".join(filter(None, [self.node, *(gpu[:12] for gpu in self.gpus[:1])]))
+        return self.name or place or self.instance or self.deployment
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The dimensions by which requests are rolled up."""
+
+    model: str | None
+    tenant: str | None
+    prompt_band_tokens: int | None
+    outcome: Outcome
+    vantage: Vantage
+
+    @cached_property
+    def id(self) -> int:
+        return stable_id(*astuple(self))
+
+
+def prompt_band(prompt_tokens: int | None) -> int | None:
+    if prompt_tokens is None:
+        return None
+    return PROMPT_BAND_EDGES_TOKENS[bisect_right(PROMPT_BAND_EDGES_TOKENS, prompt_tokens) - 1]
+
+
+class Measures(NamedTuple):
+    """What is known of one request's size and speed. None is unknown."""
+
+    duration_seconds: float | None = None  # Of the span.
+    e2e_seconds: float | None = None
+    ttft_seconds: float | None = None
+    tpot_seconds: float | None = None
+    queue_seconds: float | None = None
+    prefill_seconds: float | None = None
+    decode_seconds: float | None = None
+    prompt_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+
+
+LATENCIES = ("ttft_seconds", "tpot_seconds", "e2e_seconds")
+KEY_COLUMNS = {"replica_id": "int64", "end_unix_us": "int64", "span_id": "int64", "trace_id": "object"}
+MEASURE_COLUMNS = dict.fromkeys(Measures._fields, "float64")  # NaN is unknown.
+FULL_COLUMNS = (
+    KEY_COLUMNS | {"cohort_id": "int64", "request_id": "object", "outcome": "object"} | MEASURE_COLUMNS
+)
+
+
+def typed_frame(rows: Sequence[Sequence[Any]], columns: dict[str, str]) -> pd.DataFrame:
+    cells = zip(*rows, strict=True) if rows else [()] * len(columns)
+    series = (pd.Series(column, dtype=dtype) for column, dtype in zip(cells, columns.values(), strict=True))
+    return pd.DataFrame(dict(zip(columns, series, strict=True)))
+
+
+@dataclass(frozen=True)
+class Requests:
+    """A frame with `FULL_COLUMNS`, and what its ids stand for."""
+
+    frame: pd.DataFrame
+    replicas: dict[int, Replica]
+    cohorts: dict[int, Cohort]
+
+
+def successful(requests: pd.DataFrame) -> pd.DataFrame:
+    return requests[requests["outcome"].isin([Outcome.FINISHED, Outcome.OK])]

@@ -1,0 +1,118 @@
+"""The shapes that `analyze --json` and the HTTP API give."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel
+
+from tailgauge.model.incidents import Incident
+
+TAIL_RATIO_LIMIT = 1.15
+MIN_VALUES_TO_JUDGE = 100
+
+
+class Verdict(StrEnum):
+    MET = "met"
+    BREACHED = "breached"
+    TOO_LITTLE_DATA = "too_little_data"
+
+    @property
+    def label(self) -> str:
+        return self.replace("_", " ")
+
+
+class Percentiles(BaseModel):
+    count: int
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+
+
+class Jitter(BaseModel):
+    basis: Literal["token_gap", "tpot"]
+    p99_over_p50: float | None
+    limit: float
+    verdict: Verdict
+
+
+class JitterWindow(BaseModel):
+    start: datetime
+    end: datetime
+    count: int
+    p50: float | None
+    p99: float | None
+    p99_over_p50: float | None
+    verdict: Verdict
+
+
+class Coverage(BaseModel):
+    """How much of the time with traffic could be diagnosed. Without this, "no incident" means nothing."""
+
+    decoding_seconds: int = 0
+    diagnosed_seconds: int = 0  # There was a baseline to compare with.
+    gpu_counter_seconds: int = 0
+    cpu_counter_seconds: int = 0
+
+
+class DeploymentSummary(BaseModel):
+    name: str
+    simulated: bool
+    requests: int
+    errors: int | None
+    first_request: datetime
+    last_request: datetime
+    exact: bool  # False if percentiles come from histograms.
+    ttft_seconds: Percentiles | None
+    tpot_seconds: Percentiles | None
+    token_gap_seconds: Percentiles | None
+    e2e_seconds: Percentiles | None
+    jitter: Jitter
+    windows: list[JitterWindow]
+    coverage: Coverage
+
+    def latencies(self) -> dict[str, Percentiles | None]:
+        return {
+            "TTFT": self.ttft_seconds,
+            "TPOT": self.tpot_seconds,
+            "Token gap": self.token_gap_seconds,
+            "End to end": self.e2e_seconds,
+        }
+
+
+class Summary(BaseModel):
+    deployments: list[DeploymentSummary]
+    incidents: list[Incident]
+    skipped: dict[str, int]
+
+
+class KnownDeployment(BaseModel):
+    name: str
+    simulated: bool
+    first_request: datetime
+    last_request: datetime
+
+
+class Catalog(BaseModel):
+    now: datetime
+    analysed_until: datetime | None  # All that had arrived by then has been analysed.
+    deployments: list[KnownDeployment]
+
+
+class ReplicaTimeline(BaseModel):
+    replica: str
+    time_unix_ms: list[int]  # The start of each step. Steps without data are left out.
+    values: dict[str, list[float | None]]
+
+
+class Timeline(BaseModel):
+    step_seconds: int
+    replicas: list[ReplicaTimeline]
+
+
+class SamplesReply(BaseModel):
+    stored: int
+    duplicates: int
+    rejected: int
+    problems: list[str]

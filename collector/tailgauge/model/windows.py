@@ -1,0 +1,31 @@
+"""Five-second windows of one replica: its latency, what was expected, and the counters meanwhile."""
+
+from tailgauge.model.times import SECOND_US
+
+WINDOW_SECONDS = 5
+WINDOW_US = WINDOW_SECONDS * SECOND_US
+
+# A frame of windows has `start_unix_us` and these columns. NaN is unknown.
+WINDOW_COLUMNS = (
+    "decoded_tokens",
+    "observed_tpot_seconds",
+    "expected_tpot_seconds",
+    "ttft_seconds",
+    "batch_size",
+    "hbm_bandwidth_ratio",
+    "sm_active_ratio",
+    "sm_occupancy_ratio",
+    "pcie_rx_bytes_per_second",
+    "pcie_tx_bytes_per_second",
+    "foreign_sm_active_ratio",
+    "runqueue_wait_ratio",
+    "cpu_pressure_ratio",
+)
+
+# Each figure of `Coverage` counts the windows with traffic in which its column is known.
+COVERAGE_COLUMNS = {
+    "decoding_seconds": "observed_tpot_seconds",
+    "diagnosed_seconds": "expected_tpot_seconds",
+    "gpu_counter_seconds": "hbm_bandwidth_ratio",
+    "cpu_counter_seconds": "runqueue_wait_ratio",
+}

@@ -1,0 +1,1 @@
+"""Bytes to requests and samples. Files and the live service share these."""

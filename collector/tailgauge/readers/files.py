@@ -1,0 +1,171 @@
+"""Files to payloads. The format is told from the content, and a damaged line costs only that line."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from tailgauge.model.skips import Skip
+from tailgauge.readers.batches import checked_batch
+from tailgauge_agent.errors import BadPayloadError, TailgaugeError
+from tailgauge_agent.otlp.bodies import GZIP_MAGIC, parse_json
+from tailgauge_agent.otlp.from_json import export_from_json
+from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
+from tailgauge_agent.otlp.messages import Export, count_spans
+
+BAD_LINE = "unreadable line or record"
+OTHER_SIGNAL = "line of OTLP metrics or logs"
+
+_EXPECTED = "expected OTLP traces (JSON or protobuf) or the agent's samples, plain or gzipped"
+_OTHER_ARCHIVES = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
+_HEAD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Batch:
+    """An agent's batch of samples."""
+
+    document: dict[str, Any]
+
+
+Payload = Export | Batch | Skip
+
+
+def read_file(path: Path) -> Iterator[Payload]:
+    """Everything in the file, in order. Raises if there is nothing in it that we know."""
+    held: list[Payload] | None = []
+    try:
+        with path.open("rb") as file:
+            for payload in _payloads(file, str(path)):
+                if held is not None and isinstance(payload, Skip):
+                    held.append(payload)
+                else:
+                    yield from [*(held or ()), payload]
+                    held = None
+    except OSError as error:
+        raise TailgaugeError(f"cannot read {path}: {error.strerror or error}") from None
+    if held is not None:
+        first = held[0] if held else None
+        detail = f"{first.subject}; {_EXPECTED}" if isinstance(first, Skip) else f"{path} is empty"
+        raise TailgaugeError(f"nothing to read: {detail}")
+
+
+def _payloads(file: io.BufferedReader, name: str) -> Iterator[Payload]:
+    unzipped = _Gunzip(file) if file.peek(2).startswith(GZIP_MAGIC) else None
+    stream: io.BufferedReader[Any] = io.BufferedReader(unzipped) if unzipped else file
+    head = stream.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+    for magic, kind in _OTHER_ARCHIVES.items():
+        if magic in (head[: len(magic)], head[4 : 4 + len(magic)]):  # It may follow a length.
+            raise TailgaugeError(f"{name} is compressed with {kind}; unpack it or use gzip")
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's > writes this.
+        yield from _from_text(stream, "utf-16", name)
+    elif head[:1] < b"\x04" and head[4:5] == b"\n":
+        yield from _from_length_prefixed(stream, name)
+    elif head.startswith(b"\n") and re.search(rb"[\x00-\x08\x10-\x19]", head):  # Field 1, then binary.
+        yield _from_protobuf(stream.read(), name)
+    else:
+        yield from _from_text(stream, "utf-8-sig", name)
+    if unzipped and unzipped.damage:
+        yield Skip(BAD_LINE, f"{name}: the gzip stream is damaged or cut short ({unzipped.damage})")
+
+
+class _Gunzip(io.RawIOBase):
+    """Ends at any damage instead of raising, so that what came before it is kept."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self.damage: Exception | None = None
+        self._file = gzip.GzipFile(fileobj=file)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return 0 if self.damage else self._file.readinto1(buffer)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            self.damage = error
+            return 0
+
+
+def _from_length_prefixed(stream: io.BufferedReader, name: str) -> Iterator[Payload]:
+    number = 0
+    while prefix := stream.read(4):
+        number += 1
+        body = stream.read(size := int.from_bytes(prefix))
+        if len(prefix) < 4 or len(body) < size:
+            yield Skip(BAD_LINE, f"{name} record {number}: it is cut short")
+        else:
+            yield _from_protobuf(body, f"{name} record {number}")
+
+
+def _from_protobuf(body: bytes, where: str) -> Payload:
+    try:
+        export = export_from_protobuf(body)
+    except BadPayloadError as error:
+        return Skip(BAD_LINE, f"{where}: {error}")
+    return export if count_spans(export) else Skip(BAD_LINE, f"{where}: it holds no spans")
+
+
+def _from_text(stream: io.BufferedReader, encoding: str, name: str) -> Iterator[Payload]:
+    with io.TextIOWrapper(stream, encoding, errors="replace") as text:
+        yield from _from_lines(text, name)
+
+
+def _from_lines(text: Iterable[str], name: str) -> Iterator[Payload]:
+    lines = ((number, line.strip().strip("\ufeff\x1a")) for number, line in enumerate(text, 1))
+    filled = ((number, line) for number, line in lines if line)
+    number, first = next(filled, (0, ""))
+    if first in ("{", "[", "[{") or first.endswith((": [", ": {", ":[", ":{", ",")):
+        rest = list(filled)
+        if (documents := _indented_documents("\n".join([first, *(line for _, line in rest)]))) is not None:
+            for document in documents:
+                yield from _from_document(document, name)
+            return
+        filled = (entry for entry in rest)  # A first line that was cut short only looked indented.
+    for line_number, line in chain([(number, first)] if first else [], filled):
+        where = f"{name} line {line_number}"
+        try:
+            yield from _from_document(parse_json(line), where)
+        except BadPayloadError as error:
+            yield Skip(BAD_LINE, f"{where}: {error}")
+
+
+def _indented_documents(text: str) -> list[object] | None:
+    """The JSON values that follow one another in `text`, or None if even the first is broken."""
+    documents: list[object] = []
+    position, decoder = 0, json.JSONDecoder()
+    while position < len(text):
+        try:
+            document, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError):
+            return [*documents, None] if documents else None
+        documents.append(document)
+        position = match.end() if (match := _BETWEEN_VALUES.match(text, position)) else position
+    return documents
+
+
+def _from_document(document: object, where: str) -> Iterator[Payload]:
+    for item in document if isinstance(document, list) else [document]:
+        try:
+            yield _from_object(item, where)
+        except BadPayloadError as error:
+            yield Skip(BAD_LINE, f"{where}: {error}")
+
+
+def _from_object(item: object, where: str) -> Payload:
+    keys = set(item) if isinstance(item, dict) else set()
+    if "resourceSpans" in keys:
+        return export_from_json(item)
+    if "series" in keys:
+        return Batch(checked_batch(item))
+    if keys & {"resourceMetrics", "resourceLogs"}:
+        return Skip(OTHER_SIGNAL, f"{where}: it holds metrics or logs", faulty=False)
+    raise BadPayloadError("it is not a JSON object with 'resourceSpans' or 'series'")
