@@ -1,0 +1,1 @@
+"""Pure functions over requests and samples: no database, network or clock."""

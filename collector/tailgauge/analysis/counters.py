@@ -1,0 +1,92 @@
+"""The join of a replica with its node's samples: whose each process is, and counters by window."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property, reduce
+
+import numpy as np
+
+from tailgauge.analysis.grid import Grid, ratio
+from tailgauge.model.arrays import Floats, Mask
+from tailgauge.model.requests import Replica
+from tailgauge.model.samples import Series
+
+
+def infer_node(replica: Replica, nodes_with_its_deployment: Iterable[str]) -> str | None:
+    candidates = set(nodes_with_its_deployment)
+    return replica.node or (candidates.pop() if len(candidates) == 1 else None)
+
+
+class Counters:
+    """Every array is by window, with NaN where nothing was measured."""
+
+    def __init__(self, replica: Replica, node_series: Sequence[Series], grid: Grid) -> None:
+        self.grid = grid
+        self._replica = replica
+        self._series = node_series
+        processes = self._of_scope("process")
+        self.own_processes = self._own(processes)
+        own_ids = {series.key.id for series in self.own_processes}
+        self.foreign_processes = [series for series in processes if series.key.id not in own_ids]
+        self.engines = self._own(self._of_scope("engine"))
+        self.hosts = self._of_scope("host")
+        self.gpu_ids = set(replica.gpus) or {s.key.gpu for s in self.own_processes if s.key.gpu}
+        self.gpus = [series for series in self._of_scope("gpu") if series.key.id in self.gpu_ids]
+
+    @property
+    def node_has_samples(self) -> bool:
+        return bool(self._series)
+
+    @cached_property
+    def cpus(self) -> float:
+        counts = [series.labels.get("cpus", "") for series in self.hosts]
+        return float(counts[0]) if counts and counts[0].isdecimal() else np.nan
+
+    def highest(self, group: Iterable[Series], metric: str) -> Floats:
+        return reduce(
+            np.fmax, (self.grid.mean(series.samples, metric) for series in group), self.grid.unknown()
+        )
+
+    def total(self, group: Iterable[Series], metric: str) -> Floats:
+        sums, known = self._sums(group, metric)
+        return np.where(known > 0, sums, np.nan)
+
+    def average(self, group: Iterable[Series], metric: str) -> Floats:
+        return ratio(*self._sums(group, metric))
+
+    def reported(self, group: Iterable[Series]) -> Mask:
+        """Windows in which one of the series has a sample, whatever its values."""
+        covered = np.zeros(self.grid.size, bool)
+        for series in group:
+            ends, lengths = (
+                self.grid.seconds(series.samples.time_unix_ms * 1000),
+                series.samples.interval_ms / 1000,
+            )
+            covered |= self.grid.spread(ends - lengths, ends, lengths) > 0
+        return covered
+
+    def _sums(self, group: Iterable[Series], metric: str) -> tuple[Floats, Floats]:
+        sums, known = np.zeros(self.grid.size), np.zeros(self.grid.size)
+        for series in group:
+            values = self.grid.mean(series.samples, metric)
+            sums += np.nan_to_num(values)
+            known += ~np.isnan(values)
+        return sums, known
+
+    def _of_scope(self, scope: str) -> list[Series]:
+        return [series for series in self._series if series.key.scope == scope]
+
+    def _own(self, group: Sequence[Series]) -> list[Series]:
+        same = [series for series in group if series.labels.get("deployment") == self._replica.deployment]
+        names = {self._replica.name} & {series.labels.get("replica") for series in same} - {None}
+        if not names:
+            # The spans name no replica that the samples know, so go by the GPUs, or else take all.
+            names = {
+                series.labels.get("replica") for series in same if series.key.gpu in self._replica.gpus
+            } - {None}
+        return [series for series in same if not names or series.labels.get("replica") in {*names, None}]
+
+
+def once_per_process(group: Iterable[Series]) -> list[Series]:
+    """A process has a series per GPU, each of which may repeat its CPU figures."""
+    with_cpu = (series for series in group if "cpu_cores" in series.samples.values)
+    return list({series.key.id: series for series in sorted(with_cpu, key=lambda s: len(s.samples))}.values())

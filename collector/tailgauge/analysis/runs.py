@@ -1,0 +1,32 @@
+"""Groups flagged windows into periods."""
+
+import numpy as np
+
+from tailgauge.model.arrays import Mask
+
+MIN_WINDOWS = 3
+_BRIDGE = 6  # A pause inside a period may last this many doubtful windows, or a third as many normal ones.
+_NORMAL_COST = 3
+
+
+def find_runs(flagged: Mask, doubtful: Mask) -> list[slice]:
+    """Periods with three flagged windows nearly in a row. A `doubtful` window speaks for neither side."""
+    positions = np.flatnonzero(flagged)
+    normal_before = np.cumsum(~flagged & ~doubtful)[positions]
+    pause_costs = np.diff(positions) - 1 + (_NORMAL_COST - 1) * np.diff(normal_before)
+    cuts = np.flatnonzero(pause_costs > _BRIDGE) + 1
+    runs = []
+    for members, normals in zip(np.split(positions, cuts), np.split(normal_before, cuts), strict=True):
+        if (
+            len(members) >= MIN_WINDOWS
+            and (normals[MIN_WINDOWS - 1 :] - normals[: 1 - MIN_WINDOWS]).min() <= 1
+        ):
+            runs.append(slice(int(members[0]), int(members[-1]) + 1))
+    return runs
+
+
+def marked(runs: list[slice], size: int) -> Mask:
+    mask = np.zeros(size, bool)
+    for run in runs:
+        mask[run] = True
+    return mask
