@@ -1,0 +1,97 @@
+"""Connections, transactions and locks."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import Insert, insert
+
+from tailgauge.model.names import stable_id
+from tailgauge.store.partitions import Partitions
+from tailgauge_agent.errors import TailgaugeError, UnavailableError
+
+# An exporter has 10 s for all its tries, so a refusal has to come well inside that.
+_WAIT_SECONDS = 4
+_URL_EXAMPLE = "postgresql://user:password@host:5432/tailgauge"
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        try:
+            parsed = sa.make_url(url)
+            if parsed.get_backend_name() not in ("postgresql", "postgres"):
+                raise ValueError
+            defaults = {"connect_timeout": str(_WAIT_SECONDS), "application_name": "tailgauge"}
+            self._engine = sa.create_engine(
+                parsed.set(drivername="postgresql+psycopg", query=defaults | dict(parsed.query)),
+                pool_pre_ping=True,
+                pool_timeout=_WAIT_SECONDS,
+                hide_parameters=True,
+            )
+        except (sa.exc.ArgumentError, ValueError):
+            # The URL is not repeated, as it may hold a password.
+            raise TailgaugeError(f"the database URL must look like {_URL_EXAMPLE}") from None
+        self._partitions = Partitions()
+
+    @contextmanager
+    def transaction(self, isolation: str = "READ COMMITTED") -> Iterator[sa.Connection]:
+        """Commits on the way out. Any failure of the database becomes `UnavailableError`."""
+        try:
+            with (
+                self._engine.connect().execution_options(isolation_level=isolation) as connection,
+                connection.begin(),
+            ):
+                yield connection
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError, psycopg.Error) as error:
+            self._partitions.forget()  # One of them may have been dropped.
+            reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            raise UnavailableError(f"cannot use the database: {reason}") from error
+
+    def snapshot(self) -> AbstractContextManager[sa.Connection]:
+        """For reads that must agree with each other."""
+        return self.transaction("REPEATABLE READ")
+
+    def prepare(self, table: sa.Table, times_us: Iterable[int]) -> None:
+        """Make the partitions for these times. Call it outside the transaction that writes the rows."""
+        if missing := self._partitions.missing(table, times_us):
+            with self.transaction() as connection:
+                lock(connection, "schema")
+                for partition in missing:
+                    partition.create(connection)
+            self._partitions.remember(missing)
+
+    def ping(self) -> None:
+        with self.transaction() as connection:
+            connection.execute(sa.select(1))
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+
+def lock(connection: sa.Connection, *name: object) -> None:
+    """Held to the end of the transaction, against every collector on this database."""
+    connection.execute(
+        sa.select(sa.func.pg_advisory_xact_lock(sa.literal(stable_id("tailgauge", *name), sa.BigInteger)))
+    )
+
+
+def insert_new(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    if rows:
+        connection.execute(insert(table).on_conflict_do_nothing(), _in_key_order(table, rows))
+
+
+def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    if rows:
+        statement: Insert = insert(table)
+        changes = {
+            column.name: statement.excluded[column.name] for column in table.c if not column.primary_key
+        }
+        statement = statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
+        connection.execute(statement, _in_key_order(table, rows))
+
+
+def _in_key_order(table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Writers that take rows in one order cannot deadlock."""
+    return sorted(rows, key=lambda row: [row[column.name] for column in table.primary_key])

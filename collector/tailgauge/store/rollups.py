@@ -1,0 +1,94 @@
+"""Minute and hour roll-ups.
+
+Ingest only appends to `rollups_pending`, so writers never wait for each other. The worker folds
+those rows into both tables, and every query adds what is still pending.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from tailgauge.model.requests import Outcome
+from tailgauge.model.rollups import Rollup, merge_rollups
+from tailgauge.model.times import HOUR_US, MINUTE_US, Range
+from tailgauge.store import tables
+from tailgauge.store.database import Database, lock, upsert
+
+_TABLES = {MINUTE_US: tables.rollups_minute, HOUR_US: tables.rollups_hour}
+_FOLD_ROWS = 5000
+
+
+class Activity(NamedTuple):
+    requests: int
+    first_end_unix_us: int
+    last_end_unix_us: int
+
+
+def add_pending(connection: sa.Connection, minutes: Sequence[Rollup]) -> None:
+    connection.execute(sa.insert(tables.rollups_pending), _as_rows(minutes))
+
+
+def fold_pending(database: Database) -> bool:
+    """Fold a portion of the pending rows. True if more may be waiting."""
+    pending = tables.rollups_pending
+    with database.transaction() as connection:
+        chosen = connection.execute(sa.select(pending.c.id, pending.c.start_time).limit(_FOLD_ROWS)).all()
+    if not chosen:
+        return False
+    for table in _TABLES.values():
+        database.prepare(table, [row.start_time for row in chosen])
+    with database.transaction() as connection:
+        lock(connection, "fold")
+        take = sa.delete(pending).where(tables.among(pending.c.id, [row.id for row in chosen]))
+        taken = [Rollup(*row) for row in connection.execute(take.returning(*_columns(pending)))]
+        for step_us, table in _TABLES.items():
+            if fresh := merge_rollups(taken, step_us):
+                starts_us = [rollup.start_unix_us for rollup in fresh]
+                query = sa.select(*_columns(table)).where(
+                    tables.within(table.c.start_time, Range(min(starts_us), max(starts_us) + 1)),
+                    sa.tuple_(*table.primary_key).in_([rollup[:3] for rollup in fresh]),
+                )
+                stored = [Rollup(*row) for row in connection.execute(query)]
+                upsert(connection, table, _as_rows(merge_rollups([*stored, *fresh], step_us)))
+    return len(chosen) == _FOLD_ROWS
+
+
+def load_rollups(
+    connection: sa.Connection, replica_ids: list[int], step_us: int, span: Range
+) -> list[tuple[Outcome, Rollup]]:
+    """The range's ends must be whole steps."""
+    rows = _with_pending(step_us, span)
+    query = sa.select(tables.cohorts.c.outcome, *_columns(rows)).join(
+        rows, rows.c.cohort_id == tables.cohorts.c.cohort_id
+    )
+    found = connection.execute(query.where(tables.among(rows.c.replica_id, replica_ids)))
+    return [(Outcome(outcome), Rollup(*columns)) for outcome, *columns in found]
+
+
+def load_activity(connection: sa.Connection, span: Range) -> dict[int, Activity]:
+    """By replica, over the whole hours that the range touches."""
+    rows = _with_pending(HOUR_US, span.outer(HOUR_US))
+    totals = (
+        sa.func.sum(rows.c.requests),
+        sa.func.min(rows.c.first_end_time),
+        sa.func.max(rows.c.last_end_time),
+    )
+    query = sa.select(rows.c.replica_id, *totals).group_by(rows.c.replica_id)
+    return {key: Activity(int(count), first, last) for key, count, first, last in connection.execute(query)}
+
+
+def _with_pending(step_us: int, span: Range) -> sa.Subquery:
+    sources = (_TABLES[step_us], tables.rollups_pending)
+    selects = (
+        sa.select(*_columns(table)).where(tables.within(table.c.start_time, span)) for table in sources
+    )
+    return sa.union_all(*selects).subquery()
+
+
+def _columns(source: sa.FromClause) -> list[sa.ColumnElement[Any]]:
+    return [source.c[name] for name in tables.ROLLUP_COLUMNS]
+
+
+def _as_rows(rollups: Iterable[Rollup]) -> list[dict[str, Any]]:
+    return [dict(zip(tables.ROLLUP_COLUMNS, rollup, strict=True)) for rollup in rollups]

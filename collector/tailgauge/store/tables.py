@@ -1,0 +1,144 @@
+"""The tables as queries see them. The migrations define them, and a test keeps the two alike."""
+
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+
+from tailgauge.model.times import Range, to_datetime, to_unix_us
+from tailgauge.model.windows import WINDOW_COLUMNS
+
+
+class Instant(sa.TypeDecorator[int]):
+    """A `timestamptz` in Postgres and Unix microseconds in Python."""
+
+    impl = sa.DateTime(timezone=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: int | None, dialect: sa.Dialect) -> datetime | None:
+        return None if value is None else to_datetime(value)
+
+    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> int | None:
+        return None if value is None else to_unix_us(value)
+
+
+def within(column: sa.ColumnElement[int], span: Range) -> sa.ColumnElement[bool]:
+    return (column >= span.start_us) & (column < span.end_us)
+
+
+def among(column: sa.ColumnElement[int], ids: list[int]) -> sa.ColumnElement[bool]:
+    """`IN` with one parameter, as Postgres takes no more than 65,535."""
+    return column == sa.any_(sa.literal(ids, ARRAY(sa.BigInteger)))
+
+
+metadata = sa.MetaData()
+
+
+def _table(name: str, key: list[str], /, **columns: Any) -> sa.Table:
+    definitions = (sa.Column(column, kind, primary_key=column in key) for column, kind in columns.items())
+    return sa.Table(name, metadata, *definitions)
+
+
+_Int = sa.BigInteger
+_ROLLUP_KEY = ["replica_id", "start_time", "cohort_id"]
+# In the order of `model.rollups.Rollup`.
+ROLLUP_COLUMNS = {
+    "replica_id": _Int,
+    "start_time": Instant,
+    "cohort_id": _Int,
+    "requests": _Int,
+    "first_end_time": Instant,
+    "last_end_time": Instant,
+    "prompt_tokens": _Int,
+    "output_tokens": _Int,
+    **dict.fromkeys(["ttft_seconds", "tpot_seconds", "e2e_seconds", "token_gap_seconds"], sa.LargeBinary),
+}
+
+replicas = _table(
+    "replicas",
+    ["replica_id"],
+    replica_id=_Int,
+    deployment=sa.Text,
+    node=sa.Text,
+    gpus=ARRAY(sa.Text, as_tuple=True),
+    name=sa.Text,
+    instance=sa.Text,
+    simulated=sa.Boolean,
+)
+cohorts = _table(
+    "cohorts",
+    ["cohort_id"],
+    cohort_id=_Int,
+    model=sa.Text,
+    tenant=sa.Text,
+    prompt_band_tokens=sa.Integer,
+    outcome=sa.Text,
+    vantage=sa.Text,
+)
+requests = _table(
+    "requests",
+    ["replica_id", "end_time", "span_id", "trace_id"],
+    replica_id=_Int,
+    end_time=Instant,
+    span_id=_Int,
+    trace_id=sa.Uuid,
+    cohort_id=_Int,
+    **dict.fromkeys(["duration_seconds", "e2e_seconds", "ttft_seconds", "tpot_seconds"], sa.Double),
+    **dict.fromkeys(["queue_seconds", "prefill_seconds", "decode_seconds"], sa.REAL),
+    **dict.fromkeys(["prompt_tokens", "output_tokens", "cached_tokens"], sa.Integer),
+    request_id=sa.Text,
+    token_gap_seconds=sa.LargeBinary,
+)
+rollups_pending = _table("rollups_pending", ["replica_id", "id"], **ROLLUP_COLUMNS, id=_Int)
+rollups_minute = _table("rollups_minute", _ROLLUP_KEY, **ROLLUP_COLUMNS)
+rollups_hour = _table("rollups_hour", _ROLLUP_KEY, **ROLLUP_COLUMNS)
+skipped_spans = _table(
+    "skipped_spans", ["digest"], digest=_Int, end_time=Instant, reason=sa.Text, spans=sa.Integer
+)
+series = _table(
+    "series",
+    ["series_id"],
+    series_id=_Int,
+    node=sa.Text,
+    scope=sa.Text,
+    source_id=sa.Text,
+    gpu=sa.Text,
+    labels=JSONB,
+    first_time=Instant,
+    last_time=Instant,
+)
+sample_chunks = _table(
+    "sample_chunks",
+    ["node_id", "start_time", "series_id"],
+    node_id=_Int,
+    start_time=Instant,
+    series_id=_Int,
+    samples=sa.LargeBinary,
+)
+analysis_queue = _table(
+    "analysis_queue", ["id"], id=_Int, replica_id=_Int, node=sa.Text, start_time=Instant, end_time=Instant
+)
+replica_windows = _table(
+    "replica_windows",
+    ["replica_id", "start_time"],
+    replica_id=_Int,
+    start_time=Instant,
+    **dict.fromkeys(WINDOW_COLUMNS, sa.REAL),
+)
+incidents = _table(
+    "incidents",
+    ["id"],
+    id=_Int,
+    replica_id=_Int,
+    node=sa.Text,
+    start_time=Instant,
+    seen_until=Instant,
+    is_open=sa.Boolean,
+    cause=sa.Text,
+    slowdown=sa.Double,
+    culprit=JSONB(none_as_null=True),
+    summary=sa.Text,
+    updated_at=Instant,
+)
+rollups_pending.c.id.autoincrement = True
