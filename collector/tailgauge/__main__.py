@@ -1,0 +1,3 @@
+from tailgauge.cli.main import main
+
+main()

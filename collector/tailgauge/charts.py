@@ -1,0 +1,225 @@
+"""Altair charts of one replica, all on the same time axis. Users' names enter them only as data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import altair as alt
+import pandas as pd
+
+from tailgauge.model.incidents import Cause, Incident
+from tailgauge.model.summary import DeploymentSummary, ReplicaTimeline, Verdict
+
+# From the Okabe-Ito palette, which colour-blind readers can tell apart. A word always goes with a colour.
+CAUSE_COLOURS = {
+    Cause.GPU_NEIGHBOR: "#d55e00",
+    Cause.CPU_NEIGHBOR: "#cc79a7",
+    Cause.OWN_LOAD: "#e69f00",
+    Cause.UNEXPLAINED: "#8a8f98",
+}
+VERDICT_COLOURS = {Verdict.MET: "#009e73", Verdict.BREACHED: "#d55e00", Verdict.TOO_LITTLE_DATA: "#8a8f98"}
+_LINE_COLOURS = ("#2b8cce", "#8a8f98")
+_VERDICT_SHAPES = {Verdict.MET: "circle", Verdict.BREACHED: "triangle-up", Verdict.TOO_LITTLE_DATA: "square"}
+_AXIS_PIXELS = 58  # The same in every chart, so that their time axes line up.
+_LABEL_ROWS = 3
+_MAX_LABELS = 9
+
+
+class Panel(NamedTuple):
+    title: str
+    unit: str
+    scale: float  # From the stored unit to the one shown.
+    lines: Mapping[str, str]  # Column: legend.
+    why_missing: str
+    full_scale: float | None = None
+
+
+_NO_GPU = "no agent has sent GPU counters for this replica's GPUs"
+LATENCY = Panel(
+    "Time per output token (TPOT), observed against expected for its own load",
+    "ms",
+    1000,
+    {"observed_tpot_seconds": "observed", "expected_tpot_seconds": "expected"},
+    "no request in this range has been analysed",
+)
+COUNTERS = (
+    Panel("HBM bandwidth", "% of peak", 100, {"hbm_bandwidth_ratio": "HBM bandwidth"}, _NO_GPU, 100),
+    Panel(
+        "SM occupancy",
+        "%",
+        100,
+        {"sm_occupancy_ratio": "occupancy", "sm_active_ratio": "SMs active"},
+        _NO_GPU,
+        100,
+    ),
+    Panel(
+        "PCIe traffic",
+        "MB/s",
+        1e-6,
+        {"pcie_rx_bytes_per_second": "into the GPU", "pcie_tx_bytes_per_second": "out of the GPU"},
+        _NO_GPU,
+    ),
+    Panel(
+        "Contention",
+        "% of time",
+        100,
+        {
+            "runqueue_wait_ratio": "engine waiting for a CPU",
+            "foreign_sm_active_ratio": "other processes on its GPU",
+        },
+        "no agent has seen this replica's processes",
+        100,
+    ),
+    Panel("Own load", "requests", 1, {"batch_size": "decoding at once"}, LATENCY.why_missing),
+    Panel("Time to first token (TTFT)", "ms", 1000, {"ttft_seconds": "median"}, LATENCY.why_missing),
+)
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """The range that the charts share, and the incidents that they all mark."""
+
+    start: datetime
+    end: datetime
+    incidents: Sequence[Incident]
+
+    def x(self, field: str) -> alt.X:
+        seconds = (self.end - self.start).total_seconds()
+        pattern = "%H:%M:%S" if seconds <= 900 else "%H:%M" if seconds <= 86400 else "%b %d %H:%M"
+        scale = alt.Scale(type="utc", domain=[_ms(self.start), _ms(self.end)], nice=False)
+        axis = alt.Axis(
+            format=pattern, formatType="utc", tickCount=8, grid=False, labelOverlap=True, labelFlush=True
+        )
+        return alt.X(field, type="temporal", scale=scale, axis=axis, title=None)
+
+    def marks(self, labelled: bool) -> list[alt.Chart]:
+        rows: list[dict[str, Any]] = [
+            {
+                "start": _ms(max(incident.start, self.start)),
+                "end": _ms(min(incident.end or self.end, self.end)),
+                "colour": CAUSE_COLOURS[incident.cause],
+                "incident": incident.headline,
+            }
+            for incident in self.incidents
+        ]
+        if not rows:
+            return []
+        colour = alt.Color("colour:N", scale=None, legend=None)
+        bands = alt.Chart(pd.DataFrame(rows)).mark_rect(opacity=0.18)
+        layers = [bands.encode(x=self.x("start"), x2="end:T", color=colour, tooltip=["incident:N"])]
+        for position, row in enumerate(rows[-_MAX_LABELS:] if labelled else []):
+            # Near the right edge a label runs leftwards from the band's end.
+            late = row["start"] > _ms(self.start + (self.end - self.start) * 0.75)
+            label = alt.Chart(pd.DataFrame([row])).mark_text(
+                align="right" if late else "left",
+                baseline="top",
+                dx=-3 if late else 3,
+                fontWeight="bold",
+                limit=260,
+            )
+            top = alt.value(3 + 14 * (position % _LABEL_ROWS))
+            layers.append(
+                label.encode(x=self.x("end" if late else "start"), y=top, text="incident:N", color=colour)
+            )
+        return layers
+
+
+def panel_chart(panel: Panel, timeline: ReplicaTimeline, step_seconds: int, axis: TimeAxis) -> Any | None:
+    """None if nothing was measured: an empty chart would pass for zero."""
+    lines = {
+        legend: column
+        for column, legend in panel.lines.items()
+        if any(v is not None for v in timeline.values[column])
+    }
+    if not lines:
+        return None
+    step_ms = step_seconds * 1000
+    wide = pd.DataFrame(
+        {legend: timeline.values[column] for legend, column in lines.items()},
+        timeline.time_unix_ms,
+        dtype=float,
+    )
+    # Empty rows break the line where steps are missing.
+    wide = wide.reindex(range(timeline.time_unix_ms[0], timeline.time_unix_ms[-1] + 1, step_ms)) * panel.scale
+    wide["time"] = wide.index + step_ms // 2
+    long = wide.melt("time", var_name="line", value_name="value")
+    is_main = panel is LATENCY
+    top = panel.full_scale or float(long["value"].max()) * (1.3 if is_main else 1.1) or 1
+    positions = [list(panel.lines.values()).index(legend) for legend in lines]
+    colours = alt.Scale(domain=list(lines), range=[_LINE_COLOURS[position] for position in positions])
+    base = alt.Chart(long).encode(
+        x=axis.x("time"),
+        y=_y("value", panel.unit, alt.Scale(domain=[0, top], nice=False)),
+        color=alt.Color("line:N", scale=colours, legend=_legend()),
+    )
+    dashes = alt.Scale(domain=list(lines), range=[[4, 3] if position else [1, 0] for position in positions])
+    curve = base.mark_line(clip=True, strokeWidth=1.6, invalid="break-paths-filter-domains").encode(
+        strokeDash=alt.StrokeDash("line:N", scale=dashes, legend=None)
+    )
+    # Dots keep a lone step visible, and carry the tooltips.
+    dots = base.mark_circle(clip=True, size=5, opacity=1, stroke="transparent", strokeWidth=10).encode(
+        tooltip=[
+            _utc_tooltip("time"),
+            alt.Tooltip("line:N", title="series"),
+            alt.Tooltip("value:Q", format=",.1f", title=panel.unit),
+        ]
+    )
+    layers = alt.layer(*axis.marks(labelled=is_main), curve + dots).resolve_scale(color="independent")
+    return layers.properties(height=300 if is_main else 170)
+
+
+def tail_ratio_chart(deployment: DeploymentSummary, axis: TimeAxis) -> Any | None:
+    rows = []
+    for window in deployment.windows:
+        start, end = _ms(max(window.start, axis.start)), _ms(min(window.end, axis.end))
+        if window.p99_over_p50 is not None:
+            figures = {
+                "ratio": window.p99_over_p50,
+                "verdict": window.verdict.label,
+                "requests": window.count,
+            }
+            rows.append({"start": start, "end": end, "middle": (start + end) // 2} | figures)
+    if not rows:
+        return None
+    frame, limit = pd.DataFrame(rows), deployment.jitter.limit
+    y_scale = alt.Scale(domain=[1, 1 + (max(frame["ratio"].max(), limit) - 1) * 1.2], nice=False, zero=False)
+    names = [verdict.label for verdict in Verdict]
+    base = alt.Chart(frame).encode(
+        y=_y("ratio", "P99 ÷ P50", y_scale),
+        color=alt.Color(
+            "verdict:N",
+            scale=alt.Scale(domain=names, range=[VERDICT_COLOURS[v] for v in Verdict]),
+            legend=_legend(),
+        ),
+        tooltip=[_utc_tooltip("start"), "verdict:N", alt.Tooltip("ratio:Q", format=".3f"), "requests:Q"],
+    )
+    shapes = alt.Shape(
+        "verdict:N",
+        scale=alt.Scale(domain=names, range=[_VERDICT_SHAPES[v] for v in Verdict]),
+        legend=_legend(),
+    )
+    points = base.mark_point(filled=True, size=55, opacity=1).encode(x=axis.x("middle"), shape=shapes)
+    spans = base.mark_rule(opacity=0.6).encode(x=axis.x("start"), x2="end:T")
+    at_limit = alt.Chart(pd.DataFrame({"ratio": [limit]})).encode(y=_y("ratio", "P99 ÷ P50", y_scale))
+    rule = at_limit.mark_rule(strokeDash=[4, 3], color=_LINE_COLOURS[1])
+    label = at_limit.mark_text(text=f"limit {limit:g}", align="left", dx=4, dy=-7, color=_LINE_COLOURS[1])
+    layers = alt.layer(*axis.marks(labelled=False), rule, label.encode(x=alt.value(0)), spans + points)
+    return layers.resolve_scale(color="independent", shape="independent").properties(height=190)
+
+
+def _y(field: str, title: str, scale: alt.Scale) -> alt.Y:
+    axis = alt.Axis(minExtent=_AXIS_PIXELS, maxExtent=_AXIS_PIXELS, tickCount=4, titlePadding=0)
+    return alt.Y(field, type="quantitative", title=title, scale=scale, axis=axis)
+
+
+def _legend() -> alt.Legend:
+    return alt.Legend(title=None, orient="top", direction="horizontal", labelLimit=260, offset=4, padding=0)
+
+
+def _utc_tooltip(field: str) -> alt.Tooltip:
+    return alt.Tooltip(field, type="temporal", format="%Y-%m-%d %H:%M:%S", formatType="utc", title="UTC")
+
+
+def _ms(moment: datetime) -> int:
+    return int(moment.timestamp() * 1000)

@@ -1,0 +1,93 @@
+"""The programs that `up` runs beside the collector: the dashboard, and an agent if asked for."""
+
+import importlib.util
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+
+from tailgauge.children import last_words, start_child, stop_child
+from tailgauge.client import URL_VARIABLE
+from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.serving import port_of
+
+_START_SECONDS = 90
+
+
+@dataclass
+class Companion:
+    title: str
+    address: str
+    command: list[str]
+    claims: list[socket.socket]  # Its ports, held by us until it starts.
+    ready_url: str
+    log: Path | None = None  # None shares our terminal.
+    environment: dict[str, str] = field(default_factory=dict)
+    _process: subprocess.Popen[bytes] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def start(self) -> None:
+        for claim in self.claims:
+            claim.close()
+        with self.log.open("wb") if self.log else nullcontext() as log:
+            environment = os.environ | self.environment
+            self._process = start_child(self.command, signal.SIGTERM, stdout=log, stderr=log, env=environment)
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        with httpx.Client(trust_env=False) as session:
+            while self.running and time.monotonic() < deadline:
+                try:
+                    session.get(self.ready_url).raise_for_status()
+                    return
+                except httpx.HTTPError:
+                    time.sleep(0.1)
+        reason = f": {last_words(self.log.read_text(errors='replace'))} (see {self.log})" if self.log else ""
+        raise TailgaugeError(f"the {self.title.lower()} did not start{reason}")
+
+    def stop(self) -> None:
+        if self._process:
+            stop_child(self._process, signal.SIGTERM)
+
+
+def dashboard_companion(claim: socket.socket, collector_url: str, data_dir: Path) -> Companion:
+    spec = importlib.util.find_spec("tailgauge_dashboard.app")
+    assert spec and spec.origin
+    options = {
+        "server.address": "127.0.0.1",
+        "server.port": port_of(claim),
+        "server.baseUrlPath": "",
+        "server.headless": "true",
+        "server.fileWatcherType": "none",
+        "browser.gatherUsageStats": "false",
+        "client.toolbarMode": "minimal",
+        "client.showErrorDetails": "none",
+        "runner.magicEnabled": "false",
+        "theme.primaryColor": "#0072b2",
+    }
+    # -P keeps files in the working folder from standing in for libraries.
+    command = [sys.executable, "-P", "-m", "streamlit", "run", spec.origin]
+    command += [f"--{name}={value}" for name, value in options.items()]
+    url = f"http://127.0.0.1:{port_of(claim)}"
+    log = data_dir / "dashboard.log"
+    return Companion(
+        "Dashboard", url, command, [claim], f"{url}/_stcore/health", log, {URL_VARIABLE: collector_url}
+    )
+
+
+def agent_companion(claims: list[socket.socket], collector_url: str, data_dir: Path) -> Companion:
+    http_port, grpc_port = map(port_of, claims)
+    command = [sys.executable, "-P", "-m", "tailgauge_agent", "run", f"--collector={collector_url}"]
+    command += [f"--state-dir={data_dir / 'agent'}", f"--port={http_port}", f"--grpc-port={grpc_port}"]
+    address = f"grpc://127.0.0.1:{grpc_port} (point engines here)"
+    return Companion("Agent", address, command, claims, f"http://127.0.0.1:{http_port}/metrics")

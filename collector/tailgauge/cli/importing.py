@@ -1,0 +1,90 @@
+"""`tailgauge import`."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+from tailgauge.cli.analyze import warn
+from tailgauge.client import Client
+from tailgauge.model.skips import Skip
+from tailgauge.readers.files import Batch, Payload, read_file
+from tailgauge.readers.problems import describe_problems
+from tailgauge.readers.spans import SpanReader
+from tailgauge_agent.otlp.messages import Export, spans_of
+from tailgauge_agent.relay.scrub import scrub
+
+_SPANS_PER_POST = 2000
+
+
+@dataclass
+class Sent:
+    requests: int = 0
+    skipped_spans: int = 0
+    samples: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def run_import(paths: Sequence[Path], url: str) -> None:
+    with closing(Client(url)) as client:
+        # Opening every file first finds a bad one before anything is sent.
+        files = [_opened(path) for path in paths]
+        # Samples go first, so that the collector has the evidence by the time it sees a slowdown.
+        for path, _, payloads in sorted(files, key=lambda file: not file[1]):
+            sent = send_payloads(client, payloads)
+            warn(dict.fromkeys(sent.problems))
+            counts = {"requests": sent.requests, "samples": sent.samples, "spans skipped": sent.skipped_spans}
+            parts = [f"{count:,} {what}" for what, count in counts.items() if count]
+            print(f"{path}: {', '.join(parts) or 'nothing'}")
+        print(f"Imported into {client.url}. Incidents appear within seconds.")
+
+
+def _opened(path: Path) -> tuple[Path, bool, Iterable[Payload]]:
+    payloads = read_file(path)
+    first = next(payloads)
+    if not path.is_file():  # A pipe can be read only once.
+        return path, isinstance(first, Batch), chain([first], payloads)
+    # Anything else is opened again in its turn, as there may be more files than descriptors.
+    return path, isinstance(first, Batch), read_file(path)
+
+
+def send_payloads(client: Client, payloads: Iterable[Payload]) -> Sent:
+    sent, skips = Sent(), []
+    for payload in _regrouped(payloads):
+        if isinstance(payload, Skip):
+            skips.append(payload)
+        elif isinstance(payload, Batch):
+            reply = client.send_samples(payload.document)
+            sent.samples += reply.stored + reply.duplicates
+            sent.problems += reply.problems
+        else:
+            scrub(payload)
+            partial = client.send_spans(payload).partial_success
+            sent.problems += filter(None, [partial.error_message])
+            reader = SpanReader()  # OTLP's reply does not say how many spans were requests.
+            reader.read(payload)
+            sent.requests += reader.request_spans
+            sent.skipped_spans += len(reader.skips)
+    sent.problems += describe_problems(skips, Counter())
+    return sent
+
+
+def _regrouped(payloads: Iterable[Payload]) -> Iterator[Payload]:
+    """Exports of one size: a line may hold a single span, or more than the collector takes at once."""
+    export, size = Export(), 0
+    for payload in payloads:
+        if not isinstance(payload, Export):
+            yield payload
+            continue
+        for resource_spans in payload.resource_spans:
+            spans = list(spans_of(resource_spans))
+            for first in range(0, len(spans), _SPANS_PER_POST):
+                part = spans[first : first + _SPANS_PER_POST]
+                export.resource_spans.add(resource=resource_spans.resource).scope_spans.add(spans=part)
+                if (size := size + len(part)) >= _SPANS_PER_POST:
+                    yield export
+                    export, size = Export(), 0
+    if size:
+        yield export

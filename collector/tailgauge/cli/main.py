@@ -1,0 +1,124 @@
+"""The commands and their flags. Each imports its own machinery, so that `--help` answers at once."""
+
+import os
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tailgauge_agent.errors import run_command
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+Files = Annotated[
+    list[Path],
+    typer.Argument(
+        metavar="FILE...", readable=False, help="OTLP traces and the agent's samples, plain or gzipped."
+    ),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tailgauge {version('tailgauge')}")
+        raise typer.Exit
+
+
+@app.callback()
+def tailgauge(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Tail latency of LLM inference: when it strayed, and whose fault that was."""
+
+
+def _server_command(demo: bool) -> Callable[..., None]:
+    folder = "tailgauge-demo" if demo else "tailgauge"
+
+    def command(
+        data_dir: Annotated[
+            Path | None, typer.Option(help=f"Holds the embedded database. [default: ~/.local/share/{folder}]")
+        ] = None,
+        database_url: Annotated[
+            str | None, typer.Option(metavar="URL", help="Use this Postgres instead of the embedded one.")
+        ] = None,
+        config: Annotated[
+            Path | None,
+            typer.Option(readable=False, help="A TOML file whose [server] table sets these flags."),
+        ] = None,
+        host: Annotated[
+            str | None, typer.Option(help="The collector's address. [default: 127.0.0.1]")
+        ] = None,
+        port: Annotated[int | None, typer.Option(help="The API and OTLP over HTTP. [default: 4318]")] = None,
+        grpc_port: Annotated[int | None, typer.Option(help="OTLP over gRPC. [default: 4317]")] = None,
+        dashboard_port: Annotated[
+            int | None, typer.Option(help="The dashboard, on loopback. [default: 8501]")
+        ] = None,
+        no_dashboard: Annotated[
+            bool, typer.Option("--no-dashboard", help="Leave the dashboard out.")
+        ] = False,
+        agent: Annotated[bool, typer.Option("--agent", help="Also watch this machine.")] = False,
+    ) -> None:
+        from tailgauge.cli.settings import load_settings
+        from tailgauge_agent.serving import until_stopped, user_data_folder
+
+        flags = {
+            "data_dir": data_dir,
+            "database_url": database_url,
+            "host": host,
+            "port": port,
+            "grpc_port": grpc_port,
+            "dashboard_port": dashboard_port,
+            "dashboard": False if no_dashboard else None,
+            "agent": agent or None,
+        }
+        with until_stopped():
+            from tailgauge.cli.up import run_up
+
+            run_up(load_settings(config, flags, user_data_folder(folder), demo), demo)
+
+    return command
+
+
+app.command("up", help="Run Postgres, the collector and the dashboard.")(_server_command(demo=False))
+app.command("demo", help="Like up, with a simulated fleet and a real capture, in a folder of its own.")(
+    _server_command(demo=True)
+)
+
+
+@app.command()
+def analyze(
+    files: Files,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 on a breach, 3 on too little data.")
+    ] = False,
+) -> None:
+    """Verdicts and incidents from files, with no server."""
+    from tailgauge.cli.analyze import run_analyze
+
+    raise typer.Exit(run_analyze(files, as_json, check))
+
+
+@app.command("import")
+def import_(
+    files: Files,
+    url: Annotated[
+        str, typer.Option(envvar="TAILGAUGE_URL", help="The collector.")
+    ] = "http://127.0.0.1:4318",
+) -> None:
+    """Load the same files into a running collector. Doing it twice changes nothing."""
+    from tailgauge.cli.importing import run_import
+
+    run_import(files, url)
+
+
+def main() -> None:
+    # Our children exec at once, so gRPC's fork handlers would only print noise.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    run_command("tailgauge", lambda: app(prog_name="tailgauge"))

@@ -1,0 +1,69 @@
+"""A summary for the terminal."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from tailgauge.model.captions import blind_spots, verdict_sentence, when
+from tailgauge.model.incidents import Incident
+from tailgauge.model.summary import DeploymentSummary, Summary, Verdict
+from tailgauge.model.units import format_seconds
+
+_VERDICT_STYLES = {
+    Verdict.MET: "bold green",
+    Verdict.BREACHED: "bold red",
+    Verdict.TOO_LITTLE_DATA: "bold yellow",
+}
+
+
+def print_summary(summary: Summary) -> None:
+    # Names are users' text, so nothing in them may be taken for markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not summary.deployments:
+        console.print("No inference requests found, so there is nothing to judge.")
+    for deployment in summary.deployments:
+        incidents = [incident for incident in summary.incidents if incident.deployment == deployment.name]
+        _print_deployment(console, deployment, incidents)
+    for reason, count in summary.skipped.items():
+        console.print(f"Skipped {count:,}: {reason}")
+
+
+def _print_deployment(console: Console, deployment: DeploymentSummary, incidents: list[Incident]) -> None:
+    errors = "errors unknown" if deployment.errors is None else f"{deployment.errors:,} failed"
+    label = " (simulated)" if deployment.simulated else ""
+    console.print(
+        Text.assemble((deployment.name + label, "bold"), f": {deployment.requests:,} requests, {errors}")
+    )
+    console.print(Padding(_latency_table(deployment), (1, 0, 1, 1), expand=False))
+    verdict = deployment.jitter.verdict
+    console.print(
+        Text.assemble(
+            "Tail ratio ", (verdict.label, _VERDICT_STYLES[verdict]), f". {verdict_sentence(deployment)}"
+        )
+    )
+    if limits := blind_spots(deployment.coverage):
+        console.print(f"Limits of the diagnosis: {'; '.join(limits)}.")
+    if not incidents and deployment.coverage.diagnosed_seconds:
+        console.print("No incident found.")
+    for incident in incidents:
+        place = f" on {incident.node}" if incident.node else ""
+        console.print(Text.assemble("\n", (incident.cause.value, "bold"), f"{place}, {when(incident)}"))
+        console.print(Padding(incident.summary, (0, 0, 0, 2), expand=False))
+    console.print()
+
+
+def _latency_table(deployment: DeploymentSummary) -> Table:
+    table = Table("", box=None)
+    for heading in ("count", "P50", "P90", "P95", "P99"):
+        table.add_column(heading, justify="right")
+    for name, latency in deployment.latencies().items():
+        if latency:
+            table.add_row(
+                name,
+                f"{latency.count:,}",
+                *map(format_seconds, (latency.p50, latency.p90, latency.p95, latency.p99)),
+            )
+        else:
+            table.add_row(name, "no data")
+    return table

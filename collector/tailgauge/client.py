@@ -1,0 +1,110 @@
+"""A collector, as the command line and the dashboard reach it."""
+
+import gzip
+import json
+import time
+from datetime import datetime
+from typing import Any, TypeVar
+
+import httpx
+from google.protobuf.message import DecodeError
+from google.rpc import status_pb2
+from pydantic import BaseModel, ValidationError
+
+from tailgauge.model.summary import Catalog, SamplesReply, Summary, Timeline
+from tailgauge.model.times import rfc3339
+from tailgauge_agent.errors import BadPayloadError, TailgaugeError, UnavailableError
+from tailgauge_agent.otlp.messages import Export, ExportReply
+from tailgauge_agent.otlp.over_http import JSON, PROTOBUF
+from tailgauge_agent.urls import collector_session, shown_url
+
+DEFAULT_URL = "http://127.0.0.1:4318"
+URL_VARIABLE = "TAILGAUGE_URL"
+
+_TIMEOUT_SECONDS = 60
+_RETRY_PAUSES_SECONDS = (1, 2, 4)
+
+Reply = TypeVar("Reply", bound=BaseModel)
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        self._session = collector_session(url, _TIMEOUT_SECONDS)
+        self.url = shown_url(self._session)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def summary(self, start: datetime, end: datetime, deployment: str | None = None) -> Summary:
+        only = {} if deployment is None else {"deployment": deployment}
+        return self._get(Summary, "/api/v1/summary", only | _between(start, end))
+
+    def timeline(self, deployment: str, start: datetime, end: datetime) -> Timeline:
+        return self._get(
+            Timeline, "/api/internal/timeline", {"deployment": deployment} | _between(start, end)
+        )
+
+    def catalog(self) -> Catalog:
+        return self._get(Catalog, "/api/internal/catalog", {})
+
+    def send_spans(self, export: Export) -> ExportReply:
+        response = self._post("/v1/traces", export.SerializeToString(), PROTOBUF)
+        if response.headers.get("content-type") != PROTOBUF:
+            raise self._not_a_collector(response)
+        return ExportReply.FromString(response.content)
+
+    def send_samples(self, batch: dict[str, Any]) -> SamplesReply:
+        return self._parse(SamplesReply, self._post("/v1/samples", json.dumps(batch).encode(), JSON))
+
+    def _get(self, shape: type[Reply], path: str, parameters: dict[str, str]) -> Reply:
+        return self._parse(shape, self._checked(self._request("GET", path, params=parameters)))
+
+    def _post(self, path: str, body: bytes, content_type: str) -> httpx.Response:
+        options = {
+            "content": gzip.compress(body, 1),
+            "headers": {"Content-Type": content_type, "Content-Encoding": "gzip"},
+        }
+        for pause_seconds in _RETRY_PAUSES_SECONDS:
+            if (response := self._request("POST", path, **options)).status_code != 503:
+                return self._checked(response)
+            time.sleep(pause_seconds)
+        return self._checked(self._request("POST", path, **options))
+
+    def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        try:
+            return self._session.request(method, path, **options)
+        except httpx.HTTPError as error:
+            raise UnavailableError(
+                f"cannot reach the collector at {self.url} ({error}); is `tailgauge up` running?"
+            ) from None
+
+    def _checked(self, response: httpx.Response) -> httpx.Response:
+        if response.is_success:
+            return response
+        try:
+            is_protobuf = response.headers.get("content-type") == PROTOBUF
+            reason = (
+                status_pb2.Status.FromString(response.content).message
+                if is_protobuf
+                else response.json()["error"]
+            )
+        except (DecodeError, ValueError, KeyError, TypeError):
+            raise self._not_a_collector(response) from None
+        if response.is_server_error:
+            raise UnavailableError(f"the collector at {self.url} {reason}")
+        raise BadPayloadError(str(reason))
+
+    def _parse(self, shape: type[Reply], response: httpx.Response) -> Reply:
+        try:
+            return shape.model_validate_json(response.content)
+        except ValidationError:
+            raise self._not_a_collector(response) from None
+
+    def _not_a_collector(self, response: httpx.Response) -> TailgaugeError:
+        return TailgaugeError(
+            f"{self.url} did not answer as a tailgauge collector does (HTTP {response.status_code})"
+        )
+
+
+def _between(start: datetime, end: datetime) -> dict[str, str]:
+    return {"from": rfc3339(start), "to": rfc3339(end)}

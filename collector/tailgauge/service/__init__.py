@@ -1,0 +1,1 @@
+"""The collector: ingest, queries and the background worker."""

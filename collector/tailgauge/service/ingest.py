@@ -1,0 +1,84 @@
+"""Batches in, rows committed. Only then does the sender hear that they were taken."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tailgauge.model.summary import SamplesReply
+from tailgauge.model.times import DAY_US, PLAUSIBLE, Range
+from tailgauge.readers.batches import BatchReader
+from tailgauge.readers.problems import describe_problems
+from tailgauge.readers.spans import SpanReader
+from tailgauge.service.metrics import Metrics
+from tailgauge.store.database import Database
+from tailgauge.store.requests import save_requests
+from tailgauge.store.samples import save_samples
+from tailgauge.store.skips import save_skips
+from tailgauge_agent.errors import UnavailableError
+from tailgauge_agent.otlp.messages import Export, ExportReply
+
+
+def now_us() -> int:
+    return time.time_ns() // 1000
+
+
+def _plausible() -> Range:
+    return Range(PLAUSIBLE.start_us, now_us() + 366 * DAY_US)
+
+
+class Ingest:
+    def __init__(self, database: Database, metrics: Metrics) -> None:
+        self._database = database
+        self._metrics = metrics
+
+    def traces(self, export: Export) -> ExportReply:
+        reader = SpanReader(_plausible())
+        with self._measured("traces"):
+            reader.read(export)
+            stored = save_requests(self._database, reader.requests())
+            if reader.skips:
+                digest = hashlib.blake2b(export.SerializeToString(deterministic=True)).hexdigest()
+                save_skips(self._database, reader.skips, digest, now_us())
+        rejected = sum(skip.faulty for skip in reader.skips)
+        results = {
+            "stored": stored,
+            "duplicate": reader.request_spans - stored,
+            "rejected": rejected,
+            "ignored": len(reader.skips) - rejected,
+        }
+        for result, count in results.items():
+            self._metrics.spans.labels(result).inc(count)
+        self._metrics.impossible_fields.labels("traces").inc(reader.impossible_fields.total())
+        reply = ExportReply()
+        if problems := describe_problems(reader.skips, reader.impossible_fields):
+            reply.partial_success.rejected_spans = rejected
+            reply.partial_success.error_message = "; ".join(problems)
+        return reply
+
+    def samples(self, batch: object) -> SamplesReply:
+        reader = BatchReader(_plausible())
+        with self._measured("samples"):
+            reader.read(batch)
+            series = reader.series()
+            stored = save_samples(self._database, series)
+        duplicates = sum(len(one.samples) for one in series) - stored
+        for result, count in {
+            "stored": stored,
+            "duplicate": duplicates,
+            "rejected": len(reader.skips),
+        }.items():
+            self._metrics.samples.labels(result).inc(count)
+        self._metrics.impossible_fields.labels("samples").inc(reader.impossible_fields.total())
+        problems = describe_problems(reader.skips, reader.impossible_fields)
+        return SamplesReply(
+            stored=stored, duplicates=duplicates, rejected=len(reader.skips), problems=problems
+        )
+
+    @contextmanager
+    def _measured(self, signal: str) -> Iterator[None]:
+        with (
+            self._metrics.ingest_seconds.labels(signal).time(),
+            self._metrics.unavailable.labels(signal).count_exceptions(UnavailableError),
+        ):
+            yield

@@ -1,0 +1,131 @@
+"""Answers for the HTTP API, from the store through the same analysis that files get."""
+
+import math
+
+import pandas as pd
+import sqlalchemy as sa
+
+from tailgauge.analysis.summary import Served, summarize
+from tailgauge.model.requests import Outcome, Replica
+from tailgauge.model.rollups import Rollup
+from tailgauge.model.summary import Catalog, KnownDeployment, ReplicaTimeline, Summary, Timeline
+from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, SECOND_US, Range, ceil_to, to_datetime
+from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_US
+from tailgauge.service.ingest import now_us
+from tailgauge.store.database import Database
+from tailgauge.store.incidents import load_findings
+from tailgauge.store.requests import load_replicas, load_requests
+from tailgauge.store.rollups import Activity, load_activity, load_rollups
+from tailgauge.store.skips import count_skips
+from tailgauge.store.windows import load_coverage, load_steps
+
+MAX_EXACT_REQUESTS = 50_000
+_LONGEST_BY_MINUTE_US = 12 * HOUR_US
+_MAX_TIMELINE_STEPS = 800
+
+
+def summary(
+    database: Database, span: Range, only: str | None = None, max_exact_requests: int = MAX_EXACT_REQUESTS
+) -> Summary:
+    with database.snapshot() as connection:
+        activity = load_activity(connection, span)
+        groups = {
+            name: group
+            for name, group in _by_deployment(connection, activity).items()
+            if only in (None, name)
+        }
+        activity = {replica.id: activity[replica.id] for group in groups.values() for replica in group}
+        whole = _total(list(activity.values()))
+        length_us = min(whole.last_end_unix_us, span.end_us) - max(whole.first_end_unix_us, span.start_us)
+        exact = whole.requests <= max_exact_requests
+        grain_us = MINUTE_US if exact or length_us <= _LONGEST_BY_MINUTE_US else HOUR_US
+        requests, rollups = _traffic(connection, list(activity), span, None if exact else grain_us)
+        rollups_of: dict[int, list[tuple[Outcome, Rollup]]] = {}
+        for outcome, rollup in rollups:
+            rollups_of.setdefault(rollup.replica_id, []).append((outcome, rollup))
+        deployments = []
+        for name, replicas in groups.items():
+            ids = [replica.id for replica in replicas]
+            own_requests = requests[requests["replica_id"].isin(ids)]
+            own_rollups = [pair for key in ids for pair in rollups_of.get(key, [])]
+            if len(own_requests) or own_rollups:
+                served = Served(
+                    name, any(one.simulated for one in replicas), own_requests, own_rollups, grain_us
+                )
+                deployments.append(summarize(served, load_coverage(connection, ids, span)))
+        findings = load_findings(connection, span).values()
+        incidents = [incident for incident, _ in findings if only in (None, incident.deployment)]
+        return Summary(deployments=deployments, incidents=incidents, skipped=count_skips(connection, span))
+
+
+def _traffic(
+    connection: sa.Connection, replica_ids: list[int], span: Range, grain_us: int | None
+) -> tuple[pd.DataFrame, list[tuple[Outcome, Rollup]]]:
+    """Hours in the middle, minutes around them and single requests at the ends, so that counts are exact."""
+    minutes = span.inner(MINUTE_US) if grain_us else Range(span.end_us, span.end_us)
+    hours = minutes.inner(HOUR_US) if grain_us == HOUR_US else Range(minutes.end_us, minutes.end_us)
+    requests = pd.concat([load_requests(connection, replica_ids, end) for end in _around(minutes, span)])
+    rollups = [
+        pair
+        for end in _around(hours, minutes)
+        for pair in load_rollups(connection, replica_ids, MINUTE_US, end)
+    ]
+    return requests, rollups + load_rollups(connection, replica_ids, HOUR_US, hours)
+
+
+def _around(inner: Range, outer: Range) -> tuple[Range, Range]:
+    return Range(outer.start_us, inner.start_us), Range(inner.end_us, outer.end_us)
+
+
+def catalog(database: Database, analysed_until_us: int | None) -> Catalog:
+    with database.snapshot() as connection:
+        activity = load_activity(connection, PLAUSIBLE)
+        groups = _by_deployment(connection, activity)
+    deployments = []
+    for name, replicas in groups.items():
+        _, first_us, last_us = _total([activity[replica.id] for replica in replicas])
+        simulated = any(replica.simulated for replica in replicas)
+        deployments.append(
+            KnownDeployment(
+                name=name,
+                simulated=simulated,
+                first_request=to_datetime(first_us),
+                last_request=to_datetime(last_us),
+            )
+        )
+    analysed_until = None if analysed_until_us is None else to_datetime(analysed_until_us)
+    return Catalog(now=to_datetime(now_us()), analysed_until=analysed_until, deployments=deployments)
+
+
+def timeline(database: Database, deployment: str, span: Range) -> Timeline:
+    step_us = ceil_to(max((span.end_us - span.start_us) // _MAX_TIMELINE_STEPS, 1), WINDOW_US)
+    with database.snapshot() as connection:
+        replicas = _by_deployment(connection, load_activity(connection, span)).get(deployment, [])
+        frames = [(replica, load_steps(connection, replica.id, span, step_us)) for replica in replicas]
+    timelines = [
+        ReplicaTimeline(
+            replica=replica.label,
+            time_unix_ms=(steps["start_unix_us"] // 1000).tolist(),
+            values={
+                name: [None if math.isnan(value) else value for value in steps[name]]
+                for name in WINDOW_COLUMNS
+            },
+        )
+        for replica, steps in frames
+        if len(steps)
+    ]
+    return Timeline(step_seconds=step_us // SECOND_US, replicas=timelines)
+
+
+def _by_deployment(connection: sa.Connection, activity: dict[int, Activity]) -> dict[str, list[Replica]]:
+    active = (replica for key, replica in load_replicas(connection).items() if key in activity)
+    groups: dict[str, list[Replica]] = {}
+    for replica in sorted(active, key=lambda replica: (replica.deployment, replica.label)):
+        groups.setdefault(replica.deployment, []).append(replica)
+    return groups
+
+
+def _total(parts: list[Activity]) -> Activity:
+    first_us = min((part.first_end_unix_us for part in parts), default=0)
+    last_us = max((part.last_end_unix_us for part in parts), default=0)
+    return Activity(sum(part.requests for part in parts), first_us, last_us)

@@ -1,0 +1,30 @@
+"""The demo's fleet. Its troubles recur on the wall clock, so each `CYCLE_SECONDS` holds them all."""
+
+from collections.abc import Callable
+
+from tailgauge.simulator.engine import Conditions, Model, Workload
+from tailgauge.simulator.node import NodeSpec
+
+CYCLE_SECONDS = 40 * 60
+
+LLAMA_8B = Model("Llama-3.1-8B", parameters=8e9, kv_bytes_per_token=131_072)
+QWEN_14B = Model(
+    "Qwen2.5-Coder-14B", parameters=14.7e9, kv_bytes_per_token=196_608, kv_capacity_tokens=220_000
+)
+CHAT = Workload(requests_per_second=3, median_prompt_tokens=900, median_output_tokens=220)
+CODE = Workload(requests_per_second=1.5, median_prompt_tokens=1500, median_output_tokens=120)
+TITLES = Workload(requests_per_second=2, median_prompt_tokens=90, median_output_tokens=60, length_sigma=0.2)
+
+_CALM = Conditions()
+
+
+def _recurring(trouble: Conditions, at_minute: int, seconds: int) -> Callable[[float], Conditions]:
+    return lambda now: trouble if (now - 60 * at_minute) % CYCLE_SECONDS < seconds else _CALM
+
+
+DEMO_FLEET = (
+    NodeSpec("sim-h100-01", "chat", LLAMA_8B, CHAT, _recurring(Conditions(gpu_share_lost=0.35), 10, 200)),
+    NodeSpec("sim-h100-02", "chat", LLAMA_8B, CHAT, _recurring(Conditions(cpu_share_lost=0.45), 30, 120)),
+    NodeSpec("sim-h100-03", "code-assist", QWEN_14B, CODE, _recurring(Conditions(load_factor=4), 20, 150)),
+    NodeSpec("sim-h100-04", "titles", LLAMA_8B, TITLES, lambda now: _CALM),
+)
