@@ -1,0 +1,1 @@
+"""The Streamlit pages. They read through `tailgauge.client` and draw with `tailgauge.charts`."""

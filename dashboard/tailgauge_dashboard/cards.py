@@ -1,0 +1,59 @@
+"""The pieces that both pages show: verdicts and incidents."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from tailgauge.charts import CAUSE_COLOURS, VERDICT_COLOURS
+from tailgauge.model.captions import when
+from tailgauge.model.incidents import Incident
+from tailgauge.model.summary import DeploymentSummary, Verdict
+from tailgauge_dashboard.markup import Html, badge, muted, tag
+from tailgauge_dashboard.view import SILENT_AFTER, View, between, deployment_link
+
+_VERDICT_SIGNS = {Verdict.MET: "✓", Verdict.BREACHED: "▲", Verdict.TOO_LITTLE_DATA: "?"}
+_LEAST_MARGIN = timedelta(minutes=3)
+_MAX_CARDS = 20
+
+
+def is_silent(deployment: DeploymentSummary, view: View) -> bool:
+    return view.live and view.end - deployment.last_request > SILENT_AFTER
+
+
+def verdict_badge(deployment: DeploymentSummary, view: View) -> Html:
+    verdict = deployment.jitter.verdict
+    if verdict is Verdict.MET and is_silent(deployment, view):
+        return badge("met until it fell silent")  # No green over missing data.
+    return badge(f"{_VERDICT_SIGNS[verdict]} {verdict.label}", VERDICT_COLOURS[verdict])
+
+
+def simulated_badge(simulated: bool) -> str:
+    return badge("simulated") if simulated else ""
+
+
+def incident_cards(incidents: Sequence[Incident], view: View) -> list[Html]:
+    """Open ones first, then the newest."""
+    ordered = sorted(incidents, key=lambda incident: (incident.end is None, incident.start), reverse=True)
+    cards = [_card(incident, view) for incident in ordered[:_MAX_CARDS]]
+    if older := len(ordered) - len(cards):
+        cards.append(muted(f"{older} more in this range. Choose a shorter one to see them."))
+    return cards
+
+
+def _card(incident: Incident, view: View) -> Html:
+    colour = CAUSE_COLOURS[incident.cause]
+    margin = max(_LEAST_MARGIN, (incident.end or view.catalog.now) - incident.start)
+    zoom = between(incident.start - margin, (incident.end or incident.start) + margin)
+    if incident.end is None:
+        del zoom["to"]
+    place = incident.deployment + (
+        f" on {incident.replica}" if incident.replica != incident.deployment else ""
+    )
+    head = tag(
+        "div",
+        badge(incident.headline, colour),
+        deployment_link(place, incident.deployment, {"replica": incident.replica} | zoom),
+        " ",
+        simulated_badge(incident.simulated),
+        muted(when(incident)),
+    )
+    return tag("div", head, tag("p", incident.summary), class_="incident", style=f"--colour: {colour}")
