@@ -31,7 +31,7 @@ _NVML_START_SECONDS = 10
 
 
 def run_agent(collector_url: str, node: str, state_dir: Path, host: str, port: int, grpc_port: int) -> None:
-    with serving.until_stopped(), ExitStack() as stack:
+    with serving.until_stopped("tailgauge-agent"), ExitStack() as stack:
         session = stack.enter_context(collector_session(collector_url, _SEND_TIMEOUT_SECONDS))
         listener = stack.enter_context(serving.listen(host, port, "--port"))
         grpc_port = serving.release(serving.listen(host, grpc_port, "--grpc-port"))

@@ -109,7 +109,7 @@ def user_data_folder(name: str) -> Path:
 
 
 @contextmanager
-def until_stopped() -> Iterator[None]:
+def until_stopped(name: str) -> Iterator[None]:
     """End the block quietly on Ctrl-C, SIGTERM or a closed terminal, letting its clean-up finish."""
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Respect nohup.
@@ -125,7 +125,7 @@ def until_stopped() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        print("Stopped.", flush=True)
+        print(f"{name} stopped.", flush=True)
 
 
 def log_to_stderr() -> None:

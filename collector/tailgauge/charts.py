@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import altair as alt
 import pandas as pd
@@ -71,8 +71,10 @@ COUNTERS = (
         "no agent has seen this replica's processes",
         100,
     ),
-    Panel("Own load", "requests", 1, {"batch_size": "decoding at once"}, LATENCY.why_missing),
-    Panel("Time to first token (TTFT)", "ms", 1000, {"ttft_seconds": "median"}, LATENCY.why_missing),
+    Panel(
+        "Requests decoding at once", "requests", 1, {"batch_size": "decoding at once"}, LATENCY.why_missing
+    ),
+    Panel("Median time to first token (TTFT)", "ms", 1000, {"ttft_seconds": "median"}, LATENCY.why_missing),
 )
 
 
@@ -87,9 +89,9 @@ class TimeAxis:
     def x(self, field: str) -> alt.X:
         seconds = (self.end - self.start).total_seconds()
         pattern = "%H:%M:%S" if seconds <= 900 else "%H:%M" if seconds <= 86400 else "%b %d %H:%M"
-        scale = alt.Scale(type="utc", domain=[_ms(self.start), _ms(self.end)], nice=False)
+        scale = alt.Scale(type="utc", domain=[self.start, self.end], nice=False)
         axis = alt.Axis(
-            format=pattern, formatType="utc", tickCount=8, grid=False, labelOverlap=True, labelFlush=True
+            format=pattern, tickCount=8, grid=False, labelOverlap=True, labelFlush=True, labelPadding=4
         )
         return alt.X(field, type="temporal", scale=scale, axis=axis, title=None)
 
@@ -151,7 +153,7 @@ def panel_chart(panel: Panel, timeline: ReplicaTimeline, step_seconds: int, axis
     base = alt.Chart(long).encode(
         x=axis.x("time"),
         y=_y("value", panel.unit, alt.Scale(domain=[0, top], nice=False)),
-        color=alt.Color("line:N", scale=colours, legend=_legend()),
+        color=alt.Color("line:N", scale=colours, legend=_legend() if len(panel.lines) > 1 else None),
     )
     dashes = alt.Scale(domain=list(lines), range=[[4, 3] if position else [1, 0] for position in positions])
     curve = base.mark_line(clip=True, strokeWidth=1.6, invalid="break-paths-filter-domains").encode(
@@ -166,7 +168,7 @@ def panel_chart(panel: Panel, timeline: ReplicaTimeline, step_seconds: int, axis
         ]
     )
     layers = alt.layer(*axis.marks(labelled=is_main), curve + dots).resolve_scale(color="independent")
-    return layers.properties(height=300 if is_main else 170)
+    return layers.properties(height=280 if is_main else 125 if len(panel.lines) == 1 else 150)
 
 
 def tail_ratio_chart(deployment: DeploymentSummary, axis: TimeAxis) -> Any | None:
@@ -203,9 +205,9 @@ def tail_ratio_chart(deployment: DeploymentSummary, axis: TimeAxis) -> Any | Non
     spans = base.mark_rule(opacity=0.6).encode(x=axis.x("start"), x2="end:T")
     at_limit = alt.Chart(pd.DataFrame({"ratio": [limit]})).encode(y=_y("ratio", "P99 ÷ P50", y_scale))
     rule = at_limit.mark_rule(strokeDash=[4, 3], color=_LINE_COLOURS[1])
-    label = at_limit.mark_text(text=f"limit {limit:g}", align="left", dx=4, dy=-7, color=_LINE_COLOURS[1])
+    label = at_limit.mark_text(text=f"limit {limit:g}", align="left", dx=2, dy=-7, color=_LINE_COLOURS[1])
     layers = alt.layer(*axis.marks(labelled=False), rule, label.encode(x=alt.value(0)), spans + points)
-    return layers.resolve_scale(color="independent", shape="independent").properties(height=190)
+    return layers.resolve_scale(color="independent", shape="independent").properties(height=180)
 
 
 def _y(field: str, title: str, scale: alt.Scale) -> alt.Y:
@@ -218,7 +220,8 @@ def _legend() -> alt.Legend:
 
 
 def _utc_tooltip(field: str) -> alt.Tooltip:
-    return alt.Tooltip(field, type="temporal", format="%Y-%m-%d %H:%M:%S", formatType="utc", title="UTC")
+    unit: Final = "utcyearmonthdatehoursminutesseconds"
+    return alt.Tooltip(field, type="temporal", timeUnit=unit, format="%Y-%m-%d %H:%M:%S", title="UTC")
 
 
 def _ms(moment: datetime) -> int:

@@ -47,6 +47,15 @@ class Client:
     def catalog(self) -> Catalog:
         return self._get(Catalog, "/api/internal/catalog", {})
 
+    def wait_for_analysis(self, timeout_seconds: float) -> bool:
+        """Whether all that was sent so far got analysed in time."""
+        sent_at, deadline = self.catalog().now, time.monotonic() + timeout_seconds
+        while time.monotonic() < deadline:
+            if (analysed_until := self.catalog().analysed_until) and analysed_until >= sent_at:
+                return True
+            time.sleep(0.25)
+        return False
+
     def send_spans(self, export: Export) -> ExportReply:
         response = self._post("/v1/traces", export.SerializeToString(), PROTOBUF)
         if response.headers.get("content-type") != PROTOBUF:

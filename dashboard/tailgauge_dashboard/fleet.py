@@ -91,7 +91,7 @@ def _row(deployment: DeploymentSummary, incidents: Sequence[Incident], view: Vie
     )
     kinds = Counter((incident.cause, incident.end is None) for incident in incidents)
     found = [
-        badge(f"{count} {cause.label}{', open' if is_open else ''}", CAUSE_COLOURS[cause])
+        badge(cause.label + f" ×{count}" * (count > 1) + ", open" * is_open, CAUSE_COLOURS[cause])
         for (cause, is_open), count in kinds.items()
     ]
     none_found: list[str] = ["none found" if deployment.coverage.diagnosed_seconds else "unknown"]

@@ -93,9 +93,9 @@ class Engines:
             if self._launchers[key]:
                 roots[process.pid] = process
             elif process.name.startswith(_WORKER_TITLE):
-                # vLLM inside another program. An orphan's parent is init, which owns the whole node.
+                # vLLM inside another program. An orphan's parent is a reaper, which may own the whole node.
                 parent = processes.get(process.parent_pid)
-                root = parent if parent and parent.pid > 1 else process
+                root = parent if parent and _is_python(self._procfs.arguments(parent.pid)[0]) else process
                 roots[root.pid] = root
         nested = {pid for root in roots for pid in _tree(root, processes) - {root}}
         return [root for pid, root in roots.items() if pid not in nested]
@@ -125,10 +125,14 @@ def _matching(
     return [engine for engine in fitting if replica and engine.replica == replica] or fitting
 
 
+def _is_python(program: str) -> bool:
+    return PurePosixPath(program).name.startswith("python")
+
+
 def _launches_vllm(arguments: list[str]) -> bool:
     """`vllm serve`, run directly or by Python, or `python -m vllm.entrypoints...`."""
     program, *rest = arguments
-    if PurePosixPath(program).name.startswith("python"):
+    if _is_python(program):
         program, *rest = [argument for argument in rest if not argument.startswith("-")] or [""]
     return program.startswith("vllm.entrypoints.") or (PurePosixPath(program).name, rest[:1]) == (
         "vllm",

@@ -84,7 +84,7 @@ class Gpu:
                 # NVML leaves idle processes out, so absence from a good answer does mean zero.
                 ratio = activity.get(process.pid, 0.0)
                 if ratio <= 1:
-                    values["sm_active_ratio"] = ratio
+                    values["sm_active_ratio"] = round(ratio, 4)
             uses.append(GpuUse(self.uuid, process.pid, values))
         return uses
 

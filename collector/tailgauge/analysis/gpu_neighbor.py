@@ -37,11 +37,10 @@ class GpuProcess(Suspect):
 
     def evidence(self, run: slice) -> Evidence | None:
         leader = candidates(self._counters, self._foreign, "sm_active_ratio", run, self.quiet)[0]
-        usually = f"usually {self.usual:.0%}"
-        sentence = (
-            f"Other processes kept its GPU busy {mean_known(self.level[run]):.0%} of the time ({usually})"
-        )
-        return Evidence(f"{sentence}, above all {leader.culprit.label}.", leader.culprit)
+        level = mean_known(self.level[run])
+        who = leader.culprit.label if leader.during >= 0.9 * level else f"{leader.culprit.label} and others"
+        sentence = f"Its GPU was busy with {who} {level:.0%} of the time (usually {self.usual:.0%})."
+        return Evidence(sentence, leader.culprit)
 
     def _look_at(self, gpu: str) -> tuple[Floats, Mask]:
         counters = self._counters

@@ -73,7 +73,8 @@ def dashboard_companion(claim: socket.socket, collector_url: str, data_dir: Path
         "client.toolbarMode": "minimal",
         "client.showErrorDetails": "none",
         "runner.magicEnabled": "false",
-        "theme.primaryColor": "#0072b2",
+        "theme.light.primaryColor": "#0072b2",
+        "theme.dark.primaryColor": "#56b4e9",
     }
     # -P keeps files in the working folder from standing in for libraries.
     command = [sys.executable, "-P", "-m", "streamlit", "run", spec.origin]

@@ -50,7 +50,7 @@ class DemoFeed:
             )
         while self._sent_until < time.time() - _LIVE_BATCH_SECONDS:
             self._send_next()
-        self._wait_for_analysis()
+        self._client.wait_for_analysis(_ANALYSIS_WAIT_SECONDS)  # So that the first screen has its incidents.
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(_LIVE_BATCH_SECONDS):
@@ -66,14 +66,6 @@ class DemoFeed:
             export, batch = node.advance(self._sent_until)
             self._client.send_samples(batch)
             self._client.send_spans(export)
-
-    def _wait_for_analysis(self) -> None:
-        """So that the first screen already has its incidents."""
-        sent_at, deadline = self._client.catalog().now, time.monotonic() + _ANALYSIS_WAIT_SECONDS
-        while time.monotonic() < deadline:
-            if (analysed := self._client.catalog().analysed_until) and analysed >= sent_at:
-                return
-            time.sleep(0.25)
 
 
 def _capture(ending_unix_ms: int) -> Iterator[Payload]:

@@ -17,6 +17,7 @@ from tailgauge_agent.otlp.messages import Export, spans_of
 from tailgauge_agent.relay.scrub import scrub
 
 _SPANS_PER_POST = 2000
+_ANALYSIS_WAIT_SECONDS = 15
 
 
 @dataclass
@@ -38,7 +39,8 @@ def run_import(paths: Sequence[Path], url: str) -> None:
             counts = {"requests": sent.requests, "samples": sent.samples, "spans skipped": sent.skipped_spans}
             parts = [f"{count:,} {what}" for what, count in counts.items() if count]
             print(f"{path}: {', '.join(parts) or 'nothing'}")
-        print(f"Imported into {client.url}. Incidents appear within seconds.")
+        done = client.wait_for_analysis(_ANALYSIS_WAIT_SECONDS)
+        print(f"Imported into {client.url}{' and analysed' if done else '; the analysis is still running'}.")
 
 
 def _opened(path: Path) -> tuple[Path, bool, Iterable[Payload]]:
@@ -52,7 +54,7 @@ def _opened(path: Path) -> tuple[Path, bool, Iterable[Payload]]:
 
 def send_payloads(client: Client, payloads: Iterable[Payload]) -> Sent:
     sent, skips = Sent(), []
-    for payload in _regrouped(payloads):
+    for payload in regrouped(payloads):
         if isinstance(payload, Skip):
             skips.append(payload)
         elif isinstance(payload, Batch):
@@ -71,7 +73,7 @@ def send_payloads(client: Client, payloads: Iterable[Payload]) -> Sent:
     return sent
 
 
-def _regrouped(payloads: Iterable[Payload]) -> Iterator[Payload]:
+def regrouped(payloads: Iterable[Payload]) -> Iterator[Payload]:
     """Exports of one size: a line may hold a single span, or more than the collector takes at once."""
     export, size = Export(), 0
     for payload in payloads:

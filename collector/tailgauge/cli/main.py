@@ -77,7 +77,7 @@ def _server_command(demo: bool) -> Callable[..., None]:
             "dashboard": False if no_dashboard else None,
             "agent": agent or None,
         }
-        with until_stopped():
+        with until_stopped("tailgauge"):
             from tailgauge.cli.up import run_up
 
             run_up(load_settings(config, flags, user_data_folder(folder), demo), demo)

@@ -8,7 +8,7 @@ from rich.text import Text
 from tailgauge.model.captions import blind_spots, verdict_sentence, when
 from tailgauge.model.incidents import Incident
 from tailgauge.model.summary import DeploymentSummary, Summary, Verdict
-from tailgauge.model.units import format_seconds
+from tailgauge.model.units import counted, format_seconds
 
 _VERDICT_STYLES = {
     Verdict.MET: "bold green",
@@ -33,7 +33,9 @@ def _print_deployment(console: Console, deployment: DeploymentSummary, incidents
     errors = "errors unknown" if deployment.errors is None else f"{deployment.errors:,} failed"
     label = " (simulated)" if deployment.simulated else ""
     console.print(
-        Text.assemble((deployment.name + label, "bold"), f": {deployment.requests:,} requests, {errors}")
+        Text.assemble(
+            (deployment.name + label, "bold"), f": {counted(deployment.requests, 'request')}, {errors}"
+        )
     )
     console.print(Padding(_latency_table(deployment), (1, 0, 1, 1), expand=False))
     verdict = deployment.jitter.verdict

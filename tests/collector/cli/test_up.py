@@ -1,0 +1,138 @@
+import os
+import signal
+import socket
+
+import httpx
+import pytest
+
+from tailgauge.cli.demo import CAPTURE_DEPLOYMENT
+from tests.support.payloads import document, span
+from tests.support.programs import ANY_PORTS, alive, eventually, free_port, one_line_error, run, running
+
+
+def flags(tmp_path):
+    return ["--data-dir", tmp_path / "my data", *ANY_PORTS, "--dashboard-port=0"]
+
+
+def summary(program):
+    return httpx.get(f"{program.collector}/api/v1/summary", timeout=60).json()
+
+
+def send_span(program):
+    return httpx.post(f"{program.collector}/v1/traces", json=document([span()]), timeout=60).status_code
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_leaves_no_process_and_the_data_is_there_afterwards(tmp_path, how):
+    with running(tmp_path, "tailgauge", "up", *flags(tmp_path)) as program:
+        assert send_span(program) == 200
+        children = program.descendants()
+        assert len(children) > 3
+
+        status = program.stop(how)
+
+    if how == signal.SIGINT:
+        assert (status, [pid for pid in children if alive(pid)]) == (0, [])
+        assert "Traceback" not in program.output
+    with running(tmp_path, "tailgauge", "up", "--no-dashboard", *flags(tmp_path)) as program:
+        assert summary(program)["deployments"][0]["requests"] == 1
+    assert not any(map(alive, children))
+
+
+def test_ctrl_c_during_the_first_start_leaves_a_folder_that_works(tmp_path):
+    with running(tmp_path, "tailgauge", "up", "--no-dashboard", *flags(tmp_path)) as program:
+        eventually((tmp_path / "my data/postgres.password").exists)
+        assert program.stop() == 0
+        assert "Traceback" not in program.output
+
+    with running(tmp_path, "tailgauge", "up", "--no-dashboard", *flags(tmp_path)) as program:
+        assert send_span(program) == 200
+
+
+def test_a_second_start_on_one_folder_is_refused_and_a_dead_postgres_comes_back(tmp_path):
+    with running(tmp_path, "tailgauge", "up", "--no-dashboard", *flags(tmp_path)) as program:
+        assert send_span(program) == 200
+        assert "already in use" in one_line_error(run("tailgauge", "up", *flags(tmp_path)))
+
+        postmaster = int((tmp_path / "my data/postgres/postmaster.pid").read_text().split()[0])
+        os.kill(postmaster, signal.SIGQUIT)
+        program.find("(Postgres stopped)")
+
+        eventually(lambda: send_span(program) == 200)
+        assert summary(program)["deployments"][0]["requests"] == 2
+
+
+def test_an_outside_database_from_a_config_file(tmp_path, database_url, sql):
+    config = tmp_path / "tailgauge.toml"
+    config.write_text(
+        f'[server]\ndatabase_url = "{database_url}"\ndata_dir = "here"\ndashboard = false\nport = 1\n',
+        "utf-8-sig",
+    )
+
+    with running(tmp_path, "tailgauge", "up", "--config", config, *ANY_PORTS) as program:
+        assert send_span(program) == 200
+        assert program.descendants() == set()
+
+    assert sql("SELECT count(*) FROM requests") == [(1,)]
+    assert (tmp_path / "here").is_dir()
+
+
+@pytest.mark.parametrize("flag", ["--port", "--grpc-port", "--dashboard-port"])
+def test_a_taken_port_gets_one_line(tmp_path, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        error = one_line_error(run("tailgauge", "up", *flags(tmp_path), f"{flag}={port}"))
+
+    assert f"port {port} is already in use on 127.0.0.1; choose another with {flag}" in error
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("postgresql://me:hunter2@127.0.0.1:{port}/db", "Connection refused"),
+        ("mysql://me:hunter2@127.0.0.1/db", "must look like"),
+    ],
+)
+def test_an_unreachable_database_gets_one_line_without_its_password(tmp_path, url, words):
+    error = one_line_error(
+        run("tailgauge", "up", *flags(tmp_path), "--database-url", url.format(port=free_port()))
+    )
+
+    assert words in error
+    assert "hunter2" not in error
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[server]\nprot = 1", "server.prot is not a setting"),
+        ("[server]\nport = 99999", "server.port"),
+        ("port = 1", "under [server]"),
+        ("[server\n", "line 1"),
+    ],
+)
+def test_a_bad_config_gets_one_line(tmp_path, text, words):
+    (tmp_path / "bad.toml").write_text(text)
+
+    assert words in one_line_error(run("tailgauge", "up", "--config", tmp_path / "bad.toml"))
+
+
+def test_the_demo_starts_with_incidents_goes_on_live_and_repeats_nothing_after_a_restart(tmp_path):
+    def requests(program):
+        return {one["name"]: one["requests"] for one in summary(program)["deployments"]}
+
+    with running(tmp_path, "tailgauge", "demo", "--no-dashboard", *flags(tmp_path)) as program:
+        first, before = summary(program), requests(program)
+        eventually(lambda: requests(program)["chat"] > before["chat"])
+    with running(tmp_path, "tailgauge", "demo", "--no-dashboard", *flags(tmp_path)) as program:
+        after = requests(program)
+
+    found = {(incident["deployment"], incident["cause"]) for incident in first["incidents"]}
+    assert found >= {
+        ("chat", "gpu_neighbor"),
+        ("code-assist", "own_load"),
+        (CAPTURE_DEPLOYMENT, "cpu_neighbor"),
+    }
+    assert [one["name"] for one in first["deployments"] if not one["simulated"]] == [CAPTURE_DEPLOYMENT]
+    assert after[CAPTURE_DEPLOYMENT] == 487
+    assert after["chat"] < 1.2 * before["chat"]

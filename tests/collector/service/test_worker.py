@@ -1,0 +1,96 @@
+"""Continuous analysis, as timelines: data arrives, the worker passes, and the record is looked at."""
+
+import pytest
+
+from tailgauge.model.times import PLAUSIBLE, SECOND_US
+from tailgauge.service import queries, worker
+from tests.support.payloads import T0
+from tests.support.scenes import incidents_of, scene, seconds_of, troubled_node
+
+
+@pytest.fixture
+def on_record(database):
+    return lambda: queries.summary(database, PLAUSIBLE).incidents
+
+
+@pytest.fixture
+def live(service, monkeypatch):
+    """Moves the clock to a second of the scene, delivers what has happened, and lets the worker pass."""
+
+    def advance(node, second):
+        monkeypatch.setattr(worker, "now_us", lambda: (T0 + second) * SECOND_US)
+        if node:
+            spans, samples = node.advance(T0 + second)
+            service.ingest.samples(samples)
+            service.ingest.traces(spans)
+        service.work()
+
+    return advance
+
+
+def test_an_incident_opens_stays_one_and_closes(live, on_record, sql):
+    node, states, ids = troubled_node(gpu_share_lost=0.35), {}, set()
+    for second in range(20, 520, 20):
+        live(node, second)
+        states[second] = [(incident.cause, incident.end is None) for incident in on_record()]
+        ids.update(sql("SELECT id FROM incidents"))
+
+    assert all(states[second] == [] for second in range(20, 301, 20))
+    assert all(states[second] == [("gpu_neighbor", True)] for second in range(340, 421, 20))
+    assert states[460] == states[500] == [("gpu_neighbor", False)]
+    assert seconds_of(on_record()[0]) == pytest.approx((300, 420), abs=5)
+    assert len(ids) == 1
+
+
+def test_late_samples_turn_an_unexplained_incident_into_what_files_give(service, on_record, sql):
+    spans, samples = scene(gpu_share_lost=0.35)
+    service.ingest.traces(spans)
+    service.work()
+    assert [incident.cause for incident in on_record()] == ["unexplained"]
+    first_id = sql("SELECT id FROM incidents")
+
+    service.ingest.samples(samples)
+    service.work()
+
+    assert on_record() == incidents_of(spans, samples)
+    assert sql("SELECT id FROM incidents") == first_id
+    assert sql("SELECT count(*) FROM analysis_queue") == [(0,)]
+
+
+def test_a_replay_gives_the_worker_nothing_to_do(service, sql):
+    spans, samples = scene(60)
+    for _ in range(2):
+        service.work()
+        service.ingest.traces(spans)
+        service.ingest.samples(samples)
+
+    assert sql("SELECT count(*) FROM analysis_queue") == [(0,)]
+
+
+def test_an_incident_ends_with_its_data_when_the_replica_falls_silent(live, on_record):
+    live(troubled_node(gpu_share_lost=0.35), 380)
+    assert on_record()[0].end is None
+
+    live(None, 700)
+
+    assert seconds_of(on_record()[0]) == pytest.approx((300, 375), abs=10)
+
+
+def test_a_neighbor_that_outlasts_the_baselines_reach_stays_one_incident(live, on_record):
+    node = troubled_node(start=600, end=4500, gpu_share_lost=0.35)
+
+    for second in range(900, 5000, 800):
+        live(node, second)
+
+    [incident] = on_record()
+    assert (incident.cause, seconds_of(incident)) == ("gpu_neighbor", pytest.approx((600, 4500), abs=5))
+
+
+def test_an_incident_across_two_jobs_of_a_long_import_is_recorded_once(service, on_record):
+    spans, samples = scene(4500, start=3500, end=3700, gpu_share_lost=0.35)
+    service.ingest.samples(samples)
+    service.ingest.traces(spans)
+
+    service.work()
+
+    assert [seconds_of(incident) for incident in on_record()] == [pytest.approx((3500, 3700), abs=5)]

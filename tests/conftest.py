@@ -1,0 +1,107 @@
+import itertools
+import os
+import threading
+from contextlib import closing
+from types import SimpleNamespace
+
+import httpx
+import psycopg
+import pytest
+from hypothesis import settings
+
+from tailgauge.service.app import build_app
+from tailgauge.service.ingest import Ingest
+from tailgauge.service.metrics import Metrics
+from tailgauge.service.worker import Worker
+from tailgauge.store.database import Database
+from tailgauge.store.embedded import embedded_postgres
+from tailgauge.store.schema import migrate
+from tailgauge_agent import serving
+from tailgauge_agent.otlp.over_grpc import serve_grpc
+from tests.support.nvml import StandIn
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+os.environ["NO_PROXY"] = "127.0.0.1"
+
+_database_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    with embedded_postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture
+def admin(postgres):
+    with psycopg.connect(postgres.url, autocommit=True) as connection:
+        yield connection
+
+
+@pytest.fixture
+def database_name(admin):
+    name = f"test_{next(_database_numbers)}"
+    admin.execute(f"CREATE DATABASE {name}")
+    yield name
+    admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def database_url(postgres, database_name):
+    return postgres.url.replace("/postgres?", f"/{database_name}?")
+
+
+@pytest.fixture
+def database(database_url):
+    with closing(Database(database_url)) as opened:
+        migrate(opened)
+        yield opened
+
+
+@pytest.fixture
+def sql(database_url):
+    with psycopg.connect(database_url, autocommit=True) as connection:
+        yield lambda query: (cursor := connection.execute(query)).description and cursor.fetchall()
+
+
+@pytest.fixture
+def service(database):
+    """The collector's parts, with a worker that runs only when `work` is called."""
+    metrics = Metrics()
+    ingest, worker = Ingest(database, metrics), Worker(database, metrics)
+
+    def work():
+        worker.work(threading.Event())
+        assert metrics.registry.get_sample_value("tailgauge_analyses_total", {"result": "failed"}) == 0
+
+    return SimpleNamespace(
+        ingest=ingest, worker=worker, work=work, app=build_app(database, ingest, worker, metrics)
+    )
+
+
+@pytest.fixture
+def collector(service):
+    """Those parts on real ports."""
+    listener = serving.listen("127.0.0.1", 0, "")
+    url, grpc_port = (
+        f"http://127.0.0.1:{serving.port_of(listener)}",
+        serving.release(serving.listen("127.0.0.1", 0, "")),
+    )
+    with (
+        serving.serve_http(service.app, listener),
+        serve_grpc("127.0.0.1", grpc_port, service.ingest.traces),
+        httpx.Client(base_url=url, timeout=60) as http,
+    ):
+
+        def summary(**parameters):
+            return http.get("/api/v1/summary", params=parameters).raise_for_status().json()
+
+        yield SimpleNamespace(
+            url=url, grpc=f"127.0.0.1:{grpc_port}", http=http, summary=summary, work=service.work
+        )
+
+
+@pytest.fixture(scope="session")
+def nvml(tmp_path_factory):
+    return StandIn(tmp_path_factory.mktemp("nvml"))

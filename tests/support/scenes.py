@@ -1,0 +1,30 @@
+"""Simulated replicas with one trouble, from 300 s to 420 s unless told otherwise."""
+
+from tailgauge.analysis.recording import analyze
+from tailgauge.simulator.engine import Conditions
+from tailgauge.simulator.fleet import CODE, QWEN_14B
+from tailgauge.simulator.node import Node, NodeSpec
+from tests.support.payloads import T0, read_batches, read_spans
+
+
+def troubled_node(seed=0, start=300, end=420, origin=T0, name="chat", visible=True, **trouble):
+    def conditions(now):
+        return Conditions(**trouble) if start <= now - origin < end else Conditions()
+
+    return Node(NodeSpec("gpu-07", name, QWEN_14B, CODE, conditions, processes_visible=visible), origin, seed)
+
+
+def scene(seconds=600, **options):
+    return troubled_node(**options).advance(T0 + seconds)
+
+
+def summary_of(export, *batches):
+    return analyze(read_spans(export).requests(), read_batches(*batches).series(), [])
+
+
+def incidents_of(export, *batches):
+    return summary_of(export, *batches).incidents
+
+
+def seconds_of(incident, origin=T0):
+    return incident.start.timestamp() - origin, incident.end and incident.end.timestamp() - origin
