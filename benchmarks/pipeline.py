@@ -80,9 +80,8 @@ def measure_collector(folder: Path, exports: list[Export], batches: list[dict[st
         with database.transaction() as connection:
             for table, count, unit in (("requests", spans, "request"), ("sample_chunks", samples, "sample")):
                 query = f"SELECT sum(pg_total_relation_size(relid)) FROM pg_partition_tree('{table}')"
-                print(
-                    f"{table}, with its key: {connection.exec_driver_sql(query).scalar_one() / count:.0f} bytes a {unit}"
-                )
+                size_bytes = connection.exec_driver_sql(query).scalar_one()
+                print(f"{table}, with its key: {size_bytes / count:.0f} bytes a {unit}")
 
 
 if __name__ == "__main__":

@@ -43,13 +43,13 @@ CREATE TABLE cohorts (
 CREATE TABLE requests (
     replica_id bigint NOT NULL,
     end_time timestamptz NOT NULL,
-    span_id bigint NOT NULL,
+    span_key bigint NOT NULL,
     trace_id uuid NOT NULL,
     cohort_id bigint NOT NULL,
-    duration_seconds double precision,
     e2e_seconds double precision,
     ttft_seconds double precision,
     tpot_seconds double precision,
+    duration_seconds real,
     queue_seconds real,
     prefill_seconds real,
     decode_seconds real,
@@ -58,7 +58,7 @@ CREATE TABLE requests (
     cached_tokens integer,
     request_id text,
     token_gap_seconds bytea,
-    PRIMARY KEY (replica_id, end_time, span_id, trace_id)
+    PRIMARY KEY (replica_id, end_time, span_key)
 ) PARTITION BY RANGE (end_time);
 
 CREATE TABLE rollups_pending ({_ROLLUP},

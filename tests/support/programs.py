@@ -70,11 +70,8 @@ class Program:
         return self.find(r"Dashboard +(http://\S+)")
 
     def descendants(self):
-        parents = {
-            pid: int(fields[1])
-            for pid in map(int, filter(str.isdigit, os.listdir("/proc")))
-            if (fields := _stat(pid))
-        }
+        pids = [int(folder.name) for folder in Path("/proc").glob("[0-9]*")]
+        parents = {pid: int(fields[1]) for pid in pids if (fields := _stat(pid))}
         tree = {self.process.pid}
         while more := {pid for pid, parent in parents.items() if parent in tree} - tree:
             tree |= more

@@ -34,7 +34,7 @@ def diagnose(
     replica: Replica, node: str | None, requests: pd.DataFrame, node_series: Sequence[Series]
 ) -> Diagnosis:
     """`requests` are all of one replica's in some range, and at least one."""
-    in_order = requests.sort_values(["end_unix_us", "span_id"], ignore_index=True)
+    in_order = requests.sort_values(["end_unix_us", "span_key"], ignore_index=True)
     parts = [_diagnose_stretch(replica, node, stretch, node_series) for stretch in _stretches(in_order)]
     # The replica fell silent after each stretch but the last, so nothing in those is still open.
     findings = [finding.closed() for part in parts[:-1] for finding in part.findings] + parts[-1].findings

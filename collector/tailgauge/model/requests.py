@@ -85,11 +85,20 @@ class Measures(NamedTuple):
 
 
 LATENCIES = ("ttft_seconds", "tpot_seconds", "e2e_seconds")
-KEY_COLUMNS = {"replica_id": "int64", "end_unix_us": "int64", "span_id": "int64", "trace_id": "object"}
+KEY_COLUMNS = {"replica_id": "int64", "end_unix_us": "int64", "span_key": "int64"}
 MEASURE_COLUMNS = dict.fromkeys(Measures._fields, "float64")  # NaN is unknown.
 FULL_COLUMNS = (
-    KEY_COLUMNS | {"cohort_id": "int64", "request_id": "object", "outcome": "object"} | MEASURE_COLUMNS
+    KEY_COLUMNS
+    | {"trace_id": "object", "cohort_id": "int64", "request_id": "object", "outcome": "object"}
+    | MEASURE_COLUMNS
 )
+
+
+def span_key(trace_id: bytes, span_id: bytes) -> int:
+    """Both ids in 64 bits, for a small primary key. Given the key as `span_id`, it undoes itself."""
+    high, low = int.from_bytes(trace_id[:8]), int.from_bytes(trace_id[8:])
+    mixed = (high * 0xC2B2AE3D27D4EB4F + low * 0x9E3779B97F4A7C15) % 2**64
+    return int.from_bytes((mixed ^ int.from_bytes(span_id)).to_bytes(8), signed=True)
 
 
 def typed_frame(rows: Sequence[Sequence[Any]], columns: dict[str, str]) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from tailgauge.model.requests import (
     Requests,
     Vantage,
     prompt_band,
+    span_key,
     typed_frame,
 )
 from tailgauge.model.skips import Skip
@@ -94,13 +95,10 @@ class SpanReader:
             model, tenant, prompt_band(measures.prompt_tokens), _outcome(span, fields), Vantage.ENGINE
         )
         self._replicas[replica.id], self._cohorts[cohort.id] = replica, cohort
-        key = (
-            replica.id,
-            span.end_time_unix_nano // 1000,
-            int.from_bytes(span.span_id, signed=True),
-            span.trace_id,
+        key = (replica.id, span.end_time_unix_nano // 1000, span_key(span.trace_id, span.span_id))
+        self._rows.append(
+            (*key, span.trace_id, cohort.id, _name(fields, "gen_ai.request.id"), cohort.outcome, *measures)
         )
-        self._rows.append((*key, cohort.id, _name(fields, "gen_ai.request.id"), cohort.outcome, *measures))
 
 
 def _name(fields: Fields, *keys: str) -> str | None:

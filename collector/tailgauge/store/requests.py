@@ -1,12 +1,12 @@
 """Requests, with the replicas and cohorts that they refer to."""
 
-import uuid
 from dataclasses import asdict, fields
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import pandas as pd
+import psycopg
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY, insert
 
 from tailgauge.model.requests import KEY_COLUMNS, MEASURE_COLUMNS, Replica, Requests, typed_frame
 from tailgauge.model.rollups import roll_up_minutes
@@ -17,9 +17,11 @@ from tailgauge.store.database import Database, insert_new
 _READ_COLUMNS = {
     "replica_id": "int64",
     "end_unix_us": "int64",
-    "span_id": "int64",
+    "span_key": "int64",
     "outcome": "object",
 } | MEASURE_COLUMNS
+_WRITTEN = {"replica_id": "int8", "span_key": "int8", "cohort_id": "int8", "request_id": "text"}
+_WRITTEN |= dict.fromkeys(MEASURE_COLUMNS, "float8")
 REPLICA_COLUMNS = [tables.replicas.c[field.name] for field in fields(Replica)]
 
 
@@ -27,7 +29,7 @@ def save_requests(database: Database, requests: Requests) -> int:
     """Commit the requests that are not there yet, with their roll-ups, and say how many those were."""
     if requests.frame.empty:
         return 0
-    frame = requests.frame.sort_values(list(KEY_COLUMNS))  # One order for all writers, against deadlocks.
+    frame = requests.frame
     database.prepare(tables.requests, frame["end_unix_us"].tolist())
     with database.transaction() as connection:
         insert_new(
@@ -52,26 +54,31 @@ def save_requests(database: Database, requests: Requests) -> int:
 
 
 def _insert(connection: sa.Connection, frame: pd.DataFrame) -> pd.DataFrame:
-    table = tables.requests
-    values: dict[str, list[Any]] = {
-        name: frame[name].tolist() for name in ("replica_id", "span_id", "cohort_id", "request_id")
-    }
-    values["end_time"] = frame["end_unix_us"].tolist()
-    values["trace_id"] = [uuid.UUID(bytes=trace_id) for trace_id in frame["trace_id"]]
-    for name in MEASURE_COLUMNS:
-        convert = table.c[name].type.python_type
-        values[name] = [None if value != value else convert(value) for value in frame[name].tolist()]
-    arrays = [
-        sa.cast(sa.literal(column, ARRAY(table.c[name].type)), ARRAY(table.c[name].type))
-        for name, column in values.items()
-    ]
-    rows = sa.func.unnest(*arrays).table_valued(*values).render_derived()
-    key = [table.c.replica_id, table.c.end_time, table.c.span_id, table.c.trace_id]
-    statement = (
-        insert(table).from_select(list(values), sa.select(rows)).on_conflict_do_nothing().returning(*key)
+    """COPY is the fast way in but cannot skip duplicates, so the rows pass through a temporary table."""
+    columns = ", ".join(_WRITTEN)
+    staged = ", ".join(f"{name} {kind}" for name, kind in _WRITTEN.items())
+    connection.exec_driver_sql(
+        "CREATE TEMPORARY TABLE IF NOT EXISTS arriving"
+        f" (end_unix_us int8, trace_id bytea, {staged}) ON COMMIT DELETE ROWS"
     )
-    inserted = {tuple(row) for row in connection.execute(statement)}
-    return frame[[row in inserted for row in zip(*(values[column.name] for column in key), strict=True)]]
+    cursor = cast(psycopg.Connection[Any], connection.connection.driver_connection).cursor()
+    with cursor, cursor.copy("COPY arriving FROM STDIN (FORMAT binary)") as copy:
+        copy.set_types(["int8", "bytea", *_WRITTEN.values()])
+        cells = frame[["end_unix_us", "trace_id", *_WRITTEN]]
+        for row in np.where(cells.notna(), cells.astype(object), np.array(None)).tolist():
+            copy.write_row(row)
+    inserted = connection.exec_driver_sql(f"""
+        INSERT INTO requests (end_time, trace_id, {columns})
+        SELECT timestamptz 'epoch' + end_unix_us * interval '1 microsecond',
+            encode(trace_id, 'hex')::uuid, {columns}
+        FROM arriving
+        ORDER BY replica_id, end_unix_us, span_key  -- One order for all writers, against deadlocks.
+        ON CONFLICT DO NOTHING
+        RETURNING replica_id, (extract(epoch FROM end_time) * 1000000)::int8, span_key
+    """).all()
+    if len(inserted) == len(frame):
+        return frame
+    return frame.merge(typed_frame(inserted, KEY_COLUMNS), on=list(KEY_COLUMNS))
 
 
 def load_requests(connection: sa.Connection, replica_ids: list[int], span: Range) -> pd.DataFrame:
@@ -81,7 +88,7 @@ def load_requests(connection: sa.Connection, replica_ids: list[int], span: Range
     end_unix_us = sa.cast(sa.extract("epoch", table.c.end_time) * 1_000_000, sa.BigInteger)
     measures = [table.c[name] for name in MEASURE_COLUMNS]
     query = (
-        sa.select(table.c.replica_id, end_unix_us, table.c.span_id, tables.cohorts.c.outcome, *measures)
+        sa.select(table.c.replica_id, end_unix_us, table.c.span_key, tables.cohorts.c.outcome, *measures)
         .join(tables.cohorts, tables.cohorts.c.cohort_id == table.c.cohort_id)
         .where(tables.among(table.c.replica_id, replica_ids), tables.within(table.c.end_time, span))
     )

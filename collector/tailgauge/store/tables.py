@@ -78,14 +78,14 @@ cohorts = _table(
 )
 requests = _table(
     "requests",
-    ["replica_id", "end_time", "span_id", "trace_id"],
+    ["replica_id", "end_time", "span_key"],
     replica_id=_Int,
     end_time=Instant,
-    span_id=_Int,
+    span_key=_Int,
     trace_id=sa.Uuid,
     cohort_id=_Int,
-    **dict.fromkeys(["duration_seconds", "e2e_seconds", "ttft_seconds", "tpot_seconds"], sa.Double),
-    **dict.fromkeys(["queue_seconds", "prefill_seconds", "decode_seconds"], sa.REAL),
+    **dict.fromkeys(["e2e_seconds", "ttft_seconds", "tpot_seconds"], sa.Double),
+    **dict.fromkeys(["duration_seconds", "queue_seconds", "prefill_seconds", "decode_seconds"], sa.REAL),
     **dict.fromkeys(["prompt_tokens", "output_tokens", "cached_tokens"], sa.Integer),
     request_id=sa.Text,
     token_gap_seconds=sa.LargeBinary,

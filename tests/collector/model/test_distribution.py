@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tailgauge.model.distribution import Distribution, histogram_of, merge_histograms
 from tailgauge.model.names import clean_name
-from tailgauge.model.requests import Cohort, Outcome, Replica, Vantage
+from tailgauge.model.requests import Cohort, Outcome, Replica, Vantage, span_key
 from tailgauge_agent.protocol import HISTOGRAM_ENTRY
 
 PERCENTS = [0, 50, 90, 95, 99, 100]
@@ -59,6 +59,15 @@ def test_stored_ids_are_fixed():
     # If these changed, a replay after an upgrade would count twice.
     assert Replica("chat", "gpu-07", ("GPU-a",), "blue").id == -6997153742037922937
     assert Cohort("llama", None, 512, Outcome.FINISHED, Vantage.ENGINE).id == 7861310286553289339
+
+
+def test_a_span_key_tells_traces_apart_and_gives_its_span_id_back():
+    trace_id, span_id = bytes(range(16)), b"\xfe" * 8
+    key = span_key(trace_id, span_id)
+
+    assert key == -9116146235828974950
+    assert key != span_key(bytes(range(1, 17)), span_id)
+    assert span_key(trace_id, key.to_bytes(8, signed=True)).to_bytes(8, signed=True) == span_id
 
 
 def test_names_lose_control_characters_and_long_ones_stay_distinct():
