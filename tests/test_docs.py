@@ -1,0 +1,75 @@
+"""Each flag, setting, metric, route and cause has an entry in the manual."""
+
+import re
+from unittest.mock import MagicMock, Mock
+
+import pytest
+import typer
+
+from tailgauge.cli.main import app as collector_commands
+from tailgauge.cli.settings import Settings, load_settings
+from tailgauge.model.incidents import Cause, Incident
+from tailgauge.model.summary import Coverage, DeploymentSummary
+from tailgauge.service.app import build_app
+from tailgauge.service.metrics import Metrics
+from tailgauge.store.tables import metadata
+from tailgauge_agent.cli import app as agent_commands
+from tailgauge_agent.metrics import AgentMetrics
+from tailgauge_agent.protocol import METRICS
+from tests.support.needs import ROOT
+
+
+def flags(app):
+    commands = typer.main.get_command(app).commands.values()
+    return [
+        flag for command in commands for option in command.params for flag in option.opts if flag[0] == "-"
+    ]
+
+
+def metric_names(registry):
+    return [metric.name for metric in registry.collect() if metric.name.startswith("tailgauge")]
+
+
+def public_routes():
+    paths = [route.path for route in build_app(Mock(), Mock(), Mock(), Metrics()).routes]
+    return [path for path in paths if not path.startswith(("/api/internal/", "/openapi"))]
+
+
+NAMES = {
+    "commands.md": lambda: flags(collector_commands) + flags(agent_commands),
+    "api.md": lambda: [
+        *METRICS,
+        *metric_names(Metrics().registry),
+        *public_routes(),
+        *(name for shape in (DeploymentSummary, Coverage, Incident) for name in shape.model_fields),
+    ],
+    "engines.md": lambda: metric_names(AgentMetrics(MagicMock(), MagicMock(), MagicMock()).registry),
+    "analysis.md": lambda: list(Cause),
+    "storage.md": lambda: list(metadata.tables),
+}
+
+
+@pytest.mark.parametrize("page", NAMES)
+def test_everything_has_an_entry(page):
+    text, names = (ROOT / "docs" / page).read_text(), NAMES[page]()
+
+    assert names
+    assert [name for name in names if name not in text] == []
+
+
+def test_the_example_config_loads_and_shows_every_setting(tmp_path):
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "example.toml").write_text(example)
+
+    assert load_settings(tmp_path / "example.toml", {}, tmp_path, demo=False).model_fields_set == set(
+        Settings.model_fields
+    )
+
+
+def test_links_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    targets = [
+        page.parent / link for page in pages for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    ]
+
+    assert [target for target in targets if not target.exists()] == []
