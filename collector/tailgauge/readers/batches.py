@@ -15,6 +15,7 @@ from tailgauge_agent.errors import BadPayloadError
 from tailgauge_agent.protocol import BATCH_VERSION, LABELS, METRICS
 
 BAD_SERIES = "malformed series of samples"
+UNKNOWN_SCOPE = "series of an unknown scope"
 BAD_TIME = "sample with a missing or implausible time"
 
 _ROUNDING_SLACK = 1.01  # Counters and clocks are read a moment apart, so a full ratio can pass 1.
@@ -60,7 +61,8 @@ class BatchReader:
         if not scope or not source_id:
             raise BadPayloadError("it needs a 'scope' and an 'id'")
         if scope not in LABELS:
-            return  # From a newer agent.
+            self.skips.append(Skip(UNKNOWN_SCOPE, subject, faulty=False))  # It may be from a newer agent.
+            return
         interval_ms = source.get("interval_ms", batch_interval_ms)
         if not isinstance(interval_ms, int | float) or not 1 <= interval_ms <= MAX_INTERVAL_MS:
             raise BadPayloadError(f"'interval_ms' must be from 1 to {MAX_INTERVAL_MS}")

@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -120,36 +120,38 @@ def _from_text(stream: io.BufferedReader, encoding: str, name: str) -> Iterator[
 
 
 def _from_lines(text: Iterable[str], name: str) -> Iterator[Payload]:
-    lines = ((number, line.strip().strip("\ufeff\x1a")) for number, line in enumerate(text, 1))
-    filled = ((number, line) for number, line in lines if line)
-    number, first = next(filled, (0, ""))
-    if first in ("{", "[", "[{") or first.endswith((": [", ": {", ":[", ":{", ",")):
-        rest = list(filled)
-        if (documents := _indented_documents("\n".join([first, *(line for _, line in rest)]))) is not None:
-            for document in documents:
-                yield from _from_document(document, name)
-            return
-        filled = (entry for entry in rest)  # A first line that was cut short only looked indented.
-    for line_number, line in chain([(number, first)] if first else [], filled):
-        where = f"{name} line {line_number}"
+    lines = enumerate((line.strip().strip("\ufeff\x1a") for line in text), 1)
+    filled = (entry for entry in lines if entry[1])
+    head = list(islice(filled, 2))
+    # A first line that was cut short can look indented too, but then the next is a whole object.
+    if head and head[0][1].endswith(("{", "[", ",")) and not _stands_alone(head):
+        yield from _from_indented([*head, *filled], name)
+        return
+    for number, line in chain(head, filled):
+        where = f"{name} line {number}"
         try:
             yield from _from_document(parse_json(line), where)
         except BadPayloadError as error:
             yield Skip(BAD_LINE, f"{where}: {error}")
 
 
-def _indented_documents(text: str) -> list[object] | None:
-    """The JSON values that follow one another in `text`, or None if even the first is broken."""
-    documents: list[object] = []
-    position, decoder = 0, json.JSONDecoder()
+def _stands_alone(head: list[tuple[int, str]]) -> bool:
+    first, second = head[0][1], head[-1][1]
+    return not first.startswith("[") and second.startswith("{") and second.endswith("}")
+
+
+def _from_indented(lines: list[tuple[int, str]], name: str) -> Iterator[Payload]:
+    """JSON values that follow one another. There is no telling where the one after a broken one begins."""
+    text, position, decoder = "\n".join(line for _, line in lines), 0, json.JSONDecoder()
     while position < len(text):
         try:
             document, position = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError):
-            return [*documents, None] if documents else None
-        documents.append(document)
+        except (ValueError, RecursionError) as error:
+            number, reason = lines[getattr(error, "lineno", 1) - 1][0], getattr(error, "msg", error)
+            yield Skip(BAD_LINE, f"{name} from line {number} on: not valid JSON: {reason}")
+            return
+        yield from _from_document(document, name)
         position = match.end() if (match := _BETWEEN_VALUES.match(text, position)) else position
-    return documents
 
 
 def _from_document(document: object, where: str) -> Iterator[Payload]:

@@ -62,6 +62,7 @@ class Ingest:
             reader.read(batch)
             series = reader.series()
             stored = save_samples(self._database, series)
+        rejected = sum(skip.faulty for skip in reader.skips)
         duplicates = sum(len(one.samples) for one in series) - stored
         for result, count in {
             "stored": stored,
@@ -71,9 +72,7 @@ class Ingest:
             self._metrics.samples.labels(result).inc(count)
         self._metrics.impossible_fields.labels("samples").inc(reader.impossible_fields.total())
         problems = describe_problems(reader.skips, reader.impossible_fields)
-        return SamplesReply(
-            stored=stored, duplicates=duplicates, rejected=len(reader.skips), problems=problems
-        )
+        return SamplesReply(stored=stored, duplicates=duplicates, rejected=rejected, problems=problems)
 
     @contextmanager
     def _measured(self, signal: str) -> Iterator[None]:

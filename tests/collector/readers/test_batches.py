@@ -28,11 +28,8 @@ def test_unknown_metrics_labels_scopes_and_keys_are_ignored():
     reader = read_batches(batch(known | {"colour": 1}, series("rack", "r1", [1], fans=3)) | {"later": {}})
 
     [one] = reader.series()
-    assert (list(one.samples.values), one.labels, reader.skips) == (
-        ["sm_clock_mhz"],
-        {"processes_visible": "false"},
-        [],
-    )
+    assert (list(one.samples.values), one.labels) == (["sm_clock_mhz"], {"processes_visible": "false"})
+    assert [(skip.reason, skip.faulty) for skip in reader.skips] == [("series of an unknown scope", False)]
 
 
 def test_a_ragged_series_costs_only_itself():

@@ -80,9 +80,10 @@ def test_spans_samples_and_other_signals_may_share_a_file(tmp_path):
         (b"\x28\xb5\x2f\xfd....", "zstd"),
         (b"\x1f\x8bnot gzip at all", "gzip stream is damaged"),
         (json.dumps(batch() | {"version": 7}).encode(), "reads version 1"),
+        (b'\n{\n  "resourceSpans": [\n\n    oops\n  ]\n}', "from line 5 on: not valid JSON"),
         (b"[" * 100_000, "nested too deeply"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_with_nothing_to_read_is_an_error_that_says_why(tmp_path, data, words):
     with pytest.raises(TailgaugeError, match=words):
