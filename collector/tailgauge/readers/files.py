@@ -27,6 +27,7 @@ _EXPECTED = "expected OTLP traces (JSON or protobuf) or the agent's samples, pla
 _OTHER_ARCHIVES = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
 _HEAD_BYTES = 4096
+_TOO_MUCH = "it is nested too deeply, or has a number that is too long"
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ def _from_indented(lines: list[tuple[int, str]], name: str) -> Iterator[Payload]
         try:
             document, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            number, reason = lines[getattr(error, "lineno", 1) - 1][0], getattr(error, "msg", error)
+            number, reason = lines[getattr(error, "lineno", 1) - 1][0], getattr(error, "msg", _TOO_MUCH)
             yield Skip(BAD_LINE, f"{name} from line {number} on: not valid JSON: {reason}")
             return
         yield from _from_document(document, name)
