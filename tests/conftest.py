@@ -72,7 +72,8 @@ def service(database):
     ingest, worker = Ingest(database, metrics), Worker(database, metrics)
 
     def work():
-        worker.work(threading.Event())
+        while not worker.work(threading.Event()):
+            pass
         assert metrics.registry.get_sample_value("tailgauge_analyses_total", {"result": "failed"}) == 0
 
     return SimpleNamespace(

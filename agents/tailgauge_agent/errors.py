@@ -1,5 +1,6 @@
 """Failures that reach a person as one line, or a sender as a status code."""
 
+import os
 import sys
 from collections.abc import Callable
 
@@ -29,7 +30,12 @@ class UnavailableError(TailgaugeError):
 def run_command(name: str, command: Callable[[], object]) -> None:
     """Run a command line, ending a `TailgaugeError` with one line instead of a traceback."""
     try:
-        command()
-    except TailgaugeError as error:
+        try:
+            command()
+        finally:
+            sys.stdout.flush()  # So that a full disk shows here, and not as Python exits.
+    except (TailgaugeError, OSError) as error:
         print(f"{name}: {' '.join(str(error).split())}", file=sys.stderr)
+        if isinstance(error, OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(EXIT_BAD_INPUT)

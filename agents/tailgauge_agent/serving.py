@@ -18,6 +18,7 @@ from starlette.types import ASGIApp
 from tailgauge_agent.errors import TailgaugeError
 
 STOP_GRACE_SECONDS = 5
+_STOP_DEADLINE_SECONDS = 30
 
 
 def authority(host: str, port: int) -> str:
@@ -116,8 +117,12 @@ def until_stopped(name: str) -> Iterator[None]:
         numbers.append(signal.SIGHUP)
 
     def interrupt(*_: object) -> None:
+        # A second signal must not cut the clean-up short, and a clean-up that hangs must not keep us.
         for number in numbers:
             signal.signal(number, signal.SIG_IGN)
+        deadline = threading.Timer(_STOP_DEADLINE_SECONDS, os._exit, [0])
+        deadline.daemon = True
+        deadline.start()
         raise KeyboardInterrupt
 
     for number in numbers:

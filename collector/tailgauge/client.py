@@ -51,7 +51,7 @@ class Client:
         """Whether all that was sent so far got analysed in time."""
         sent_at, deadline = self.catalog().now, time.monotonic() + timeout_seconds
         while time.monotonic() < deadline:
-            if (analysed_until := self.catalog().analysed_until) and analysed_until >= sent_at:
+            if self.catalog().analysed_until >= sent_at:
                 return True
             time.sleep(0.25)
         return False

@@ -57,7 +57,7 @@ def _findings(deployment: DeploymentSummary, incidents: Sequence[Incident], view
         )
     if not incidents and deployment.coverage.diagnosed_seconds:
         parts.append(tag("p", "No incident found in this range."))
-    if limits := blind_spots(deployment.coverage):
+    if limits := blind_spots(deployment):
         parts.append(muted(f"Limits of the diagnosis: {'; '.join(limits)}."))
     return parts
 

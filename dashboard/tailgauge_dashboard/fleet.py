@@ -105,7 +105,7 @@ def _row(deployment: DeploymentSummary, incidents: Sequence[Incident], view: Vie
         format_seconds(ttft.p99 if ttft else None),
         f"{deployment.requests:,}",
         tag("strong", last) if is_silent(deployment, view) else last,
-        tag("div", *(found or none_found), muted("; ".join(blind_spots(deployment.coverage)))),
+        tag("div", *(found or none_found), muted("; ".join(blind_spots(deployment)))),
     ]
 
 

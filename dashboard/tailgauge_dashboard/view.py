@@ -90,7 +90,7 @@ def _range_picker() -> None:
 def _view(deployment: str | None) -> View:
     catalog, parameters = _client().catalog(), st.query_params
     now = catalog.now
-    if catalog.analysed_until and now - catalog.analysed_until > _ANALYSIS_LATE_AFTER:
+    if now - catalog.analysed_until > _ANALYSIS_LATE_AFTER:
         behind = format_duration((now - catalog.analysed_until).total_seconds())
         show(notice(f"The analysis is {behind} behind, so recent incidents may be missing."))
     if "from" in parameters or "to" in parameters:

@@ -7,9 +7,10 @@ from tailgauge.simulator.node import Node, NodeSpec
 from tests.support.payloads import T0, read_batches, read_spans
 
 
-def troubled_node(seed=0, start=300, end=420, origin=T0, name="chat", visible=True, **trouble):
+def troubled_node(seed=0, start=300, end=420, origin=T0, name="chat", visible=True, duty=(1, 1), **trouble):
     def conditions(now):
-        return Conditions(**trouble) if start <= now - origin < end else Conditions()
+        troubled = start <= now - origin < end and int(now - origin - start) % duty[1] < duty[0]
+        return Conditions(**trouble) if troubled else Conditions()
 
     return Node(NodeSpec("gpu-07", name, QWEN_14B, CODE, conditions, processes_visible=visible), origin, seed)
 

@@ -56,16 +56,23 @@ def learn_baseline(traffic: Traffic, contended: Mask) -> Baseline | None:
         return None
     fit = robust_fit(traffic.load[clean], traffic.tpot_seconds[clean])
     expected_seconds = fit.predict(traffic.load) * traffic.gaps
-    slowdown = ratio(
-        *(traffic.over_decodes(seconds, judgeable) for seconds in (traffic.decode_seconds, expected_seconds))
-    )
-    slowdown[(grid.edges[1:] > traffic.horizon) | (slowdown == 0)] = np.nan
-    clean_windows = ~np.isnan(slowdown) & ~contended & (traffic.window_tokens > 0)
+
+    def slowdown_of(which: Mask) -> Floats:
+        observed, expected = (
+            traffic.over_decodes(seconds, which) for seconds in (traffic.decode_seconds, expected_seconds)
+        )
+        return np.where(
+            (grid.edges[1:] <= traffic.horizon) & (observed > 0), ratio(observed, expected), np.nan
+        )
+
+    slowdown = slowdown_of(judgeable)
+    # A long request carries a neighbor's slowdown into quiet windows, so the limit is from clean ones only.
+    clean_slowdown = slowdown_of(clean)
+    clean_windows = ~np.isnan(clean_slowdown) & ~np.isnan(slowdown) & (traffic.window_tokens > 0)
     if clean_windows.sum() < MIN_CLEAN_WINDOWS:
         return None
 
-    _, slowdown_limit = _usual_and_limit(slowdown[clean_windows], 1.0)
-    slowdown_limit = max(slowdown_limit, MIN_SLOWDOWN)
+    slowdown_limit = max(_usual_and_limit(clean_slowdown[clean_windows], 1.0)[1], MIN_SLOWDOWN)
     normal = clean_windows & (slowdown <= slowdown_limit)
     usual_tpot, tpot_limit = _usual_and_limit(traffic.window_tpot_seconds[normal], _FAR_ABOVE_TPOT)
     usual_ttft, ttft_limit = _usual_and_limit(traffic.window_ttft_seconds[normal], _FAR_ABOVE_TTFT)

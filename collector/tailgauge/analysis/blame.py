@@ -15,6 +15,7 @@ from tailgauge.model.arrays import Mask
 from tailgauge.model.incidents import Cause
 
 _MIN_REQUESTS = 4
+_EXPLAINED_OTHERWISE = 0.6
 _ALIBI_WINDOWS = 6
 _LOUDER = 1.25
 _UNMISTAKABLE_DEVIATIONS = 5
@@ -36,20 +37,25 @@ def assign_blame(traffic: Traffic, baseline: Baseline, suspects: Sequence[Suspec
     )
     calm = ~marked(find_runs(flagged, ~judged), size) & (traffic.grid.edges[1:] <= traffic.horizon)
 
-    def periods(windows: Mask, doubtful: Mask) -> Iterator[Period]:
-        found = (Period(run, traffic, baseline, calm) for run in find_runs(windows, doubtful))
+    def periods(windows: Mask, doubtful: Mask, pulses: bool = False) -> Iterator[Period]:
+        found = (Period(run, traffic, baseline, calm) for run in find_runs(windows, doubtful, pulses))
         return (period for period in found if period.requests >= _MIN_REQUESTS)
 
     accusations = [
         blame
         for suspect in suspects
-        for period in periods(baseline.slow & suspect.contended, ~judged | suspect.contended)
+        for period in periods(baseline.slow & suspect.contended, ~judged | suspect.contended, pulses=True)
         if (blame := _accuse(period, suspect))
     ]
-    # Where two suspects fit, the one that accounts for more of the time gets it.
+
+    def rank(blame: Blame) -> tuple[bool, int]:
+        """Where two suspects fit, one that was seen goes before one that is inferred, then the longer."""
+        assert blame.evidence
+        return blame.evidence.inferred, blame.period.run.start - blame.period.run.stop
+
     blames: list[Blame] = []
     accounted = np.zeros(size, bool)
-    for blame in sorted(accusations, key=lambda blame: blame.period.run.start - blame.period.run.stop):
+    for blame in sorted(accusations, key=rank):
         run, blur = blame.period.run, blame.period.blur_windows
         if not marked([other.period.run for other in blames], size)[run].any():
             blames.append(blame)
@@ -68,10 +74,12 @@ def _accuse(period: Period, suspect: Suspect) -> Blame | None:
     lost_share = 1 - 1 / period.slowdown
     if level - suspect.usual < suspect.min_share_of_loss * lost_share or period.load_could_explain:
         return None
+    if mean_known(suspect.other_losses[run]) >= _EXPLAINED_OTHERWISE * lost_share:
+        return None
     if _has_alibi(period, suspect, level) or not (evidence := suspect.evidence(run)):
         return None
     # A window that was contended for part of its length shows that part of the full level.
-    full = quantile_known(suspect.level[run])
+    full = quantile_known(suspect.level[run][suspect.contended[run]])
     first, last = (min(float(suspect.level[window]) / full, 1.0) for window in (run.start, run.stop - 1))
     return Blame(period, suspect.cause, run.start + 1 - first, run.stop - 1 + last, evidence)
 
@@ -79,11 +87,8 @@ def _accuse(period: Period, suspect: Suspect) -> Blame | None:
 def _has_alibi(period: Period, suspect: Suspect, level: float) -> bool:
     """Whether the suspect was just as loud for a good while before or after, and did no harm then."""
     run, slowdown = period.run, period.baseline.slowdown
-    stay = next(
-        stay
-        for stay in find_runs(suspect.contended, ~period.baseline.judged | np.isnan(suspect.level))
-        if stay.stop > run.start
-    )
+    stays = find_runs(suspect.contended, ~period.baseline.judged | np.isnan(suspect.level), pulses=True)
+    stay = next((stay for stay in stays if stay.stop > run.start), run)
     harmless = (slowdown[stay] - 1 < (period.slowdown - 1) / 3) & (_LOUDER * suspect.level[stay] > level)
     return bool(harmless.sum() >= max(_ALIBI_WINDOWS, (run.stop - run.start) / 2))
 

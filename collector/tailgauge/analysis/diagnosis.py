@@ -10,8 +10,9 @@ from tailgauge.analysis.baseline import learn_baseline
 from tailgauge.analysis.blame import Blame, assign_blame
 from tailgauge.analysis.counters import Counters
 from tailgauge.analysis.cpu_neighbor import CpuNeighbor
-from tailgauge.analysis.gpu_neighbor import GpuProcess, UnaccountedGpuWork
+from tailgauge.analysis.gpu_neighbor import GpuProcess
 from tailgauge.analysis.grid import Grid
+from tailgauge.analysis.hidden_gpu_neighbor import UnaccountedGpuWork
 from tailgauge.analysis.traffic import Traffic
 from tailgauge.analysis.wording import describe
 from tailgauge.model.incidents import Finding, Incident
@@ -28,6 +29,10 @@ _THROTTLED_RATIO = 0.05
 class Diagnosis:
     windows: pd.DataFrame
     findings: list[Finding]
+
+    @property
+    def learning(self) -> bool:
+        return bool(self.windows["expected_tpot_seconds"].isna().all())
 
 
 def diagnose(
@@ -56,9 +61,14 @@ def _diagnose_stretch(
     grid = Grid.covering(Range(int((ends_us - lengths_us).min()), int(ends_us.max()) + 1))
     traffic, counters = Traffic(requests, grid), Counters(replica, node_series, grid)
     busy = traffic.window_tokens > 0
-    cpu, gpu = CpuNeighbor(counters, busy), GpuProcess(counters, busy)
-    suspects = [gpu, cpu, UnaccountedGpuWork(counters, traffic, gpu, busy)]
-    disturbed = [cpu.throttled >= _THROTTLED_RATIO, *(suspect.contended for suspect in suspects)]
+    cpu = CpuNeighbor(counters, busy)
+    gpu = GpuProcess(counters, cpu, busy)
+    suspects = [
+        gpu,
+        cpu,
+        *(UnaccountedGpuWork(counters, traffic, device, gpu, busy) for device in counters.gpus),
+    ]
+    disturbed = [cpu.extra_throttling >= _THROTTLED_RATIO, *(suspect.contended for suspect in suspects)]
     baseline = learn_baseline(traffic, np.any(disturbed, axis=0))
 
     def finding(blame: Blame) -> Finding:

@@ -32,10 +32,9 @@ def analyze(requests: Requests, series: Sequence[Series], skips: Sequence[Skip])
             )
             diagnosis = diagnose(replica, node, rows, [one for one in series if one.key.node == node])
             incidents += [finding.incident for finding in diagnosis.findings]
-            known = diagnosis.windows[diagnosis.windows["decoded_tokens"] > 0].count()
-            covered_seconds.update(
-                {key: int(known[column]) * WINDOW_SECONDS for key, column in COVERAGE_COLUMNS.items()}
-            )
+            busy = diagnosis.windows[diagnosis.windows["decoded_tokens"] > 0]
+            for key, (column, least) in COVERAGE_COLUMNS.items():
+                covered_seconds[key] += int((busy[column] >= least).sum()) * WINDOW_SECONDS
         simulated = any(replica.simulated for replica, _ in replicas)
         served = Served(name, simulated, pd.concat([rows for _, rows in replicas]))
         deployments.append(summarize(served, Coverage(**covered_seconds)))

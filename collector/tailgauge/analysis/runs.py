@@ -9,18 +9,19 @@ _BRIDGE = 6  # A pause inside a period may last this many doubtful windows, or a
 _NORMAL_COST = 3
 
 
-def find_runs(flagged: Mask, doubtful: Mask) -> list[slice]:
-    """Periods with three flagged windows nearly in a row. A `doubtful` window speaks for neither side."""
+def find_runs(flagged: Mask, doubtful: Mask, pulses: bool = False) -> list[slice]:
+    """Periods with three flagged windows nearly in a row. A `doubtful` window speaks for neither side.
+
+    With `pulses`, twice as many windows count too when they come apart, and pauses may be twice as long.
+    """
     positions = np.flatnonzero(flagged)
     normal_before = np.cumsum(~flagged & ~doubtful)[positions]
     pause_costs = np.diff(positions) - 1 + (_NORMAL_COST - 1) * np.diff(normal_before)
-    cuts = np.flatnonzero(pause_costs > _BRIDGE) + 1
+    cuts = np.flatnonzero(pause_costs > _BRIDGE * (1 + pulses)) + 1
     runs = []
     for members, normals in zip(np.split(positions, cuts), np.split(normal_before, cuts), strict=True):
-        if (
-            len(members) >= MIN_WINDOWS
-            and (normals[MIN_WINDOWS - 1 :] - normals[: 1 - MIN_WINDOWS]).min() <= 1
-        ):
+        in_a_row = np.any(normals[MIN_WINDOWS - 1 :] - normals[: 1 - MIN_WINDOWS] <= 1)
+        if in_a_row or (pulses and len(members) >= 2 * MIN_WINDOWS):
             runs.append(slice(int(members[0]), int(members[-1]) + 1))
     return runs
 

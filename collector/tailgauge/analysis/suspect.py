@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from tailgauge.analysis.baseline import MIN_CLEAN_WINDOWS
 from tailgauge.analysis.counters import Counters
-from tailgauge.analysis.grid import mean_known, quantile_known
+from tailgauge.analysis.grid import mean_known
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.incidents import Cause, Culprit
 from tailgauge.model.samples import Series
 from tailgauge.model.windows import WINDOW_SECONDS
 
-_SETTLED_SECONDS = 300
+_SETTLED_SECONDS = 120
 _HEAVY_LEVEL = 0.15
 
 
@@ -21,19 +23,34 @@ _HEAVY_LEVEL = 0.15
 class Evidence:
     sentence: str
     culprit: Culprit | None = None
+    inferred: bool = False
+
+
+def usual_level(level: Floats, busy: Mask) -> float:
+    """The lowest level that lasted long enough to learn from, however long it was higher afterwards."""
+    seen = level[busy & ~np.isnan(level)]
+    if not len(seen):
+        return 0.0
+    stretches = sliding_window_view(seen, min(MIN_CLEAN_WINDOWS, len(seen)))
+    lowest = float(np.median(stretches, axis=1).min())
+    # A co-tenant that never leaves is part of normal. A short recording cannot show that it never does.
+    return lowest if len(seen) * WINDOW_SECONDS >= _SETTLED_SECONDS else min(lowest, _HEAVY_LEVEL)
 
 
 class Suspect(ABC):
-    """`level` is, by window, the share of time or capacity that went to someone else."""
+    """By window, `level` is the share of time or capacity that went to someone else.
+
+    `other_losses` is the share of time that something other than this suspect is known to have cost.
+    """
 
     cause: Cause
     min_share_of_loss = 0.25  # The level must be enough to account for this much of the time lost.
+    highest_usual = 1.0
 
-    def __init__(self, level: Floats, margin: float, busy: Mask) -> None:
+    def __init__(self, level: Floats, other_losses: Floats, margin: float, busy: Mask) -> None:
         self.level = level
-        # A co-tenant that never leaves is part of normal. A few minutes cannot show that it never does.
-        usual = float(np.nan_to_num(quantile_known(level[busy], 0.1)))
-        self.usual = usual if busy.sum() * WINDOW_SECONDS >= _SETTLED_SECONDS else min(usual, _HEAVY_LEVEL)
+        self.other_losses = other_losses
+        self.usual = min(usual_level(level, busy), self.highest_usual)
         self.contended: Mask = level >= self.usual + margin
         self.quiet: Mask = busy & ~self.contended
 

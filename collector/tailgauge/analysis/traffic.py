@@ -112,13 +112,17 @@ class Traffic:
         }
 
     @cached_property
+    def window_prefill_tokens(self) -> Floats:
+        return self.grid.spread(self.scheduled, self.first_token, self.prefill_tokens)
+
+    @cached_property
     def window_work(self) -> Floats:
         """A row per window of the work done: steps, tokens, context read and prompt tokens."""
         terms = [
             self._window_steps(),
             self.window_tokens,
             self.over_decodes(self.gaps * self.context_tokens, self.timed),
-            self.grid.spread(self.scheduled, self.first_token, self.prefill_tokens),
+            self.window_prefill_tokens,
         ]
         return np.column_stack(terms)
 

@@ -74,6 +74,8 @@ def _open_questions(period: Period, counters: Counters, cpu: CpuNeighbor, gpu: G
         unseen.append("who else used its GPUs")
     if (throttled := mean_known(cpu.throttled[run])) >= _NOTABLE_THROTTLING:
         noted.append(f"its own CPU quota throttled it {throttled:.0%} of the time")
+    if (fall := mean_known(gpu.clock_fall[run])) >= _NOTABLE_THROTTLING:
+        noted.append(f"its GPU's clock fell by {fall:.0%}")
     if not counters.node_has_samples:
         unseen = ["GPU and host counters, as no agent's samples are tied to this replica"]
     groups = {"Noted": noted, "Ruled out": ruled_out, "Could not see": unseen}

@@ -1,5 +1,6 @@
 """`tailgauge import`."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -10,6 +11,7 @@ from pathlib import Path
 from tailgauge.cli.analyze import warn
 from tailgauge.client import Client
 from tailgauge.model.skips import Skip
+from tailgauge.model.times import plausible_at
 from tailgauge.readers.files import Batch, Payload, read_file
 from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.spans import SpanReader
@@ -65,7 +67,8 @@ def send_payloads(client: Client, payloads: Iterable[Payload]) -> Sent:
             scrub(payload)
             partial = client.send_spans(payload).partial_success
             sent.problems += filter(None, [partial.error_message])
-            reader = SpanReader()  # OTLP's reply does not say how many spans were requests.
+            # OTLP's reply does not say how many spans were requests.
+            reader = SpanReader(plausible_at(time.time_ns() // 1000))
             reader.read(payload)
             sent.requests += reader.request_spans
             sent.skipped_spans += len(reader.skips)

@@ -44,7 +44,7 @@ def _print_deployment(console: Console, deployment: DeploymentSummary, incidents
             "Tail ratio ", (verdict.label, _VERDICT_STYLES[verdict]), f". {verdict_sentence(deployment)}"
         )
     )
-    if limits := blind_spots(deployment.coverage):
+    if limits := blind_spots(deployment):
         console.print(f"Limits of the diagnosis: {'; '.join(limits)}.")
     if not incidents and deployment.coverage.diagnosed_seconds:
         console.print("No incident found.")

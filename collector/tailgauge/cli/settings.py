@@ -1,6 +1,7 @@
 """The settings of `up` and `demo`: flags, over a config file, over the defaults."""
 
 import codecs
+import os
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -62,5 +63,5 @@ def _server_table(config: Path) -> dict[str, Any]:
             f"{config}: {next(iter(document), 'server')!r} is not known; settings go under [server]"
         )
     if isinstance(data_dir := table.get("data_dir"), str):
-        table["data_dir"] = config.parent / Path(data_dir).expanduser()
+        table["data_dir"] = config.parent / os.path.expanduser(data_dir)  # noqa: PTH111 (Path raises)
     return table

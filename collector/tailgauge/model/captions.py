@@ -1,7 +1,7 @@
 """Sentences that the terminal and the dashboard share."""
 
 from tailgauge.model.incidents import Incident
-from tailgauge.model.summary import MIN_VALUES_TO_JUDGE, Coverage, DeploymentSummary, Verdict
+from tailgauge.model.summary import MIN_VALUES_TO_JUDGE, DeploymentSummary, Verdict
 from tailgauge.model.units import format_duration, format_ratio
 
 _MOSTLY = 0.8
@@ -29,21 +29,25 @@ def verdict_sentence(deployment: DeploymentSummary) -> str:
     return f"{sentence} Windows of {width}: {tally}."
 
 
-def blind_spots(coverage: Coverage) -> list[str]:
+def blind_spots(deployment: DeploymentSummary) -> list[str]:
     """What limits the search for incidents. Empty if nothing does."""
+    coverage = deployment.coverage
     total = coverage.decoding_seconds
     if not total:
-        return ["not analysed yet"]
+        return ["not analysed yet" if deployment.tpot_seconds else "no decoded tokens to diagnose"]
     parts = [
         (coverage.diagnosed_seconds, "learning its baseline", "a baseline"),
         (coverage.gpu_counter_seconds, "no GPU counters", "GPU counters"),
         (coverage.cpu_counter_seconds, "no CPU counters", "CPU counters"),
     ]
-    return [
+    limits = [
         f"{what} for {seconds / total:.0%} of the time" if seconds else none
         for seconds, none, what in parts
         if seconds < _MOSTLY * total
     ]
+    if coverage.shared_gpu_seconds >= _MOSTLY * total:
+        limits.append("its GPU is nearly always shared, and a steady cost of that cannot be seen")
+    return limits
 
 
 def when(incident: Incident) -> str:

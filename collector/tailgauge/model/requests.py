@@ -44,8 +44,11 @@ class Replica:
 
     @property
     def label(self) -> str:
-        place = "/".join(filter(None, [self.node, *(gpu[:12] for gpu in self.gpus[:1])]))
-        return self.name or place or self.instance or self.deployment
+        """The same name on two nodes is two replicas."""
+        if self.name and (self.node or "") in self.name:
+            return self.name
+        parts = [self.node, self.name or "".join(gpu[:12] for gpu in self.gpus[:1])]
+        return "/".join(filter(None, parts)) or self.instance or self.deployment
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class Coverage(BaseModel):
     diagnosed_seconds: int = 0  # There was a baseline to compare with.
     gpu_counter_seconds: int = 0
     cpu_counter_seconds: int = 0
+    shared_gpu_seconds: int = 0  # A foreign process was active on its GPU.
 
 
 class DeploymentSummary(BaseModel):
@@ -96,7 +97,7 @@ class KnownDeployment(BaseModel):
 
 class Catalog(BaseModel):
     now: datetime
-    analysed_until: datetime | None  # All that had arrived by then has been analysed.
+    analysed_until: datetime  # When the analysis last had nothing left to do, or the collector started.
     deployments: list[KnownDeployment]
 
 

@@ -54,6 +54,10 @@ def ceil_to(unix_us: int, step_us: int) -> int:
 PLAUSIBLE = Range(to_unix_us(datetime(2015, 1, 1, tzinfo=UTC)), to_unix_us(datetime(2100, 1, 1, tzinfo=UTC)))
 
 
+def plausible_at(now_us: int) -> Range:
+    return Range(PLAUSIBLE.start_us, now_us + 366 * DAY_US)
+
+
 def rfc3339(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat().replace("+00:00", "Z")
 

@@ -22,10 +22,13 @@ WINDOW_COLUMNS = (
     "cpu_pressure_ratio",
 )
 
-# Each figure of `Coverage` counts the windows with traffic in which its column is known.
+SHARED_GPU_RATIO = 0.05
+
+# Each figure of `Coverage` counts the windows with traffic in which a column is known, and at least so high.
 COVERAGE_COLUMNS = {
-    "decoding_seconds": "observed_tpot_seconds",
-    "diagnosed_seconds": "expected_tpot_seconds",
-    "gpu_counter_seconds": "hbm_bandwidth_ratio",
-    "cpu_counter_seconds": "runqueue_wait_ratio",
+    "decoding_seconds": ("observed_tpot_seconds", 0),
+    "diagnosed_seconds": ("expected_tpot_seconds", 0),
+    "gpu_counter_seconds": ("hbm_bandwidth_ratio", 0),
+    "cpu_counter_seconds": ("runqueue_wait_ratio", 0),
+    "shared_gpu_seconds": ("foreign_sm_active_ratio", SHARED_GPU_RATIO),
 }

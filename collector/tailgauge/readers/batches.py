@@ -14,7 +14,7 @@ from tailgauge.model.times import PLAUSIBLE, Range
 from tailgauge_agent.errors import BadPayloadError
 from tailgauge_agent.protocol import BATCH_VERSION, LABELS, METRICS
 
-BAD_SERIES = "malformed series of samples"
+BAD_SERIES = "sample in a malformed series"
 UNKNOWN_SCOPE = "series of an unknown scope"
 BAD_TIME = "sample with a missing or implausible time"
 
@@ -49,7 +49,9 @@ class BatchReader:
             try:
                 self._read_series(source, node, batch.get("interval_ms"), subject)
             except BadPayloadError as error:
-                self.skips.append(Skip(BAD_SERIES, f"{subject}: {error}"))
+                times = source.get("time_unix_ms") if isinstance(source, dict) else None
+                lost_samples = len(times) if isinstance(times, list) else 0
+                self.skips += [Skip(BAD_SERIES, f"{subject}: {error}")] * max(lost_samples, 1)
 
     def series(self) -> list[Series]:
         return merge_series(self._parts)
@@ -63,7 +65,7 @@ class BatchReader:
         if scope not in LABELS:
             self.skips.append(Skip(UNKNOWN_SCOPE, subject, faulty=False))  # It may be from a newer agent.
             return
-        interval_ms = source.get("interval_ms", batch_interval_ms)
+        interval_ms = batch_interval_ms if source.get("interval_ms") is None else source["interval_ms"]
         if not isinstance(interval_ms, int | float) or not 1 <= interval_ms <= MAX_INTERVAL_MS:
             raise BadPayloadError(f"'interval_ms' must be from 1 to {MAX_INTERVAL_MS}")
         times, columns = source.get("time_unix_ms"), source.get("values") or {}

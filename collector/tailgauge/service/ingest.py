@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tailgauge.model.summary import SamplesReply
-from tailgauge.model.times import DAY_US, PLAUSIBLE, Range
+from tailgauge.model.times import plausible_at
 from tailgauge.readers.batches import BatchReader
 from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.spans import SpanReader
@@ -23,17 +23,13 @@ def now_us() -> int:
     return time.time_ns() // 1000
 
 
-def _plausible() -> Range:
-    return Range(PLAUSIBLE.start_us, now_us() + 366 * DAY_US)
-
-
 class Ingest:
     def __init__(self, database: Database, metrics: Metrics) -> None:
         self._database = database
         self._metrics = metrics
 
     def traces(self, export: Export) -> ExportReply:
-        reader = SpanReader(_plausible())
+        reader = SpanReader(plausible_at(now_us()))
         with self._measured("traces"):
             reader.read(export)
             stored = save_requests(self._database, reader.requests())
@@ -57,7 +53,7 @@ class Ingest:
         return reply
 
     def samples(self, batch: object) -> SamplesReply:
-        reader = BatchReader(_plausible())
+        reader = BatchReader(plausible_at(now_us()))
         with self._measured("samples"):
             reader.read(batch)
             series = reader.series()

@@ -1,6 +1,7 @@
 """Answers for the HTTP API, from the store through the same analysis that files get."""
 
 import math
+from itertools import groupby
 
 import pandas as pd
 import sqlalchemy as sa
@@ -77,7 +78,7 @@ def _around(inner: Range, outer: Range) -> tuple[Range, Range]:
     return Range(outer.start_us, inner.start_us), Range(inner.end_us, outer.end_us)
 
 
-def catalog(database: Database, analysed_until_us: int | None) -> Catalog:
+def catalog(database: Database, analysed_until_us: int) -> Catalog:
     with database.snapshot() as connection:
         activity = load_activity(connection, PLAUSIBLE)
         groups = _by_deployment(connection, activity)
@@ -93,25 +94,31 @@ def catalog(database: Database, analysed_until_us: int | None) -> Catalog:
                 last_request=to_datetime(last_us),
             )
         )
-    analysed_until = None if analysed_until_us is None else to_datetime(analysed_until_us)
-    return Catalog(now=to_datetime(now_us()), analysed_until=analysed_until, deployments=deployments)
+    return Catalog(
+        now=to_datetime(now_us()), analysed_until=to_datetime(analysed_until_us), deployments=deployments
+    )
 
 
 def timeline(database: Database, deployment: str, span: Range) -> Timeline:
     step_us = ceil_to(max((span.end_us - span.start_us) // _MAX_TIMELINE_STEPS, 1), WINDOW_US)
     with database.snapshot() as connection:
         replicas = _by_deployment(connection, load_activity(connection, span)).get(deployment, [])
-        frames = [(replica, load_steps(connection, replica.id, span, step_us)) for replica in replicas]
+        # A replica whose set of GPUs changed is still one line on a chart.
+        by_label = groupby(replicas, lambda replica: replica.label)
+        frames = [
+            (label, load_steps(connection, [one.id for one in same], span, step_us))
+            for label, same in by_label
+        ]
     timelines = [
         ReplicaTimeline(
-            replica=replica.label,
+            replica=label,
             time_unix_ms=(steps["start_unix_us"] // 1000).tolist(),
             values={
                 name: [None if math.isnan(value) else value for value in steps[name]]
                 for name in WINDOW_COLUMNS
             },
         )
-        for replica, steps in frames
+        for label, steps in frames
         if len(steps)
     ]
     return Timeline(step_seconds=step_us // SECOND_US, replicas=timelines)

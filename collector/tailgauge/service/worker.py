@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _REST_SECONDS = 2.0
 _LONGEST_REST_SECONDS = 10.0
+_BACKLOG_SECONDS = 5.0
 _REVISED_US = 10 * MINUTE_US  # Results this close to new data may change.
 _BASELINE_US = 30 * MINUTE_US  # Read on each side of those, to learn from.
 _LONGEST_INCIDENT_US = 2 * HOUR_US  # Until then an incident is compared with the time before it.
@@ -33,7 +34,7 @@ _ABANDONED_US = 3 * MINUTE_US
 
 class Worker:
     def __init__(self, database: Database, metrics: Metrics) -> None:
-        self.analysed_until_us: int | None = None
+        self.analysed_until_us = now_us()
         self._last_problem: str | None = None
         self._database = database
         self._metrics = metrics
@@ -42,8 +43,9 @@ class Worker:
         while not stop.is_set():
             began = time.monotonic()
             try:
-                self.work(stop)
-                self._last_problem = None
+                caught_up, self._last_problem = self.work(stop), None
+                if not caught_up:
+                    continue
             except Exception as error:
                 if self._last_problem != str(error):
                     log.error(
@@ -53,32 +55,48 @@ class Worker:
             # Resting longer after more work leaves most of a core to ingest.
             stop.wait(min(max(_REST_SECONDS, 3 * (time.monotonic() - began)), _LONGEST_REST_SECONDS))
 
-    def work(self, stop: threading.Event) -> None:
-        """One pass. Doing it twice, or on two collectors, does no harm."""
+    def work(self, stop: threading.Event) -> bool:
+        """One pass, and whether it left nothing to do. Doing it on two collectors at once does no harm."""
         began_us = now_us()
         while not stop.is_set() and rollups.fold_pending(self._database):
             pass
-        with self._database.snapshot() as connection:
-            changes = analysis_queue.waiting(connection)
-            jobs = list(_jobs(connection, changes))
-        for replica, changed in jobs:
-            if stop.is_set():
-                return
-            try:
-                self._analyse(replica, changed)
-                self._metrics.analyses.labels("done").inc()
-            except UnavailableError:
-                raise
-            except Exception:
-                # One replica's odd data must not stop the others. Its coverage shows the gap.
-                log.exception("the analysis of %s failed", replica.label)
-                self._metrics.analyses.labels("failed").inc()
         with self._database.transaction() as connection:
-            analysis_queue.finish(connection, changes)
+            lock(connection, "queue")
+            changes = analysis_queue.waiting(connection)
+            replicas = load_replicas(connection) if changes else {}
+            jobs = analysis_queue.replace(connection, changes, list(_jobs(connection, changes, replicas)))
+        # Every replica's newest data comes first. A backlog gets what is left of the pass.
+        newest = {job.replica_id: job for job in sorted(jobs, key=lambda job: job.span)}
+        backlog = sorted(set(jobs) - set(newest.values()), key=lambda job: job.span)
+        for job in newest.values():
+            if not stop.is_set():
+                self._do(job, replicas[job.replica_id])
+        deadline = time.monotonic() + _BACKLOG_SECONDS
+        while backlog and time.monotonic() < deadline and not stop.is_set():
+            job = backlog.pop()
+            self._do(job, replicas[job.replica_id])
+        if stop.is_set():
+            return False
+        with self._database.transaction() as connection:
             incidents.close_abandoned(connection, now_us() - _ABANDONED_US)
-        if len(changes) < analysis_queue.TAKE_ROWS:
-            self.analysed_until_us = began_us
-            self._metrics.analysed_until.set(began_us / 1e6)
+        if backlog or len(changes) == analysis_queue.TAKE_ROWS:
+            return False
+        self.analysed_until_us = began_us
+        self._metrics.analysed_until.set(began_us / 1e6)
+        return True
+
+    def _do(self, job: analysis_queue.Job, replica: Replica) -> None:
+        try:
+            self._analyse(replica, job.span)
+            self._metrics.analyses.labels("done").inc()
+        except UnavailableError:
+            raise
+        except Exception:
+            # One replica's odd data must not stop the others. Its coverage shows the gap.
+            log.exception("the analysis of %s failed", replica.label)
+            self._metrics.analyses.labels("failed").inc()
+        with self._database.transaction() as connection:
+            analysis_queue.finish(connection, [job.id])
 
     def _analyse(self, replica: Replica, changed: Range) -> None:
         zone = changed.widened(_REVISED_US).outer(MINUTE_US)
@@ -104,30 +122,31 @@ class Worker:
         with self._database.transaction() as connection:
             lock(connection, "findings", replica.id)
             save_windows(connection, replica.id, windows)
+            if diagnosis.learning:
+                return  # Having lost its baseline is no ground to withdraw what was found with one.
             revisions = revise(incidents.load_findings(connection, context, replica.id), findings, zone)
             incidents.apply_revisions(connection, replica.id, revisions, now_us())
 
 
 def _jobs(
-    connection: sa.Connection, changes: Sequence[analysis_queue.Change]
-) -> Iterator[tuple[Replica, Range]]:
+    connection: sa.Connection, changes: Sequence[analysis_queue.Change], replicas: dict[int, Replica]
+) -> Iterator[tuple[int, Range]]:
     if not changes:
         return
     whole = Range(
         min(change.span.start_us for change in changes), max(change.span.end_us for change in changes)
     )
     activity = rollups.load_activity(connection, whole.widened(MINUTE_US))
-    replicas = load_replicas(connection)
     spans: dict[int | str | None, list[Range]] = {}
     for change in changes:
         spans.setdefault(change.node or change.replica_id, []).append(change.span)
-    for replica_id, active in activity.items():
-        replica = replicas[replica_id]
+    for replica_id in activity.keys() & replicas.keys():
+        replica, active = replicas[replica_id], activity[replica_id]
         lifetime = Range(active.first_end_unix_us, active.last_end_unix_us).widened(MINUTE_US)
         nodes = [replica.node] if replica.node else nodes_running(connection, replica.deployment, lifetime)
         sampled = [span for node in nodes for span in spans.get(node, []) if span.overlaps(lifetime)]
-        for span in join_ranges([*spans.get(replica_id, []), *sampled], _REVISED_US):
+        for span in join_ranges([*spans.get(replica_id, []), *sampled], HOUR_US):
             for start_us in range(
                 span.start_us, span.end_us, HOUR_US
             ):  # Bounds the memory that one job needs.
-                yield replica, Range(start_us, min(start_us + HOUR_US, span.end_us))
+                yield replica_id, Range(start_us, min(start_us + HOUR_US, span.end_us))

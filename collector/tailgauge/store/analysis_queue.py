@@ -1,6 +1,6 @@
 """Where new data has landed. Written with the data itself, so neither a restart nor lateness loses work."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
@@ -15,6 +15,12 @@ class Change(NamedTuple):
     id: int
     replica_id: int | None  # Requests arrived for this replica,
     node: str | None  # or samples for this node.
+    span: Range
+
+
+class Job(NamedTuple):
+    id: int
+    replica_id: int
     span: Range
 
 
@@ -38,6 +44,19 @@ def waiting(connection: sa.Connection) -> list[Change]:
     return [Change(row.id, row.replica_id, row.node, Range(row.start_time, row.end_time)) for row in rows]
 
 
-def finish(connection: sa.Connection, changes: Iterable[Change]) -> None:
+def replace(
+    connection: sa.Connection, changes: Sequence[Change], work: Sequence[tuple[int, Range]]
+) -> list[Job]:
+    """Swap the changes for the jobs that they add up to, so that each job can be ticked off alone."""
+    if changes:
+        finish(connection, [change.id for change in changes])
+    if not work:
+        return []
     table = tables.analysis_queue
-    connection.execute(sa.delete(table).where(tables.among(table.c.id, [change.id for change in changes])))
+    rows = [{"replica_id": key, "start_time": span.start_us, "end_time": span.end_us} for key, span in work]
+    added = connection.execute(sa.insert(table).returning(table), rows)
+    return [Job(row.id, row.replica_id, Range(row.start_time, row.end_time)) for row in added]
+
+
+def finish(connection: sa.Connection, ids: list[int]) -> None:
+    connection.execute(sa.delete(tables.analysis_queue).where(tables.among(tables.analysis_queue.c.id, ids)))

@@ -24,6 +24,8 @@ class Database:
             if parsed.get_backend_name() not in ("postgresql", "postgres"):
                 raise ValueError
             defaults = {"connect_timeout": str(_WAIT_SECONDS), "application_name": "tailgauge"}
+            # A server that vanishes must not hold a request for the kernel's quarter of an hour.
+            defaults |= {"tcp_user_timeout": "10000", "keepalives_idle": "4", "keepalives_interval": "2"}
             self._engine = sa.create_engine(
                 parsed.set(drivername="postgresql+psycopg", query=defaults | dict(parsed.query)),
                 pool_pre_ping=True,
@@ -43,6 +45,7 @@ class Database:
                 self._engine.connect().execution_options(isolation_level=isolation) as connection,
                 connection.begin(),
             ):
+                connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'")
                 yield connection
         except (sa.exc.DBAPIError, sa.exc.TimeoutError, psycopg.Error) as error:
             self._partitions.forget()  # One of them may have been dropped.

@@ -45,7 +45,8 @@ def save_samples(database: Database, node_series: Sequence[Series]) -> int:
                 rows.append(
                     {"node_id": node_id, "start_time": start_us, "series_id": series_id, "samples": chunk}
                 )
-                new_samples += len(merged) - sum(map(len, old))
+                # A sample that only adds a metric to a known time is no duplicate either.
+                new_samples += len(merged) - sum(map(len, old)) or len(part)
         upsert(connection, table, rows)
         if rows:
             analysis_queue.enqueue(

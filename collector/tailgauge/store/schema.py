@@ -16,6 +16,7 @@ def migrate(database: Database) -> None:
     with database.transaction() as connection:
         if (encoding := connection.exec_driver_sql("SHOW server_encoding").scalar()) != "UTF8":
             raise TailgaugeError(f"the database's encoding is {encoding!s}; create it with ENCODING 'UTF8'")
+        connection.exec_driver_sql("SET LOCAL lock_timeout = 0")  # Another collector may be migrating.
         lock(connection, "schema")
         config.attributes["connection"] = connection
         try:

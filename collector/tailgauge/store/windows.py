@@ -27,7 +27,7 @@ def save_windows(connection: sa.Connection, replica_id: int, windows: pd.DataFra
     upsert(connection, tables.replica_windows, rows)
 
 
-def load_steps(connection: sa.Connection, replica_id: int, span: Range, step_us: int) -> pd.DataFrame:
+def load_steps(connection: sa.Connection, replica_ids: list[int], span: Range, step_us: int) -> pd.DataFrame:
     """The windows, averaged over each step."""
     table = tables.replica_windows
     step = sa.func.floor(sa.extract("epoch", table.c.start_time) / (step_us // SECOND_US)).label("step")
@@ -39,7 +39,8 @@ def load_steps(connection: sa.Connection, replica_id: int, span: Range, step_us:
         return sa.func.sum(table.c[name] * table.c.decoded_tokens) / sa.func.nullif(tokens, 0)
 
     query = sa.select(step, *map(mean, WINDOW_COLUMNS)).where(
-        table.c.replica_id == replica_id, tables.within(table.c.start_time, span.outer(WINDOW_US))
+        tables.among(table.c.replica_id, replica_ids),
+        tables.within(table.c.start_time, span.outer(WINDOW_US)),
     )
     rows = connection.execute(query.group_by(step).order_by(step))
     columns = {"start_unix_us": "int64"} | dict.fromkeys(WINDOW_COLUMNS, "float64")
@@ -49,8 +50,8 @@ def load_steps(connection: sa.Connection, replica_id: int, span: Range, step_us:
 def load_coverage(connection: sa.Connection, replica_ids: list[int], span: Range) -> Coverage:
     table = tables.replica_windows
     seconds = [
-        (sa.func.count(table.c[column]) * WINDOW_SECONDS).label(key)
-        for key, column in COVERAGE_COLUMNS.items()
+        (sa.func.count().filter(table.c[column] >= least) * WINDOW_SECONDS).label(key)
+        for key, (column, least) in COVERAGE_COLUMNS.items()
     ]
     query = sa.select(*seconds).where(
         tables.among(table.c.replica_id, replica_ids),

@@ -2,9 +2,10 @@
 
 import pytest
 
+from tailgauge.model.captions import blind_spots
 from tailgauge_agent.otlp.messages import set_attribute
 from tests.support.payloads import T0, batch, series
-from tests.support.scenes import incidents_of, scene, seconds_of, troubled_node
+from tests.support.scenes import incidents_of, scene, seconds_of, summary_of, troubled_node
 
 ALWAYS, DURING = range(1, 601), range(301, 421)
 GPU_TROUBLE, CPU_TROUBLE, UNSEEN = (
@@ -71,9 +72,9 @@ def test_a_quiet_half_hour_has_no_incident(seed):
 
 
 def test_a_neighbor_that_stays_for_most_of_the_data_is_not_learned():
-    [incident] = incidents_of(*scene(start=120, end=9999, **GPU_TROUBLE))
+    [incident] = incidents_of(*scene(900, start=60, end=9999, **GPU_TROUBLE))
 
-    assert (incident.cause, seconds_of(incident)) == ("gpu_neighbor", (pytest.approx(120, abs=5), None))
+    assert (incident.cause, seconds_of(incident)) == ("gpu_neighbor", (pytest.approx(60, abs=5), None))
 
 
 def test_a_loud_counter_without_a_slowdown_is_no_incident():
@@ -204,3 +205,64 @@ def test_stretches_years_apart_are_analysed_each_alone():
     spans.MergeFrom(troubled_node(origin=T0 - 10**8).advance(T0 - 10**8 + 60)[0])
 
     assert causes(spans, samples) == ["gpu_neighbor"]
+
+
+@pytest.mark.parametrize(
+    ("source_id", "values", "cause"),
+    [
+        ("4100:1", {"runqueue_wait_ratio": 0.3}, "cpu_neighbor"),
+        ("4100:1", {"runqueue_wait_ratio": 0.3, "cpu_throttled_ratio": 0.3}, "unexplained"),
+        ("gpu", {"sm_clock_mhz": 1320}, "unexplained"),
+    ],
+    ids=["a CPU hog", "its own quota", "a falling clock"],
+)
+def test_a_gpu_co_tenant_is_not_blamed_for_what_something_else_explains(source_id, values, cause):
+    spans, samples = scene(**UNSEEN)
+    find(samples, "gpu")["values"]["sm_clock_mhz"] = [1980] * 600
+    set_during(samples, source_id, **values)
+
+    assert causes(spans, samples, on_gpu(samples, DURING, 0.2)) == [cause]
+
+
+def test_waiting_on_an_idle_host_with_the_quota_unseen_accuses_nobody():
+    spans, samples = scene(**UNSEEN)
+    set_during(samples, "4100:1", runqueue_wait_ratio=0.3)
+    del find(samples, "4100:1")["values"]["cpu_throttled_ratio"]
+
+    assert causes(spans, samples) == ["unexplained"]
+
+
+def test_steady_slight_throttling_does_not_stop_the_diagnosis():
+    spans, samples = scene(**GPU_TROUBLE)
+    find(samples, "4100:1")["values"]["cpu_throttled_ratio"] = [0.06] * 600
+
+    assert causes(spans, samples) == ["gpu_neighbor"]
+
+
+def test_a_hidden_neighbor_needs_the_engines_own_counts_to_agree():
+    spans, samples = scene(visible=False, **GPU_TROUBLE)
+    assert causes(spans, without(samples, "engine")) == ["unexplained"]
+
+    set_during(samples, "engine", prefill_tokens_per_second=9000)  # Recomputing after preemptions.
+    assert causes(spans, samples) == ["unexplained"]
+
+
+def test_a_process_that_joins_a_serving_replica_is_not_its_engine():
+    spans, samples = scene(**GPU_TROUBLE)
+    find(samples, "4100:1")["labels"] = {"pid": "4100", "gpu": find(samples, "gpu")["id"]}
+
+    assert incidents_of(spans, samples)[0].culprit.name == "embedder"
+
+
+def test_a_neighbor_that_comes_in_pulses_is_one_incident():
+    [incident] = incidents_of(*scene(end=450, duty=(7, 20), gpu_share_lost=0.6))
+
+    assert (incident.cause, seconds_of(incident)) == ("gpu_neighbor", pytest.approx((300, 447), abs=6))
+
+
+def test_a_gpu_that_is_always_shared_is_said_to_be():
+    [deployment] = summary_of(*scene(start=0, end=9999, **GPU_TROUBLE)).deployments
+
+    assert blind_spots(deployment) == [
+        "its GPU is nearly always shared, and a steady cost of that cannot be seen"
+    ]

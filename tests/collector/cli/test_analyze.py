@@ -1,4 +1,6 @@
 import json
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ import pytest
 from tailgauge_agent.serving import background
 from tests.support.needs import outside_data
 from tests.support.payloads import CAPTURE_SAMPLES, CAPTURE_SPANS, T0, document, json_lines, span, write_lines
-from tests.support.programs import free_port, one_line_error, run
+from tests.support.programs import command_line, free_port, one_line_error, run
 
 
 def analyze_json(*paths):
@@ -111,3 +113,11 @@ def test_import_without_a_collector_gets_one_line():
     assert f"cannot reach the collector at {url}" in one_line_error(
         run("tailgauge", "import", CAPTURE_SPANS, "--url", url)
     )
+
+
+def test_a_full_disk_is_not_taken_for_a_breach():
+    with Path("/dev/full").open("w") as full:
+        command = command_line("tailgauge", "analyze", "--json", CAPTURE_SPANS)
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+
+    assert "No space left" in one_line_error(result)

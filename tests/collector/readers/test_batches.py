@@ -37,6 +37,13 @@ def test_a_ragged_series_costs_only_itself():
 
     assert [one.key.scope for one in reader.series()] == ["host"]
     assert "series 1 of gpu-07: 'sm_clock_mhz' must be a list as long as" in reader.skips[0].subject
+    assert len(reader.skips) == 3  # One for each of its samples.
+
+
+def test_a_null_interval_falls_back_on_the_batchs():
+    [one] = read_batches(batch(gpu([1], sm_clock_mhz=1) | {"interval_ms": None})).series()
+
+    assert one.samples.interval_ms.tolist() == [1000]
 
 
 def test_a_time_in_seconds_costs_only_its_sample():

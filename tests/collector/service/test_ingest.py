@@ -213,3 +213,13 @@ def test_a_failure_halfway_stores_nothing_so_that_the_retry_counts(collector, sq
 
     assert post_json(collector, spans).status_code == 200
     assert sql("SELECT sum(requests) FROM rollups_pending") == [(1,)]
+
+
+def test_a_locked_table_gets_503_instead_of_a_hang(collector, sql):
+    assert post_json(collector, [span()]).status_code == 200
+    sql("BEGIN; LOCK TABLE requests IN SHARE MODE")
+
+    response = post_json(collector, [span()])
+
+    assert response.status_code == 503
+    assert "lock timeout" in response.json()["message"]

@@ -89,3 +89,15 @@ def test_the_timeline_leaves_what_was_not_measured_null(service, collector):
     assert (
         replica["values"]["expected_tpot_seconds"] == replica["values"]["hbm_bandwidth_ratio"] == [None] * 4
     )
+
+
+def test_a_replica_name_that_moves_to_another_node_gets_a_timeline_for_each(service, database):
+    for node, gpus in (("a", "GPU-1"), ("b", "GPU-2"), ("b", "GPU-2 GPU-3")):
+        service.ingest.traces(
+            export([span()], {"tailgauge.replica": "x-0", "host.name": node, "tailgauge.gpus": gpus})
+        )
+    service.work()
+
+    timeline = queries.timeline(database, "chat", Range((T0 - 60) * SECOND_US, (T0 + 60) * SECOND_US))
+
+    assert [replica.replica for replica in timeline.replicas] == ["a/x-0", "b/x-0"]

@@ -1,10 +1,12 @@
 """Continuous analysis, as timelines: data arrives, the worker passes, and the record is looked at."""
 
+import threading
+
 import pytest
 
 from tailgauge.model.times import PLAUSIBLE, SECOND_US
 from tailgauge.service import queries, worker
-from tests.support.payloads import T0
+from tests.support.payloads import T0, export, span
 from tests.support.scenes import incidents_of, scene, seconds_of, troubled_node
 
 
@@ -94,3 +96,16 @@ def test_an_incident_across_two_jobs_of_a_long_import_is_recorded_once(service, 
     service.work()
 
     assert [seconds_of(incident) for incident in on_record()] == [pytest.approx((3500, 3700), abs=5)]
+
+
+def test_a_backlog_does_not_hold_up_new_data_and_finished_jobs_stay_done(service, sql, monkeypatch):
+    monkeypatch.setattr(worker, "_BACKLOG_SECONDS", 0)
+    service.ingest.traces(
+        export([span(T0 - hours * 7200) for hours in range(1, 30)], {"service.name": "old"})
+    )
+    service.ingest.traces(export([span(T0 + 1)]))
+
+    assert not service.worker.work(threading.Event())
+
+    assert sql("SELECT count(DISTINCT replica_id) FROM replica_windows") == [(2,)]
+    assert sql("SELECT count(*) FROM analysis_queue") == [(28,)]
