@@ -94,7 +94,7 @@ def _diagnose_stretch(
         "expected_tpot_seconds": traffic.window_tpot_seconds / (baseline.slowdown if baseline else np.nan),
         "ttft_seconds": traffic.window_ttft_seconds,
         "batch_size": traffic.window_batch_size,
-        "foreign_sm_active_ratio": gpu.level,
+        "foreign_sm_active_ratio": gpu.measured,
         "runqueue_wait_ratio": cpu.wait,
         "cpu_pressure_ratio": counters.highest(counters.hosts, "cpu_pressure_ratio"),
     }

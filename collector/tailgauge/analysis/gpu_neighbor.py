@@ -38,9 +38,9 @@ class GpuProcess(Suspect):
             self.clock_fall = np.fmax(self.clock_fall, fall)
         # A co-tenant's share grows by itself when the engine is starved of CPU or the clock falls.
         other_losses = self.clock_fall + cpu.extra_throttling + np.nan_to_num(cpu.level - cpu.usual)
-        # Seeing nobody counts only if everybody could have been seen.
-        level = np.where(self.in_full_view | (level > 0), level, np.nan)
         super().__init__(level, other_losses, SHARED_GPU_RATIO, busy)
+        # Seeing nobody is a measurement only if everybody could have been seen.
+        self.measured = np.where(self.in_full_view | (level > 0), level, np.nan)
 
     def evidence(self, run: slice) -> Evidence | None:
         leader = candidates(self._counters, self._foreign, "sm_active_ratio", run, self.quiet)[0]
