@@ -91,7 +91,7 @@ def collector(service):
     )
     with (
         serving.serve_http(service.app, listener),
-        serve_grpc("127.0.0.1", grpc_port, service.ingest.traces),
+        serve_grpc("127.0.0.1", grpc_port, service.ingest.delivery),
         httpx.Client(base_url=url, timeout=60) as http,
     ):
 

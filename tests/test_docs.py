@@ -1,6 +1,8 @@
 """Each flag, setting, metric, route and cause has an entry in the manual."""
 
 import re
+import tomllib
+from dataclasses import fields
 from unittest.mock import MagicMock, Mock
 
 import pytest
@@ -14,8 +16,9 @@ from tailgauge.service.app import build_app
 from tailgauge.service.metrics import Metrics
 from tailgauge.store.tables import metadata
 from tailgauge_agent.cli import app as agent_commands
-from tailgauge_agent.metrics import AgentMetrics
-from tailgauge_agent.protocol import METRICS
+from tailgauge_agent.config import Config, EngineRule, load_config
+from tailgauge_agent.metrics import AgentMetrics, DeliveryMetrics
+from tailgauge_agent.protocol import LABELS, METRICS
 from tests.support.needs import ROOT
 
 
@@ -30,6 +33,12 @@ def metric_names(registry):
     return [metric.name for metric in registry.collect() if metric.name.startswith("tailgauge")]
 
 
+def agent_metric_names():
+    registry = AgentMetrics(MagicMock(), MagicMock(), None).registry
+    registry.register(DeliveryMetrics(MagicMock(), MagicMock()))
+    return metric_names(registry)
+
+
 def public_routes():
     paths = [route.path for route in build_app(Mock(), Mock(), Mock(), Metrics()).routes]
     return [path for path in paths if not path.startswith(("/api/internal/", "/openapi"))]
@@ -39,11 +48,12 @@ NAMES = {
     "commands.md": lambda: flags(collector_commands) + flags(agent_commands),
     "api.md": lambda: [
         *METRICS,
+        *(label for labels in LABELS.values() for label in labels),
         *metric_names(Metrics().registry),
         *public_routes(),
         *(name for shape in (DeploymentSummary, Coverage, Incident) for name in shape.model_fields),
     ],
-    "engines.md": lambda: metric_names(AgentMetrics(MagicMock(), MagicMock(), MagicMock()).registry),
+    "agent.md": lambda: [*agent_metric_names(), *(field.name for field in fields(EngineRule))],
     "analysis.md": lambda: list(Cause),
     "storage.md": lambda: list(metadata.tables),
 }
@@ -64,6 +74,22 @@ def test_the_example_config_loads_and_shows_every_setting(tmp_path):
     assert load_settings(tmp_path / "example.toml", {}, tmp_path, demo=False).model_fields_set == set(
         Settings.model_fields
     )
+
+
+def test_the_agents_example_config_loads_and_shows_every_setting(tmp_path):
+    text = re.sub(r"^# (?=\w+ =|\[)", "", (ROOT / "deploy/agent.toml").read_text(), flags=re.MULTILINE)
+    (tmp_path / "agent.toml").write_text(text)
+
+    assert None not in vars(load_config(tmp_path / "agent.toml", {}).engine[0]).values()
+    assert set(tomllib.loads(text)) == {field.name for field in fields(Config)}
+
+
+@pytest.mark.parametrize("name", ["tailgauge-agent.service", "agent-daemonset.yaml"])
+def test_deployments_use_flags_that_exist(name):
+    used = set(re.findall(r" (--[a-z-]+)", (ROOT / "deploy" / name).read_text()))
+
+    assert used
+    assert used <= set(flags(agent_commands))
 
 
 def test_links_lead_somewhere():

@@ -1,18 +1,23 @@
 """The `tailgauge-agent` command."""
 
 import json
-import socket
+import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tailgauge_agent import doctor as examination
-from tailgauge_agent.errors import TailgaugeError, run_command
-from tailgauge_agent.protocol import AGENT_GRPC_PORT, AGENT_HTTP_PORT
+from tailgauge_agent import record as recording
+from tailgauge_agent import verify as verification
+from tailgauge_agent.config import load_config
+from tailgauge_agent.errors import run_command
 from tailgauge_agent.run import run_agent
-from tailgauge_agent.serving import log_to_stderr, user_data_folder
+from tailgauge_agent.serving import log_to_stderr
 from tailgauge_agent.sources.procfs import Procfs
+
+EXIT_WRONG_READING = 1
+EXIT_NO_READING = 3
 
 app = typer.Typer(
     help="tailgauge's node agent: reads GPU and host counters and relays the engine's spans.",
@@ -22,34 +27,95 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+ConfigFile = Annotated[
+    Path | None, typer.Option(readable=False, help="A TOML file of these settings. Flags win.")
+]
+Collector = Annotated[str | None, typer.Option(metavar="URL", help="Such as http://127.0.0.1:4318.")]
+Node = Annotated[str | None, typer.Option(help="This node's name. [default: the host name]")]
+Host = Annotated[str | None, typer.Option(help="The address to receive spans on. [default: 127.0.0.1]")]
+Port = Annotated[int | None, typer.Option(help="OTLP over HTTP, and /metrics. [default: 14318]")]
+GrpcPort = Annotated[int | None, typer.Option(help="OTLP over gRPC. [default: 14317]")]
+Interval = Annotated[int | None, typer.Option(help="Between readings of a GPU. [default: 250]")]
+DcgmUrl = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Also read dcgm-exporter, such as http://127.0.0.1:9400/metrics."),
+]
+ForwardTo = Annotated[
+    str | None, typer.Option(metavar="URL", help="Pass a copy of every span to this OTLP endpoint.")
+]
+
 
 @app.command()
 def run(
-    collector: Annotated[str, typer.Option(metavar="URL", help="Such as http://127.0.0.1:4318.")],
+    context: typer.Context,
+    collector: Collector = None,
+    config: ConfigFile = None,
     state_dir: Annotated[
         Path | None, typer.Option(help="Holds the spool. [default: ~/.local/share/tailgauge-agent]")
     ] = None,
-    node: Annotated[str | None, typer.Option(help="This node's name. [default: the host name]")] = None,
-    host: Annotated[str, typer.Option(help="The address to receive spans on.")] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, help="OTLP over HTTP, and /metrics.")
-    ] = AGENT_HTTP_PORT,
-    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="OTLP over gRPC.")] = AGENT_GRPC_PORT,
+    node: Node = None,
+    host: Host = None,
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+    gpu_interval_ms: Interval = None,
+    spool_mib: Annotated[int | None, typer.Option(help="The spool's limit. [default: 256]")] = None,
+    dcgm_url: DcgmUrl = None,
+    forward_to: ForwardTo = None,
 ) -> None:
     """Sample this node, and forward its engines' spans with the node and GPUs stamped on them."""
-    name = (socket.gethostname() if node is None else node).strip()
-    if not name or not name.isprintable():
-        raise TailgaugeError(f"{name!r} cannot be a node's name; give another with --node")
     log_to_stderr()
-    run_agent(collector, name, state_dir or user_data_folder("tailgauge-agent"), host, port, grpc_port)
+    run_agent(load_config(config, context.params | {"state_dir": state_dir}))
 
 
 @app.command()
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def record(
+    context: typer.Context,
+    output: Annotated[Path, typer.Option(help="The folder for the files.")],
+    seconds: Annotated[
+        float | None, typer.Option(min=1, max=1e7, help="How long. [default: until Ctrl-C]")
+    ] = None,
+    config: ConfigFile = None,
+    node: Node = None,
+    host: Host = None,
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+    gpu_interval_ms: Interval = None,
+    dcgm_url: DcgmUrl = None,
+    forward_to: ForwardTo = None,
+) -> None:
+    """As run, but into files that `tailgauge analyze` reads. It needs no collector."""
+    log_to_stderr()
+    recording.record(load_config(config, context.params), output, seconds)
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    config: ConfigFile = None,
+    collector: Collector = None,
+    dcgm_url: DcgmUrl = None,
+) -> None:
     """Show what this node can and cannot measure, and why."""
-    report = examination.examine(socket.gethostname(), Procfs())
+    logging.disable()  # The report says it all.
+    report = examination.examine(load_config(config, context.params), Procfs())
     print(json.dumps(report, indent=2) if as_json else examination.as_text(report))
 
 
+@app.command()
+def verify(
+    gpu: Annotated[int, typer.Option(help="The GPU, as PyTorch numbers it.")] = 0,
+    seconds: Annotated[float, typer.Option(min=1, max=60, help="For each of the three loads.")] = 3,
+    force: Annotated[bool, typer.Option("--force", help="Run although the GPU is in use.")] = False,
+) -> None:
+    """Move known amounts of data on a GPU with PyTorch, and compare the readings."""
+    checks = verification.verify(gpu, seconds, force)
+    print(*checks, sep="\n")
+    if failed := [check for check in checks if not check.passed]:
+        raise typer.Exit(
+            EXIT_WRONG_READING if any(check.read is not None for check in failed) else EXIT_NO_READING
+        )
+
+
 def main() -> None:
-    run_command("tailgauge-agent", app)
+    run_command("tailgauge-agent", lambda: app(prog_name="tailgauge-agent"))

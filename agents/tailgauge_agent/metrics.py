@@ -1,4 +1,4 @@
-"""The agent's own Prometheus metrics."""
+"""The agent's Prometheus metrics: its own health, and its latest readings."""
 
 from collections.abc import Awaitable, Callable, Iterator
 
@@ -8,9 +8,15 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tailgauge_agent.protocol import AMOUNTS
+from tailgauge_agent.relay.forward import Forwarder
 from tailgauge_agent.relay.sender import Sender
 from tailgauge_agent.relay.spool import Spool
+from tailgauge_agent.relay.stamp import Stamper
 from tailgauge_agent.sampler import Sampler
+
+_PREFIX = "tailgauge_agent_"
+_READING_LABELS = {"gpu": ("model",), "engine": ("deployment", "kind"), "host": ()}
 
 
 def metrics_endpoint(registry: CollectorRegistry) -> Callable[[Request], Awaitable[Response]]:
@@ -21,24 +27,68 @@ def metrics_endpoint(registry: CollectorRegistry) -> Callable[[Request], Awaitab
 
 
 class AgentMetrics(Collector):
-    def __init__(self, sampler: Sampler, spool: Spool, sender: Sender) -> None:
-        self._sampler, self._spool, self._sender = sampler, spool, sender
+    def __init__(self, sampler: Sampler, stamper: Stamper, forwarder: Forwarder | None) -> None:
+        self._sampler, self._stamper, self._forwarder = sampler, stamper, forwarder
         self.registry = CollectorRegistry()
         self.registry.register(self)
-        self.spans = Counter("tailgauge_agent_spans", "Spans taken into the spool.", registry=self.registry)
+        self.spans = Counter(f"{_PREFIX}spans", "Spans acknowledged.", registry=self.registry)
 
     def collect(self) -> Iterator[Metric]:
-        gauges = [
-            ("gpus", "GPUs being read.", len(self._sampler.gpus.devices)),
-            ("engines", "Engines found on this node.", len(self._sampler.processes.watched)),
-            ("spool_bytes", "Data waiting for the collector.", self._spool.size_bytes),
-            ("send_failing", "1 while the collector is not taking data.", self._sender.problem is not None),
-        ]
-        for name, help_text, value in gauges:
-            yield GaugeMetricFamily(f"tailgauge_agent_{name}", help_text, value=value)
-        dropped = CounterMetricFamily(
-            "tailgauge_agent_dropped_batches", "Batches given up.", labels=["reason"]
+        gpus = self._sampler.gpus
+        yield GaugeMetricFamily(f"{_PREFIX}gpus", "GPUs and MIG instances being read.", len(gpus.devices))
+        yield GaugeMetricFamily(
+            f"{_PREFIX}gpu_problems", "GPUs or drivers that cannot be read.", len(gpus.problems)
         )
-        dropped.add_metric(["spool_full"], self._spool.evicted_batches)
-        dropped.add_metric(["refused"], self._sender.refused_batches)
-        yield dropped
+        yield CounterMetricFamily(
+            f"{_PREFIX}gpu_sampler_restarts", "Times the NVML child was replaced.", gpus.restarts
+        )
+        yield GaugeMetricFamily(
+            f"{_PREFIX}engines", "Engines found on this node.", len(self._sampler.processes.watched)
+        )
+        yield CounterMetricFamily(
+            f"{_PREFIX}unbound_spans", "Engines' spans that fit no one engine.", self._stamper.unbound_spans
+        )
+        copies = CounterMetricFamily(
+            f"{_PREFIX}forwarded_spans", "Copies for the other endpoint.", labels=["result"]
+        )
+        for result, count in self._forwarder.spans.items() if self._forwarder else ():
+            copies.add_metric([result], count)
+        yield copies
+        yield from self._readings()
+
+    def _readings(self) -> Iterator[Metric]:
+        families: dict[str, GaugeMetricFamily] = {}
+        for reading in self._sampler.latest():
+            if (label_names := _READING_LABELS.get(reading.scope)) is None:
+                continue  # Processes come and go too fast to be series.
+            labels = {name: reading.labels.get(name, "") for name in label_names}
+            labels |= {reading.scope: reading.id} if label_names else {}
+            # Amounts since the last sample would mislead at a scrape's pace.
+            for metric in reading.values.keys() - AMOUNTS:
+                name = f"tailgauge_{reading.scope}_{metric.removeprefix(f'{reading.scope}_')}"
+                family = families.setdefault(
+                    name, GaugeMetricFamily(name, "The latest reading.", labels=list(labels))
+                )
+                family.add_metric(list(labels.values()), reading.values[metric])
+        return iter(families.values())
+
+
+class DeliveryMetrics(Collector):
+    def __init__(self, spool: Spool, sender: Sender) -> None:
+        self._spool, self._sender = spool, sender
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily(
+            f"{_PREFIX}spool_bytes", "Data waiting for the collector.", self._spool.size_bytes
+        )
+        failing = self._sender.problem is not None
+        yield GaugeMetricFamily(
+            f"{_PREFIX}send_failing", "1 while the collector is not taking data.", failing
+        )
+        for kind, items in (("traces", "spans"), ("samples", "samples")):
+            dropped = CounterMetricFamily(
+                f"{_PREFIX}dropped_{items}", "Given up or turned away.", labels=["reason"]
+            )
+            for reason in ("spool_full", "refused"):
+                dropped.add_metric([reason], self._spool.dropped.get((kind, reason), 0))
+            yield dropped

@@ -3,7 +3,6 @@
 import math
 import struct
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 AGENT_HTTP_PORT = 14318
@@ -11,11 +10,15 @@ AGENT_GRPC_PORT = 14317
 
 BATCH_VERSION = 1
 # The scopes of a series, and the labels that are kept for each.
+_POD_LABELS = ("pod", "pod_uid", "namespace")
 LABELS = {
-    "gpu": ("model", "pcie_switch", "processes_visible", "simulated"),
-    "process": ("pid", "name", "pod", "gpu", "deployment", "replica", "simulated"),
-    "host": ("cpus", "simulated"),
-    "engine": ("deployment", "replica", "simulated"),
+    "gpu": (
+        *("model", "index", "driver", "pcie_switch", "pcie_max_link", "hbm_peak_bytes_per_second"),
+        *("mig_parent", "processes_visible", "pods", "deployment", "simulated"),
+    ),
+    "process": ("pid", "name", "container", *_POD_LABELS, "gpu", "deployment", "replica", "simulated"),
+    "host": ("cpus", "processes_visible", "simulated"),
+    "engine": ("kind", *_POD_LABELS, "deployment", "replica", "simulated"),
 }
 
 # Span resource attributes. Of several, the first that is set wins.
@@ -26,6 +29,9 @@ REPLICA_KEY = "tailgauge.replica"
 TENANT_KEY = "tailgauge.tenant"
 MODEL_KEY = "tailgauge.model"
 SIMULATED_KEY = "tailgauge.simulated"
+POD_KEY = "k8s.pod.name"
+POD_UID_KEY = "k8s.pod.uid"
+NAMESPACE_KEY = "k8s.namespace.name"
 INSTANCE_KEY = "service.instance.id"
 DEFAULT_DEPLOYMENT = "unknown_service"  # What the OpenTelemetry SDKs call a service without a name.
 VLLM_REQUEST_SPAN = "llm_request"
@@ -34,7 +40,8 @@ VLLM_REQUEST_SPAN = "llm_request"
 class Metric(NamedTuple):
     code: int  # Stored in place of the name: never change or reuse one.
     scopes: tuple[str, ...]
-    maximum: float  # No metric is negative. A value outside the range is unknown.
+    maximum: float  # A value outside the range is unknown.
+    minimum: float = 0
 
 
 METRICS: Mapping[str, Metric] = {
@@ -50,7 +57,7 @@ METRICS: Mapping[str, Metric] = {
     "clock_event_reasons": Metric(10, ("gpu",), 2**24),  # A bit mask; float32 is exact up to here.
     "power_watts": Metric(11, ("gpu",), 1e4),
     "temperature_celsius": Metric(12, ("gpu",), 200),
-    "gpu_memory_bytes": Metric(13, ("process",), 1e14),
+    "gpu_memory_bytes": Metric(13, ("gpu", "process"), 1e14),
     "cpu_cores": Metric(14, ("process",), 1e4),
     "runqueue_wait_ratio": Metric(15, ("process",), 1),
     "cpu_throttled_ratio": Metric(16, ("process",), 1),
@@ -66,7 +73,40 @@ METRICS: Mapping[str, Metric] = {
     "prefix_cache_hit_ratio": Metric(26, ("engine",), 1),
     "output_tokens_per_second": Metric(27, ("engine",), 1e9),
     "prefill_tokens_per_second": Metric(28, ("engine",), 1e10),
+    "hbm_bytes_per_second": Metric(29, ("gpu",), 1e14),
+    "gpu_available": Metric(30, ("gpu",), 1),
+    "pcie_link_generation": Metric(31, ("gpu",), 10),
+    "pcie_link_width": Metric(32, ("gpu",), 32),
+    "power_capped_ratio": Metric(33, ("gpu",), 1),
+    "thermal_slowdown_ratio": Metric(34, ("gpu",), 1),
+    "power_brake_ratio": Metric(35, ("gpu",), 1),
+    "xid_code": Metric(36, ("gpu",), 1e4),
+    "energy_joules": Metric(37, ("gpu",), 1e7),
+    "pcie_replays": Metric(38, ("gpu",), 1e9),
+    "xid_errors": Metric(39, ("gpu",), 1e6),
+    "ecc_corrected_errors": Metric(40, ("gpu",), 1e12),
+    "ecc_uncorrected_errors": Metric(41, ("gpu",), 1e12),
+    # Lower-grade readings: shares of time with any activity, and glimpses of 20 ms.
+    "gpu_busy_time_ratio": Metric(42, ("gpu",), 1),
+    "memory_busy_time_ratio": Metric(43, ("gpu",), 1),
+    "pcie_rx_spot_bytes_per_second": Metric(44, ("gpu",), 1e12),
+    "pcie_tx_spot_bytes_per_second": Metric(45, ("gpu",), 1e12),
+    "memory_pressure_ratio": Metric(46, ("host",), 1),
+    "disk_read_bytes_per_second": Metric(47, ("host",), 1e13),
+    "disk_write_bytes_per_second": Metric(48, ("host",), 1e13),
+    "disk_io_seconds": Metric(49, ("host",), 3600),
+    "fabric_errors_per_second": Metric(50, ("host",), 1e12),
+    "fabric_transmit_waits_per_second": Metric(51, ("host",), 1e13),
+    "fabric_rx_bytes_per_second": Metric(52, ("host",), 1e13),
+    "fabric_tx_bytes_per_second": Metric(53, ("host",), 1e13),
+    "gpu_sampler_up": Metric(54, ("host",), 1),
+    "clock_offset_seconds": Metric(55, ("host",), 1e10, minimum=-1e10),
 }
+
+# These count what happened since their last value in the series, so they are added up and not averaged.
+AMOUNTS = frozenset(
+    {"energy_joules", "pcie_replays", "xid_errors", "ecc_corrected_errors", "ecc_uncorrected_errors"}
+)
 
 # Bucket i holds durations in (GROWTH**(i-1), GROWTH**i] seconds, so that one value stands for
 # all of them within 0.5%. A histogram is a run of (bucket, count) entries. A bucket may repeat,
@@ -77,8 +117,7 @@ HISTOGRAM_ZERO_BUCKET = math.floor(math.log(1e-9, HISTOGRAM_GROWTH))  # Also tak
 HISTOGRAM_ENTRY = struct.Struct("<hI")
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """One source's values for the interval that ends at `time_unix_ms`. Unknown values are left out."""
 
     scope: str
@@ -89,11 +128,26 @@ class Reading:
     values: Mapping[str, float]
 
 
+def keep_possible(values: Mapping[str, float], problems: dict[str, str]) -> dict[str, float]:
+    """The values that are in range, rounded. Each of the others gets a reason in `problems`."""
+    kept = {}
+    for name, value in values.items():
+        metric = METRICS[name]
+        if metric.minimum <= value <= metric.maximum:
+            kept[name] = round(value, 6) if value < 1000 else round(value)
+            if problems:
+                problems.pop(name, None)
+        else:
+            problems[name] = f"its source gave the impossible value {value:g}"
+    return kept
+
+
 def build_batch(node: str, interval_ms: int, readings: Iterable[Reading]) -> dict[str, Any]:
     """The body of `POST /v1/samples`, as JSON data."""
-    by_series: dict[tuple[str, str, str | None], list[Reading]] = {}
+    by_series: dict[tuple[str, str, str | None, int], list[Reading]] = {}
     for reading in readings:
-        by_series.setdefault((reading.scope, reading.id, reading.labels.get("gpu")), []).append(reading)
+        key = (reading.scope, reading.id, reading.labels.get("gpu"), reading.interval_ms)
+        by_series.setdefault(key, []).append(reading)
     series = [_series(rows, interval_ms) for rows in by_series.values()]
     return {"version": BATCH_VERSION, "node": node, "interval_ms": interval_ms, "series": series}
 

@@ -1,75 +1,136 @@
-"""Reads the sources on a schedule. GPUs and host have a thread each, so a hung driver stops only its own."""
+"""Reads all the sources on a schedule. Each has a thread, so one that blocks stops only itself."""
 
 import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
-from tailgauge_agent.protocol import Reading
+from tailgauge_agent.config import Config
+from tailgauge_agent.protocol import Reading, keep_possible
+from tailgauge_agent.serving import background
+from tailgauge_agent.sources import dcgm
+from tailgauge_agent.sources.cgroups import Cgroups
+from tailgauge_agent.sources.discovery import Discovery
+from tailgauge_agent.sources.engine_endpoints import Endpoints
 from tailgauge_agent.sources.engines import Engines
-from tailgauge_agent.sources.gpus import Gpus, GpuUse
+from tailgauge_agent.sources.fabric import Fabric
+from tailgauge_agent.sources.gpus import Gpus
 from tailgauge_agent.sources.host import Host
 from tailgauge_agent.sources.processes import Processes
 from tailgauge_agent.sources.procfs import Procfs
+from tailgauge_agent.sources.prometheus import ScrapeError, Scraper
 
 log = logging.getLogger(__name__)
 
-GPU_INTERVAL_MS = 250
 HOST_INTERVAL_MS = 1000
-_NVML_RETRY_SECONDS = 30
-_GPU_USES_FRESH_SECONDS = 3
+_FABRIC_EVERY = 5  # Each of its counters is a command to the card's firmware.
+_NVML_START_SECONDS = 10
+_MAX_WAITING_READINGS = 20_000
+_LATEST_SECONDS = 15
 
 
 class Sampler:
-    def __init__(self, procfs: Procfs, engines: Engines) -> None:
-        self.gpus = Gpus(GPU_INTERVAL_MS, procfs.sees_host_pids())
-        self.processes = Processes(procfs, engines, HOST_INTERVAL_MS)
-        self.gpus_tried = threading.Event()
-        self._host = Host(procfs)
-        self._readings: deque[Reading] = deque()
-        self._gpu_uses: tuple[float, list[GpuUse]] = (-float("inf"), [])
-        self._opened_at = -float("inf")
-        self._host_read_at = time.monotonic()
+    def __init__(self, config: Config, procfs: Procfs) -> None:
+        cgroups = Cgroups(procfs)
+        self.discovery = Discovery(procfs, cgroups, config.engine)
+        self.engines = Engines(procfs, self.discovery, config.node)
+        self.gpus = Gpus(config.gpu_interval_ms, procfs.sees_host_pids(), self._emit)
+        self.host, self.fabric = Host(procfs), Fabric()
+        self.processes = Processes(procfs, cgroups, self.engines, HOST_INTERVAL_MS)
+        self.endpoints = Endpoints(procfs, HOST_INTERVAL_MS, self._emit)
+        self.dcgm = dcgm.Dcgm()
+        self.clock_offset_seconds: float | None = None
+        self._dcgm_scraper = Scraper(config.dcgm_url, dcgm.NAMES) if config.dcgm_url else None
+        self._readings: deque[Reading] = deque(maxlen=_MAX_WAITING_READINGS)
+        self._recent: deque[tuple[float, list[Reading]]] = deque()
+        self._host_reads = 0
+        self._host_read_at = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Engines and their GPUs are known by the time this enters, so the first span can be bound."""
+        every_second = partial(repeat, interval_seconds=HOST_INTERVAL_MS / 1000)
+        with ExitStack() as stack:
+            stack.enter_context(background("gpus", self.gpus.run))
+            self.gpus.answered.wait(_NVML_START_SECONDS)
+            self._read_host()
+            stack.enter_context(background("host", partial(every_second, self._read_host)))
+            stack.enter_context(
+                background(
+                    "engines", partial(every_second, lambda: self.endpoints.read(self.processes.watched))
+                )
+            )
+            if self._dcgm_scraper:
+                stack.enter_context(
+                    background("dcgm", partial(every_second, partial(self._read_dcgm, self._dcgm_scraper)))
+                )
+            yield
 
     def take_readings(self) -> list[Reading]:
-        return [self._readings.popleft() for _ in range(len(self._readings))]
+        taken, now = [self._readings.popleft() for _ in range(len(self._readings))], time.monotonic()
+        self._recent.append((now, taken))
+        while now - self._recent[0][0] > _LATEST_SECONDS + (
+            self.dcgm.refresh_ms / 1000 if self._dcgm_scraper else 0
+        ):
+            self._recent.popleft()
+        return taken
 
-    def read_gpus(self) -> None:
-        now = time.monotonic()
-        if not self.gpus.devices and now - self._opened_at > _NVML_RETRY_SECONDS:
-            self._opened_at = now  # The driver may load after the agent starts.
-            self.gpus.open()
-        # A little early, so that the host's next reading finds a new list.
-        if now - self._gpu_uses[0] >= (HOST_INTERVAL_MS - GPU_INTERVAL_MS / 2) / 1000:
-            self._gpu_uses = (now, [use for gpu in self.gpus.devices for use in gpu.read_processes()])
-        self._readings.extend([gpu.read() for gpu in self.gpus.devices])
-        self.gpus_tried.set()
+    def latest(self) -> list[Reading]:
+        """Of the readings taken lately: one per source, with the newest value of each metric."""
+        merged: dict[tuple[str, str], Reading] = {}
+        for _, readings in list(self._recent):
+            for reading in readings:
+                older = merged.get((reading.scope, reading.id), reading)
+                merged[reading.scope, reading.id] = reading._replace(
+                    values={**older.values, **reading.values}
+                )
+        return list(merged.values())
 
-    def read_host(self) -> None:
-        now = time.monotonic()
-        elapsed_seconds, self._host_read_at = max(now - self._host_read_at, 1e-3), now
-        time_unix_ms = time.time_ns() // 10**6
-        listed_at, uses = self._gpu_uses
-        fresh_uses = uses if now - listed_at < _GPU_USES_FRESH_SECONDS else []
-        if values := self._host.read(elapsed_seconds):
-            self._readings.append(
-                Reading("host", "host", self._host.labels, time_unix_ms, HOST_INTERVAL_MS, values)
-            )
-        self._readings.extend(self.processes.read(time_unix_ms, elapsed_seconds, fresh_uses))
+    def _emit(self, reading: Reading) -> None:
+        self._readings.append(reading)
 
-    def run_gpus(self, stop: threading.Event) -> None:
+    def _read_host(self) -> None:
+        now, time_unix_ms = time.monotonic(), time.time_ns() // 10**6
+        values = self.host.read(now - self._host_read_at)
+        self._host_read_at = now
+        if self._host_reads < 2 or self._host_reads % _FABRIC_EVERY == 0:
+            values |= self.fabric.read(now)
+        self._host_reads += 1
+        if self.gpus.ever_worked:
+            values["gpu_sampler_up"] = int(bool(self.gpus.devices))
+        if self.clock_offset_seconds is not None:
+            values["clock_offset_seconds"] = self.clock_offset_seconds
+        if values := keep_possible(values, self.host.problems):
+            self._emit(Reading("host", "host", self.host.labels, time_unix_ms, HOST_INTERVAL_MS, values))
+        self._readings.extend(self.processes.read(now, time_unix_ms, self.gpus.uses))
+
+    def _read_dcgm(self, scraper: Scraper) -> None:
         try:
-            self.read_gpus()
-            repeat(self.read_gpus, GPU_INTERVAL_MS / 1000, stop)
-        finally:
-            self.gpus.close()  # An open handle can block a GPU reset.
+            if not (samples := scraper.scrape()):
+                raise ScrapeError(f"{scraper.url} has no DCGM field that we know")
+        except ScrapeError as error:
+            if self.dcgm.problems.get("scrape") != str(error):
+                log.warning("dcgm-exporter: %s", error)
+            self.dcgm.problems["scrape"] = str(error)
+            return
+        self.dcgm.problems.pop("scrape", None)
+        # NVML's readings are finer, so the exporter only fills in what those lack.
+        from_nvml = {device["id"]: device for device in self.gpus.devices}
+        for reading in self.dcgm.read(samples, time.monotonic()):
+            if device := from_nvml.get(reading.id):
+                values = {
+                    name: value
+                    for name, value in reading.values.items()
+                    if name not in self.gpus.metrics_of(reading.id)
+                }
+                reading = reading._replace(labels={**reading.labels, **device["labels"]}, values=values)
+            self._emit(reading)
 
-    def run_host(self, stop: threading.Event) -> None:
-        repeat(self.read_host, HOST_INTERVAL_MS / 1000, stop)
 
-
-def repeat(step: Callable[[], None], interval_seconds: float, stop: threading.Event) -> None:
+def repeat(step: Callable[[], None], stop: threading.Event, interval_seconds: float) -> None:
     """Call `step` once an interval, without drifting and without catching up after a delay."""
     due = time.monotonic()
     last_failure = ""

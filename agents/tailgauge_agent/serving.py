@@ -57,7 +57,13 @@ def release(listener: socket.socket) -> int:
 @contextmanager
 def serve_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=STOP_GRACE_SECONDS
+        app,
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        ws="none",
+        lifespan="off",
+        timeout_graceful_shutdown=STOP_GRACE_SECONDS,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)

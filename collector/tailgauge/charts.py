@@ -35,7 +35,7 @@ class Panel(NamedTuple):
     full_scale: float | None = None
 
 
-_NO_GPU = "no agent has sent GPU counters for this replica's GPUs"
+_NO_GPU = "no agent has sent this counter for this replica's GPUs"
 LATENCY = Panel(
     "Time per output token (TPOT), observed against expected for its own load",
     "ms",
@@ -75,6 +75,26 @@ COUNTERS = (
         "Requests decoding at once", "requests", 1, {"batch_size": "decoding at once"}, LATENCY.why_missing
     ),
     Panel("Median time to first token (TTFT)", "ms", 1000, {"ttft_seconds": "median"}, LATENCY.why_missing),
+)
+
+
+# Shown only where they were measured, which is on GPUs without GPM and in nvidia-smi's logs.
+LOWER_GRADE = (
+    Panel(
+        "Time with any activity (not bandwidth or occupancy)",
+        "% of time",
+        100,
+        {"gpu_busy_time_ratio": "a kernel running", "memory_busy_time_ratio": "memory in use"},
+        "",
+        100,
+    ),
+    Panel(
+        "PCIe traffic, in glimpses of 20 ms",
+        "MB/s",
+        1e-6,
+        {"pcie_rx_spot_bytes_per_second": "into the GPU", "pcie_tx_spot_bytes_per_second": "out of the GPU"},
+        "",
+    ),
 )
 
 

@@ -87,7 +87,7 @@ def _draw_charts(deployment: DeploymentSummary, incidents: Sequence[Incident], v
         charts.tail_ratio_chart(deployment, tail_axis),
         "no request has a TPOT",
     )
-    for panel in charts.COUNTERS:
+    for panel in (*charts.COUNTERS, *charts.LOWER_GRADE):
         draw_panel(panel)
 
 
@@ -112,11 +112,11 @@ def _choose_replica(labels: list[str], incidents: Sequence[Incident]) -> str:
 
 
 def _draw_chart(title: str, chart: Any | None, why_missing: str) -> None:
-    if chart is None:
-        show(tag("h3", title), muted(f"Not measured: {why_missing}."))
-    else:
+    if chart is not None:
         show(tag("h3", title))
         st.altair_chart(chart, width="stretch")
+    elif why_missing:
+        show(tag("h3", title), muted(f"Not measured: {why_missing}."))
 
 
 def _percentiles(deployment: DeploymentSummary) -> list[Html]:

@@ -28,7 +28,10 @@ CREATE TABLE replicas (
     gpus text[] NOT NULL,
     name text,
     instance text,
-    simulated boolean NOT NULL
+    simulated boolean NOT NULL,
+    pod text,
+    pod_uid text,
+    namespace text
 );
 
 CREATE TABLE cohorts (
@@ -94,6 +97,9 @@ CREATE TABLE series (
 );
 CREATE INDEX series_by_node ON series (node);
 CREATE INDEX series_by_deployment ON series ((labels ->> 'deployment'));
+CREATE INDEX series_by_pod ON series ((labels ->> 'pod'));
+CREATE INDEX series_by_pod_uid ON series ((labels ->> 'pod_uid'));
+CREATE INDEX series_with_pods ON series (series_id) WHERE labels ? 'pods';
 
 CREATE TABLE sample_chunks (
     node_id bigint NOT NULL,
@@ -128,6 +134,10 @@ CREATE TABLE replica_windows (
     foreign_sm_active_ratio real,
     runqueue_wait_ratio real,
     cpu_pressure_ratio real,
+    gpu_busy_time_ratio real,
+    memory_busy_time_ratio real,
+    pcie_rx_spot_bytes_per_second real,
+    pcie_tx_spot_bytes_per_second real,
     PRIMARY KEY (replica_id, start_time)
 ) PARTITION BY RANGE (start_time);
 

@@ -1,27 +1,76 @@
 import pytest
 
+from tailgauge_agent.config import EngineRule
 from tailgauge_agent.otlp.messages import scalars
 from tailgauge_agent.relay.stamp import Stamper
-from tailgauge_agent.sources.engines import Engines
-from tailgauge_agent.sources.gpus import GpuUse
-from tests.support.payloads import export, span
+from tests.support.payloads import attributes, export, span
+from tests.support.proc import POD_UID
+
+OTHER_UID = POD_UID.replace("0f3c", "ffff")
+TWO_GPUS = {"GPU-a": 101, "GPU-b": 201}
 
 
 @pytest.fixture
-def engines(proc):
-    return Engines(proc.procfs, "gpu-07")
-
-
-@pytest.fixture
-def stamp(proc, engines):
-    def stamped(resource=None, gpus=None):
-        uses = [GpuUse(gpu, pid, {}) for gpu, pid in (gpus or {}).items()]
-        engines.refresh(proc.procfs.processes(), uses)
-        spans = export([span()], resource)
-        Stamper("gpu-07", engines).stamp(spans)
+def stamp(proc):
+    def stamped(resource=None, gpus=None, peer=None, **fields):
+        proc.scan(gpus)
+        spans = export([span(fields=fields)], resource)
+        Stamper("gpu-07", proc.engines).stamp(spans, peer)
         return scalars(spans.resource_spans[0].resource.attributes)
 
     return stamped
+
+
+@pytest.mark.parametrize(
+    ("command", "kind"),
+    [
+        ("python3 -u -X dev -m vllm.entrypoints.openai.api_server", "vllm"),
+        ("vllm serve model", "vllm"),
+        ("python -m sglang.launch_server --model-path m", "sglang"),
+        ("/usr/bin/python3 /usr/local/bin/trtllm-serve model", "tensorrt-llm"),
+        ("/opt/tritonserver/bin/tritonserver --model-repository=/m", "triton"),
+        ("/usr/bin/ollama serve", "ollama"),
+        ("./llama-server -m m.gguf", "llama.cpp"),
+        ("python3 /bin/vllm bench serve", None),
+        ("ollama run llama3", None),
+        ("bash -c vllm serve model", None),
+        ("less llama-server", None),
+        ("python3", None),
+    ],
+)
+def test_only_a_server_is_an_engine(proc, command, kind):
+    proc.process(100, "program", arguments=command.split())
+
+    assert [engine.kind.name for engine in proc.found()] == ([kind] if kind else [])
+
+
+def test_ollamas_runner_is_its_worker_and_not_an_engine_of_its_own(proc):
+    proc.process(100, "ollama", arguments=["ollama", "serve"])
+    proc.scan()
+    proc.process(105, "llama-server", parent=100, arguments=["/lib/ollama/llama-server", "--port", "41234"])
+    proc.scan({"GPU-a": 105})
+
+    assert [(one.deployment, one.pids, one.gpus) for one in proc.found()] == [
+        ("ollama", {100, 105}, {"GPU-a"})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("parent", "pids"), [(["python3", "app.py"], {50, 100, 900}), (["systemd", "--user"], {100})]
+)
+def test_a_worker_belongs_to_the_python_that_embeds_it_and_not_to_a_reaper(proc, parent, pids):
+    proc.process(50, parent[0], arguments=parent)
+    proc.process(100, "VLLM::EngineCor", parent=50)
+    proc.process(900, "other", parent=50)
+
+    assert [engine.pids for engine in proc.found()] == [pids]
+
+
+def test_an_environment_wiped_by_a_title_is_read_from_the_parent(proc):
+    proc.process(50, "bash", arguments=["bash"], environment={"OTEL_SERVICE_NAME": "chat"})
+    proc.process(100, "VLLM::APIServer", parent=50)
+
+    assert proc.found()[0].deployment == "chat"
 
 
 def test_a_span_gets_the_node_and_the_gpus_of_its_engines_workers(proc, stamp):
@@ -38,53 +87,122 @@ def test_a_span_gets_the_node_and_the_gpus_of_its_engines_workers(proc, stamp):
     }
 
 
+def test_engines_of_different_kinds_are_told_apart_by_the_shape_of_their_spans(proc, stamp):
+    proc.vllm(100)
+    proc.process(200, "python3", arguments=["python3", "-m", "sglang.launch_server"])
+    proc.process(201, "sglang::schedul", parent=200)
+    proc.process(300, "tritonserver", arguments=["tritonserver"])
+    proc.process(400, "ollama", arguments=["ollama", "serve"])
+    gpus = TWO_GPUS | {"GPU-c": 300, "GPU-d": 400}
+
+    assert stamp({"service.name": "unknown_service"}, gpus)["tailgauge.gpus"] == "GPU-a"
+    assert stamp({"service.name": "sglang"}, name=" Req 1a2b3c4d")["tailgauge.gpus"] == "GPU-b"
+    assert (
+        stamp({"service.name": "triton-inference-server"}, name="InferRequest")["tailgauge.gpus"] == "GPU-c"
+    )
+    assert "tailgauge.gpus" not in stamp({"service.name": "checkout"}, name="GET /cart")
+
+
+def test_sglang_twins_are_told_apart_by_the_pid_on_the_thread_span(proc, stamp):
+    for pid in (100, 200):
+        proc.process(pid, "python3", arguments=["python3", "-m", "sglang.launch_server"])
+        proc.process(pid + 1, "sglang::schedul", parent=pid)
+    thread = {"name": "Scheduler [TP 0] (host:1a2b3c4d | pid:201)", "attributes": attributes({"pid": 201})}
+
+    assert stamp({"service.name": "sglang"}, TWO_GPUS, **thread)["tailgauge.gpus"] == "GPU-b"
+
+
 def test_two_engines_are_told_apart_by_deployment(proc, stamp):
     proc.vllm(100, "chat")
     proc.vllm(200, environment={"OTEL_RESOURCE_ATTRIBUTES": "team=x,tailgauge.deployment=code%2C2"})
 
-    assert (
-        stamp({"tailgauge.deployment": "code,2"}, {"GPU-a": 101, "GPU-b": 201})["tailgauge.gpus"] == "GPU-b"
-    )
+    assert stamp({"tailgauge.deployment": "code,2"}, TWO_GPUS)["tailgauge.gpus"] == "GPU-b"
     assert stamp()["tailgauge.gpus"] == "GPU-a"
 
 
 def test_twins_are_told_apart_by_the_pid_inside_their_containers(proc, stamp):
     proc.vllm(100, "chat", inner_pid=7)
-    proc.vllm(200, "chat", inner_pid=8)
+    proc.vllm(200, "chat", inner_pid=100)
 
-    assert stamp({"vllm.process_id": "8"}, {"GPU-a": 101, "GPU-b": 201})["tailgauge.gpus"] == "GPU-b"
+    assert stamp({"vllm.process_id": "100"}, TWO_GPUS)["tailgauge.gpus"] == "GPU-b"
 
 
-def test_twins_on_one_gpu_get_different_replicas(proc, stamp):
+@pytest.mark.parametrize("clue", [{"k8s.pod.name": "chat-1"}, {"k8s.pod.uid": OTHER_UID}])
+def test_twins_that_are_both_pid_1_are_told_apart_by_pod(proc, stamp, clue):
+    for pid, name, uid in ((100, "chat-0", POD_UID), (200, "chat-1", OTHER_UID)):
+        proc.vllm(pid, "chat", inner_pid=1)
+        proc.in_pod(pid, name, uid)
+
+    assert stamp({"vllm.process_id": "1"} | clue, TWO_GPUS)["tailgauge.gpus"] == "GPU-b"
+
+
+def test_twins_that_say_nothing_are_told_apart_by_the_address_of_their_pod(proc, stamp):
+    for pid, address in ((100, "192.0.2.10"), (200, "192.0.2.20")):
+        proc.vllm(pid, "chat")
+        proc.socket(pid, address, 50000, state="01", owned=False, pod_ip=address)
+
+    assert stamp(gpus=TWO_GPUS, peer=("::ffff:192.0.2.20", 50000))["tailgauge.gpus"] == "GPU-b"
+
+
+def test_twins_on_one_gpu_get_names_that_do_not_depend_on_who_speaks_first(proc, stamp):
     proc.vllm(100, "chat")
-    proc.vllm(200, "chat")
+    proc.vllm(200, "chat", flags=["--port=8001"])
 
-    assert (
-        stamp({"process.pid": 100})["tailgauge.replica"] != stamp({"process.pid": 200})["tailgauge.replica"]
-    )
+    assert [stamp({"process.pid": pid})["tailgauge.replica"] for pid in (200, 100)] == [
+        "gpu-07:8001",
+        "gpu-07:8000",
+    ]
 
 
 def test_an_ambiguous_span_is_reported_not_guessed(proc, stamp, caplog):
     proc.vllm(100, "chat")
     proc.vllm(200, "chat")
 
-    assert stamp(gpus={"GPU-a": 101, "GPU-b": 201}) == {"service.name": "chat", "host.name": "gpu-07"}
+    assert stamp(gpus=TWO_GPUS, peer=("127.0.0.1", 50000)) == {"service.name": "chat", "host.name": "gpu-07"}
     assert "2 engines fit it" in caplog.text
 
 
-def test_another_programs_spans_do_not_get_the_engines_gpus(proc, stamp):
-    proc.vllm(100, "code")
+@pytest.mark.parametrize(
+    "resource", [{"service.name": "code"}, {"k8s.node.name": "gpu-08"}, {"process.pid": 999}]
+)
+def test_another_programs_spans_do_not_get_the_engines_gpus(proc, stamp, resource):
+    proc.vllm(100, "chat")
 
-    assert "tailgauge.gpus" not in stamp(gpus={"GPU-a": 101})
+    assert "tailgauge.gpus" not in stamp(resource, {"GPU-a": 101})
 
 
-def test_declared_gpus_and_replica_win(proc, engines, stamp):
+def test_declared_gpus_and_replica_win_over_the_config_file_and_discovery(proc, stamp):
+    proc.rules = [EngineRule(port=8000, gpus=["GPU-y"])]
     proc.vllm(100, "chat")
 
     stamped = stamp({"tailgauge.gpus": "GPU-z", "tailgauge.replica": "blue"}, {"GPU-a": 101})
 
     assert (stamped["tailgauge.gpus"], stamped["tailgauge.replica"]) == ("GPU-z", "blue")
-    assert engines.refresh(proc.procfs.processes(), [])[0].labels == {"deployment": "chat", "replica": "blue"}
+    assert proc.found()[0].labels == {"deployment": "chat", "replica": "blue"}
+
+
+def test_the_config_file_overrides_discovery_for_spans_and_samples_alike(proc, stamp):
+    proc.rules = [
+        EngineRule(port=9000, deployment="other"),
+        EngineRule(port=8001, deployment="code", replica="r1", gpus=["GPU-y"]),
+    ]
+    proc.vllm(100, flags=["--port", "8001"])
+
+    for _ in range(2):
+        stamped = stamp({"service.name": "unknown_service"}, {"GPU-a": 101})
+        assert [stamped[f"tailgauge.{key}"] for key in ("deployment", "replica", "gpus")] == [
+            "code",
+            "r1",
+            "GPU-y",
+        ]
+    assert proc.found()[0].labels == {"deployment": "code", "replica": "r1"}
+
+
+def test_the_config_file_can_name_an_engine_that_is_not_known(proc, stamp):
+    proc.rules = [EngineRule(process="our-own-inference-server", deployment="house")]
+    proc.process(100, "our-own-inferen", arguments=["our-own-inference-server"])
+
+    assert stamp(gpus={"GPU-a": 100})["tailgauge.gpus"] == "GPU-a"
 
 
 def test_the_replica_is_the_same_through_shutdown_and_restart(proc, stamp):
@@ -93,32 +211,6 @@ def test_the_replica_is_the_same_through_shutdown_and_restart(proc, stamp):
     proc.end(100, 101)
     last_flush = stamp()
     proc.vllm(300, "chat")
+    stamp(name="Load model")  # Before it has a GPU.
 
     assert running == last_flush == stamp(gpus={"GPU-a": 301})
-
-
-@pytest.mark.parametrize(
-    ("arguments", "is_engine"),
-    [
-        (["python3", "-u", "-m", "vllm.entrypoints.openai.api_server"], True),
-        (["vllm", "serve", "model"], True),
-        (["python3", "/bin/vllm", "bench", "serve"], False),
-        (["bash", "-c", "vllm serve model"], False),
-        (["less", "vllm", "serve"], False),
-    ],
-)
-def test_only_a_server_is_an_engine(proc, engines, arguments, is_engine):
-    proc.process(100, arguments[0], arguments=arguments)
-
-    assert bool(engines.refresh(proc.procfs.processes(), [])) is is_engine
-
-
-@pytest.mark.parametrize(
-    ("parent", "pids"), [(["python3", "app.py"], {50, 100, 900}), (["systemd", "--user"], {100})]
-)
-def test_a_worker_belongs_to_the_python_that_embeds_it_and_not_to_a_reaper(proc, engines, parent, pids):
-    proc.process(50, parent[0], arguments=parent)
-    proc.process(100, "VLLM::EngineCor", parent=50)
-    proc.process(900, "other", parent=50)
-
-    assert [engine.pids for engine in engines.refresh(proc.procfs.processes(), [])] == [pids]

@@ -8,128 +8,329 @@ import sys
 import pytest
 
 from tests.support.nvml import BUSY, GPU_0, GPU_1, StandIn
-from tests.support.programs import run
 
 PROBE = """
-import json, sys, time
-from tailgauge_agent.sources.gpus import Gpus
+import json, os, sys, time
+from tailgauge_agent.sources.nvml.calls import RestartError
+from tailgauge_agent.sources.nvml.node import Node
 
-gpus = Gpus(250, host_pids=sys.argv[1] == "True")
-gpus.open()
-ticks = []
-for pause_seconds in json.loads(sys.argv[2]):
-    time.sleep(pause_seconds)
-    uses = [vars(use) for gpu in gpus.devices for use in gpu.read_processes()]
-    ticks.append([vars(gpu.read()) for gpu in gpus.devices])
-problems = [gpu.problems for gpu in gpus.devices]
-gpus.close()
-print(json.dumps({"ticks": ticks, "uses": uses, "problems": problems, "node_problems": gpus.problems}))
+host_pids, steps = json.loads(sys.argv[1])
+node = Node(250, host_pids, ())
+node.open()
+try:
+    for step in steps:
+        if isinstance(step, dict):
+            with open(os.environ["NVML_STAND_IN_STATE"], "w") as state:
+                state.writelines(f"{name} {value}\\n" for name, value in step.items())
+            time.sleep(0.02)
+        else:
+            time.sleep(step)
+            node.sample()
+    print(json.dumps(node.report()))
+except RestartError as error:
+    print(json.dumps({"ended": str(error)}))
+node.close()
 """
+GPM = "HBM bandwidth, SM occupancy and PCIe rates (GPM)"
+TICKS = (0, 0.12, 0.12)
 
 
-def probe(nvml, host_pids=True, pauses=(0, 0.15), **state):
+def probe(nvml, host_pids=True, steps=TICKS, **state):
+    """A step is a pause before a sample, or the stand-in's next state."""
     nvml.set(**state)
-    command = [sys.executable, "-c", PROBE, str(host_pids), json.dumps(pauses)]
-    return json.loads(
-        subprocess.run(command, env=os.environ | nvml.environment, capture_output=True, check=True).stdout
-    )
+    command = [sys.executable, "-c", PROBE, json.dumps([host_pids, steps])]
+    return json.loads(subprocess.check_output(command, env=os.environ | nvml.environment))
 
 
-def test_gpm_metrics_come_in_the_protocols_units(nvml):
-    first, second, third = probe(nvml, pauses=(0, 0.15, 0.15), clock_reasons=4, **BUSY)["ticks"]
+def gpu(nvml, **options):
+    device = probe(nvml, **options)["devices"][0]
+    return device | {"values": [values for _, _, values in device["rows"]], "uses": dict(device["uses"])}
 
-    assert first[0]["values"] == {"sm_clock_mhz": 1980, "clock_event_reasons": 4}  # GPM needs two samples.
-    assert second[0]["id"] == GPU_0
-    assert second[0]["labels"] == {"model": "NVIDIA H100 80GB HBM3", "processes_visible": "true"}
-    assert (
-        second[0]["values"]
-        == third[0]["values"]
-        == {
-            "hbm_bandwidth_ratio": 0.61,
-            "sm_active_ratio": 0.835,
-            "sm_occupancy_ratio": 0.18,
-            "tensor_active_ratio": 0.07,
-            "pcie_rx_bytes_per_second": 29 * 2**20,
-            "pcie_tx_bytes_per_second": 5 * 2**20,
-            "nvlink_rx_bytes_per_second": 300 * 2**20,
-            "nvlink_tx_bytes_per_second": 400 * 2**20,
-            "sm_clock_mhz": 1980,
-            "clock_event_reasons": 4,
-        }
-    )
+
+def test_readings_come_in_the_protocols_units(nvml):
+    device = gpu(nvml, clock_reasons=4, **BUSY)
+
+    assert (device["id"], device["problems"]) == (GPU_0, {})
+    assert "hbm_bandwidth_ratio" not in device["values"][0]  # GPM needs two samples.
+    assert device["values"][1] == {
+        "hbm_bandwidth_ratio": 0.61,
+        "hbm_bytes_per_second": pytest.approx(0.61 * 3352.32e9),
+        "sm_active_ratio": 0.835,
+        "sm_occupancy_ratio": 0.18,
+        "tensor_active_ratio": 0.07,
+        "pcie_rx_bytes_per_second": 29 * 2**20,
+        "pcie_tx_bytes_per_second": 5 * 2**20,
+        "nvlink_rx_bytes_per_second": 300 * 2**20,
+        "nvlink_tx_bytes_per_second": 400 * 2**20,
+        "sm_clock_mhz": 1980,
+        "clock_event_reasons": 4,
+        "power_watts": 315.5,
+        "temperature_celsius": 55,
+    }
+    assert device["labels"] == {
+        "model": "NVIDIA H100 80GB HBM3",
+        "index": "0",
+        "driver": "590.48.01",
+        "pcie_switch": "0",
+        "pcie_max_link": "gen5 x16",
+        "hbm_peak_bytes_per_second": "3352320000000",
+        "processes_visible": "true",
+    }
+
+
+def test_the_hbm_peak_is_computed_and_not_taken_from_the_name(nvml):
+    labels = gpu(nvml, bus_bits=6016, memory_clock_mhz=3201)["labels"]
+
+    assert int(labels["hbm_peak_bytes_per_second"]) == pytest.approx(4814e9, rel=1e-3)
 
 
 def test_samples_under_100_ms_apart_are_never_paired(nvml):
-    result = probe(nvml, pauses=(0, 0, 0), **BUSY)
+    assert gpu(nvml, steps=(0, 0, 0), **BUSY)["problems"] == {}  # The stand-in refuses such a pair.
 
-    assert result["problems"] == [{}]  # The stand-in refuses such a pair.
+
+def test_a_late_sample_says_what_it_covers_and_a_very_late_one_starts_anew(nvml):
+    _, late, very_late, after = gpu(nvml, steps=(0, 0.6, 2.1, 0.12), **BUSY)["rows"]
+
+    assert late[1] >= 600
+    assert ["sm_active_ratio" in row[2] for row in (very_late, after)] == [False, True]
+
+
+def test_gpm_is_seeded_again_after_an_error(nvml):
+    values = gpu(nvml, steps=(0, BUSY | {"gpm_error": 999}, 0.12, BUSY, 0.12, 0.12), **BUSY)["values"]
+
+    assert ["sm_active_ratio" in one for one in values] == [False, False, False, True]
+
+
+def test_every_gpm_sample_is_freed_before_shutdown(nvml):
+    probe(nvml, gpus=2, mig=1, slot0_instance=1, **BUSY)
+
+    assert nvml.take_shutdown_note() == "0 samples left"
 
 
 @pytest.mark.parametrize(
-    ("dram_percent", "reason"),
-    [(-1, "Not Supported"), (-2, "Unknown"), ("nan", "impossible"), (250, "impossible")],
+    ("state", "metric", "reason"),
+    [
+        ({"dram_percent": -1}, "hbm_bandwidth_ratio", "Not Supported"),
+        ({"dram_percent": -2}, "hbm_bandwidth_ratio", "left it out"),
+        ({"dram_percent": "nan"}, "hbm_bandwidth_ratio", "impossible"),
+        ({"dram_percent": 250}, "hbm_bandwidth_ratio", "impossible"),
+        ({"milliwatts": 4e9}, "power_watts", "impossible"),
+        ({"celsius": 511}, "temperature_celsius", "impossible"),
+        ({"power_error": 4}, "power_watts", "Insufficient Permissions"),
+        ({"clock_error": 999}, "sm_clock_mhz", "lost its devices"),
+        ({"bus_error": 3}, "hbm_bytes_per_second", "Not Supported"),
+        ({"field74_error": 3}, "power_capped_ratio", "Not Supported"),
+        ({"events_error": 3}, "xid_errors", "Not Supported"),
+    ],
 )
-def test_a_failed_metric_is_missing_not_zero_and_the_rest_still_come(nvml, dram_percent, reason):
-    result = probe(nvml, **BUSY | {"dram_percent": dram_percent})
+def test_a_failed_or_absurd_reading_is_missing_with_a_reason(nvml, state, metric, reason):
+    device = gpu(nvml, **BUSY | state)
 
-    values = result["ticks"][-1][0]["values"]
-    assert "hbm_bandwidth_ratio" not in values
-    assert values["sm_occupancy_ratio"] == 0.18
-    assert reason in result["problems"][0]["hbm_bandwidth_ratio"]
-
-
-def test_an_old_driver_without_gpm_still_gives_clocks(tmp_path):
-    result = probe(StandIn(tmp_path, "-DOLD_DRIVER"), clock_reasons=0x20)
-
-    assert result["ticks"][-1][0]["values"] == {"sm_clock_mhz": 1980, "clock_event_reasons": 0x20}
-    assert "Function Not Found" in result["problems"][0]["gpm"]
+    assert not any(metric in values for values in device["values"])
+    assert device["values"][-1]["sm_occupancy_ratio"] == 0.18
+    assert reason in device["problems"][metric]
 
 
-def test_a_lost_gpu_does_not_cost_the_others(nvml):
-    result = probe(nvml, gpus=2, gpu0_error=15, **BUSY)
-
-    assert [reading["id"] for reading in result["ticks"][-1]] == [GPU_1]
-    assert result["node_problems"] == ["GPU 0 cannot be opened: GPU is lost"]
+@pytest.mark.parametrize(("code", "returns"), [(3, False), (4, False), (25, False), (999, True)])
+def test_only_a_passing_error_is_tried_again(nvml, code, returns):
+    assert ("power_watts" in gpu(nvml, steps=(0, {}, 0), power_error=code)["values"][-1]) is returns
 
 
-def test_processes_come_with_their_gpu_memory_and_activity(nvml):
-    state = {"gpus": 2, "pid0": 41, "pid0_bytes": 2**36, "pid0_sm_percent": 70, "pid1": 42, "pid1_gpu": 1}
-    result = probe(nvml, pid2=43, pid2_sm_percent=4000, **state)
-
-    assert result["uses"] == [
-        {"gpu": GPU_0, "pid": 41, "values": {"gpu_memory_bytes": 2**36, "sm_active_ratio": 0.7}},
-        {"gpu": GPU_0, "pid": 43, "values": {}},
-        {"gpu": GPU_1, "pid": 42, "values": {"sm_active_ratio": 0}},
+def test_totals_are_sent_as_increases(nvml):
+    first, _, later = gpu(nvml, millijoules_per_second=300_000, corrected_per_second=100, link_width=8)[
+        "values"
     ]
 
+    assert "pcie_replays" not in first
+    assert (later["pcie_replays"], later["ecc_uncorrected_errors"]) == (0, 0)  # Both totals stand at 9.
+    assert later["energy_joules"] / later["ecc_corrected_errors"] == pytest.approx(3, rel=0.1)
+    assert (later["pcie_link_generation"], later["pcie_link_width"], later["gpu_memory_bytes"]) == (
+        5,
+        8,
+        2**36,
+    )
+
+
+def test_a_total_that_was_reset_gives_no_increase(nvml):
+    assert (
+        "energy_joules" not in gpu(nvml, steps=(0, 0, {"totals_start": 0}, 0), totals_start=1e6)["values"][-1]
+    )
+
+
+@pytest.mark.parametrize(("driver", "ratio"), [(570.10, None), (575.51, 0.2), (580.65, 0.6)])
+def test_thermal_counters_are_read_under_each_drivers_own_ids(nvml, driver, ratio):
+    state = {"field74_per_second": 5e8, "field251_per_second": 2e8, "field270_per_second": 6e8}
+
+    values = gpu(nvml, driver=driver, **state)["values"][-1]
+
+    assert values.get("thermal_slowdown_ratio") == (ratio and pytest.approx(ratio, rel=0.3))
+    assert values["power_capped_ratio"] == pytest.approx(0.5, rel=0.3)
+
+
+def test_without_gpm_the_lower_grade_readings_come_under_their_own_names(nvml):
+    device = gpu(nvml, steps=(0, *[0.05] * 20), gpm_error=3, field138_per_second=1e6)
+
+    seen = {name: value for values in device["values"] for name, value in values.items()}
+    assert (seen["gpu_busy_time_ratio"], seen["memory_busy_time_ratio"]) == (0.7, 0.19)
+    assert (seen["pcie_rx_spot_bytes_per_second"], seen["pcie_tx_spot_bytes_per_second"]) == (29e6, 12e6)
+    assert seen["nvlink_tx_bytes_per_second"] == pytest.approx(1024e6, rel=0.2)  # All links, not the first.
+    assert not seen.keys() & {"hbm_bandwidth_ratio", "sm_active_ratio", "pcie_rx_bytes_per_second"}
+    assert "Not Supported" in device["problems"][GPM]
+
+
+def test_the_blocking_pcie_call_is_made_for_one_gpu_a_tick(nvml):
+    devices = probe(nvml, steps=(0,) * 9, gpus=8, gpm_error=3)["devices"]
+
+    asked = [["pcie_rx_spot_bytes_per_second" in row[2] for row in device["rows"][1:]] for device in devices]
+    assert [sum(tick) for tick in zip(*asked, strict=True)] == [sum(device) for device in asked] == [1] * 8
+
+
+def test_pcie_throughput_of_the_driver_that_rescaled_it_is_not_trusted(nvml):
+    device = gpu(nvml, steps=(0,) * 5, gpm_error=3, driver=565.57)
+
+    assert not any("pcie_rx_spot_bytes_per_second" in values for values in device["values"])
+    assert "565" in device["problems"]["pcie_rx_spot_bytes_per_second"]
+
+
+def test_an_old_driver_is_read_through_its_old_functions(tmp_path):
+    device = gpu(StandIn(tmp_path, "-DOLD_DRIVER"), clock_reasons=0x20)
+
+    assert (device["values"][-1]["clock_event_reasons"], device["values"][-1]["temperature_celsius"]) == (
+        0x20,
+        55,
+    )
+    assert "Function Not Found" in device["problems"][GPM]
+
+
+def test_gpus_behind_one_switch_share_a_label(nvml):
+    assert [device["labels"]["pcie_switch"] for device in probe(nvml, gpus=4)["devices"]] == [
+        "0",
+        "0",
+        "2",
+        "2",
+    ]
+    assert "pcie_switch" not in gpu(nvml, gpus=2, topology_error=3)["labels"]
+
+
+def test_a_gpu_that_cannot_be_opened_does_not_cost_the_others(nvml):
+    report = probe(nvml, gpus=2, lost_gpu=0)
+
+    assert [device["id"] for device in report["devices"]] == [GPU_1]
+    assert report["problems"] == ["GPU 0 cannot be opened: GPU is lost"]
+
+
+def test_a_gpu_that_falls_off_the_bus_is_reported_with_its_xid(nvml):
+    fallen = {"gpus": 2, "lost_gpu": 1, "xid_gpu": 1, "xid0": 79, "xid1": 154}
+
+    report = probe(nvml, steps=(0, fallen, 0.12), gpus=2)
+
+    good, lost = (device["rows"][-1][2] for device in report["devices"])
+    assert lost == {"gpu_available": 0, "xid_errors": 2, "xid_code": 79}
+    assert good["sm_clock_mhz"] == 1980
+    assert "xid_code" not in good
+    assert report["problems"] == ["GPU 1 is down: GPU is lost"]
+
 
 @pytest.mark.parametrize(
-    ("state", "values"), [({"nobody_ran_code": 0}, {"sm_active_ratio": 0}), ({"activity_error": 3}, {})]
+    ("change", "words"),
+    [
+        ({"every_error": 18}, "version mismatch"),
+        ({"every_error": 1}, "Uninitialized"),
+        ({"mig": 1}, "MIG"),
+        ({"gpus": 2}, "number"),
+    ],
+)
+def test_a_new_driver_or_layout_ends_the_process(nvml, change, words):
+    assert words in probe(nvml, steps=(0, change, *[0] * 20))["ended"]
+
+
+def test_mig_instances_have_series_and_processes_of_their_own(nvml):
+    state = {
+        "mig": 1,
+        "slot0_instance": 1,
+        "slot3_instance": 5,
+        "instance5_scale": 0.5,
+        "pid0": 41,
+        "pid0_gpu": 103,
+    }
+
+    parent, first, second = probe(nvml, pid0_sm_percent=50, **state, **BUSY)["devices"]
+
+    assert [(one["id"], one["labels"]["mig_parent"]) for one in (first, second)] == [
+        ("MIG-0-0", GPU_0),
+        ("MIG-3-0", GPU_0),
+    ]
+    assert [one["rows"][-1][2]["hbm_bandwidth_ratio"] for one in (first, second)] == [0.61, 0.305]
+    assert (first["uses"], second["uses"]) == ([], [[41, {}]])  # Its activity is unknown, not zero.
+    assert "not visible" in parent["problems"]["processes"]
+
+
+def test_processes_come_with_their_memory_and_activity(nvml):
+    state = {
+        "pid0": 41,
+        "pid0_bytes": 2**36,
+        "pid0_sm_percent": 70,
+        "pid1": 42,
+        "pid2": 43,
+        "pid2_sm_percent": 4000,
+    }
+    state |= {"pid3": 0, "pid3_sm_percent": 9, "pid4": 44, "pid4_listed": 0, "pid4_sm_percent": 30}
+
+    assert gpu(nvml, list_grows=1, **state)["uses"] == {
+        41: {"gpu_memory_bytes": 2**36, "sm_active_ratio": 0.7},
+        42: {"sm_active_ratio": 0},
+        43: {},
+        44: {"sm_active_ratio": 0.3},
+    }
+
+
+@pytest.mark.parametrize(
+    ("state", "values"),
+    [
+        ({"nobody_ran_code": 0}, {"sm_active_ratio": 0}),
+        ({"activity_error": 3, "newer_activity_error": 3}, {}),
+        ({"activity_error": 3, "pid0_sm_percent": 20}, {"sm_active_ratio": 0.2}),
+    ],
 )
 def test_idle_is_told_from_unknown(nvml, state, values):
-    assert probe(nvml, pid0=41, **state)["uses"][0]["values"] == values
+    assert gpu(nvml, pid0=41, **state)["uses"] == {41: values}
 
 
-@pytest.mark.parametrize("state", [{"host_pids": False}, {"mig": 1}, {"processes_error": 4}])
-def test_hidden_processes_are_declared(nvml, state):
-    assert probe(nvml, **state)["ticks"][-1][0]["labels"]["processes_visible"] == "false"
+def test_mps_clients_are_listed_and_not_called_idle(nvml):
+    device = gpu(nvml, pid0=40, pid0_sm_percent=90, pid1=41, pid1_mps=1, pid1_listed=0)
+
+    assert device["uses"] == {40: {"sm_active_ratio": 0.9}, 41: {}}
+    assert "MPS" in device["problems"]["processes"]
 
 
-def test_doctor_names_what_is_missing_and_why(nvml):
-    nvml.set(gpm_error=3)
-
-    report = json.loads(run("tailgauge-agent", "doctor", "--json", environment=nvml.environment).stdout)
-
-    assert report["gpus"][0]["measured"]["sm_clock_mhz"] == 1980
-    assert "GPM needs an H100" in report["gpus"][0]["missing"]["HBM bandwidth, SM and PCIe"]
+def test_a_driver_that_garbles_its_list_is_believed_for_one_entry(nvml):
+    assert list(gpu(nvml, driver=535.54, pid0=41, pid1=42)["uses"]) == [41]
 
 
-def test_doctor_without_a_driver_says_so_and_reports_the_host(nvml):
-    nvml.set(init_error=9)
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"host_pids": False},
+        {"mig": 1},
+        {"processes_error": 4},
+        {"driver": 535.86},
+        {"pid0": 9, "pid0_mps": 1},
+    ],
+)
+def test_hidden_processes_are_not_visible_rather_than_none(nvml, state):
+    device = gpu(nvml, **state)
 
-    result = run("tailgauge-agent", "doctor", environment=nvml.environment)
+    assert device["labels"]["processes_visible"] == "false"
+    assert device["problems"]["processes"].startswith("not visible")
 
-    assert result.returncode == 0
-    assert "No GPU to read" in result.stdout
-    assert "Driver Not Loaded" in result.stdout
-    assert "ok       cpu_busy_ratio" in result.stdout
+
+def test_the_child_imports_only_pynvml_and_the_standard_library():
+    script = "import sys; before = set(sys.modules); import tailgauge_agent.sources.nvml.__main__"
+    script += "; print(*set(sys.modules) - before)"
+
+    loaded = {
+        name.partition(".")[0]
+        for name in subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    }
+
+    assert loaded - sys.stdlib_module_names == {"pynvml", "tailgauge_agent"}

@@ -1,13 +1,11 @@
 import pytest
 
-from tailgauge_agent.sources.engines import Engines
-from tailgauge_agent.sources.gpus import GpuUse
+from tailgauge_agent.sources.fabric import Fabric
 from tailgauge_agent.sources.host import Host
-from tailgauge_agent.sources.processes import Processes
 
 
 def test_host_ratios_come_from_the_change_in_totals(proc):
-    host = Host(proc.procfs)
+    host = Host(proc.procfs, proc.root)
     proc.write("stat", "cpu 100 0 100 700 50 0 0 50 0 0\ncpu0 1\ncpu1 1\n")
     proc.write("pressure/cpu", "some avg10=99.00 avg60=0.00 avg300=0.00 total=1000000\nfull total=0\n")
     assert host.read(1) == {}
@@ -15,73 +13,64 @@ def test_host_ratios_come_from_the_change_in_totals(proc):
     proc.write("stat", "cpu 260 0 140 840 70 0 0 90 55 0\ncpu0 1\ncpu1 1\n")
     proc.write("pressure/cpu", "some avg10=99.00 avg60=0.00 avg300=0.00 total=1500000\nfull total=0\n")
 
-    # There is no pressure/io, so no such ratio.
     assert host.read(2) == {"cpu_busy_ratio": 0.5, "cpu_steal_ratio": 0.1, "cpu_pressure_ratio": 0.25}
-    assert host.labels == {"cpus": "2"}
-
-
-def second_scan(proc, change, gpu_uses=()):
-    processes = Processes(proc.procfs, Engines(proc.procfs, "node"), 1000)
-    processes.read(0, 1, gpu_uses)
-    change()
-    return processes.read(1000, 1, gpu_uses)
-
-
-def test_wait_is_that_of_the_busiest_thread(proc):
-    proc.vllm(100, "chat")
-    for thread in (101, 102, 103):
-        proc.thread(101, thread, 0, 0)
-
-    def second_passes():
-        proc.thread(101, 101, 0.01, 0.9)
-        proc.thread(101, 102, 0.55, 0.4)
-        proc.thread(101, 104, 7.0, 7.0)  # A new thread has no earlier figure.
-
-    core = next(reading for reading in second_scan(proc, second_passes) if reading.id == "101:500")
-
-    assert core.values["runqueue_wait_ratio"] == 0.4
-    assert core.labels == {"pid": "101", "name": "VLLM::EngineCor", "deployment": "chat"}
-
-
-def test_heavy_processes_are_named_and_idle_ones_left_out(proc):
-    proc.process(7, "sshd")
-    proc.process(8, "a) b (c", ticks=1000)
-
-    def second_passes():
-        proc.process(8, "a) b (c", ticks=1150)
-        proc.process(9, "newcomer", ticks=30, arguments=["newcomer", "--password=secret"])
-
-    assert [(reading.labels, reading.values) for reading in second_scan(proc, second_passes)] == [
-        ({"pid": "8", "name": "a) b (c"}, {"cpu_cores": 1.5}),
-        ({"pid": "9", "name": "newcomer"}, {"cpu_cores": 0.3}),
-    ]
-
-
-def test_a_process_has_one_series_per_gpu_even_if_proc_hides_it(proc):
-    uses = [GpuUse("GPU-a", 77, {"sm_active_ratio": 0.5}), GpuUse("GPU-b", 77, {"sm_active_ratio": 0.1})]
-
-    readings = second_scan(proc, lambda: None, uses)
-
-    assert [(reading.id, reading.labels["gpu"], reading.values) for reading in readings] == [
-        ("77:0", "GPU-a", {"sm_active_ratio": 0.5}),
-        ("77:0", "GPU-b", {"sm_active_ratio": 0.1}),
-    ]
+    assert host.labels["cpus"] == "2"
+    assert "psi=1" in host.problems["io_pressure_ratio"]
 
 
 @pytest.mark.parametrize(
-    ("mount", "membership", "line"),
-    [
-        ("cgroup2 rw", "0::/pod/app", "throttled_usec 300000"),
-        ("cgroup rw,cpu,cpuacct", "3:cpuset:/\n2:cpu,cpuacct:/pod/app\n0::/", "throttled_time 300000000"),
-    ],
+    ("namespace", "init", "visible"),
+    [(4026531836, True, "true"), (4026532999, True, "false"), (4026531836, False, "false")],
 )
-def test_a_quota_on_a_parent_cgroup_is_seen(proc, mount, membership, line):
-    proc.vllm(100)
-    proc.write("mounts", f"cgroup {proc.root}/cg {mount} 0 0\n")
-    proc.write("100/cgroup", membership)
-    proc.write("cg/pod/app/cpu.stat", "nr_periods 0\n")
+def test_a_pid_namespace_or_hidepid_makes_processes_not_visible(proc, namespace, init, visible):
+    proc.link("self/ns/pid", f"pid:[{namespace}]")
+    if not init:
+        proc.end(1)
 
-    readings = second_scan(proc, lambda: proc.write("cg/pod/cpu.stat", f"nr_throttled 3\n{line}\n"))
+    assert Host(proc.procfs).labels["processes_visible"] == visible
 
-    assert readings[0].values["cpu_throttled_ratio"] == 0.3
-    assert "cpu_throttled_ratio" not in readings[1].values  # Its cgroup cannot be read.
+
+def test_disks_count_once_and_the_slowest_gives_the_time_per_io(proc):
+    for name in ("nvme0n1", "nvme1n1", "loop0", "dm-0"):
+        proc.write(f"block/{name}/size", "1")
+    host = Host(proc.procfs, proc.root)
+    names = ("nvme0n1", "nvme0n1p1", "nvme1n1", "loop0", "dm-0")
+    proc.write("diskstats", "".join(f"259 0 {name} 0 0 0 0 0 0 0 0 0 0 0\n" for name in names))
+    host.read(1)
+
+    proc.write(
+        "diskstats",
+        "".join(
+            f"259 0 {name} 10 0 2000 {300 if name == 'nvme1n1' else 30} 10 0 400 100 0 999 999\n"
+            for name in names
+        ),
+    )
+
+    assert host.read(2) == {
+        "disk_read_bytes_per_second": 2000 * 512,
+        "disk_write_bytes_per_second": 400 * 512,
+        "disk_io_seconds": 0.02,
+    }
+
+
+def test_fabric_counters_are_added_up_over_ports_and_skip_what_is_unreadable_or_reset(proc):
+    def counters(device, **files):
+        for name, value in files.items():
+            folder = "counters" if name.startswith("port_") else "hw_counters"
+            proc.write(f"class/infiniband/{device}/ports/1/{folder}/{name}", f"{value}\n")
+
+    fabric = Fabric(proc.root)
+    counters("mlx5_0", np_cnp_sent=100, port_xmit_data=0, port_xmit_wait="N/A (no PMA)", packet_seq_err=50)
+    counters("mlx5_1", rp_cnp_handled=0)
+    fabric.read(10)
+    counters("mlx5_0", np_cnp_sent=130, port_xmit_data=500, packet_seq_err=0)
+    counters("mlx5_1", rp_cnp_handled=20)
+
+    assert fabric.read(15) == {"fabric_congestion_per_second": 10, "fabric_tx_bytes_per_second": 400}
+
+
+def test_no_fabric_is_no_reading_and_a_reason(proc):
+    fabric = Fabric(proc.root)
+
+    assert fabric.read(1) == fabric.read(2) == {}
+    assert "no InfiniBand or RoCE port" in fabric.problems["fabric_congestion_per_second"]

@@ -1,17 +1,19 @@
 import gzip
 import json
+import time
 from contextlib import closing
 
 import pytest
-from starlette.responses import PlainTextResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 
-from tailgauge_agent import serving
 from tailgauge_agent.errors import UnavailableError
+from tailgauge_agent.relay.clock import measure_offset
 from tailgauge_agent.relay.scrub import scrub
 from tailgauge_agent.relay.sender import Sender
 from tailgauge_agent.relay.spool import Spool
 from tailgauge_agent.urls import collector_session
 from tests.support.payloads import export, read_spans, span
+from tests.support.programs import serving_app
 
 
 @pytest.fixture
@@ -34,39 +36,61 @@ def test_scrubbing_removes_free_text_and_nothing_that_the_collector_reads():
     assert read_spans(spans).requests().frame.equals(before.frame)
 
 
-def test_a_full_spool_drops_old_samples_and_refuses_rather_than_drop_spans(spool):
-    spool.put("traces", b"t" * 400)
-    spool.put("samples", b"s" * 400)
-    spool.put("traces", b"u" * 400)
-    with pytest.raises(UnavailableError, match="full"):
-        spool.put("traces", b"v" * 400)
-
+def drain(spool):
     kept = []
     while entry := spool.oldest():
         kept.append(entry.body[:1])
         spool.remove(entry)
-    assert (kept, spool.evicted_batches, spool.size_bytes) == ([b"t", b"u"], 1, 0)
+    return kept
 
 
-def test_a_batch_that_the_collector_refuses_does_not_block_the_next(spool, collector):
-    spool.put("samples", gzip.compress(json.dumps({"version": 99}).encode()))
-    spool.put("traces", gzip.compress(export([span()]).SerializeToString()))
+def test_a_full_spool_drops_samples_then_turns_spans_away_and_remembers_the_count(spool, tmp_path):
+    spool.put("traces", 1, b"t" * 400)
+    spool.put("samples", 30, b"s" * 400)
+    spool.put("traces", 1, b"u" * 400)
+    spool.put("samples", 5, b"s" * 400)
+    with pytest.raises(UnavailableError, match="full"):
+        spool.put("traces", 7, b"v" * 400)
+    spool.close()
+
+    with closing(Spool(tmp_path / "spool", 1000)) as reopened:
+        assert (reopened.size_bytes, drain(reopened), reopened.size_bytes) == (800, [b"t", b"u"], 0)
+        assert reopened.dropped == {("samples", "spool_full"): 35, ("traces", "spool_full"): 7}
+
+
+def test_a_damaged_spool_is_set_aside_and_the_agent_goes_on(tmp_path, caplog):
+    (tmp_path / "spool.sqlite").write_bytes(b"not a database" * 100)
+
+    with closing(Spool(tmp_path / "spool.sqlite", 1000)) as spool:
+        spool.put("traces", 1, b"t")
+        assert drain(spool) == [b"t"]
+
+    assert (tmp_path / "spool.damaged").read_bytes().startswith(b"not a database")
+    assert "the spool is damaged" in caplog.text
+
+
+def test_a_batch_that_the_collector_refuses_is_counted_and_does_not_block_the_next(spool, collector):
+    spool.put("samples", 4, gzip.compress(json.dumps({"version": 99}).encode()))
+    spool.put("traces", 1, gzip.compress(export([span()]).SerializeToString()))
     sender = Sender(spool, collector_session(collector.url, 10))
 
     while sender.send_one():
         pass
 
-    assert sender.refused_batches == 1
+    assert spool.dropped == {("samples", "refused"): 4}
     assert collector.summary()["deployments"][0]["requests"] == 1
 
 
 @pytest.mark.parametrize("status", [200, 400, 404, 503])
 def test_data_is_kept_when_the_url_is_some_other_server(spool, status):
-    listener = serving.listen("127.0.0.1", 0, "")
-    spool.put("traces", b"spans")
-    sender = Sender(spool, collector_session(f"http://127.0.0.1:{serving.port_of(listener)}", 10))
+    spool.put("traces", 1, b"spans")
 
-    with serving.serve_http(PlainTextResponse("hello", status), listener), pytest.raises(UnavailableError):
-        sender.send_one()
+    with serving_app(PlainTextResponse("hello", status)) as url, pytest.raises(UnavailableError):
+        Sender(spool, collector_session(url, 10)).send_one()
 
     assert spool.oldest().body == b"spans"
+
+
+def test_the_clock_offset_is_positive_when_this_node_is_ahead():
+    with serving_app(JSONResponse({"time_unix_ms": (time.time() - 3600) * 1000})) as url:
+        assert measure_offset(collector_session(url, 10)).seconds == pytest.approx(3600, abs=30)

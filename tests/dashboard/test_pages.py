@@ -94,7 +94,7 @@ def test_from_an_empty_page_to_the_imported_captures_culprit(tmp_path, page):
             "04:40",
         ):  # UTC, though the browser is not.
             expect(chart).to_contain_text(text)
-        expect(page.get_by_text("Not measured: no agent has sent GPU counters")).to_have_count(3)
+        expect(page.get_by_text("Not measured: no agent has sent this counter")).to_have_count(3)
 
 
 def test_gpu_counters_share_the_latency_charts_time_axis_and_its_marks(fleet, page):

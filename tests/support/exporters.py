@@ -2,6 +2,7 @@
 
 import time
 
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -21,3 +22,7 @@ def sdk_spans(count, resource=None, extra=None):
         pairs = vllm_attributes() | (extra or {})
         provider.get_tracer("vllm").start_span("llm_request", start_time=start_ns, attributes=pairs).end()
     return memory.get_finished_spans()
+
+
+def http_exporter(agent):
+    return OTLPSpanExporter(agent.find(r"(http://\S+/v1/traces)\n"))

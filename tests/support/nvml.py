@@ -32,7 +32,14 @@ class StandIn:
         self._state = folder / "state"
         self.environment = {"LD_LIBRARY_PATH": str(folder), "NVML_STAND_IN_STATE": str(self._state)}
 
+    def take_shutdown_note(self):
+        note = self._state.with_suffix(".shutdown")
+        text = note.read_text() if note.exists() else None
+        note.unlink(missing_ok=True)
+        return text
+
     def set(self, **state):
+        self.take_shutdown_note()
         new = self._state.with_suffix(".new")
         new.write_text("".join(f"{name} {value}\n" for name, value in state.items()))
         new.replace(self._state)

@@ -1,51 +1,105 @@
 /* A stand-in for libnvidia-ml.so.1, compiled against NVIDIA's own header.
  *
- * Every call looks its answer up in the "name number" lines of the file named by
- * NVML_STAND_IN_STATE, so a test can change the GPU while the agent runs. GPM samples hold their
- * time, so a pair that is swapped, unset or under 100 ms apart is refused. */
+ * Answers come from the "name number" lines of the file named by NVML_STAND_IN_STATE, which is read
+ * again whenever it changes. "NAME_error" makes a call fail, and "NAME_per_second" drives a total.
+ * GPM samples hold their time and owner, so a pair that is swapped, mixed or too close is refused.
+ * -DOLD_DRIVER leaves out the functions that old drivers lack. */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
-#define MAX_PROCESSES 4
+#define MAX_PROCESSES 16
+#define MAX_LINES 256
+#define MIG_BASE 100 /* The handle of MIG slot n is that of device MIG_BASE + n. All are on GPU 0. */
 
-struct nvmlGpmSample_st { double seconds; };
+struct nvmlGpmSample_st { double seconds; long owner; };
+static struct { char name[48]; double value; } state[MAX_LINES];
+static int lines, live_samples, xids_given;
+static double loaded_at, checked_at;
 
-static double lookup(const char *format, long number, double fallback) {
-    char wanted[64], name[64];
-    double value;
-    snprintf(wanted, sizeof wanted, format, number);
-    FILE *file = fopen(getenv("NVML_STAND_IN_STATE"), "r");
-    while (file && fscanf(file, "%63s %lf", name, &value) == 2)
-        if (!strcmp(name, wanted)) fallback = value;
-    if (file) fclose(file);
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static void load(void) {
+    static struct stat seen;
+    struct stat current;
+    const char *path = getenv("NVML_STAND_IN_STATE");
+    if (now() - checked_at < 0.005) return;
+    checked_at = now();
+    if (stat(path, &current) || (current.st_ino == seen.st_ino && current.st_mtim.tv_nsec == seen.st_mtim.tv_nsec))
+        return;
+    FILE *file = fopen(path, "r");
+    for (lines = 0; lines < MAX_LINES && fscanf(file, "%47s %lf", state[lines].name, &state[lines].value) == 2;) lines++;
+    fclose(file);
+    seen = current;
+}
+
+static double get(const char *name, double fallback) {
+    load();
+    for (int at = 0; at < lines; at++)
+        if (state[at].name[0] == name[0] && !strcmp(state[at].name, name)) return state[at].value;
     return fallback;
 }
 
-#define GET(name, fallback) lookup(name, 0, fallback)
-#define FAIL_IF_TOLD(name) do { int code = GET(name, 0); if (code) return code; } while (0)
+static double nth(const char *format, long number, double fallback) {
+    char name[48];
+    snprintf(name, sizeof name, format, number);
+    return get(name, fallback);
+}
 
 static long index_of(nvmlDevice_t device) { return (intptr_t)device - 1; }
+static nvmlDevice_t device_at(long index) { return (nvmlDevice_t)(intptr_t)(index + 1); }
+static double total(const char *rate) { return get("totals_start", 9) + get(rate, 0) * (now() - loaded_at); }
 
-nvmlReturn_t nvmlInitWithFlags(unsigned int flags) { return GET("init_error", 0); }
-nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
+static int fault(nvmlDevice_t device, const char *error) {
+    while (get("hang_on_gpu", -1) == index_of(device)) usleep(20000);
+    return get("lost_gpu", -1) == index_of(device) ? NVML_ERROR_GPU_IS_LOST : get("every_error", get(error, 0));
+}
+
+#define CHECK(name) do { int code = fault(device, name "_error"); if (code) return code; } while (0)
+#define READING(function, type, name, value) \
+    nvmlReturn_t function(nvmlDevice_t device, type *out) { CHECK(name); *out = value; return NVML_SUCCESS; }
+
+nvmlReturn_t nvmlInitWithFlags(unsigned int flags) {
+    loaded_at = now();
+    return get("init_error", 0);
+}
+
+nvmlReturn_t nvmlShutdown(void) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.shutdown", getenv("NVML_STAND_IN_STATE"));
+    FILE *file = fopen(path, "w");
+    if (file) fprintf(file, "%d samples left", live_samples), fclose(file);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned int length) {
+    snprintf(version, length, "%.2f.01", get("driver", 590.48));
+    return NVML_SUCCESS;
+}
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned int *count) {
-    *count = GET("gpus", 1);
+    *count = get("gpus", 1);
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned int index, nvmlDevice_t *device) {
-    *device = (nvmlDevice_t)(intptr_t)(index + 1);
-    return lookup("gpu%ld_error", index, 0);
+    *device = device_at(index);
+    return get("lost_gpu", -1) == index ? NVML_ERROR_GPU_IS_LOST : NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned int length) {
-    snprintf(uuid, length, "GPU-%08lx-0000-0000-0000-000000000000", 0xa0 + index_of(device));
+    if (index_of(device) < MIG_BASE) snprintf(uuid, length, "GPU-%08lx-0000-0000-0000-000000000000", 0xa0 + index_of(device));
+    else snprintf(uuid, length, "MIG-%ld-%.0f", index_of(device) - MIG_BASE, get("mig_generation", 0));
     return NVML_SUCCESS;
 }
 
@@ -54,107 +108,208 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned int len
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned int *current, unsigned int *pending) {
-    *current = *pending = GET("mig", 0);
+READING(nvmlDeviceGetPowerUsage, unsigned int, "power", get("milliwatts", 315500))
+READING(nvmlDeviceGetTotalEnergyConsumption, unsigned long long, "energy", total("millijoules_per_second"))
+READING(nvmlDeviceGetPcieReplayCounter, unsigned int, "replays", total("replays_per_second"))
+READING(nvmlDeviceGetMemoryBusWidth, unsigned int, "bus", get("bus_bits", 5120))
+READING(nvmlDeviceGetCurrPcieLinkGeneration, unsigned int, "link", get("link_generation", 5))
+READING(nvmlDeviceGetCurrPcieLinkWidth, unsigned int, "link", get("link_width", 16))
+READING(nvmlDeviceGetMaxPcieLinkGeneration, unsigned int, "link", 5)
+READING(nvmlDeviceGetMaxPcieLinkWidth, unsigned int, "link", 16)
+READING(nvmlDeviceGetMaxMigDeviceCount, unsigned int, "mig_count", 7)
+READING(nvmlDeviceGetGpuInstanceId, unsigned int, "instance", nth("slot%ld_instance", index_of(device) - MIG_BASE, 0))
+READING(nvmlDeviceGetUtilizationRates, nvmlUtilization_t, "utilization", ((nvmlUtilization_t){70, 19}))
+
+nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned int *mhz) {
+    CHECK("clock");
+    *mhz = type == NVML_CLOCK_SM ? get("sm_clock_mhz", 1980) : 2619;
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned int *mhz) {
-    *mhz = type == NVML_CLOCK_SM ? GET("sm_clock_mhz", 1980) : 2619;
+nvmlReturn_t nvmlDeviceGetMaxClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned int *mhz) {
+    *mhz = type == NVML_CLOCK_MEM ? get("memory_clock_mhz", 2619) : 1980;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    CHECK("memory");
+    memory->used = 1ULL << 36;
+    return memory->version == nvmlMemory_v2 ? NVML_SUCCESS : NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+}
+
+nvmlReturn_t nvmlDeviceGetTotalEccErrors(
+    nvmlDevice_t device, nvmlMemoryErrorType_t type, nvmlEccCounterType_t counter, unsigned long long *count) {
+    CHECK("ecc");
+    *count = total(type == NVML_MEMORY_ERROR_TYPE_CORRECTED ? "corrected_per_second" : "uncorrected_per_second");
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetPcieThroughput(nvmlDevice_t device, nvmlPcieUtilCounter_t counter, unsigned int *kilobytes) {
+    usleep(20000);
+    *kilobytes = counter == NVML_PCIE_UTIL_RX_BYTES ? 29000 : 12000;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *fields) {
+    CHECK("fields");
+    for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
+        char rate[48];
+        int is_nvlink = field->fieldId == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX || field->fieldId == NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX;
+        snprintf(rate, sizeof rate, "field%u_per_second", field->fieldId);
+        field->nvmlReturn = nth("field%ld_error", field->fieldId, 0);
+        field->valueType = NVML_VALUE_TYPE_UNSIGNED_LONG_LONG;
+        field->value.ullVal = total(rate) / (is_nvlink && field->scopeId != 0xFFFFFFFF ? 18 : 1);
+    }
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t first, nvmlDevice_t second, nvmlGpuTopologyLevel_t *level) {
+    *level = index_of(first) / 2 == index_of(second) / 2 ? NVML_TOPOLOGY_MULTIPLE : NVML_TOPOLOGY_HOSTBRIDGE;
+    return get("topology_error", 0);
+}
+
+nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned int *current, unsigned int *pending) {
+    *current = *pending = get("mig", 0) && index_of(device) == 0;
+    return get("mig_mode_error", 0);
+}
+
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t device, unsigned int slot, nvmlDevice_t *instance) {
+    *instance = device_at(MIG_BASE + slot);
+    return nth("slot%ld_instance", slot, 0) ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+}
+
+nvmlReturn_t nvmlEventSetCreate(nvmlEventSet_t *set) {
+    *set = (nvmlEventSet_t)(intptr_t)1;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlEventSetFree(nvmlEventSet_t set) { return NVML_SUCCESS; }
+
+nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long types, nvmlEventSet_t set) {
+    return types == nvmlEventTypeXidCriticalError ? get("events_error", 0) : NVML_ERROR_INVALID_ARGUMENT;
+}
+
+nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned int timeout_ms) {
+    if (!(event->eventData = nth("xid%ld", xids_given, 0))) return NVML_ERROR_TIMEOUT;
+    event->device = device_at(get("xid_gpu", 0));
+    xids_given++;
     return NVML_SUCCESS;
 }
 
 #ifdef OLD_DRIVER
-#define CLOCK_REASONS nvmlDeviceGetCurrentClocksThrottleReasons
+READING(nvmlDeviceGetCurrentClocksThrottleReasons, unsigned long long, "reasons", get("clock_reasons", 0))
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, unsigned int *celsius) {
+    *celsius = get("celsius", 55);
+    return NVML_SUCCESS;
+}
 #else
-#define CLOCK_REASONS nvmlDeviceGetCurrentClocksEventReasons
-#endif
-nvmlReturn_t CLOCK_REASONS(nvmlDevice_t device, unsigned long long *reasons) {
-    *reasons = GET("clock_reasons", 0);
+READING(nvmlDeviceGetCurrentClocksEventReasons, unsigned long long, "reasons", get("clock_reasons", 0))
+
+nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t *temperature) {
+    temperature->temperature = get("celsius", 55);
     return NVML_SUCCESS;
 }
 
-#ifndef OLD_DRIVER
 nvmlReturn_t nvmlGpmSampleAlloc(nvmlGpmSample_t *sample) {
     *sample = calloc(1, sizeof **sample);
+    live_samples++;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlGpmSampleFree(nvmlGpmSample_t sample) {
     free(sample);
+    live_samples--;
     return NVML_SUCCESS;
 }
 
-nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t sample) {
-    struct timespec now;
-    FAIL_IF_TOLD("gpm_error");
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    sample->seconds = now.tv_sec + now.tv_nsec / 1e9;
+nvmlReturn_t nvmlGpmMigSampleGet(nvmlDevice_t device, unsigned int instance, nvmlGpmSample_t sample) {
+    if (index_of(device) >= MIG_BASE) return NVML_ERROR_INVALID_ARGUMENT;
+    CHECK("gpm");
+    *sample = (struct nvmlGpmSample_st){now(), index_of(device) + 1000 * instance};
     return NVML_SUCCESS;
 }
+
+nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t sample) { return nvmlGpmMigSampleGet(device, 0, sample); }
 
 nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
-    static const struct { unsigned int id; const char *name; } known[] = {
-        {NVML_GPM_METRIC_SM_UTIL, "sm_percent"},
-        {NVML_GPM_METRIC_SM_OCCUPANCY, "occupancy_percent"},
-        {NVML_GPM_METRIC_ANY_TENSOR_UTIL, "tensor_percent"},
-        {NVML_GPM_METRIC_DRAM_BW_UTIL, "dram_percent"},
-        {NVML_GPM_METRIC_PCIE_TX_PER_SEC, "pcie_tx_mib"},
-        {NVML_GPM_METRIC_PCIE_RX_PER_SEC, "pcie_rx_mib"},
-        {NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC, "nvlink_rx_mib"},
-        {NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC, "nvlink_tx_mib"},
+    static const char *const names[NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC + 1] = {
+        [NVML_GPM_METRIC_SM_UTIL] = "sm_percent",
+        [NVML_GPM_METRIC_SM_OCCUPANCY] = "occupancy_percent",
+        [NVML_GPM_METRIC_ANY_TENSOR_UTIL] = "tensor_percent",
+        [NVML_GPM_METRIC_DRAM_BW_UTIL] = "dram_percent",
+        [NVML_GPM_METRIC_PCIE_TX_PER_SEC] = "pcie_tx_mib",
+        [NVML_GPM_METRIC_PCIE_RX_PER_SEC] = "pcie_rx_mib",
+        [NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC] = "nvlink_rx_mib",
+        [NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC] = "nvlink_tx_mib",
     };
+    nvmlGpmSample_t older = request->sample1, newer = request->sample2;
     if (request->version != NVML_GPM_METRICS_GET_VERSION) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
-    if (!request->sample1->seconds || request->sample2->seconds - request->sample1->seconds <= 0.1)
+    if (!older->seconds || older->owner != newer->owner || newer->seconds - older->seconds <= 0.1)
         return NVML_ERROR_INVALID_ARGUMENT;
-    for (unsigned int slot = 0; slot < request->numMetrics; slot++)
-        for (size_t at = 0; at < sizeof known / sizeof *known; at++) {
-            nvmlGpmMetric_t *metric = &request->metrics[slot];
-            if (metric->metricId != known[at].id) continue;
-            double value = GET(known[at].name, -1);
-            if (value == -2) continue; /* The driver leaves the slot alone. */
-            metric->nvmlReturn = value == -1 ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
-            metric->value = value == -1 ? 0 : value;
-        }
+    double noise = get("noise", 0), scale = newer->owner < 1000 ? 1 : nth("instance%ld_scale", newer->owner / 1000, 1);
+    for (nvmlGpmMetric_t *metric = request->metrics; metric < request->metrics + request->numMetrics; metric++) {
+        int known = metric->metricId < sizeof names / sizeof *names && names[metric->metricId];
+        double value = known ? get(names[metric->metricId], -1) : -1;
+        if (value == -2) continue; /* The driver leaves the slot alone. */
+        metric->nvmlReturn = value == -1 ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
+        metric->value = value == -1 ? 0 : value * scale * (1 - noise * drand48());
+    }
     return NVML_SUCCESS;
 }
 #endif
 
-/* The numbers of the processes on a device; with `active`, only of those that ran. */
-static unsigned int processes_on(nvmlDevice_t device, int active, long *found) {
+/* A process is in a list if its line for that list is not zero: "pid%ld_listed" (the default),
+ * "pid%ld_mps" or "pid%ld_sm_percent". */
+static unsigned int processes_in(nvmlDevice_t device, const char *list, int fallback, long *found) {
     unsigned int count = 0;
-    for (long n = 0; n < MAX_PROCESSES; n++)
-        if (lookup("pid%ld", n, 0) && lookup("pid%ld_gpu", n, 0) == index_of(device)
-            && (!active || lookup("pid%ld_sm_percent", n, 0)))
-            found[count++] = n;
+    for (long n = 0; n < MAX_PROCESSES && nth("pid%ld", n, -1) >= 0; n++)
+        if (nth("pid%ld_gpu", n, 0) == index_of(device) && nth(list, n, fallback)) found[count++] = n;
     return count;
 }
 
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(
-    nvmlDevice_t device, unsigned int *count, nvmlProcessInfo_t *infos) {
+static nvmlReturn_t list(nvmlDevice_t device, const char *which, int fallback, unsigned int *count, nvmlProcessInfo_t *infos) {
+    static int grown;
     long found[MAX_PROCESSES];
-    FAIL_IF_TOLD("processes_error");
+    CHECK("processes");
     unsigned int room = infos ? *count : 0;
-    if ((*count = processes_on(device, 0, found)) > room) return NVML_ERROR_INSUFFICIENT_SIZE;
+    if ((*count = processes_in(device, which, fallback, found)) > room) return NVML_ERROR_INSUFFICIENT_SIZE;
+    if (infos && get("list_grows", 0) && (grown = !grown)) return NVML_ERROR_INSUFFICIENT_SIZE;
     for (unsigned int at = 0; at < *count; at++) {
-        double bytes = lookup("pid%ld_bytes", found[at], -1);
-        infos[at].pid = lookup("pid%ld", found[at], 0);
+        double bytes = nth("pid%ld_bytes", found[at], -1);
+        infos[at].pid = nth("pid%ld", found[at], 0);
         infos[at].usedGpuMemory = bytes < 0 ? (unsigned long long)NVML_VALUE_NOT_AVAILABLE : (unsigned long long)bytes;
     }
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned int *count, nvmlProcessInfo_t *infos) {
+    return list(device, "pid%ld_listed", 1, count, infos);
+}
+
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, unsigned int *count, nvmlProcessInfo_t *infos) {
+    return list(device, "pid%ld_mps", 0, count, infos);
+}
+
+#define ACTIVITY(samples, count) \
+    long found[MAX_PROCESSES]; \
+    unsigned int room = samples ? count : 0; \
+    if (!(count = processes_in(device, "pid%ld_sm_percent", 0, found))) return get("nobody_ran_code", NVML_ERROR_NOT_FOUND); \
+    if (count > room) return NVML_ERROR_INSUFFICIENT_SIZE; \
+    for (unsigned int at = 0; at < count; at++) { \
+        samples[at].pid = nth("pid%ld", found[at], 0); \
+        samples[at].smUtil = nth("pid%ld_sm_percent", found[at], 0); \
+    } \
+    return NVML_SUCCESS
+
 nvmlReturn_t nvmlDeviceGetProcessUtilization(
-    nvmlDevice_t device, nvmlProcessUtilizationSample_t *samples, unsigned int *count, unsigned long long since) {
-    long found[MAX_PROCESSES];
-    FAIL_IF_TOLD("activity_error");
-    unsigned int room = samples ? *count : 0;
-    if (!(*count = processes_on(device, 1, found))) return GET("nobody_ran_code", NVML_ERROR_NOT_FOUND);
-    if (*count > room) return NVML_ERROR_INSUFFICIENT_SIZE;
-    for (unsigned int at = 0; at < *count; at++) {
-        samples[at].pid = lookup("pid%ld", found[at], 0);
-        samples[at].timeStamp = since + 1;
-        samples[at].smUtil = lookup("pid%ld_sm_percent", found[at], 0);
-    }
-    return NVML_SUCCESS;
+    nvmlDevice_t device, nvmlProcessUtilizationSample_t *samples, unsigned int *count, unsigned long long since_us) {
+    CHECK("activity");
+    if (llabs((long long)(since_us / 1000000) - time(NULL)) > 60) return NVML_ERROR_INVALID_ARGUMENT;
+    ACTIVITY(samples, *count);
+}
+
+nvmlReturn_t nvmlDeviceGetProcessesUtilizationInfo(nvmlDevice_t device, nvmlProcessesUtilizationInfo_t *info) {
+    CHECK("newer_activity");
+    ACTIVITY(info->procUtilArray, info->processSamplesCount);
 }

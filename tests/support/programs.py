@@ -9,6 +9,10 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
+
+from tailgauge_agent import serving
+from tests.support.needs import ROOT
 
 ANY_PORTS = ["--port=0", "--grpc-port=0"]
 
@@ -107,3 +111,31 @@ def running(folder, name, *arguments, environment=None):
     finally:
         if process.poll() is None:
             program.stop()
+
+
+@contextmanager
+def serving_app(app):
+    listener = serving.listen("127.0.0.1", 0, "")
+    url = f"http://127.0.0.1:{serving.port_of(listener)}"
+    with serving.serve_http(app, listener):
+        yield url
+
+
+@contextmanager
+def stand_in_engine(folder):
+    """A process that looks like vLLM, with nothing to tell it from its twins."""
+    if not (folder / "vllm").exists():
+        (folder / "vllm").symlink_to(Path(__file__).with_name("stand_in_engine.py"))
+    command = [sys.executable, folder / "vllm", "serve", f"--port={free_port()}"]
+    environment = {"PYTHONPATH": str(ROOT), "OTEL_SERVICE_NAME": folder.name}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
+
+        def send_span(url):
+            print(url, file=process.stdin, flush=True)
+            assert "SUCCESS" in process.stdout.readline()
+
+        yield SimpleNamespace(
+            pid=process.pid, worker=int(process.stdout.readline().split()[1]), send_span=send_span
+        )

@@ -1,6 +1,7 @@
 """The OTLP protobuf messages under short names, and access to their attributes."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest as Export,
@@ -17,6 +18,15 @@ __all__ += ["Span", "Status"]
 
 Scalar = str | int | float | bool
 _SCALAR_FIELDS = frozenset({"string_value", "int_value", "double_value", "bool_value"})
+
+
+class Delivery(NamedTuple):
+    """One request to a receiver."""
+
+    export: Export
+    body: bytes  # As it was sent, but not compressed.
+    is_json: bool
+    peer: tuple[str, int] | None
 
 
 def scalar(value: AnyValue) -> Scalar | None:

@@ -3,24 +3,27 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from urllib.parse import unquote
 
 import grpc
 
 from tailgauge_agent.errors import BadPayloadError, TailgaugeError, UnavailableError
 from tailgauge_agent.otlp.bodies import MAX_BODY_BYTES
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
-from tailgauge_agent.otlp.messages import Export, ExportReply
+from tailgauge_agent.otlp.messages import Delivery, ExportReply
 from tailgauge_agent.serving import STOP_GRACE_SECONDS, authority
 
 SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
 
 
 @contextmanager
-def serve_grpc(host: str, port: int, accept: Callable[[Export], ExportReply]) -> Iterator[None]:
+def serve_grpc(host: str, port: int, accept: Callable[[Delivery], ExportReply]) -> Iterator[None]:
     # Parsing here, not in gRPC, answers bad bytes with INVALID_ARGUMENT instead of INTERNAL.
     def export(body: bytes, context: grpc.ServicerContext) -> bytes:
         try:
-            return accept(export_from_protobuf(body)).SerializeToString()
+            return accept(
+                Delivery(export_from_protobuf(body), body, False, _peer(context))
+            ).SerializeToString()
         except BadPayloadError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except UnavailableError as error:
@@ -42,3 +45,9 @@ def serve_grpc(host: str, port: int, accept: Callable[[Export], ExportReply]) ->
             yield
         finally:
             server.stop(STOP_GRACE_SECONDS).wait()
+
+
+def _peer(context: grpc.ServicerContext) -> tuple[str, int] | None:
+    """From "ipv4:127.0.0.1:50000" or "ipv6:%5B::1%5D:50000"."""
+    host, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
+    return (host.strip("[]"), int(port)) if port.isdecimal() else None

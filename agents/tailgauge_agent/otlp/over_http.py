@@ -13,7 +13,7 @@ from tailgauge_agent.errors import BadPayloadError, TooLargeError, UnavailableEr
 from tailgauge_agent.otlp.bodies import decompress, parse_json, read_body
 from tailgauge_agent.otlp.from_json import export_from_json
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
-from tailgauge_agent.otlp.messages import Export, ExportReply
+from tailgauge_agent.otlp.messages import Delivery, ExportReply
 
 PROTOBUF = "application/x-protobuf"
 JSON = "application/json"
@@ -27,23 +27,27 @@ def http_status(error: Exception) -> int:
     return next((status for kind, status in statuses.items() if isinstance(error, kind)), 400)
 
 
-def traces_endpoint(accept: Callable[[Export], ExportReply]) -> Callable[[Request], Awaitable[Response]]:
+def traces_endpoint(accept: Callable[[Delivery], ExportReply]) -> Callable[[Request], Awaitable[Response]]:
     """A Starlette endpoint. `accept` runs in a thread and returns once the spans are safe."""
 
-    def decode_and_accept(body: bytes, content_type: str, content_encoding: str) -> ExportReply:
+    def decode_and_accept(
+        body: bytes, content_type: str, content_encoding: str, peer: tuple[str, int] | None
+    ) -> ExportReply:
         if content_type not in (PROTOBUF, JSON):
             raise UnsupportedFormatError(f"Content-Type must be {PROTOBUF} or {JSON}, not {content_type!r}")
         body = decompress(body, content_encoding)
-        if content_type == JSON and body:
-            return accept(export_from_json(parse_json(body)))
-        return accept(export_from_protobuf(body))
+        is_json = content_type == JSON and bool(body)
+        export = export_from_json(parse_json(body)) if is_json else export_from_protobuf(body)
+        return accept(Delivery(export, body, is_json, peer))
 
     async def receive_traces(request: Request) -> Response:
         content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         content_encoding = request.headers.get("content-encoding", "")
         try:
             body = await read_body(request)
-            reply = await run_in_threadpool(decode_and_accept, body, content_type, content_encoding)
+            reply = await run_in_threadpool(
+                decode_and_accept, body, content_type, content_encoding, request.client
+            )
         except (BadPayloadError, UnavailableError) as error:
             code = code_pb2.UNAVAILABLE if isinstance(error, UnavailableError) else code_pb2.INVALID_ARGUMENT
             return _respond(

@@ -1,7 +1,7 @@
 """Takes free text out of spans before they reach the spool: it could be a prompt or a command line."""
 
 from tailgauge_agent import protocol
-from tailgauge_agent.otlp.messages import Export, KeyValue, Resource, Span, scalar, spans_of
+from tailgauge_agent.otlp.messages import Export, Resource, Span, spans_of
 
 _TEXT_KEYS = frozenset(
     {
@@ -10,6 +10,9 @@ _TEXT_KEYS = frozenset(
         protocol.GPUS_KEY,
         protocol.INSTANCE_KEY,
         protocol.MODEL_KEY,
+        protocol.NAMESPACE_KEY,
+        protocol.POD_KEY,
+        protocol.POD_UID_KEY,
         protocol.REPLICA_KEY,
         protocol.SIMULATED_KEY,
         protocol.TENANT_KEY,
@@ -19,6 +22,7 @@ _TEXT_KEYS = frozenset(
         "gen_ai.response.model",
     }
 )
+_NUMBER_FIELDS = frozenset({"int_value", "double_value", "bool_value"})
 _NUMBER_PREFIXES = ("gen_ai.latency.", "gen_ai.usage.")  # Some senders write these as strings.
 
 
@@ -35,13 +39,15 @@ def scrub(export: Export) -> None:
 
 
 def _keep_allowed(holder: Resource | Span) -> None:
-    for position in reversed(range(len(holder.attributes))):
-        if not _allowed(holder.attributes[position]):
-            del holder.attributes[position]
-
-
-def _allowed(pair: KeyValue) -> bool:
-    value = scalar(pair.value)
-    if isinstance(value, str):
-        return pair.key in _TEXT_KEYS or pair.key.startswith(_NUMBER_PREFIXES)
-    return value is not None
+    attributes = holder.attributes
+    # Nearly all are numbers, which cannot hold text and need no closer look.
+    others = [
+        at for at, pair in enumerate(attributes) if pair.value.WhichOneof("value") not in _NUMBER_FIELDS
+    ]
+    for position in reversed(others):
+        pair = attributes[position]
+        if not (
+            pair.value.HasField("string_value")
+            and (pair.key in _TEXT_KEYS or pair.key.startswith(_NUMBER_PREFIXES))
+        ):
+            del attributes[position]

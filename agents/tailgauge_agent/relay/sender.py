@@ -22,7 +22,6 @@ _LAST_RETRY_SECONDS = 5.0
 
 class Sender:
     def __init__(self, spool: Spool, session: httpx.Client) -> None:
-        self.refused_batches = 0
         self.problem: str | None = None
         self._spool = spool
         self._session = session
@@ -44,18 +43,17 @@ class Sender:
                 log.info("the collector is taking data again")
             self.problem, retry_seconds = None, _FIRST_RETRY_SECONDS
             if not sent:
-                self._spool.arrived.wait(0.5)
+                self._spool.arrived.wait(1.5)
 
     def send_one(self) -> bool:
         if (entry := self._spool.oldest()) is None:
             return False
         response = self._post(entry)
-        if response.status_code in _HOPELESS_STATUSES:
-            self.refused_batches += 1
+        if refused := response.status_code in _HOPELESS_STATUSES:
             log.error("the collector refused a batch of %s for good: %r", entry.kind, response.text[:300])
         elif entry.kind == "traces":
             _log_partial_success(response.content)
-        self._spool.remove(entry)
+        self._spool.remove(entry, "refused" if refused else None)
         return True
 
     def _post(self, entry: Entry) -> httpx.Response:

@@ -1,5 +1,6 @@
 """A bounded queue on disk. What it has taken outlives a collector outage and the agent itself."""
 
+import logging
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -9,69 +10,111 @@ from typing import Literal, NamedTuple
 
 from tailgauge_agent.errors import UnavailableError
 
-MAX_SPOOL_BYTES = 256 * 2**20
+log = logging.getLogger(__name__)
 
 Kind = Literal["traces", "samples"]
+
+_SCHEMA = """
+    PRAGMA auto_vacuum = FULL;
+    PRAGMA journal_mode = WAL;
+    PRAGMA journal_size_limit = 4194304;
+    CREATE TABLE IF NOT EXISTS entries (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT NOT NULL, items INTEGER NOT NULL, body BLOB NOT NULL);
+    CREATE INDEX IF NOT EXISTS entries_by_kind ON entries (kind, id);
+    CREATE TABLE IF NOT EXISTS dropped (
+        kind TEXT, reason TEXT, items INTEGER NOT NULL, PRIMARY KEY (kind, reason));
+"""
+_COLUMNS = "id, kind, items, body"
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 class Entry(NamedTuple):
     id: int
     kind: Kind
+    items: int  # Spans or samples.
     body: bytes  # Gzipped, as it is sent.
 
 
 class Spool:
-    def __init__(self, path: Path, max_bytes: int = MAX_SPOOL_BYTES) -> None:
+    def __init__(self, path: Path, max_bytes: int) -> None:
         self.arrived = threading.Event()
-        self.evicted_batches = 0
         self._path = path
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         with self._guard():
-            self._db = sqlite3.connect(path, check_same_thread=False)
-            self._db.executescript("""
-                PRAGMA journal_mode = WAL;
-                CREATE TABLE IF NOT EXISTS entries (
-                    id INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT NOT NULL, body BLOB NOT NULL);
-                CREATE INDEX IF NOT EXISTS entries_by_kind ON entries (kind, id);
-            """)
-            self.size_bytes: int = self._db.execute(
-                "SELECT coalesce(sum(length(body)), 0) FROM entries"
-            ).fetchone()[0]
+            try:
+                self._open()
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorcode not in _DAMAGED:
+                    raise
+                self._start_anew(error)
 
-    def put(self, kind: Kind, body: bytes) -> None:
+    def put(self, kind: Kind, items: int, body: bytes) -> None:
         """When full, old samples make room. Spans never do, since their sender was told they are safe."""
         with self._guard():
             while self.size_bytes + len(body) > self._max_bytes:
-                query = "SELECT id, kind, body FROM entries WHERE kind = 'samples' ORDER BY id LIMIT 1"
-                if (oldest := self._db.execute(query).fetchone()) is None:
+                query = f"SELECT {_COLUMNS} FROM entries WHERE kind = 'samples' ORDER BY id LIMIT 1"
+                if len(body) > self._max_bytes or (oldest := self._db.execute(query).fetchone()) is None:
+                    with self._db:
+                        self._count(kind, "spool_full", items)
+                    if kind == "samples":
+                        return
                     raise UnavailableError(
                         "the agent's spool is full of spans that the collector has not taken"
                     )
-                self._delete(Entry(*oldest))
-                self.evicted_batches += 1
+                self._delete(Entry(*oldest), "spool_full")
+            # Waiting for the disk is worth it only for what was acknowledged.
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if kind == 'traces' else 'NORMAL'}")
             with self._db:
-                self._db.execute("INSERT INTO entries (kind, body) VALUES (?, ?)", (kind, body))
+                self._db.execute(
+                    "INSERT INTO entries (kind, items, body) VALUES (?, ?, ?)", (kind, items, body)
+                )
+            self._db.execute("PRAGMA synchronous = NORMAL")
             self.size_bytes += len(body)
         self.arrived.set()
 
     def oldest(self) -> Entry | None:
         with self._guard():
-            row = self._db.execute("SELECT id, kind, body FROM entries ORDER BY id LIMIT 1").fetchone()
+            row = self._db.execute(f"SELECT {_COLUMNS} FROM entries ORDER BY id LIMIT 1").fetchone()
         return Entry(*row) if row else None
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: Entry, dropped_because: str | None = None) -> None:
         with self._guard():
-            self._delete(entry)
+            self._delete(entry, dropped_because)
 
     def close(self) -> None:
         with self._guard():
             self._db.close()
 
-    def _delete(self, entry: Entry) -> None:
+    def _open(self) -> None:
+        self._db = sqlite3.connect(self._path, check_same_thread=False)
+        self._db.executescript(_SCHEMA)
+        self.size_bytes: int = self._db.execute(
+            "SELECT coalesce(sum(length(body)), 0) FROM entries"
+        ).fetchone()[0]
+        # By kind and reason. It is stored, so a restart does not hide a loss.
+        self.dropped = {
+            (kind, reason): items for kind, reason, items in self._db.execute("SELECT * FROM dropped")
+        }
+
+    def _start_anew(self, error: sqlite3.Error) -> None:
+        """A damaged file must not keep a node dark. It is kept, as what it holds may be saved by hand."""
+        self._db.close()
+        aside = self._path.replace(self._path.with_suffix(".damaged"))
+        log.error("the spool is damaged (%s); it is now %s, and a new one is begun", error, aside)
+        self._open()
+
+    def _delete(self, entry: Entry, dropped_because: str | None) -> None:
         with self._db:
             deleted = self._db.execute("DELETE FROM entries WHERE id = ?", (entry.id,)).rowcount
+            if deleted and dropped_because:
+                self._count(entry.kind, dropped_because, entry.items)
         self.size_bytes -= deleted * len(entry.body)
+
+    def _count(self, kind: Kind, reason: str, items: int) -> None:
+        total = self.dropped.get((kind, reason), 0) + items
+        self.dropped = self.dropped | {(kind, reason): total}
+        self._db.execute("INSERT OR REPLACE INTO dropped VALUES (?, ?, ?)", (kind, reason, total))
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -79,4 +122,6 @@ class Spool:
             try:
                 yield
             except sqlite3.Error as error:
+                if getattr(error, "sqlite_errorcode", None) in _DAMAGED:
+                    self._start_anew(error)
                 raise UnavailableError(f"the agent cannot use its spool {self._path}: {error}") from None

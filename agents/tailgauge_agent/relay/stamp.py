@@ -1,55 +1,97 @@
 """Writes the node, GPUs and replica on the spans that pass through."""
 
 import logging
+from collections.abc import Mapping
 
 from tailgauge_agent import protocol
-from tailgauge_agent.otlp.messages import Export, ResourceSpans, first_text, scalars, set_attribute, spans_of
-from tailgauge_agent.sources.engines import Engines, UnboundError
+from tailgauge_agent.otlp.messages import (
+    Export,
+    ResourceSpans,
+    Scalar,
+    first_text,
+    scalars,
+    set_attribute,
+    spans_of,
+)
+from tailgauge_agent.sources.engine_kinds import SGLANG, TENSORRT, TRITON, VLLM, Kind
+from tailgauge_agent.sources.engines import Clues, Engines, Peer, UnboundError
 
 log = logging.getLogger(__name__)
 
+_DEPLOYMENT_KEY = protocol.DEPLOYMENT_KEYS[0]
 _PID_KEYS = ("vllm.process_id", "process.pid")
 _MAX_WARNINGS = 100
 
 
 class Stamper:
     def __init__(self, node: str, engines: Engines) -> None:
+        self.unbound_spans = 0
         self._node = node
         self._engines = engines
         self._warned: set[str] = set()
 
-    def stamp(self, export: Export) -> None:
+    def stamp(self, export: Export, peer: Peer | None = None) -> None:
         for resource_spans in export.resource_spans:
             # In a container host.name is the pod's name, under which no samples are filed.
             set_attribute(resource_spans.resource, "host.name", self._node)
-            if any(span.name == protocol.VLLM_REQUEST_SPAN for span in spans_of(resource_spans)):
-                self._bind(resource_spans)
+            self._bind(resource_spans, peer)
 
-    def _bind(self, resource_spans: ResourceSpans) -> None:
+    def _bind(self, resource_spans: ResourceSpans, peer: Peer | None) -> None:
         resource = resource_spans.resource
         declared = scalars(resource.attributes)
-        deployment = first_text(declared, *protocol.DEPLOYMENT_KEYS) or protocol.DEFAULT_DEPLOYMENT
-        if (node := first_text(declared, *protocol.NODE_KEYS)) != self._node:
-            self._warn(
-                f"spans of {deployment!r} name the node {node!r}; start the agent with --node {node!r}"
-            )
-        pid = first_text(declared, *_PID_KEYS) or ""
+        clues = _clues(resource_spans, declared, peer)
         try:
-            replica, gpus = self._engines.bind(
-                deployment,
-                first_text(declared, protocol.REPLICA_KEY),
-                int(pid) if pid.isdecimal() and len(pid) < 10 else None,
-            )
+            if (node := first_text(declared, *protocol.NODE_KEYS)) != self._node:
+                raise UnboundError(
+                    f"it names the node {node!r}; if that is this one, give the agent that --node"
+                )
+            binding = self._engines.bind(clues)
         except UnboundError as error:
-            self._warn(
-                f"a span of {deployment!r} is forwarded without its engine's processes or GPUs: {error}"
-            )
+            if clues.kinds:  # Other programs' spans have no engine to find.
+                self.unbound_spans += sum(1 for _ in spans_of(resource_spans))
+                self._warn(f"a span of {clues.service!r} goes on without its engine or GPUs: {error}")
             return
-        set_attribute(resource, protocol.REPLICA_KEY, replica)
-        if gpus and not first_text(declared, protocol.GPUS_KEY):
-            set_attribute(resource, protocol.GPUS_KEY, " ".join(gpus))
+        found = {protocol.REPLICA_KEY: binding.replica, protocol.GPUS_KEY: " ".join(binding.gpus)}
+        if binding.deployment != clues.service:
+            found[_DEPLOYMENT_KEY] = binding.deployment
+        for key, value in found.items():
+            if value and not first_text(declared, key):
+                set_attribute(resource, key, value)
 
     def _warn(self, message: str) -> None:
         if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(message)
             log.warning("%s", message)
+
+
+def _clues(resource_spans: ResourceSpans, declared: Mapping[str, Scalar], peer: Peer | None) -> Clues:
+    kinds, thread_pid = _shape(resource_spans)
+    pid = first_text(declared, *_PID_KEYS) or thread_pid or ""
+    return Clues(
+        service=first_text(declared, *protocol.DEPLOYMENT_KEYS) or protocol.DEFAULT_DEPLOYMENT,
+        kinds=kinds,
+        replica=first_text(declared, protocol.REPLICA_KEY),
+        pid=int(pid) if pid.isdecimal() and len(pid) < 10 else None,
+        pod=first_text(declared, protocol.POD_KEY),
+        pod_uid=first_text(declared, protocol.POD_UID_KEY),
+        peer=peer,
+    )
+
+
+def _shape(resource_spans: ResourceSpans) -> tuple[tuple[Kind, ...], str | None]:
+    """The engines that make such spans, and the pid on SGLang's thread span."""
+    kinds: tuple[Kind, ...] = ()
+    for scope_spans in resource_spans.scope_spans:
+        if scope_spans.scope.name.startswith("sglang"):
+            kinds = (SGLANG,)
+        for span in scope_spans.spans:
+            name = span.name
+            if name == protocol.VLLM_REQUEST_SPAN:
+                return (VLLM, TENSORRT), None
+            if name == "InferRequest":
+                return (TRITON,), None
+            if "| pid:" in name:
+                return (SGLANG,), first_text(scalars(span.attributes), "pid")
+            if name.startswith((" Req ", "prefill Req ", "decode Req ")):
+                kinds = (SGLANG,)
+    return kinds, None

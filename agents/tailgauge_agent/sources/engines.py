@@ -1,31 +1,38 @@
-"""The vLLM servers on this node: their processes and GPUs, and which of them sent a span."""
+"""The engines that are running on this node, and which of them sent a span."""
 
 import threading
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from pathlib import PurePosixPath
-from urllib.parse import unquote
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
-from tailgauge_agent.protocol import DEFAULT_DEPLOYMENT, DEPLOYMENT_KEYS, GPUS_KEY, REPLICA_KEY
+from tailgauge_agent.protocol import REPLICA_KEY
+from tailgauge_agent.sources import sockets
+from tailgauge_agent.sources.discovery import Discovery, Engine
+from tailgauge_agent.sources.engine_kinds import OTHER, Kind
 from tailgauge_agent.sources.gpus import GpuUse
-from tailgauge_agent.sources.procfs import Process, Procfs
+from tailgauge_agent.sources.process_table import ProcessTable
+from tailgauge_agent.sources.procfs import Procfs
 
-_WORKER_TITLE = "VLLM::"
+Peer = tuple[str, int]
+_MAX_PEERS = 256
 
 
-@dataclass
-class Engine:
-    root: Process
-    own_pid: int  # The root's pid inside its container, which is what spans carry.
-    deployment: str | None  # None until its environment or its first span tells.
-    replica: str | None
-    gpus: set[str]  # Never shrinks: spans still arrive while an engine shuts down.
-    pids: set[int] = field(default_factory=set)
+class Clues(NamedTuple):
+    """What a resource and its spans say of their sender."""
 
-    @property
-    def labels(self) -> dict[str, str]:
-        labels = {"deployment": self.deployment or DEFAULT_DEPLOYMENT}
-        return labels | {"replica": self.replica} if self.replica else labels
+    service: str
+    kinds: Collection[Kind] = ()  # The engines that make spans of this shape.
+    replica: str | None = None
+    pid: int | None = None
+    pod: str | None = None
+    pod_uid: str | None = None
+    peer: Peer | None = None  # Where the connection came from.
+
+
+class Binding(NamedTuple):
+    deployment: str
+    replica: str
+    gpus: list[str]
 
 
 class UnboundError(Exception):
@@ -33,118 +40,113 @@ class UnboundError(Exception):
 
 
 class Engines:
-    """The sampler refreshes it while receivers look things up."""
+    """The sampler refreshes it while receivers look things up. /proc can block, so no lock covers it."""
 
-    def __init__(self, procfs: Procfs, node: str) -> None:
-        self._procfs = procfs
-        self._node = node
+    def __init__(self, procfs: Procfs, discovery: Discovery, node: str) -> None:
+        self._procfs, self._discovery, self._node = procfs, discovery, node
         self._lock = threading.Lock()
         self._running: dict[str, Engine] = {}
         self._last_ended: list[Engine] = []
-        self._launchers: dict[tuple[str, str], bool] = {}
+        self._senders: dict[Peer, Engine] = {}
+        self._table_version = -1
 
-    def refresh(self, processes: Mapping[int, Process], gpu_uses: Iterable[GpuUse]) -> list[Engine]:
-        roots = self._roots(processes)
-        uses = list(gpu_uses)
-        with self._lock:
-            alive = {process.id for process in processes.values()}
-            if ended := [self._running.pop(key) for key in list(self._running) if key not in alive]:
-                self._last_ended = ended
-            for root in roots:
-                if root.id not in self._running:
-                    self._running[root.id] = self._describe(root)
+    def refresh(self, table: ProcessTable, gpu_uses: Iterable[GpuUse]) -> list[Engine]:
+        if table.version != self._table_version:
+            self._table_version = table.version
+            running = {}
+            for root, (kind, pids) in self._discovery.roots(table.processes).items():
+                running[root.id] = engine = self._running.get(root.id) or self._discovery.describe(root, kind)
+                if pids != engine.pids:
+                    engine.pids, engine.inner_pids = pids, set(map(self._procfs.innermost_pid, pids))
+            self._last_ended = [
+                engine for key, engine in self._running.items() if key not in running
+            ] or self._last_ended
+            self._running = running
+        for use in gpu_uses:
             for engine in self._running.values():
-                engine.pids = _tree(engine.root.pid, processes)
-                engine.gpus |= {use.gpu for use in uses if use.pid in engine.pids}
-            return list(self._running.values())
+                if use.pid in engine.pids and use.gpu not in engine.gpus and not engine.gpus_declared:
+                    engine.gpus = engine.gpus | {use.gpu}
+        return list(self._running.values())
 
-    def bind(self, deployment: str, replica: str | None, pid: int | None) -> tuple[str, list[str]]:
-        """The replica name and GPUs of the one engine that fits what a span declares."""
+    def bind(self, clues: Clues) -> Binding:
+        # An engine flushes its last spans as it exits.
+        matches = _fitting(list(self._running.values()), clues) or _fitting(self._last_ended, clues)
+        if len(matches) > 1 and clues.peer:
+            matches = self._connected_from(clues.peer, matches) or matches
+        if not matches:
+            raise UnboundError("no engine on this node fits it")
+        if len(matches) > 1:
+            raise UnboundError(f"{len(matches)} engines fit it; give each its own {REPLICA_KEY}")
         with self._lock:
-            matches = _matching(self._running.values(), deployment, replica, pid)
-            # An engine flushes its last spans as it exits.
-            matches = matches or _matching(self._last_ended, deployment, replica, pid)
-            if not matches:
-                raise UnboundError("no vLLM process on this node fits it")
-            if len(matches) > 1:
-                raise UnboundError(f"{len(matches)} engines fit it; give each its own {REPLICA_KEY}")
             engine = matches[0]
-            engine.deployment = deployment
-            engine.replica = engine.replica or replica or self._new_name(engine)
-            return engine.replica, sorted(engine.gpus)
+            if clues.kinds:
+                engine.service = clues.service
+                engine.replica = engine.replica or clues.replica or self._new_name(engine)
+            # Start-up spans come before the GPUs are known, and must not fix the name.
+            return Binding(engine.deployment, engine.replica or self._new_name(engine), sorted(engine.gpus))
+
+    def _connected_from(self, peer: Peer, engines: Sequence[Engine]) -> list[Engine]:
+        """Twins that declare nothing still differ in who holds the other end of the connection."""
+        if (known := self._senders.get(peer)) and known in engines:
+            return [known]
+        holders = []
+        with suppress(ValueError):
+            address = sockets.plain_address(peer[0])
+            for engine in engines:
+                links = {
+                    one.link
+                    for one in sockets.sockets_on(self._procfs, engine.root.pid, peer[1])
+                    if one.address == address
+                }
+                if links and (
+                    links & sockets.open_files(self._procfs, engine.pids)
+                    or not (address.is_loopback or sockets.shares_our_network(self._procfs, engine.root.pid))
+                ):
+                    holders.append(engine)
+        if len(holders) == 1:
+            self._senders = dict(list(self._senders.items())[-_MAX_PEERS:]) | {peer: holders[0]}
+        return holders
 
     def _new_name(self, engine: Engine) -> str:
-        """A name that survives restarts, unless it is taken."""
+        """A name that is the same after a restart of the engine or the agent, whoever speaks first."""
         name = "/".join([self._node, *(gpu[:12] for gpu in sorted(engine.gpus)[:1])])
-        taken = any(
-            (other.deployment, other.replica) == (engine.deployment, name) for other in self._running.values()
+        others = [other for other in self._running.values() if other is not engine]
+        twins = [
+            other
+            for other in others
+            if sorted(other.gpus)[:1] == sorted(engine.gpus)[:1] and other.kind == engine.kind
+        ]
+        twins = [twin for twin in twins if twin.service is None or twin.deployment == engine.deployment]
+        if not twins:
+            return name
+        if pod := engine.place.get("pod"):
+            name = f"{name}/{pod}"
+        elif engine.ports and all(twin.ports != engine.ports for twin in twins):
+            name = f"{name}:{engine.ports[0]}"
+        else:
+            return f"{name}/{engine.root.pid}"
+        return f"{name}/{engine.root.pid}" if any(other.replica == name for other in others) else name
+
+
+def _fitting(engines: Sequence[Engine], clues: Clues) -> list[Engine]:
+    def same(said: object, known: object) -> bool:
+        return said is None or known is None or said == known
+
+    possible = [
+        engine
+        for engine in engines
+        if (not clues.kinds or engine.kind in (*clues.kinds, OTHER))
+        and (clues.pid is None or clues.pid in engine.inner_pids)
+        and same(clues.replica, engine.replica)
+        and same(clues.pod_uid, engine.place.get("pod_uid"))
+        and same(clues.pod, engine.place.get("pod"))
+        # One that has not said its name fits only a span of its own shape.
+        and (
+            engine.service == clues.service
+            or (engine.service is None and bool(clues.kinds))
+            or clues.service == engine.deployment
         )
-        return f"{name}/{engine.root.pid}" if taken else name
-
-    def _roots(self, processes: Mapping[int, Process]) -> list[Process]:
-        # Reading every command line each second would cost more than the rest of a scan.
-        known, self._launchers = self._launchers, {}
-        roots = {}
-        for process in processes.values():
-            key = (process.id, process.name)
-            self._launchers[key] = (
-                known[key] if key in known else _launches_vllm(self._procfs.arguments(process.pid))
-            )
-            if self._launchers[key]:
-                roots[process.pid] = process
-            elif process.name.startswith(_WORKER_TITLE):
-                # vLLM inside another program. An orphan's parent is a reaper, which may own the whole node.
-                parent = processes.get(process.parent_pid)
-                root = parent if parent and _is_python(self._procfs.arguments(parent.pid)[0]) else process
-                roots[root.pid] = root
-        nested = {pid for root in roots for pid in _tree(root, processes) - {root}}
-        return [root for pid, root in roots.items() if pid not in nested]
-
-    def _describe(self, root: Process) -> Engine:
-        environment = self._procfs.environment(root.pid)
-        pairs = (pair.partition("=") for pair in environment.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","))
-        declared = {key.strip(): unquote(value).strip() for key, _, value in pairs}
-        if service := environment.get("OTEL_SERVICE_NAME", "").strip():
-            declared["service.name"] = service
-        return Engine(
-            root=root,
-            own_pid=self._procfs.innermost_pid(root.pid),
-            deployment=next((declared[key] for key in DEPLOYMENT_KEYS if declared.get(key)), None),
-            replica=declared.get(REPLICA_KEY) or None,
-            gpus=set(declared.get(GPUS_KEY, "").split()),
-        )
-
-
-def _matching(
-    engines: Iterable[Engine], deployment: str, replica: str | None, pid: int | None
-) -> list[Engine]:
-    fitting = [engine for engine in engines if pid in (None, engine.own_pid, *engine.pids)]
-    fitting = [engine for engine in fitting if replica is None or engine.replica in (replica, None)]
-    named = [engine for engine in fitting if engine.deployment == deployment]
-    fitting = named or [engine for engine in fitting if engine.deployment is None]
-    return [engine for engine in fitting if replica and engine.replica == replica] or fitting
-
-
-def _is_python(program: str) -> bool:
-    return PurePosixPath(program).name.startswith("python")
-
-
-def _launches_vllm(arguments: list[str]) -> bool:
-    """`vllm serve`, run directly or by Python, or `python -m vllm.entrypoints...`."""
-    program, *rest = arguments
-    if _is_python(program):
-        program, *rest = [argument for argument in rest if not argument.startswith("-")] or [""]
-    return program.startswith("vllm.entrypoints.") or (PurePosixPath(program).name, rest[:1]) == (
-        "vllm",
-        ["serve"],
-    )
-
-
-def _tree(root_pid: int, processes: Mapping[int, Process]) -> set[int]:
-    tree = generation = {root_pid}
-    while generation:
-        generation = {
-            process.pid for process in processes.values() if process.parent_pid in generation
-        } - tree
-        tree = tree | generation
-    return tree
+    ]
+    if not clues.service.startswith("unknown_service"):
+        possible = [engine for engine in possible if engine.service == clues.service] or possible
+    return [engine for engine in possible if clues.replica and engine.replica == clues.replica] or possible

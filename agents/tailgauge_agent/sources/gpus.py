@@ -1,38 +1,29 @@
-"""GPU counters and GPU processes, through NVML."""
+"""Runs the NVML child and replaces it when it hangs, crashes or outlives its driver."""
 
-import math
+import json
+import logging
+import os
+import select
+import subprocess
+import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
-import pynvml as nvml
+from tailgauge_agent.protocol import Reading
 
-from tailgauge_agent.protocol import METRICS, Reading
+log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-_PERCENT = 0.01
-_MIB = 2**20
-# GPM metric id: our name and scale. The ids are ours to keep, as old bindings lack the constants.
-_GPM_METRICS = {
-    2: ("sm_active_ratio", _PERCENT),
-    3: ("sm_occupancy_ratio", _PERCENT),
-    5: ("tensor_active_ratio", _PERCENT),
-    10: ("hbm_bandwidth_ratio", _PERCENT),
-    20: ("pcie_tx_bytes_per_second", _MIB),
-    21: ("pcie_rx_bytes_per_second", _MIB),
-    60: ("nvlink_rx_bytes_per_second", _MIB),
-    61: ("nvlink_tx_bytes_per_second", _MIB),
-}
-_GPM_MIN_SECONDS = 0.11  # The driver refreshes every 100 ms; a shorter pair of samples means nothing.
-_GPM_MAX_SECONDS = 5.0  # After a longer pause the mean would be filed under the wrong time.
-_UNTOUCHED = 999  # So that a slot the driver did not fill cannot read as success.
+_SILENT_SECONDS = 45  # The child's own watchdog speaks up long before this.
+_FIRST_RETRY_SECONDS = 1.0
+_LAST_RETRY_SECONDS = 60.0
+_LEAVE_OUT_SECONDS = 600  # Also how often a GPU that could not be opened is tried again.
+_FRESH_SECONDS = 3
 
 
-@dataclass(frozen=True)
-class GpuUse:
+class GpuUse(NamedTuple):
     """One process on one GPU."""
 
     gpu: str
@@ -40,177 +31,126 @@ class GpuUse:
     values: dict[str, float]
 
 
-class Gpu:
-    """One device. `problems` says why each missing reading is missing."""
-
-    def __init__(self, index: int, interval_ms: int, host_pids: bool) -> None:
-        self.index = index
-        self.problems: dict[str, str] = {}
-        self._interval_ms = interval_ms
-        self._handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        self.uuid: str = nvml.nvmlDeviceGetUUID(self._handle)
-        self.model: str | None = self._try("model", lambda: nvml.nvmlDeviceGetName(self._handle))
-        self._hidden_by = self._what_hides_processes(host_pids)
-        self._samples: list[Any] = []
-        self._sampled_at: float | None = None
-        self._activity_since_us = time.time_ns() // 1000
+class Gpus:
+    def __init__(self, interval_ms: int, host_pids: bool, emit: Callable[[Reading], None]) -> None:
+        self.answered = threading.Event()  # Set by the first report, good or bad.
+        self.restarts = 0
+        self.ever_worked = False
+        self._interval_ms, self._host_pids, self._emit = interval_ms, host_pids, emit
+        self._report: dict[str, Any] = {"devices": [], "problems": ["NVML has not answered yet"]}
+        self._reported_at = 0.0
+        self._metrics: dict[str, set[str]] = {}
+        self._left_out_until: dict[int, float] = {}
 
     @property
-    def why_processes_hidden(self) -> str | None:
-        return self._hidden_by or self.problems.get("processes")
+    def problems(self) -> list[str]:
+        return list(self._report["problems"])
 
-    def read(self) -> Reading:
-        values = self._try("gpm", self._read_gpm) or {}
-        for name, call in (
-            ("sm_clock_mhz", self._sm_clock_mhz),
-            ("clock_event_reasons", self._clock_reasons),
-        ):
-            if (value := self._try(name, call)) is not None:
-                self._keep_if_possible(values, name, value)
-        labels = {"processes_visible": "false" if self.why_processes_hidden else "true"}
-        if self.model:
-            labels["model"] = self.model
-        return Reading("gpu", self.uuid, labels, time.time_ns() // 10**6, self._interval_ms, values)
+    @property
+    def devices(self) -> list[dict[str, Any]]:
+        """Each has `id`, `labels`, `problems` and `rows`. None is listed once the child has gone quiet."""
+        fresh = time.monotonic() - self._reported_at < _FRESH_SECONDS + self._interval_ms / 1000
+        return list(self._report["devices"]) if fresh else []
 
-    def read_processes(self) -> list[GpuUse]:
-        listed = self._try("processes", lambda: nvml.nvmlDeviceGetComputeRunningProcesses_v3(self._handle))
-        activity = self._try("process activity", self._read_activity)
-        uses = []
-        for process in listed or ():
-            values: dict[str, float] = {}
-            if process.usedGpuMemory is not None:
-                self._keep_if_possible(values, "gpu_memory_bytes", process.usedGpuMemory)
-            if activity is not None:
-                # NVML leaves idle processes out, so absence from a good answer does mean zero.
-                ratio = activity.get(process.pid, 0.0)
-                if ratio <= 1:
-                    values["sm_active_ratio"] = round(ratio, 4)
-            uses.append(GpuUse(self.uuid, process.pid, values))
-        return uses
+    @property
+    def uses(self) -> list[GpuUse]:
+        return [
+            GpuUse(device["id"], pid, values) for device in self.devices for pid, values in device["uses"]
+        ]
 
-    def close(self) -> None:
-        while self._samples:
-            self._try("gpm", lambda: nvml.nvmlGpmSampleFree(self._samples.pop()))
+    def metrics_of(self, gpu: str) -> set[str]:
+        """Those that NVML has given for this GPU."""
+        return self._metrics.get(gpu, set())
 
-    def _read_gpm(self) -> dict[str, float]:
-        while len(self._samples) < 2:
-            self._samples.append(nvml.nvmlGpmSampleAlloc())
-        now = time.monotonic()
-        elapsed_seconds = math.inf if self._sampled_at is None else now - self._sampled_at
-        if elapsed_seconds < _GPM_MIN_SECONDS:
-            return {}
-        self._sampled_at = None  # After an error, start again from a fresh pair.
-        older, newer = self._samples
-        nvml.nvmlGpmSampleGet(self._handle, newer)
-        values = self._gpm_between(older, newer) if elapsed_seconds <= _GPM_MAX_SECONDS else {}
-        self._samples.reverse()
-        self._sampled_at = now
-        return values
+    def wait_for_verdict(self) -> None:
+        """Until there is a report from now on, or the reason why there is none."""
+        asked_at, known = time.monotonic(), self.answered.is_set() and not self._report["devices"]
+        while not known and self._reported_at < asked_at and time.monotonic() - asked_at < _SILENT_SECONDS:
+            time.sleep(0.05)
 
-    def _gpm_between(self, older: Any, newer: Any) -> dict[str, float]:
-        request = nvml.c_nvmlGpmMetricsGet_t(
-            version=nvml.NVML_GPM_METRICS_GET_VERSION,
-            numMetrics=len(_GPM_METRICS),
-            sample1=older,
-            sample2=newer,
-        )
-        slots = request.metrics[: len(_GPM_METRICS)]
-        for slot, metric_id in zip(slots, _GPM_METRICS, strict=True):
-            slot.metricId, slot.nvmlReturn = metric_id, _UNTOUCHED
-        nvml.nvmlGpmMetricsGet(request)
-        values: dict[str, float] = {}
-        for slot, (name, scale) in zip(slots, _GPM_METRICS.values(), strict=True):
-            if slot.nvmlReturn == nvml.NVML_SUCCESS:
-                self._keep_if_possible(values, name, slot.value * scale)
-            else:
-                self.problems[name] = str(nvml.NVMLError(slot.nvmlReturn))
-        return values
-
-    def _sm_clock_mhz(self) -> int:
-        return int(nvml.nvmlDeviceGetClockInfo(self._handle, nvml.NVML_CLOCK_SM))
-
-    def _clock_reasons(self) -> int:
-        try:
-            return int(nvml.nvmlDeviceGetCurrentClocksEventReasons(self._handle))
-        except nvml.NVMLError_FunctionNotFound:  # Drivers before R535.
-            return int(nvml.nvmlDeviceGetCurrentClocksThrottleReasons(self._handle))
-
-    def _read_activity(self) -> dict[int, float]:
-        since_us, self._activity_since_us = self._activity_since_us, time.time_ns() // 1000
-        try:
-            samples = nvml.nvmlDeviceGetProcessUtilization(self._handle, since_us)
-        except nvml.NVMLError as error:
-            if error.value in (nvml.NVML_ERROR_NOT_FOUND, nvml.NVML_SUCCESS):  # Both mean "nobody ran".
-                return {}
-            raise
-        percents: dict[int, list[int]] = {}
-        for sample in samples:
-            percents.setdefault(sample.pid, []).append(sample.smUtil)
-        # One impossible sample spoils its process's figure.
-        return {
-            pid: sum(seen) / len(seen) * _PERCENT if max(seen) <= 100 else math.inf
-            for pid, seen in percents.items()
-        }
-
-    def _what_hides_processes(self, host_pids: bool) -> str | None:
-        if not host_pids:
-            return "the agent is in a pid namespace of its own; run it with hostPID or --pid=host"
-        try:
-            in_mig_mode = nvml.nvmlDeviceGetMigMode(self._handle)[0] == nvml.NVML_DEVICE_MIG_ENABLE
-        except nvml.NVMLError:
-            return None
-        return "the GPU is in MIG mode" if in_mig_mode else None
-
-    def _keep_if_possible(self, values: dict[str, float], name: str, value: float) -> None:
-        if 0 <= value <= METRICS[name].maximum:
-            values[name] = round(value, 4)
-            self.problems.pop(name, None)
-        else:
-            self.problems[name] = f"the driver reported the impossible value {value:g}"
-
-    def _try(self, what: str, call: Callable[[], T]) -> T | None:
-        try:
-            result = call()
-        except nvml.NVMLError as error:
-            self.problems[what] = str(error)
-            return None
-        self.problems.pop(what, None)
-        return result
-
-
-class Gpus:
-    """This node's GPUs. Call it from one thread only: parallel GPM calls have crashed drivers."""
-
-    def __init__(self, interval_ms: int, host_pids: bool) -> None:
-        self.devices: list[Gpu] = []
-        self.problems: list[str] = []
-        self._interval_ms = interval_ms
-        self._host_pids = host_pids
-        self._initialised = False
-
-    def open(self) -> None:
-        self.close()
-        self.problems = []
-        try:
-            nvml.nvmlInit()
-            self._initialised = True
-            count = nvml.nvmlDeviceGetCount()
-        except nvml.NVMLError as error:
-            self.problems.append(f"NVML did not start: {error}")
-            return
-        if not count:
-            self.problems.append("NVML lists no GPU")
-        for index in range(count):
+    def run(self, stop: threading.Event) -> None:
+        retry_seconds = _FIRST_RETRY_SECONDS
+        while not stop.is_set():
+            started_at = time.monotonic()
             try:
-                self.devices.append(Gpu(index, self._interval_ms, self._host_pids))
-            except nvml.NVMLError as error:
-                self.problems.append(f"GPU {index} cannot be opened: {error}")
+                child = self._start()
+            except OSError as error:
+                self._fail(f"the GPU sampler cannot be started: {error}")
+            else:
+                try:
+                    self._follow(child, stop)
+                finally:
+                    _end(child)
+                # A process stuck in the driver ignores SIGKILL, and another would only get stuck beside it.
+                while child.poll() is None and not stop.wait(1):
+                    pass
+            if time.monotonic() - started_at > _LAST_RETRY_SECONDS:
+                retry_seconds = _FIRST_RETRY_SECONDS
+            if not stop.wait(retry_seconds):
+                self.restarts += self.ever_worked
+            retry_seconds = min(2 * retry_seconds, _LAST_RETRY_SECONDS)
 
-    def close(self) -> None:
-        for device in self.devices:
-            device.close()
-        self.devices = []
-        if self._initialised:
-            self._initialised = False
-            with suppress(nvml.NVMLError):
-                nvml.nvmlShutdown()
+    def _start(self) -> subprocess.Popen[bytes]:
+        left_out = [index for index, until in self._left_out_until.items() if until > time.monotonic()]
+        arguments = map(str, [self._interval_ms, int(self._host_pids), *left_out])
+        command = [sys.executable, "-P", "-m", "tailgauge_agent.sources.nvml", *arguments]
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
+
+    def _follow(self, child: subprocess.Popen[bytes], stop: threading.Event) -> None:
+        started_at = time.monotonic()
+        for message in _messages(child, stop):
+            if "devices" in message:
+                self._take(message)
+                if message["problems"] and time.monotonic() - started_at > _LEAVE_OUT_SECONDS:
+                    return None
+            elif "ended" in message:
+                return self._fail(message["ended"])
+            else:
+                if (index := message["hung_on"]) is not None:
+                    self._left_out_until[index] = time.monotonic() + _LEAVE_OUT_SECONDS
+                return self._fail("the driver hung" + ("" if index is None else f" on GPU {index}"))
+        if not stop.is_set():
+            self._fail("the GPU sampler crashed")
+        return None
+
+    def _take(self, report: dict[str, Any]) -> None:
+        for device in report["devices"]:
+            for time_unix_ms, interval_ms, values in device["rows"]:
+                self._emit(Reading("gpu", device["id"], device["labels"], time_unix_ms, interval_ms, values))
+                self._metrics.setdefault(device["id"], set()).update(values)
+        if self.answered.is_set() and report["problems"] != self._report["problems"]:
+            log.warning("GPUs: %s", "; ".join(report["problems"]) or "all are being read")
+        self._report, self._reported_at = report, time.monotonic()
+        self.ever_worked |= bool(report["devices"])
+        self.answered.set()
+
+    def _fail(self, problem: str) -> None:
+        self._take({"devices": [], "problems": [problem]})
+
+
+def _messages(child: subprocess.Popen[bytes], stop: threading.Event) -> Iterator[dict[str, Any]]:
+    assert child.stdout
+    pending, heard_at = b"", time.monotonic()
+    while not stop.is_set():
+        if not select.select([child.stdout], [], [], 1.5)[0]:
+            if time.monotonic() - heard_at > _SILENT_SECONDS:
+                yield {"hung_on": None}
+            continue
+        if not (piece := os.read(child.stdout.fileno(), 1 << 16)):
+            return
+        heard_at = time.monotonic()
+        *lines, pending = (pending + piece).split(b"\n")
+        # A driver's library may print lines of its own.
+        yield from (json.loads(line) for line in lines if line.startswith(b'{"'))
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    assert child.stdin and child.stdout
+    child.stdin.close()
+    child.stdout.close()
+    for _ in range(2):
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(1)
+        child.kill()

@@ -1,6 +1,6 @@
 """The join of a replica with its node's samples: whose each process is, and counters by window."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, reduce
 
 import numpy as np
@@ -11,9 +11,24 @@ from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Series
 
 
-def infer_node(replica: Replica, nodes_with_its_deployment: Iterable[str]) -> str | None:
-    candidates = set(nodes_with_its_deployment)
-    return replica.node or (candidates.pop() if len(candidates) == 1 else None)
+def infer_node(replica: Replica, sightings: Iterable[tuple[str, Mapping[str, str]]]) -> str | None:
+    """From the node and labels of each series: the one node with its pod, or else with its deployment."""
+    if replica.node:
+        return replica.node
+    with_pod, with_deployment = set(), set()
+    for node, labels in sightings:
+        if replica.is_pod_of(labels):
+            with_pod.add(node)
+        elif _of_deployment(replica, labels):
+            with_deployment.add(node)
+    candidates = with_pod or with_deployment
+    return candidates.pop() if len(candidates) == 1 else None
+
+
+def _of_deployment(replica: Replica, labels: Mapping[str, str]) -> bool:
+    """The deployment decides only where pods cannot."""
+    comparable = (replica.pod_uid and "pod_uid" in labels) or (replica.pod and "pod" in labels)
+    return not comparable and labels.get("deployment") == replica.deployment
 
 
 class Counters:
@@ -30,6 +45,8 @@ class Counters:
         self.engines = self._own(self._of_scope("engine"))
         self.hosts = self._of_scope("host")
         self.gpu_ids = set(replica.gpus) or {s.key.gpu for s in self.own_processes if s.key.gpu}
+        if not self.gpu_ids:  # dcgm-exporter says which pod has a GPU, and a log's user which deployment.
+            self.gpu_ids = {series.key.id for series in self._own(self._of_scope("gpu"))}
         self.gpus = [series for series in self._of_scope("gpu") if series.key.id in self.gpu_ids]
 
     @property
@@ -76,7 +93,10 @@ class Counters:
         return [series for series in self._series if series.key.scope == scope]
 
     def _own(self, group: Sequence[Series]) -> list[Series]:
-        same = [series for series in group if series.labels.get("deployment") == self._replica.deployment]
+        if in_pod := [series for series in group if self._replica.is_pod_of(series.labels)]:
+            # A sidecar shares the pod, and can be a neighbor all the same.
+            return [series for series in in_pod if "deployment" in series.labels] or in_pod
+        same = [series for series in group if _of_deployment(self._replica, series.labels)]
         names = {self._replica.name} & {series.labels.get("replica") for series in same} - {None}
         if not names:
             # The spans name no replica that the samples know, so go by the GPUs, or else take all.

@@ -27,9 +27,7 @@ def analyze(requests: Requests, series: Sequence[Series], skips: Sequence[Skip])
     for name, replicas in sorted(by_deployment.items()):
         covered_seconds: Counter[str] = Counter()
         for replica, rows in replicas:
-            node = infer_node(
-                replica, (one.key.node for one in series if one.labels.get("deployment") == name)
-            )
+            node = infer_node(replica, ((one.key.node, one.labels) for one in series))
             diagnosis = diagnose(replica, node, rows, [one for one in series if one.key.node == node])
             incidents += [finding.incident for finding in diagnosis.findings]
             busy = diagnosis.windows[diagnosis.windows["decoded_tokens"] > 0]

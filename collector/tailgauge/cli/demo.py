@@ -9,7 +9,8 @@ from datetime import timedelta
 from tailgauge.bundled import bundled_folder
 from tailgauge.cli.importing import send_payloads
 from tailgauge.client import Client
-from tailgauge.readers.files import Batch, Payload, read_file
+from tailgauge.readers.files import read_file
+from tailgauge.readers.payloads import Batch, Payload
 from tailgauge.simulator.fleet import CYCLE_SECONDS, DEMO_FLEET
 from tailgauge.simulator.node import Node
 from tailgauge_agent.errors import TailgaugeError

@@ -12,8 +12,10 @@ from tailgauge.cli.analyze import warn
 from tailgauge.client import Client
 from tailgauge.model.skips import Skip
 from tailgauge.model.times import plausible_at
-from tailgauge.readers.files import Batch, Payload, read_file
+from tailgauge.readers.files import read_file
+from tailgauge.readers.payloads import Batch, Notice, Payload
 from tailgauge.readers.problems import describe_problems
+from tailgauge.readers.smi_times import LogFacts
 from tailgauge.readers.spans import SpanReader
 from tailgauge_agent.otlp.messages import Export, spans_of
 from tailgauge_agent.relay.scrub import scrub
@@ -30,10 +32,10 @@ class Sent:
     problems: list[str] = field(default_factory=list)
 
 
-def run_import(paths: Sequence[Path], url: str) -> None:
+def run_import(paths: Sequence[Path], facts: LogFacts, url: str) -> None:
     with closing(Client(url)) as client:
         # Opening every file first finds a bad one before anything is sent.
-        files = [_opened(path) for path in paths]
+        files = [_opened(path, facts) for path in paths]
         # Samples go first, so that the collector has the evidence by the time it sees a slowdown.
         for path, _, payloads in sorted(files, key=lambda file: not file[1]):
             sent = send_payloads(client, payloads)
@@ -45,13 +47,13 @@ def run_import(paths: Sequence[Path], url: str) -> None:
         print(f"Imported into {client.url}{' and analysed' if done else '; the analysis is still running'}.")
 
 
-def _opened(path: Path) -> tuple[Path, bool, Iterable[Payload]]:
-    payloads = read_file(path)
+def _opened(path: Path, facts: LogFacts) -> tuple[Path, bool, Iterable[Payload]]:
+    payloads = read_file(path, facts)
     first = next(payloads)
     if not path.is_file():  # A pipe can be read only once.
         return path, isinstance(first, Batch), chain([first], payloads)
     # Anything else is opened again in its turn, as there may be more files than descriptors.
-    return path, isinstance(first, Batch), read_file(path)
+    return path, isinstance(first, Batch), read_file(path, facts)
 
 
 def send_payloads(client: Client, payloads: Iterable[Payload]) -> Sent:
@@ -59,6 +61,8 @@ def send_payloads(client: Client, payloads: Iterable[Payload]) -> Sent:
     for payload in regrouped(payloads):
         if isinstance(payload, Skip):
             skips.append(payload)
+        elif isinstance(payload, Notice):
+            sent.problems.append(payload.text)
         elif isinstance(payload, Batch):
             reply = client.send_samples(payload.document)
             sent.samples += reply.stored + reply.duplicates

@@ -17,7 +17,7 @@ app = typer.Typer(
 Files = Annotated[
     list[Path],
     typer.Argument(
-        metavar="FILE...", readable=False, help="OTLP traces and the agent's samples, plain or gzipped."
+        metavar="FILE...", readable=False, help="OTLP traces, the agent's samples and nvidia-smi logs."
     ),
 ]
 
@@ -91,6 +91,18 @@ app.command("demo", help="Like up, with a simulated fleet and a real capture, in
 )
 
 
+LogNode = Annotated[str | None, typer.Option(help="For nvidia-smi logs: the node that they are from.")]
+LogDeployment = Annotated[
+    str | None, typer.Option(help="For nvidia-smi logs: the deployment that used their GPUs.")
+]
+LogZone = Annotated[
+    str | None, typer.Option(help="For nvidia-smi logs: their time zone. [default: this machine's]")
+]
+LogStart = Annotated[
+    str | None, typer.Option(help="For nvidia-smi logs without dates: when they begin, in RFC 3339.")
+]
+
+
 @app.command()
 def analyze(
     files: Files,
@@ -98,11 +110,16 @@ def analyze(
     check: Annotated[
         bool, typer.Option("--check", help="Exit with 1 on a breach, 3 on too little data.")
     ] = False,
+    node: LogNode = None,
+    deployment: LogDeployment = None,
+    zone: LogZone = None,
+    start: LogStart = None,
 ) -> None:
     """Verdicts and incidents from files, with no server."""
     from tailgauge.cli.analyze import run_analyze
+    from tailgauge.cli.log_facts import log_facts
 
-    raise typer.Exit(run_analyze(files, as_json, check))
+    raise typer.Exit(run_analyze(files, log_facts(node, deployment, zone, start), as_json, check))
 
 
 @app.command("import")
@@ -111,11 +128,16 @@ def import_(
     url: Annotated[
         str, typer.Option(envvar="TAILGAUGE_URL", help="The collector.")
     ] = "http://127.0.0.1:4318",
+    node: LogNode = None,
+    deployment: LogDeployment = None,
+    zone: LogZone = None,
+    start: LogStart = None,
 ) -> None:
     """Load the same files into a running collector. Doing it twice changes nothing."""
     from tailgauge.cli.importing import run_import
+    from tailgauge.cli.log_facts import log_facts
 
-    run_import(files, url)
+    run_import(files, log_facts(node, deployment, zone, start), url)
 
 
 def main() -> None:

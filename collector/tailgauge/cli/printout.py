@@ -1,14 +1,19 @@
 """A summary for the terminal."""
 
+from collections.abc import Sequence
+
+import numpy as np
 from rich.console import Console
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from tailgauge.model.captions import blind_spots, verdict_sentence, when
 from tailgauge.model.incidents import Incident
+from tailgauge.model.samples import Series
 from tailgauge.model.summary import DeploymentSummary, Summary, Verdict
-from tailgauge.model.units import counted, format_seconds
+from tailgauge.model.times import to_datetime
+from tailgauge.model.units import counted, format_duration, format_seconds
 
 _VERDICT_STYLES = {
     Verdict.MET: "bold green",
@@ -18,8 +23,7 @@ _VERDICT_STYLES = {
 
 
 def print_summary(summary: Summary) -> None:
-    # Names are users' text, so nothing in them may be taken for markup.
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = _console()
     if not summary.deployments:
         console.print("No inference requests found, so there is nothing to judge.")
     for deployment in summary.deployments:
@@ -69,3 +73,26 @@ def _latency_table(deployment: DeploymentSummary) -> Table:
         else:
             table.add_row(name, "no data")
     return table
+
+
+def print_gpus(all_series: Sequence[Series]) -> None:
+    """What was read of GPUs that no diagnosis used."""
+    console = _console()
+    for series in (one for one in all_series if one.key.scope == "gpu"):
+        times_ms = series.samples.time_unix_ms
+        first, length = to_datetime(times_ms[0] * 1000), format_duration((times_ms[-1] - times_ms[0]) / 1000)
+        console.print(Text(f"{series.key.id} on {series.key.node}", "bold"))
+        console.print(f"{counted(len(times_ms), 'sample')} from {first:%Y-%m-%d %H:%M:%S} UTC, over {length}")
+        table = Table("", Column("median", justify="right"), Column("highest", justify="right"), box=None)
+        for metric, values in sorted(series.samples.values.items()):
+            if len(known := values[~np.isnan(values)]):
+                table.add_row(
+                    metric,
+                    *(f"{value:,.{2 if value < 10 else 0}f}" for value in (np.median(known), known.max())),
+                )
+        console.print(table, "")
+
+
+def _console() -> Console:
+    # Names are users' text, so nothing in them may be taken for markup.
+    return Console(markup=False, emoji=False, highlight=False)

@@ -1,13 +1,11 @@
 """The settings of `up` and `demo`: flags, over a config file, over the defaults."""
 
-import codecs
-import os
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from tailgauge_agent.config import path_from, read_toml
 from tailgauge_agent.errors import TailgaugeError
 
 Port = Annotated[int, Field(ge=0, le=65535, strict=True)]
@@ -47,21 +45,12 @@ def load_settings(config: Path | None, flags: dict[str, Any], default_data_dir: 
 
 
 def _server_table(config: Path) -> dict[str, Any]:
-    try:
-        raw = config.read_bytes()
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise TailgaugeError(f"cannot read {config}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise TailgaugeError(f"{config} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise TailgaugeError(f"{config} is not valid TOML: {error}") from None
+    document = read_toml(config)
     table = document.pop("server", {})
     if document or not isinstance(table, dict):
         raise TailgaugeError(
             f"{config}: {next(iter(document), 'server')!r} is not known; settings go under [server]"
         )
     if isinstance(data_dir := table.get("data_dir"), str):
-        table["data_dir"] = config.parent / os.path.expanduser(data_dir)  # noqa: PTH111 (Path raises)
+        table["data_dir"] = path_from(config, data_dir)
     return table

@@ -1,7 +1,7 @@
 """Requests, the replicas that served them and the cohorts that they are counted in."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -37,17 +37,35 @@ class Replica:
     name: str | None = None
     instance: str | None = None
     simulated: bool = False
+    # Only for spans that no agent has stamped, which are bound through their pod when they are read.
+    pod: str | None = None
+    pod_uid: str | None = None
+    namespace: str | None = None
 
     @cached_property
     def id(self) -> int:
         return stable_id(*astuple(self))
+
+    def is_pod_of(self, labels: Mapping[str, str]) -> bool:
+        """Whether a series with these labels is from this replica's pod."""
+        if self.pod_uid and "pod_uid" in labels:
+            return labels["pod_uid"] == self.pod_uid
+        in_namespace = self.namespace is None or labels.get("namespace", self.namespace) == self.namespace
+        return (
+            in_namespace
+            and self.pod is not None
+            and self.pod in (labels.get("pod"), *labels.get("pods", "").split())
+        )
 
     @property
     def label(self) -> str:
         """The same name on two nodes is two replicas."""
         if self.name and (self.node or "") in self.name:
             return self.name
-        parts = [self.node, self.name or "".join(gpu[:12] for gpu in self.gpus[:1])]
+        parts = [
+            self.node,
+            self.name or self.pod or self.pod_uid or "".join(gpu[:12] for gpu in self.gpus[:1]),
+        ]
         return "/".join(filter(None, parts)) or self.instance or self.deployment
 
 

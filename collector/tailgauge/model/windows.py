@@ -20,6 +20,10 @@ WINDOW_COLUMNS = (
     "foreign_sm_active_ratio",
     "runqueue_wait_ratio",
     "cpu_pressure_ratio",
+    "gpu_busy_time_ratio",
+    "memory_busy_time_ratio",
+    "pcie_rx_spot_bytes_per_second",
+    "pcie_tx_spot_bytes_per_second",
 )
 
 SHARED_GPU_RATIO = 0.05

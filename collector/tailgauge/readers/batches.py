@@ -88,8 +88,8 @@ class BatchReader:
     def _column(self, name: str, column: object, length: int) -> Floats:
         if not isinstance(column, list) or len(column) != length:
             raise BadPayloadError(f"'{name}' must be a list as long as 'time_unix_ms' ({length})")
-        numbers, maximum = _numbers(column), METRICS[name].maximum
-        possible = (numbers >= 0) & (numbers <= maximum * _ROUNDING_SLACK)
+        numbers, (_, _, maximum, minimum) = _numbers(column), METRICS[name]
+        possible = (numbers >= minimum) & (numbers <= maximum * _ROUNDING_SLACK)
         if impossible := length - int(possible.sum()) - column.count(None):
             self.impossible_fields[name] += impossible
         return np.where(possible, np.minimum(numbers, maximum), np.nan)

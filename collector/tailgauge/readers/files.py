@@ -6,46 +6,47 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from tailgauge.model.skips import Skip
 from tailgauge.readers.batches import checked_batch
+from tailgauge.readers.payloads import BAD_LINE, Batch, Payload
+from tailgauge.readers.smi import TITLE_LINES, Line, begins_log, read_log
+from tailgauge.readers.smi_times import LogFacts
 from tailgauge_agent.errors import BadPayloadError, TailgaugeError
 from tailgauge_agent.otlp.bodies import GZIP_MAGIC, parse_json
 from tailgauge_agent.otlp.from_json import export_from_json
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
-from tailgauge_agent.otlp.messages import Export, count_spans
+from tailgauge_agent.otlp.messages import count_spans
 
-BAD_LINE = "unreadable line or record"
 OTHER_SIGNAL = "line of OTLP metrics or logs"
 
-_EXPECTED = "expected OTLP traces (JSON or protobuf) or the agent's samples, plain or gzipped"
+_EXPECTED = (
+    "expected OTLP traces (JSON or protobuf), the agent's samples, or an nvidia-smi log with its header"
+)
 _OTHER_ARCHIVES = {b"\x28\xb5\x2f\xfd": "zstd", b"PK\x03\x04": "zip", b"BZh": "bzip2", b"\xfd7zXZ": "xz"}
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
 _HEAD_BYTES = 4096
 _TOO_MUCH = "it is nested too deeply, or has a number that is too long"
 
 
-@dataclass(frozen=True)
-class Batch:
-    """An agent's batch of samples."""
+_NO_FACTS = LogFacts()
 
-    document: dict[str, Any]
+LogReader = Callable[[Iterable[Line], str], Iterator[Payload]]
 
 
-Payload = Export | Batch | Skip
-
-
-def read_file(path: Path) -> Iterator[Payload]:
+def read_file(path: Path, facts: LogFacts = _NO_FACTS) -> Iterator[Payload]:
     """Everything in the file, in order. Raises if there is nothing in it that we know."""
     held: list[Payload] | None = []
     try:
         with path.open("rb") as file:
-            for payload in _payloads(file, str(path)):
+            modified = datetime.fromtimestamp(int(path.stat().st_mtime), UTC)
+            for payload in _payloads(file, str(path), partial(read_log, facts=facts, modified=modified)):
                 if held is not None and isinstance(payload, Skip):
                     held.append(payload)
                 else:
@@ -59,7 +60,7 @@ def read_file(path: Path) -> Iterator[Payload]:
         raise TailgaugeError(f"nothing to read: {detail}")
 
 
-def _payloads(file: io.BufferedReader, name: str) -> Iterator[Payload]:
+def _payloads(file: io.BufferedReader, name: str, as_log: LogReader) -> Iterator[Payload]:
     unzipped = _Gunzip(file) if file.peek(2).startswith(GZIP_MAGIC) else None
     stream: io.BufferedReader[Any] = io.BufferedReader(unzipped) if unzipped else file
     head = stream.peek(_HEAD_BYTES)[:_HEAD_BYTES]
@@ -67,13 +68,13 @@ def _payloads(file: io.BufferedReader, name: str) -> Iterator[Payload]:
         if magic in (head[: len(magic)], head[4 : 4 + len(magic)]):  # It may follow a length.
             raise TailgaugeError(f"{name} is compressed with {kind}; unpack it or use gzip")
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's > writes this.
-        yield from _from_text(stream, "utf-16", name)
+        yield from _from_text(stream, "utf-16", name, as_log)
     elif head[:1] < b"\x04" and head[4:5] == b"\n":
         yield from _from_length_prefixed(stream, name)
     elif head.startswith(b"\n") and re.search(rb"[\x00-\x08\x10-\x19]", head):  # Field 1, then binary.
         yield _from_protobuf(stream.read(), name)
     else:
-        yield from _from_text(stream, "utf-8-sig", name)
+        yield from _from_text(stream, "utf-8-sig", name, as_log)
     if unzipped and unzipped.damage:
         yield Skip(BAD_LINE, f"{name}: the gzip stream is damaged or cut short ({unzipped.damage})")
 
@@ -115,14 +116,18 @@ def _from_protobuf(body: bytes, where: str) -> Payload:
     return export if count_spans(export) else Skip(BAD_LINE, f"{where}: it holds no spans")
 
 
-def _from_text(stream: io.BufferedReader, encoding: str, name: str) -> Iterator[Payload]:
+def _from_text(stream: io.BufferedReader, encoding: str, name: str, as_log: LogReader) -> Iterator[Payload]:
     with io.TextIOWrapper(stream, encoding, errors="replace") as text:
-        yield from _from_lines(text, name)
+        # Tabs stay, as they may stand for empty cells.
+        lines = enumerate((line.strip(" \r\n\ufeff\x1a") for line in text), 1)
+        filled = (entry for entry in lines if entry[1].strip())
+        head = list(islice(filled, TITLE_LINES))
+        is_log = any(begins_log(line) for _, line in head) and not (head[0][1].startswith(("{", "[")))
+        yield from (as_log if is_log else _from_json_lines)(chain(head, filled), name)
 
 
-def _from_lines(text: Iterable[str], name: str) -> Iterator[Payload]:
-    lines = enumerate((line.strip().strip("\ufeff\x1a") for line in text), 1)
-    filled = (entry for entry in lines if entry[1])
+def _from_json_lines(lines: Iterable[Line], name: str) -> Iterator[Payload]:
+    filled = ((number, line.strip()) for number, line in lines)
     head = list(islice(filled, 2))
     # A first line that was cut short can look indented too, but then the next is a whole object.
     if head and head[0][1].endswith(("{", "[", ",")) and not _stands_alone(head):

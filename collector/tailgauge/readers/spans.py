@@ -109,14 +109,19 @@ def _name(fields: Fields, *keys: str) -> str | None:
 def _replica(resource: Fields) -> Replica:
     node, name = _name(resource, *protocol.NODE_KEYS), _name(resource, protocol.REPLICA_KEY)
     gpus = tuple(sorted({clean_name(gpu) for gpu in (resource.text(protocol.GPUS_KEY) or "").split()}))
+    pod_keys = (protocol.POD_KEY, protocol.POD_UID_KEY, protocol.NAMESPACE_KEY)
+    pod, pod_uid, namespace = (None if name or gpus else _name(resource, key) for key in pod_keys)
     return Replica(
         deployment=_name(resource, *protocol.DEPLOYMENT_KEYS) or protocol.DEFAULT_DEPLOYMENT,
         node=node,
         gpus=gpus,
         name=name,
         # The SDK draws a new one at each start, so it is a last resort.
-        instance=None if name or node or gpus else _name(resource, protocol.INSTANCE_KEY),
+        instance=None if name or node or gpus or pod or pod_uid else _name(resource, protocol.INSTANCE_KEY),
         simulated=(resource.text(protocol.SIMULATED_KEY) or "").lower() == "true",
+        pod=pod,
+        pod_uid=pod_uid,
+        namespace=namespace if pod else None,
     )
 
 

@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 from tailgauge.model.summary import Catalog, SamplesReply, Summary, Timeline
 from tailgauge.model.times import PLAUSIBLE, Range, parse_rfc3339, to_unix_us
 from tailgauge.service import queries
-from tailgauge.service.ingest import Ingest
+from tailgauge.service.ingest import Ingest, now_us
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.worker import Worker
 from tailgauge.store.database import Database
@@ -44,7 +44,7 @@ TimeRange = Annotated[Range, Depends(_time_range)]
 def build_app(database: Database, ingest: Ingest, worker: Worker, metrics: Metrics) -> FastAPI:
     # The interactive pages load their scripts from other sites.
     app = FastAPI(title="tailgauge", docs_url=None, redoc_url=None)
-    app.add_route("/v1/traces", traces_endpoint(ingest.traces), methods=["POST"])
+    app.add_route("/v1/traces", traces_endpoint(ingest.delivery), methods=["POST"])
     app.add_route("/metrics", metrics_endpoint(metrics.registry))
 
     @app.exception_handler(TailgaugeError)
@@ -70,8 +70,8 @@ def build_app(database: Database, ingest: Ingest, worker: Worker, metrics: Metri
         return queries.timeline(database, deployment, span)
 
     @app.get("/healthz")
-    async def healthz() -> dict[str, str]:
-        return {"status": "alive"}
+    async def healthz() -> dict[str, str | float]:
+        return {"status": "alive", "time_unix_ms": now_us() / 1000}  # Agents set their clocks against this.
 
     @app.get("/readyz")
     def readyz() -> dict[str, str]:

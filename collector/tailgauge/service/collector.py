@@ -19,7 +19,7 @@ def run_collector(database: Database, listener: socket.socket, host: str, grpc_p
     ingest, worker = Ingest(database, metrics), Worker(database, metrics)
     with (
         background("worker", worker.run),
-        serve_grpc(host, grpc_port, ingest.traces),
+        serve_grpc(host, grpc_port, ingest.delivery),
         serve_http(build_app(database, ingest, worker, metrics), listener),
     ):
         yield

@@ -16,7 +16,7 @@ from tailgauge.store.requests import save_requests
 from tailgauge.store.samples import save_samples
 from tailgauge.store.skips import save_skips
 from tailgauge_agent.errors import UnavailableError
-from tailgauge_agent.otlp.messages import Export, ExportReply
+from tailgauge_agent.otlp.messages import Delivery, Export, ExportReply
 
 
 def now_us() -> int:
@@ -27,6 +27,9 @@ class Ingest:
     def __init__(self, database: Database, metrics: Metrics) -> None:
         self._database = database
         self._metrics = metrics
+
+    def delivery(self, delivery: Delivery) -> ExportReply:
+        return self.traces(delivery.export)
 
     def traces(self, export: Export) -> ExportReply:
         reader = SpanReader(plausible_at(now_us()))

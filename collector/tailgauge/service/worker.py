@@ -17,7 +17,7 @@ from tailgauge.service.metrics import Metrics
 from tailgauge.store import analysis_queue, incidents, rollups, tables
 from tailgauge.store.database import Database, lock
 from tailgauge.store.requests import load_replicas, load_requests
-from tailgauge.store.samples import load_samples, nodes_running
+from tailgauge.store.samples import load_samples, sightings
 from tailgauge.store.windows import save_windows
 from tailgauge_agent.errors import UnavailableError
 
@@ -111,7 +111,7 @@ class Worker:
                 return
             served = Range(int(requests["end_unix_us"].min()), int(requests["end_unix_us"].max()))
             node = replica.node or infer_node(
-                replica, nodes_running(connection, replica.deployment, served.widened(MINUTE_US))
+                replica, sightings(connection, replica, served.widened(MINUTE_US))
             )
             series = load_samples(connection, node, context) if node else []
         diagnosis = diagnose(replica, node, requests, series)
@@ -143,7 +143,9 @@ def _jobs(
     for replica_id in activity.keys() & replicas.keys():
         replica, active = replicas[replica_id], activity[replica_id]
         lifetime = Range(active.first_end_unix_us, active.last_end_unix_us).widened(MINUTE_US)
-        nodes = [replica.node] if replica.node else nodes_running(connection, replica.deployment, lifetime)
+        nodes = (
+            {replica.node} if replica.node else {node for node, _ in sightings(connection, replica, lifetime)}
+        )
         sampled = [span for node in nodes for span in spans.get(node, []) if span.overlaps(lifetime)]
         for span in join_ranges([*spans.get(replica_id, []), *sampled], HOUR_US):
             for start_us in range(

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from tailgauge.model.names import stable_id
+from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Samples, Series, SeriesKey, merge_samples
 from tailgauge.model.times import Range
 from tailgauge.store import analysis_queue, tables
@@ -72,14 +73,23 @@ def load_samples(connection: sa.Connection, node: str, span: Range) -> list[Seri
     ]
 
 
-def nodes_running(connection: sa.Connection, deployment: str, span: Range) -> list[str]:
+def sightings(connection: sa.Connection, replica: Replica, span: Range) -> list[tuple[str, dict[str, str]]]:
+    """Node and labels of the series in the range that may be this replica's."""
     table = tables.series
-    query = sa.select(table.c.node).where(
-        sa.literal_column("labels ->> 'deployment'") == deployment,  # Spelled as its index is.
-        table.c.first_time < span.end_us,
-        table.c.last_time >= span.start_us,
+    wanted = {"deployment": replica.deployment, "pod": replica.pod, "pod_uid": replica.pod_uid}
+    # Spelled as their indexes are.
+    tests = [sa.literal_column(f"labels ->> '{label}'") == value for label, value in wanted.items() if value]
+    if replica.pod:
+        tests.append(
+            sa.and_(
+                sa.text("labels ? 'pods'"),
+                table.c.labels["pods"].astext.contains(replica.pod, autoescape=True),
+            )
+        )
+    query = sa.select(table.c.node, table.c.labels).where(
+        sa.or_(*tests), table.c.first_time < span.end_us, table.c.last_time >= span.start_us
     )
-    return list(connection.scalars(query.distinct()))
+    return [(row.node, row.labels) for row in connection.execute(query)]
 
 
 def _chunks(connection: sa.Connection, node: str, span: Range) -> Iterator[tuple[int, int, bytes]]:

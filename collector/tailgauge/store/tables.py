@@ -65,6 +65,9 @@ replicas = _table(
     name=sa.Text,
     instance=sa.Text,
     simulated=sa.Boolean,
+    pod=sa.Text,
+    pod_uid=sa.Text,
+    namespace=sa.Text,
 )
 cohorts = _table(
     "cohorts",

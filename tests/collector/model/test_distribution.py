@@ -57,7 +57,7 @@ def test_the_stored_form_of_a_histogram_is_fixed():
 
 def test_stored_ids_are_fixed():
     # If these changed, a replay after an upgrade would count twice.
-    assert Replica("chat", "gpu-07", ("GPU-a",), "blue").id == -6997153742037922937
+    assert Replica("chat", "gpu-07", ("GPU-a",), "blue").id == 5669899740807667484
     assert Cohort("llama", None, 512, Outcome.FINISHED, Vantage.ENGINE).id == 7861310286553289339
 
 

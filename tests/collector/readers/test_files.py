@@ -4,7 +4,8 @@ import json
 import pytest
 
 from tailgauge.model.skips import Skip
-from tailgauge.readers.files import Batch, read_file
+from tailgauge.readers.files import read_file
+from tailgauge.readers.payloads import Batch
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.otlp.from_json import export_from_json
 from tailgauge_agent.otlp.messages import Export

@@ -1,0 +1,144 @@
+"""The agent's settings: flags, over a config file, over the defaults."""
+
+import codecs
+import os
+import socket
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.protocol import AGENT_GRPC_PORT, AGENT_HTTP_PORT
+from tailgauge_agent.serving import user_data_folder
+from tailgauge_agent.urls import is_url
+
+
+@dataclass(frozen=True)
+class EngineRule:
+    """An `[[engine]]` table. The first three choose the engine, and the rest override what is found."""
+
+    process: str | None = None
+    port: int | None = None
+    pod_prefix: str | None = None
+    deployment: str | None = None
+    replica: str | None = None
+    gpus: list[str] = field(default_factory=list)
+    metrics_url: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    collector: str | None = None
+    node: str = field(default_factory=socket.gethostname)
+    state_dir: Path = field(default_factory=lambda: user_data_folder("tailgauge-agent"))
+    host: str = "127.0.0.1"
+    port: int = AGENT_HTTP_PORT
+    grpc_port: int = AGENT_GRPC_PORT
+    gpu_interval_ms: int = 250
+    spool_mib: int = 256
+    dcgm_url: str | None = None
+    forward_to: str | None = None
+    engine: list[EngineRule] = field(default_factory=list)
+
+
+Check = tuple[Callable[[Any], bool], str]
+
+
+def _between(low: int, high: int) -> Check:
+    return lambda value: type(value) is int and low <= value <= high, f"a whole number from {low} to {high}"
+
+
+def _url(example: str, *schemes: str) -> Check:
+    return lambda value: isinstance(value, str) and is_url(value, schemes), f"a URL such as {example}"
+
+
+_NAME: Check = (
+    lambda value: isinstance(value, str) and bool(value.strip()) and value.isprintable(),
+    "a name",
+)
+_SETTINGS: dict[str, Check] = {
+    "collector": _url("http://127.0.0.1:4318", "http", "https"),
+    "node": _NAME,
+    "state_dir": (lambda value: isinstance(value, Path) or _NAME[0](value), "a folder's path"),
+    "host": (_NAME[0], "an address such as 127.0.0.1"),
+    "port": _between(0, 65535),
+    "grpc_port": _between(0, 65535),
+    "gpu_interval_ms": _between(125, 10_000),  # GPM needs more than 100 ms, with room for jitter.
+    "spool_mib": _between(1, 2**20),
+    "dcgm_url": _url("http://127.0.0.1:9400/metrics", "http", "https"),
+    "forward_to": _url(
+        "grpc://127.0.0.1:4317 or http://127.0.0.1:4318/v1/traces", "http", "https", "grpc", "grpcs"
+    ),
+    "engine": (
+        lambda value: isinstance(value, list) and all(isinstance(one, dict) for one in value),
+        "tables written as [[engine]]",
+    ),
+}
+_RULE: dict[str, Check] = {
+    "process": _NAME,
+    "port": _between(1, 65535),
+    "pod_prefix": _NAME,
+    "deployment": _NAME,
+    "replica": _NAME,
+    "gpus": (
+        lambda value: (
+            isinstance(value, list)
+            and all(isinstance(one, str) and one.startswith(("GPU-", "MIG-")) for one in value)
+        ),
+        'a list of UUIDs such as ["GPU-5f1c..."]; `nvidia-smi -L` prints them',
+    ),
+    "metrics_url": _url("http://127.0.0.1:8000/metrics", "http", "https"),
+}
+
+
+def load_config(path: Path | None, flags: Mapping[str, object]) -> Config:
+    """Flags that are no settings, or are None, are passed over."""
+    settings = _checked(read_toml(path), _SETTINGS, lambda key: f"{path}: {key}") if path else {}
+    if path and "state_dir" in settings:
+        settings["state_dir"] = path_from(path, settings["state_dir"])
+    settings["engine"] = [
+        _rule(table, f"{path}: engine {number}") for number, table in enumerate(settings.get("engine", []), 1)
+    ]
+    given = {key: value for key, value in flags.items() if key in _SETTINGS and value is not None}
+    return Config(**settings | _checked(given, _SETTINGS, lambda key: f"--{key.replace('_', '-')}"))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise TailgaugeError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise TailgaugeError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise TailgaugeError(f"{path} is not valid TOML: {error}") from None
+
+
+def path_from(config_file: Path, written: str) -> Path:
+    return config_file.parent / os.path.expanduser(written)  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+def _rule(table: dict[str, Any], where: str) -> EngineRule:
+    rule = EngineRule(**_checked(table, _RULE, lambda key: f"{where}: {key}"))
+    if not (rule.process or rule.port or rule.pod_prefix):
+        raise TailgaugeError(f"{where} must say which engine it means, by process, port or pod_prefix")
+    return rule
+
+
+def _checked(
+    table: Mapping[str, Any], checks: Mapping[str, Check], name: Callable[[str], str]
+) -> dict[str, Any]:
+    for key, value in table.items():
+        if key not in checks:
+            raise TailgaugeError(f"{name(key)} is not a setting; these are: {', '.join(checks)}")
+        is_good, wanted = checks[key]
+        if not is_good(value):
+            # A URL may hold a password.
+            raise TailgaugeError(
+                f"{name(key)} must be {wanted}" + ("" if "@" in str(value) else f", not {value!r}")
+            )
+    return {key: value.strip() if isinstance(value, str) else value for key, value in table.items()}

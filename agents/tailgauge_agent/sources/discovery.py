@@ -1,0 +1,132 @@
+"""Finds the engines among a node's processes, and what each says about itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from tailgauge_agent.config import EngineRule
+from tailgauge_agent.protocol import DEFAULT_DEPLOYMENT, GPUS_KEY, REPLICA_KEY
+from tailgauge_agent.sources.cgroups import Cgroups
+from tailgauge_agent.sources.engine_kinds import (
+    OTHER,
+    Kind,
+    flag_value,
+    is_python,
+    launched_kind,
+    titled_kind,
+)
+from tailgauge_agent.sources.procfs import Process, Procfs
+
+_KERNEL_NAME_CHARACTERS = 15
+
+
+@dataclass(eq=False)
+class Engine:
+    kind: Kind
+    root: Process
+    place: dict[str, str]  # Its container and pod.
+    service: str | None  # The deployment that its spans declare. None until its environment or a span tells.
+    renamed: str | None  # By the config file.
+    replica: str | None
+    gpus: set[str]  # Never shrinks: spans still arrive while an engine shuts down.
+    gpus_declared: bool
+    ports: tuple[int, ...]
+    metrics_url: str | None  # From the config file.
+    pids: set[int] = field(default_factory=set)
+    inner_pids: set[int] = field(default_factory=set)  # As its container numbers them, and so its spans.
+
+    @property
+    def deployment(self) -> str:
+        return self.renamed or self.service or self.kind.service or DEFAULT_DEPLOYMENT
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"deployment": self.deployment} | ({"replica": self.replica} if self.replica else {})
+
+
+class Discovery:
+    def __init__(self, procfs: Procfs, cgroups: Cgroups, rules: Sequence[EngineRule]) -> None:
+        self.unused_rules = list(rules)
+        self._procfs, self._cgroups, self._rules = procfs, cgroups, rules
+        self._kinds: dict[tuple[int, int, str], Kind | None] = {}
+
+    def roots(self, processes: Mapping[int, Process]) -> dict[Process, tuple[Kind, set[int]]]:
+        """Each engine's first process, with its kind and the pids of its whole tree."""
+        known, self._kinds = self._kinds, {}
+        children: dict[int, list[int]] = {}
+        kinds: dict[int, Kind] = {}
+        for pid, process in processes.items():
+            if process.in_kernel:
+                continue
+            children.setdefault(process.parent_pid, []).append(pid)
+            # Reading every command line each time would cost more than the rest of a scan.
+            key = (pid, process.start_ticks, process.name)
+            self._kinds[key] = kind = known[key] if key in known else self._launched(process)
+            if kind:
+                kinds[pid] = kind
+            elif kind := titled_kind(process.name):
+                # An engine inside another program. An orphan's parent is a reaper, which may own everything.
+                embedded = process.parent_pid in processes and is_python(
+                    self._procfs.arguments(process.parent_pid)[0]
+                )
+                kinds.setdefault(process.parent_pid if embedded else pid, kind)
+        trees = {pid: _tree(pid, children) for pid in kinds}
+        nested = {pid for root, tree in trees.items() for pid in tree if pid != root}
+        return {processes[pid]: (kind, trees[pid]) for pid, kind in kinds.items() if pid not in nested}
+
+    def describe(self, root: Process, kind: Kind) -> Engine:
+        arguments, place = self._procfs.arguments(root.pid), self._cgroups.labels(root.pid)
+        # Setting a title wipes a process's own environment, and its parent's is the next best.
+        environment = self._procfs.environment(root.pid) or (
+            self._procfs.environment(root.parent_pid)
+            if titled_kind(root.name) and root.parent_pid > 1
+            else {}
+        )
+        pairs = (pair.partition("=") for pair in environment.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","))
+        declared = {key.strip(): unquote(value).strip() for key, _, value in pairs}
+        port = flag_value(arguments, kind.port_flags) or environment.get("LLAMA_ARG_PORT", "")
+        ports = (int(port),) if port.isdecimal() and len(port) <= 5 else kind.ports
+        rule = next((rule for rule in self._rules if _fits(rule, root, ports, place)), EngineRule())
+        self.unused_rules = [unused for unused in self.unused_rules if unused is not rule]
+        services = (
+            declared.get("tailgauge.deployment"),
+            flag_value(arguments, ["--otlp-service-name"]),
+            environment.get("OTEL_SERVICE_NAME", "").strip(),
+            declared.get("service.name"),
+        )
+        gpus = declared.get(GPUS_KEY, "").split() or rule.gpus
+        return Engine(
+            kind=kind,
+            root=root,
+            place=place,
+            service=next(filter(None, services), None),
+            renamed=None if services[0] else rule.deployment,
+            replica=declared.get(REPLICA_KEY) or rule.replica,
+            gpus=set(gpus),
+            gpus_declared=bool(gpus),
+            ports=ports,
+            metrics_url=rule.metrics_url,
+        )
+
+    def _launched(self, process: Process) -> Kind | None:
+        named = any(
+            rule.process and rule.process[:_KERNEL_NAME_CHARACTERS] == process.name for rule in self._rules
+        )
+        return launched_kind(self._procfs.arguments(process.pid)) or (OTHER if named else None)
+
+
+def _fits(rule: EngineRule, root: Process, ports: tuple[int, ...], place: Mapping[str, str]) -> bool:
+    return (
+        (rule.process is None or rule.process[:_KERNEL_NAME_CHARACTERS] == root.name)
+        and (rule.port is None or rule.port in ports)
+        and (rule.pod_prefix is None or place.get("pod", "").startswith(rule.pod_prefix))
+    )
+
+
+def _tree(root_pid: int, children: Mapping[int, list[int]]) -> set[int]:
+    tree, waiting = set(), [root_pid]
+    while waiting:
+        if (pid := waiting.pop()) not in tree:
+            tree.add(pid)
+            waiting += children.get(pid, [])
+    return tree

@@ -1,0 +1,1 @@
+"""The child process that talks to NVML. It imports only `pynvml` and the standard library."""

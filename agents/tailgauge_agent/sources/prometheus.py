@@ -1,0 +1,84 @@
+"""Reads chosen series from a Prometheus endpoint."""
+
+import http.client
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
+
+_TIMEOUT_SECONDS = 2
+_MAX_BYTES = 16 * 2**20
+_MAX_LABEL_SETS = 10_000
+
+
+class ScrapeError(Exception):
+    pass
+
+
+class Sample(NamedTuple):
+    name: str
+    labels: dict[str, str]
+    key: bytes  # Name and labels as written, which tell a series from all others.
+    value: float
+
+
+class Scraper:
+    def __init__(self, url: str, names: Iterable[str]) -> None:
+        self.url = url
+        parts = urlsplit(url)
+        # The standard client, as httpx takes three times the CPU for each of these small requests.
+        connection = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._connection = connection(parts.hostname or "", parts.port, timeout=_TIMEOUT_SECONDS)
+        self._target = (parts.path or "/metrics") + (f"?{parts.query}" if parts.query else "")
+        self._filter = Filter(names)
+
+    def scrape(self) -> list[Sample]:
+        reused = self._connection.sock is not None
+        try:
+            self._connection.request("GET", self._target)
+            response = self._connection.getresponse()
+            if response.status in (307, 308) and not self._target.endswith("/"):
+                self._target += "/"  # Starlette's mounts do this. No other redirect is followed.
+                self.close()
+                return self.scrape()
+            body = response.read(_MAX_BYTES)
+            if not response.isclosed():
+                self.close()
+        except (OSError, http.client.HTTPException) as error:
+            self.close()
+            if reused and isinstance(error, ConnectionError):  # It dropped an idle connection.
+                return self.scrape()
+            raise ScrapeError(
+                f"{self.url} does not answer ({getattr(error, 'strerror', None) or error})"
+            ) from None
+        if response.status != 200:
+            raise ScrapeError(f"{self.url} answers HTTP {response.status}")
+        return self._filter.samples(body)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+class Filter:
+    """A whole page takes 8 ms to parse, so only wanted lines are, and each one's labels only once."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        choices = "|".join(map(re.escape, sorted(names))).encode()
+        self._line = re.compile(rb"\n((%b)(?:\{[^\n]*\})?)[ \t]+(\S+)" % choices)
+        self._labels: dict[bytes, dict[str, str]] = {}
+
+    def samples(self, page: bytes) -> list[Sample]:
+        if len(self._labels) > _MAX_LABEL_SETS:
+            self._labels.clear()
+        samples = []
+        for key, name, text in self._line.findall(b"\n" + page):
+            try:
+                if key not in self._labels:
+                    [family] = text_string_to_metric_families(key.decode(errors="replace") + " 0\n")
+                    self._labels[key] = family.samples[0].labels
+                samples.append(Sample(name.decode(), self._labels[key], key, float(text)))
+            except (ValueError, IndexError):
+                continue  # One malformed line costs only itself.
+        return samples

@@ -1,0 +1,59 @@
+"""A process's TCP sockets, in whichever network namespace it is."""
+
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import NamedTuple
+
+from tailgauge_agent.sources.procfs import Procfs
+
+Address = IPv4Address | IPv6Address
+_LISTENING = "0A"
+_LOCAL_ADDRESS = re.compile(r"\|-- (\S+)\n\s+/32 host LOCAL")
+
+
+class Socket(NamedTuple):
+    address: Address
+    port: int
+    listening: bool
+    link: str  # As it appears under /proc/PID/fd.
+
+
+def plain_address(address: str | bytes) -> Address:
+    parsed = ip_address(address)
+    return getattr(parsed, "ipv4_mapped", None) or parsed
+
+
+def sockets_on(procfs: Procfs, pid: int, port: int) -> Iterator[Socket]:
+    """Those with this local port in the process's namespace, whoever owns them."""
+    for table in ("tcp", "tcp6"):
+        for line in procfs.read(f"{pid}/net/{table}", whole=True).splitlines():
+            if f":{port:04X} " in line and (fields := line.split())[1].endswith(f":{port:04X}"):
+                raw = bytes.fromhex(fields[1].partition(":")[0])
+                # The kernel prints each 32-bit word in the machine's own byte order.
+                words = (
+                    int.from_bytes(raw[at : at + 4]).to_bytes(4, sys.byteorder)
+                    for at in range(0, len(raw), 4)
+                )
+                yield Socket(
+                    plain_address(b"".join(words)), port, fields[3] == _LISTENING, f"socket:[{fields[9]}]"
+                )
+
+
+def open_files(procfs: Procfs, pids: Iterable[int]) -> set[str]:
+    """Empty if we may not look, as at another user's process without CAP_SYS_PTRACE."""
+    links = (procfs.link(f"{pid}/fd/{number}") for pid in pids for number in procfs.numbered(f"{pid}/fd"))
+    return set(filter(None, links))
+
+
+def own_addresses(procfs: Procfs, pid: int | str) -> set[Address]:
+    """The IPv4 addresses of the process's namespace, without loopback."""
+    found = map(ip_address, _LOCAL_ADDRESS.findall(procfs.read(f"{pid}/net/fib_trie", whole=True)))
+    return {address for address in found if not address.is_loopback}
+
+
+def shares_our_network(procfs: Procfs, pid: int) -> bool:
+    if theirs := procfs.link(f"{pid}/ns/net"):
+        return theirs == procfs.link("self/ns/net")
+    return own_addresses(procfs, pid) == own_addresses(procfs, "self")

@@ -1,0 +1,26 @@
+"""What a file can hold."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tailgauge.model.skips import Skip
+from tailgauge_agent.otlp.messages import Export
+
+BAD_LINE = "unreadable line or record"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """An agent's batch of samples."""
+
+    document: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that had to be assumed, and that the user should hear of."""
+
+    text: str
+
+
+Payload = Export | Batch | Skip | Notice

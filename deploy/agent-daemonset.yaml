@@ -1,0 +1,71 @@
+# Set the image and the collector's URL. The namespace must admit privileged pods.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: tailgauge-agent
+  labels:
+    app.kubernetes.io/name: tailgauge-agent
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: tailgauge-agent
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: tailgauge-agent
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "14318"
+    spec:
+      # Without the host's pids, the driver leaves out exactly the neighbors.
+      hostPID: true
+      # Engines reach the agent at their node's address, and it sees which pod each connection is from.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      automountServiceAccountToken: false
+      runtimeClassName: nvidia
+      nodeSelector:
+        nvidia.com/gpu.present: "true"
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      containers:
+        - name: agent
+          image: tailgauge-agent:0.1.0
+          args:
+            - run
+            - --collector=http://tailgauge:4318
+            - --node=$(NODE_NAME)
+            - --host=$(NODE_IP)
+            - --state-dir=/var/lib/tailgauge-agent
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: NODE_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            # Every GPU is shown to the agent, and none is reserved for it.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+          ports:
+            - {name: otlp-grpc, containerPort: 14317}
+            - {name: otlp-http, containerPort: 14318}
+          readinessProbe:
+            tcpSocket: {port: otlp-http}
+          resources:
+            requests: {cpu: 50m, memory: 128Mi}
+            limits: {memory: 512Mi}
+          securityContext:
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # To read engines' environments and sockets. The runtime asks SYS_ADMIN for monitoring MIG.
+              add: [SYS_PTRACE, DAC_READ_SEARCH, SYS_ADMIN]
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/tailgauge-agent}
+            - {name: pod-names, mountPath: /var/log/pods, readOnly: true}
+      volumes:
+        # On the host, so that the spool outlives the pod.
+        - name: state
+          hostPath: {path: /var/lib/tailgauge-agent, type: DirectoryOrCreate}
+        - name: pod-names
+          hostPath: {path: /var/log/pods}

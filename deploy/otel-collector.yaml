@@ -1,0 +1,38 @@
+# An OpenTelemetry Collector (contrib) that gives tailgauge every request span, before any sampling.
+receivers:
+  otlp:
+    protocols:
+      grpc: {endpoint: "${env:POD_IP}:4317"}
+
+processors:
+  batch: {}
+  # tailgauge finds a span's node and GPUs by these.
+  k8sattributes:
+    extract:
+      metadata: [k8s.pod.name, k8s.pod.uid, k8s.namespace.name, k8s.node.name]
+    pod_association:
+      - sources: [{from: connection}]
+  filter/requests:
+    error_mode: ignore
+    traces:
+      span: ['name != "llm_request"']
+  probabilistic_sampler:
+    sampling_percentage: 5
+
+exporters:
+  otlphttp/tailgauge:
+    endpoint: http://tailgauge:4318
+  otlp/your-tracing:
+    endpoint: your-tracing:4317
+
+service:
+  pipelines:
+    # Both pipelines get every span from the receiver, and only the second samples.
+    traces/tailgauge:
+      receivers: [otlp]
+      processors: [filter/requests, k8sattributes, batch]
+      exporters: [otlphttp/tailgauge]
+    traces:
+      receivers: [otlp]
+      processors: [k8sattributes, probabilistic_sampler, batch]
+      exporters: [otlp/your-tracing]

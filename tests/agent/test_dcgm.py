@@ -1,0 +1,132 @@
+import pytest
+
+from tailgauge_agent.sources.dcgm import NAMES, Dcgm
+from tailgauge_agent.sources.prometheus import Filter
+from tests.support.needs import outside_data
+
+
+def page(labels="", **fields):
+    return "".join(
+        f'DCGM_FI_{name}{{gpu="0",UUID="GPU-a"{labels}}} {value}\n' for name, value in fields.items()
+    )
+
+
+def read(dcgm, text, now=100):
+    return dcgm.read(Filter(NAMES).samples(text.encode()), now)
+
+
+OLD = {"PROF_DRAM_ACTIVE": 0.61, "PROF_SM_OCCUPANCY": 0.18, "DEV_SM_CLOCK": 1980, "DEV_POWER_USAGE": 315.5}
+OLD |= {"DEV_FB_USED": 1024, "DEV_GPU_UTIL": 70, "DEV_GPU_TEMP": 55}
+NEW = {"PROF_DRAM_UTIL_RATIO": 0.61, "PROF_SM_OCCUPANCY_RATIO": 0.18, "DEV_SM_CLOCK_HERTZ": 1.98e9}
+NEW |= {
+    "DEV_BOARD_POWER_WATTS": 315.5,
+    "DEV_FB_USED_BYTES": 2**30,
+    "DEV_GPU_UTIL_RATIO": 0.7,
+    "DEV_GPU_TEMP_CELSIUS": 55,
+}
+
+
+@pytest.mark.parametrize("fields", [OLD, NEW, NEW | {"DEV_GPU_UTIL_RATIO": 70}])
+def test_both_spellings_give_the_same_values(fields):
+    [reading] = read(
+        Dcgm(), "# TYPE DCGM_FI_PROF_PCIE_RX_BYTES counter\n" + page(PROF_PCIE_RX_BYTES=29e6, **fields)
+    )
+
+    assert (reading.id, reading.labels["processes_visible"]) == ("GPU-a", "false")
+    assert reading.values == {
+        "hbm_bandwidth_ratio": 0.61,
+        "sm_occupancy_ratio": 0.18,
+        "sm_clock_mhz": 1980,
+        "power_watts": 315.5,
+        "gpu_memory_bytes": 2**30,
+        "gpu_busy_time_ratio": 0.7,
+        "temperature_celsius": 55,
+        "pcie_rx_bytes_per_second": 29e6,
+    }
+
+
+def test_a_utilisation_of_1_in_an_unknown_unit_is_unknown():
+    assert read(Dcgm(), page(DEV_GPU_UTIL_RATIO=1))[0].values == {}
+
+
+@pytest.mark.parametrize("sentinel", [2147483632, 2147483634, 9223372036854775794, 140737488355328.0, "NaN"])
+def test_sentinels_are_dropped(sentinel):
+    dcgm = Dcgm()
+
+    assert read(dcgm, page(PROF_PCIE_TX_BYTES=sentinel, DEV_GPU_TEMP=55))[0].values == {
+        "temperature_celsius": 55
+    }
+    assert "no value" in dcgm.problems["pcie_tx_bytes_per_second"]
+
+
+def test_a_value_copied_to_each_pod_counts_once_and_a_split_one_adds_up():
+    text = page(',pod="a"', DEV_POWER_USAGE=300, DEV_GPU_UTIL=60, DEV_FB_USED=10)
+    text += page(',pod="exporter",exported_pod="b"', DEV_POWER_USAGE=300, DEV_GPU_UTIL=60, DEV_FB_USED=30)
+
+    [reading] = read(Dcgm(), text)
+
+    assert reading.values == {"power_watts": 300, "gpu_busy_time_ratio": 0.6, "gpu_memory_bytes": 40 * 2**20}
+    assert reading.labels["pods"] == "a b"
+
+
+def test_repeats_are_not_sent_and_a_reading_covers_the_measured_refresh():
+    dcgm = Dcgm()
+
+    sent = [
+        reading
+        for second in range(3, 40)
+        for reading in read(dcgm, page(DEV_POWER_USAGE=300 + second // 10), second)
+    ]
+
+    assert [(one.values["power_watts"], one.interval_ms) for one in sent] == [
+        (300, 30_000),
+        (301, 30_000),
+        (302, 10_000),
+        (303, 10_000),
+    ]
+    assert read(dcgm, page(DEV_POWER_USAGE=303), 500) == []
+    assert "stopped changing" in dcgm.problems["refresh"]
+
+
+def test_totals_become_increases_and_an_old_xid_is_no_event():
+    dcgm = Dcgm()
+    pages = [
+        page(DEV_TOTAL_ENERGY_CONSUMPTION=mj, DEV_XID_ERRORS=xid)
+        for mj, xid in ((1000, 31), (4000, 31), (10, 79))
+    ]
+
+    assert [read(dcgm, text, 30 * at)[0].values for at, text in enumerate(pages, 1)] == [
+        {},
+        {"energy_joules": 3},
+        {"xid_code": 79, "xid_errors": 1},
+    ]
+
+
+def test_profiling_stuck_at_zero_on_a_busy_gpu_is_missing():
+    dcgm = Dcgm()
+
+    assert read(dcgm, page(DEV_GPU_UTIL=95, PROF_DRAM_ACTIVE=0))[0].values == {"gpu_busy_time_ratio": 0.95}
+    assert "stuck at zero" in dcgm.problems["hbm_bandwidth_ratio"]
+
+
+def test_mig_instances_are_kept_apart():
+    text = page(',GPU_I_ID="1"', PROF_DRAM_ACTIVE=0.1) + page(',GPU_I_ID="2"', PROF_DRAM_ACTIVE=0.9)
+
+    assert {one.id: one.values["hbm_bandwidth_ratio"] for one in read(Dcgm(), text)} == {
+        "GPU-a/1": 0.1,
+        "GPU-a/2": 0.9,
+    }
+
+
+def test_a_real_scrape():
+    readings = read(Dcgm(), outside_data("gpu/dcgm-exporter/h100x8_excerpt.prom").read_text())
+
+    assert len(readings) == 8
+    assert readings[0].values == {
+        "temperature_celsius": 30,
+        "power_watts": 113.611,
+        "gpu_busy_time_ratio": 0,
+        "memory_busy_time_ratio": 0,
+    }
+    assert readings[0].labels["pods"] == "vllm-agg-0-vllmdecodeworker-s65j5"
+    assert "memory_busy_time_ratio" not in readings[7].values

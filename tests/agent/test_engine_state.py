@@ -1,0 +1,154 @@
+import pytest
+from starlette.responses import PlainTextResponse
+
+from tailgauge_agent.config import EngineRule
+from tailgauge_agent.sources.engine_endpoints import Endpoint
+from tailgauge_agent.sources.engine_state import NAMES, EngineState
+from tailgauge_agent.sources.prometheus import Filter, ScrapeError
+from tests.support.needs import outside_data
+from tests.support.payloads import CAPTURE_SAMPLES, json_lines
+from tests.support.programs import serving_app
+
+
+def states(*pages):
+    """Pages two seconds apart, with ; between lines."""
+    state, wanted = EngineState(), Filter(NAMES)
+    return [
+        state.read(wanted.samples(page.replace("; ", "\n").encode()), 2 * at)
+        for at, page in enumerate(pages, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("page", "values"),
+    [
+        (
+            "vllm:num_requests_running 3; vllm:num_requests_waiting 1; vllm:num_requests_waiting_by_reason 9;"
+            " vllm:kv_cache_usage_perc 0.5; vllm:gpu_cache_usage_perc 0.5; vllm:num_preemptions_total {n};"
+            " vllm:generation_tokens_total {n}0; vllm:prompt_tokens_total {n}00;"
+            " vllm:prefix_cache_queries_total {n}00; vllm:prefix_cache_hits_total {n}0;"
+            " vllm:gpu_prefix_cache_hits_total {n}0",
+            {"requests_running": 3, "requests_waiting": 1, "kv_cache_ratio": 0.5, "preemptions_per_second": 1}
+            | {
+                "output_tokens_per_second": 10,
+                "prefill_tokens_per_second": 90,
+                "prefix_cache_hit_ratio": 0.1,
+            },
+        ),
+        (
+            "vllm:gpu_cache_usage_perc 0.5; vllm:gpu_prefix_cache_queries_total {n}0;"
+            " vllm:gpu_prefix_cache_hits_total {n}",
+            {"kv_cache_ratio": 0.5, "prefix_cache_hit_ratio": 0.1},
+        ),
+        ("vllm:gpu_prefix_cache_hit_rate 0.3; vllm:prompt_tokens_total {n}", {"prefix_cache_hit_ratio": 0.3}),
+        (
+            'vllm:num_requests_running{{engine="0"}} 3; vllm:num_requests_running{{engine="1"}} 4;'
+            ' vllm:kv_cache_usage_perc{{engine="0"}} 0.25; vllm:kv_cache_usage_perc{{engine="1"}} 0.75',
+            {"requests_running": 7, "kv_cache_ratio": 0.5},
+        ),
+        (
+            'sglang:num_running_reqs{{tp_rank="0"}} 3; sglang:num_running_reqs{{tp_rank="1"}} 3;'
+            " sglang:token_usage 0.2;"
+            " sglang:prompt_tokens_total {n}0; sglang:cached_tokens_total {n}; sglang:cache_hit_rate 0.9",
+            {
+                "requests_running": 3,
+                "kv_cache_ratio": 0.2,
+                "prefix_cache_hit_ratio": 0.1,
+                "prefill_tokens_per_second": 9,
+            },
+        ),
+        (
+            "trtllm_num_requests_running 2; trtllm_kv_cache_reused_blocks_total {n};"
+            " trtllm_kv_cache_missed_blocks_total {n}",
+            {"requests_running": 2, "prefix_cache_hit_ratio": 0.5},
+        ),
+        (
+            "llamacpp:requests_processing 1; llamacpp:prompt_tokens_total {n}0;"
+            " llamacpp:tokens_predicted_total {n}",
+            {"requests_running": 1, "prefill_tokens_per_second": 10, "output_tokens_per_second": 1},
+        ),
+        ('nv_inference_pending_request_count{{model="a}} \\" b"}} 5 1790000000000', {"requests_waiting": 5}),
+        (
+            "vllm:num_requests_running NaN; vllm:num_requests_waiting x; vllm:kv_cache_usage_perc 0.5",
+            {"kv_cache_ratio": 0.5},
+        ),
+    ],
+    ids=[
+        "vllm",
+        "vllm 0.9",
+        "vllm 0.6",
+        "data parallel",
+        "sglang",
+        "tensorrt",
+        "llama.cpp",
+        "triton",
+        "damaged",
+    ],
+)
+def test_each_engines_spelling(page, values):
+    assert states(page.format(n=2), page.format(n=4))[1] == values
+
+
+def test_a_counter_reset_is_unknown_for_one_reading():
+    pages = [f"vllm:generation_tokens_total {count}" for count in (100, 120, 4, 24)]
+
+    assert [state.get("output_tokens_per_second") for state in states(*pages)] == [None, 10, None, 10]
+
+
+def test_hits_counted_before_their_prompt_are_carried_over():
+    pages = [
+        f"vllm:prompt_tokens_total {prompt}; vllm:prefix_cache_hits_total {hits}"
+        for prompt, hits in ((0, 0), (0, 80), (100, 80))
+    ]
+
+    assert [state["prefill_tokens_per_second"] for state in states(*pages)[1:]] == [0, 10]
+
+
+def test_real_scrapes_give_the_captures_engine_samples():
+    state, wanted = EngineState(), Filter(NAMES)
+    scrapes = json_lines(outside_data("vllm-cpu/metrics.jsonl.gz"))
+    read = {
+        round(one["time"] * 1000): state.read(wanted.samples(one["text"].encode()), one["time"])
+        for one in scrapes
+    }
+    recorded = next(one for one in json_lines(CAPTURE_SAMPLES)[20]["series"] if one["scope"] == "engine")
+
+    for name, column in recorded["values"].items():
+        assert [read[time_ms][name] for time_ms in recorded["time_unix_ms"]] == pytest.approx(
+            column, abs=1e-3
+        )
+
+
+@pytest.mark.parametrize(
+    ("listener", "outcome"),
+    [
+        ({"address": "0.0.0.0"}, "http://127.0.0.1:8001/metrics"),
+        ({"address": "0.0.0.0", "pod_ip": "192.0.2.7"}, "http://192.0.2.7:8001/metrics"),
+        ({"address": "127.0.0.1", "pod_ip": "192.0.2.7"}, "only inside its container"),
+        ({"address": "0.0.0.0", "owned": False}, "not listening on port 8001"),
+        ({"address": "0.0.0.0", "state": "01"}, "not listening on port 8001"),
+    ],
+)
+def test_only_a_port_that_the_engine_listens_on_is_chosen(proc, listener, outcome):
+    proc.vllm(100, flags=["--port", "8001"])
+    proc.socket(100, port=8001, **listener)
+
+    try:
+        found = Endpoint(proc.found()[0], proc.procfs)._find_url()  # Nothing is contacted.
+    except ScrapeError as error:
+        found = str(error)
+    assert outcome in found
+
+
+@pytest.mark.parametrize(
+    ("page", "status", "words"),
+    [("", 404, "HTTP 404; drop --disable-log-stats"), ("up 1", 200, "none of the series")],
+)
+def test_an_endpoint_without_state_gives_a_reason_and_no_reading(proc, page, status, words):
+    with serving_app(PlainTextResponse(page, status)) as url:
+        proc.rules = [EngineRule(port=8000, metrics_url=url)]
+        proc.vllm(100)
+        endpoint = Endpoint(proc.found()[0], proc.procfs)
+
+        assert endpoint.read(1000) is None
+    assert words in endpoint.problems["engine state"]
