@@ -119,7 +119,10 @@ class Sampler:
         self.dcgm.problems.pop("scrape", None)
         # NVML's readings are finer, so the exporter only fills in what those lack.
         from_nvml = {device["id"]: device for device in self.gpus.devices}
+        sliced_by_nvml = {device["labels"].get("mig_parent") for device in from_nvml.values()} - {None}
         for reading in self.dcgm.read(samples, time.monotonic()):
+            if reading.labels.get("mig_parent") in sliced_by_nvml:
+                continue  # The same instance under another id.
             if device := from_nvml.get(reading.id):
                 values = {
                     name: value

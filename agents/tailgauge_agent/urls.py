@@ -12,12 +12,9 @@ _LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 def is_url(text: str, schemes: Collection[str]) -> bool:
     try:
         parsed = httpx.URL(text.strip())
-        return (
-            parsed.scheme in schemes
-            and bool(parsed.host)
-            and 0 <= (parsed.port or 0) < 65536
-            and "%" not in parsed.host
-        )
+        parsed.host.encode("idna")  # Raises for an empty or overlong part, as the resolver would.
+        has_host = bool(parsed.host) and "%" not in parsed.host
+        return parsed.scheme in schemes and has_host and 0 <= (parsed.port or 0) < 65536
     except (httpx.InvalidURL, ValueError):
         return False
 

@@ -214,3 +214,42 @@ def test_the_replica_is_the_same_through_shutdown_and_restart(proc, stamp):
     stamp(name="Load model")  # Before it has a GPU.
 
     assert running == last_flush == stamp(gpus={"GPU-a": 301})
+
+
+def test_rays_workers_belong_to_the_engine_in_their_container_and_other_processes_do_not(proc, stamp):
+    proc.process(100, "ray::ServeRepli", arguments=["ray::ServeReplica"])
+    proc.process(101, "VLLM::EngineCor", parent=100)
+    for pid, name in ((300, "ray::RayWorkerW"), (400, "python"), (500, "ray::RayWorkerW")):
+        proc.process(pid, name)
+    for pid in (100, 300, 400):
+        proc.in_pod(pid, "chat-0")
+
+    assert (
+        stamp({"process.pid": 100}, {"GPU-a": 300, "GPU-b": 400, "GPU-c": 500})["tailgauge.gpus"] == "GPU-a"
+    )
+
+
+def test_mpi_ranks_are_one_engine(proc):
+    proc.process(100, "mpirun", arguments=["mpirun", "-n", "2", "tritonserver"])
+    for pid in (101, 102):
+        proc.process(pid, "tritonserver", parent=100, arguments=["tritonserver"])
+
+    assert [(engine.kind.name, engine.pids) for engine in proc.found()] == [("triton", {100, 101, 102})]
+
+
+def test_twins_are_told_apart_by_the_gpus_that_a_span_declares(proc, stamp):
+    proc.vllm(100)
+    proc.vllm(200)
+
+    assert stamp({"tailgauge.gpus": "GPU-b"}, TWO_GPUS)["tailgauge.replica"] == "gpu-07/GPU-b"
+
+
+def test_a_stray_span_does_not_name_an_engine_for_good(proc, stamp):
+    proc.vllm(100, inner_pid=1)
+    proc.socket(100, "192.0.2.10", 50000, state="01", pod_ip="192.0.2.10")
+    stray = {"service.name": "other", "process.pid": 1}
+
+    assert "tailgauge.gpus" not in stamp(stray, {"GPU-a": 101}, peer=("192.0.2.99", 1))
+    stamp(stray, peer=("127.0.0.1", 1))  # This one cannot be told from the engine's own.
+    assert stamp(peer=("192.0.2.10", 50000))["tailgauge.gpus"] == "GPU-a"
+    assert proc.found()[0].deployment == "chat"

@@ -102,6 +102,12 @@ def test_totals_become_increases_and_an_old_xid_is_no_event():
     ]
 
 
+def test_an_xid_is_not_new_after_a_gap():
+    dcgm = Dcgm()
+
+    assert [read(dcgm, page(DEV_XID_ERRORS=xid))[0].values for xid in (79, 2147483632, 79)] == [{}] * 3
+
+
 def test_profiling_stuck_at_zero_on_a_busy_gpu_is_missing():
     dcgm = Dcgm()
 
@@ -128,5 +134,5 @@ def test_a_real_scrape():
         "gpu_busy_time_ratio": 0,
         "memory_busy_time_ratio": 0,
     }
-    assert readings[0].labels["pods"] == "vllm-agg-0-vllmdecodeworker-s65j5"
+    assert readings[0].labels["pods"] == "dynamo-workload/vllm-agg-0-vllmdecodeworker-s65j5"
     assert "memory_busy_time_ratio" not in readings[7].values

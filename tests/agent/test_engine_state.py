@@ -4,7 +4,7 @@ from starlette.responses import PlainTextResponse
 from tailgauge_agent.config import EngineRule
 from tailgauge_agent.sources.engine_endpoints import Endpoint
 from tailgauge_agent.sources.engine_state import NAMES, EngineState
-from tailgauge_agent.sources.prometheus import Filter, ScrapeError
+from tailgauge_agent.sources.prometheus import Filter, ScrapeError, Scraper
 from tests.support.needs import outside_data
 from tests.support.payloads import CAPTURE_SAMPLES, json_lines
 from tests.support.programs import serving_app
@@ -152,3 +152,36 @@ def test_an_endpoint_without_state_gives_a_reason_and_no_reading(proc, page, sta
 
         assert endpoint.read(1000) is None
     assert words in endpoint.problems["engine state"]
+
+
+def test_a_default_port_on_the_host_is_not_taken_on_trust(proc):
+    proc.vllm(100)
+    proc.socket(100, "0.0.0.0", 8000)
+    (proc.root / "100/fd/3").unlink()  # As for another user's process.
+
+    with pytest.raises(ScrapeError, match="set metrics_url"):
+        Endpoint(proc.found()[0], proc.procfs)._find_url()
+
+
+def test_a_pod_with_two_addresses_is_reached_at_the_one_by_its_gateway(proc):
+    proc.vllm(100)
+    proc.socket(100, "0.0.0.0", 8000, pod_ip="198.51.100.5")
+    proc.write(
+        "100/net/fib_trie", "".join(f"|-- {ip}\n /32 host LOCAL\n" for ip in ("192.0.2.7", "198.51.100.5"))
+    )
+    proc.write("100/net/route", "Iface Destination Gateway\neth0 00000000 016433C6\n")
+
+    assert Endpoint(proc.found()[0], proc.procfs)._find_url() == "http://198.51.100.5:8000/metrics"
+
+
+def test_a_password_in_the_url_is_sent_and_never_shown():
+    seen = []
+
+    async def refuse(scope, receive, send):
+        seen.append(dict(scope["headers"])[b"authorization"])
+        await PlainTextResponse("", 401)(scope, receive, send)
+
+    with serving_app(refuse) as url, pytest.raises(ScrapeError, match=f"^{url}/größe answers HTTP 401$"):
+        Scraper(url.replace("://", "://me:hunter2@") + "/größe", NAMES).scrape()
+
+    assert seen == [b"Basic bWU6aHVudGVyMg=="]

@@ -121,6 +121,7 @@ def test_every_gpm_sample_is_freed_before_shutdown(nvml):
         ({"bus_error": 3}, "hbm_bytes_per_second", "Not Supported"),
         ({"field74_error": 3}, "power_capped_ratio", "Not Supported"),
         ({"events_error": 3}, "xid_errors", "Not Supported"),
+        ({"wait_error": 999}, "xid_errors", "Unknown Error"),
     ],
 )
 def test_a_failed_or_absurd_reading_is_missing_with_a_reason(nvml, state, metric, reason):
@@ -294,6 +295,16 @@ def test_processes_come_with_their_memory_and_activity(nvml):
 )
 def test_idle_is_told_from_unknown(nvml, state, values):
     assert gpu(nvml, pid0=41, **state)["uses"] == {41: values}
+
+
+def test_in_a_namespace_a_listed_process_is_not_idle_while_unknown_pids_are_active(nvml):
+    assert gpu(nvml, host_pids=False, pid0=57, pid1=91234, pid1_listed=0, pid1_sm_percent=90)["uses"] == {
+        57: {}
+    }
+
+
+def test_gpm_that_answers_with_no_metric_falls_back_too(nvml):
+    assert gpu(nvml)["values"][-1]["gpu_busy_time_ratio"] == 0.7
 
 
 def test_mps_clients_are_listed_and_not_called_idle(nvml):

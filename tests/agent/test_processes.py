@@ -117,7 +117,7 @@ def test_a_quota_is_seen(proc, mount, membership, file, line):
     proc.write("mounts", f"cgroup {proc.root}/cg {mount} 0 0\n")
     proc.write("100/cgroup", membership)
     for path in ("cg/pod/app/cpu.stat", file):
-        proc.write(path, "nr_periods 0\n")
+        proc.write(path, f"{line.split()[0]} 0\n")
     proc.scan()
     proc.write(file, f"nr_throttled 3\n{line}\n")
 
@@ -125,3 +125,13 @@ def test_a_quota_is_seen(proc, mount, membership, file, line):
 
     assert readings[0].values["cpu_throttled_ratio"] == 0.3
     assert "cpu_throttled_ratio" not in readings[1].values  # Its cgroup cannot be read.
+
+
+def test_the_root_cgroup_seen_through_a_privileged_container_says_nothing_of_its_quota(proc):
+    proc.vllm(100)
+    proc.write("mounts", f"cgroup {proc.root}/cg cgroup2 rw 0 0\n")
+    proc.write("100/cgroup", "0::/../../pod/app")
+    proc.write("100/root/sys/fs/cgroup/cpu.stat", "usage_usec 5\n")
+    proc.scan()
+
+    assert "cpu_throttled_ratio" not in proc.scan()[0].values

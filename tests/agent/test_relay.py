@@ -24,7 +24,11 @@ def spool(tmp_path):
 
 def test_scrubbing_removes_free_text_and_nothing_that_the_collector_reads():
     extra = {"gen_ai.prompt.0.content": "secret", "gen_ai.request.id": "r1", "tailgauge.tenant": "acme"}
-    extra |= {"gen_ai.response.model": "llama", "gen_ai.latency.time_in_queue": "0.01"}
+    extra |= {
+        "gen_ai.response.model": "llama",
+        "gen_ai.latency.time_in_queue": "0.01",
+        "gen_ai.usage.cached_tokens": "secret",
+    }
     resource = {"process.command_line": "vllm --api-key secret", "tailgauge.gpus": "GPU-a", "host.name": "n"}
     spans = export([span(extra=extra, fields={"events": [{"name": "secret"}]})], resource)
     spans.resource_spans[0].scope_spans[0].spans[0].status.message = "secret"
@@ -56,6 +60,16 @@ def test_a_full_spool_drops_samples_then_turns_spans_away_and_remembers_the_coun
     with closing(Spool(tmp_path / "spool", 1000)) as reopened:
         assert (reopened.size_bytes, drain(reopened), reopened.size_bytes) == (800, [b"t", b"u"], 0)
         assert reopened.dropped == {("samples", "spool_full"): 35, ("traces", "spool_full"): 7}
+
+
+def test_on_a_full_disk_samples_make_room_for_spans_too(tmp_path):
+    with closing(Spool(tmp_path / "spool", 10**9)) as spool:
+        spool._db.execute("PRAGMA max_page_count = 40")
+        for kind in ["samples"] * 30 + ["traces"] * 5:
+            spool.put(kind, 1, kind.encode() * 3000)
+
+        kept = drain(spool)
+        assert (kept.count(b"t"), kept.count(b"s") + spool.dropped["samples", "spool_full"]) == (5, 30)
 
 
 def test_a_damaged_spool_is_set_aside_and_the_agent_goes_on(tmp_path, caplog):

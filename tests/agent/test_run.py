@@ -208,7 +208,8 @@ def test_a_taken_port_gets_one_line(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["127.0.0.1:4318", "grpc://127.0.0.1:4317", "http://", "http://127.0.0.1:port"]
+    "url",
+    ["127.0.0.1:4318", "grpc://127.0.0.1:4317", "http://", "http://127.0.0.1:port", "http://127.0.0..1:4318"],
 )
 def test_a_bad_collector_url_gets_one_line(tmp_path, url):
     assert "--collector must be a URL such as" in one_line_error(

@@ -190,6 +190,7 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long ty
 }
 
 nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, unsigned int timeout_ms) {
+    if (get("wait_error", 0)) return get("wait_error", 0);
     if (!(event->eventData = nth("xid%ld", xids_given, 0))) return NVML_ERROR_TIMEOUT;
     event->device = device_at(get("xid_gpu", 0));
     xids_given++;

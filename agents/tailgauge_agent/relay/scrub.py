@@ -1,5 +1,8 @@
 """Takes free text out of spans before they reach the spool: it could be a prompt or a command line."""
 
+import math
+import re
+
 from tailgauge_agent import protocol
 from tailgauge_agent.otlp.messages import Export, Resource, Span, spans_of
 
@@ -22,6 +25,7 @@ _TEXT_KEYS = frozenset(
         "gen_ai.response.model",
     }
 )
+_NUMBER = re.compile(r"[-+.\deE ]{1,32}")
 _NUMBER_FIELDS = frozenset({"int_value", "double_value", "bool_value"})
 _NUMBER_PREFIXES = ("gen_ai.latency.", "gen_ai.usage.")  # Some senders write these as strings.
 
@@ -46,8 +50,8 @@ def _keep_allowed(holder: Resource | Span) -> None:
     ]
     for position in reversed(others):
         pair = attributes[position]
-        if not (
-            pair.value.HasField("string_value")
-            and (pair.key in _TEXT_KEYS or pair.key.startswith(_NUMBER_PREFIXES))
-        ):
+        if pair.key.startswith(_NUMBER_PREFIXES):
+            if not _NUMBER.fullmatch(pair.value.string_value):
+                pair.value.double_value = math.nan  # Still impossible to the collector, and no longer text.
+        elif not (pair.value.HasField("string_value") and pair.key in _TEXT_KEYS):
             del attributes[position]

@@ -2,6 +2,8 @@
 
 import logging
 import threading
+import time
+from contextlib import suppress
 
 import httpx
 from google.protobuf.message import DecodeError
@@ -18,12 +20,14 @@ _CONTENT_TYPES = {"traces": PROTOBUF, "samples": JSON}
 _HOPELESS_STATUSES = (400, 413)  # The batch itself is at fault, and would block all behind it.
 _FIRST_RETRY_SECONDS = 0.5
 _LAST_RETRY_SECONDS = 5.0
+_QUIET_SECONDS = 300
 
 
 class Sender:
     def __init__(self, spool: Spool, session: httpx.Client) -> None:
         self.problem: str | None = None
         self._spool = spool
+        self._quiet_until = 0.0
         self._session = session
 
     def run(self, stop: threading.Event) -> None:
@@ -32,7 +36,7 @@ class Sender:
             self._spool.arrived.clear()
             try:
                 sent = self.send_one()
-            except UnavailableError as error:
+            except Exception as error:  # Whatever it is, a dead sender would be worse.
                 if self.problem != str(error):
                     log.warning("%s; keeping the data and retrying", error)
                 self.problem = str(error)
@@ -52,7 +56,7 @@ class Sender:
         if refused := response.status_code in _HOPELESS_STATUSES:
             log.error("the collector refused a batch of %s for good: %r", entry.kind, response.text[:300])
         elif entry.kind == "traces":
-            _log_partial_success(response.content)
+            self._log_partial_success(response.content)
         self._spool.remove(entry, "refused" if refused else None)
         return True
 
@@ -70,10 +74,10 @@ class Sender:
         hint = "" if response.is_server_error else ", which is not a tailgauge collector's answer"
         raise UnavailableError(f"{url} answered HTTP {response.status_code}{hint}")
 
-
-def _log_partial_success(body: bytes) -> None:
-    try:
-        if message := ExportReply.FromString(body).partial_success.error_message:
-            log.warning("the collector says: %s", message)
-    except DecodeError:
-        log.warning("the collector took a batch, but its reply could not be read")
+    def _log_partial_success(self, body: bytes) -> None:
+        """Now and then: an engine that sends one bad field sends it in every batch."""
+        with suppress(DecodeError):
+            message = ExportReply.FromString(body).partial_success.error_message
+            if message and time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + _QUIET_SECONDS
+                log.warning("the collector says: %s", message)

@@ -4,7 +4,7 @@ import logging
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -52,25 +52,14 @@ class Spool:
     def put(self, kind: Kind, items: int, body: bytes) -> None:
         """When full, old samples make room. Spans never do, since their sender was told they are safe."""
         with self._guard():
-            while self.size_bytes + len(body) > self._max_bytes:
+            while self.size_bytes + len(body) > self._max_bytes or not self._insert(kind, items, body):
                 query = f"SELECT {_COLUMNS} FROM entries WHERE kind = 'samples' ORDER BY id LIMIT 1"
                 if len(body) > self._max_bytes or (oldest := self._db.execute(query).fetchone()) is None:
-                    with self._db:
-                        self._count(kind, "spool_full", items)
+                    self._count(kind, "spool_full", items)
                     if kind == "samples":
                         return
-                    raise UnavailableError(
-                        "the agent's spool is full of spans that the collector has not taken"
-                    )
+                    raise UnavailableError("the agent's spool or disk is full, and holds only spans")
                 self._delete(Entry(*oldest), "spool_full")
-            # Waiting for the disk is worth it only for what was acknowledged.
-            self._db.execute(f"PRAGMA synchronous = {'FULL' if kind == 'traces' else 'NORMAL'}")
-            with self._db:
-                self._db.execute(
-                    "INSERT INTO entries (kind, items, body) VALUES (?, ?, ?)", (kind, items, body)
-                )
-            self._db.execute("PRAGMA synchronous = NORMAL")
-            self.size_bytes += len(body)
         self.arrived.set()
 
     def oldest(self) -> Entry | None:
@@ -104,17 +93,37 @@ class Spool:
         log.error("the spool is damaged (%s); it is now %s, and a new one is begun", error, aside)
         self._open()
 
+    def _insert(self, kind: Kind, items: int, body: bytes) -> bool:
+        """False if the disk is full."""
+        # Waiting for the disk is worth it only for what will be acknowledged.
+        self._db.execute(f"PRAGMA synchronous = {'FULL' if kind == 'traces' else 'NORMAL'}")
+        try:
+            with self._db:
+                self._db.execute(
+                    "INSERT INTO entries (kind, items, body) VALUES (?, ?, ?)", (kind, items, body)
+                )
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                raise
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # Even deleting needs room in the log.
+            return False
+        finally:
+            self._db.execute("PRAGMA synchronous = NORMAL")
+        self.size_bytes += len(body)
+        return True
+
     def _delete(self, entry: Entry, dropped_because: str | None) -> None:
         with self._db:
             deleted = self._db.execute("DELETE FROM entries WHERE id = ?", (entry.id,)).rowcount
-            if deleted and dropped_because:
-                self._count(entry.kind, dropped_because, entry.items)
         self.size_bytes -= deleted * len(entry.body)
+        if deleted and dropped_because:
+            self._count(entry.kind, dropped_because, entry.items)
 
     def _count(self, kind: Kind, reason: str, items: int) -> None:
         total = self.dropped.get((kind, reason), 0) + items
         self.dropped = self.dropped | {(kind, reason): total}
-        self._db.execute("INSERT OR REPLACE INTO dropped VALUES (?, ?, ?)", (kind, reason, total))
+        with suppress(sqlite3.OperationalError), self._db:  # On a full disk it is counted in memory.
+            self._db.execute("INSERT OR REPLACE INTO dropped VALUES (?, ?, ?)", (kind, reason, total))
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

@@ -71,6 +71,7 @@ def _clues(resource_spans: ResourceSpans, declared: Mapping[str, Scalar], peer: 
         service=first_text(declared, *protocol.DEPLOYMENT_KEYS) or protocol.DEFAULT_DEPLOYMENT,
         kinds=kinds,
         replica=first_text(declared, protocol.REPLICA_KEY),
+        gpus=(first_text(declared, protocol.GPUS_KEY) or "").split(),
         pid=int(pid) if pid.isdecimal() and len(pid) < 10 else None,
         pod=first_text(declared, protocol.POD_KEY),
         pod_uid=first_text(declared, protocol.POD_UID_KEY),

@@ -61,4 +61,8 @@ def throttled_seconds(quota_files: tuple[str, ...]) -> float | None:
     stats = [read_text(path) for path in quota_files]
     if not stats or not stats[0]:
         return None
-    return sum(int(count) / _UNITS_PER_SECOND[unit] for unit, count in _THROTTLED.findall("\n".join(stats)))
+    found = _THROTTLED.findall("\n".join(stats))
+    # A privileged container's mount shows the root cgroup, which says nothing of its own.
+    if not found and "/root/sys/" in quota_files[0]:
+        return None
+    return sum(int(count) / _UNITS_PER_SECOND[unit] for unit, count in found)

@@ -139,10 +139,10 @@ class Dcgm:
 
     def _checked(self, gpu: str, values: dict[str, float]) -> dict[str, float]:
         # The field keeps the last XID for ever, so only a change is an event.
-        code = values.pop("xid_code", 0)
-        if code and code != self._xids.get(gpu, code):
-            values |= {"xid_code": code, "xid_errors": 1}
-        self._xids[gpu] = code
+        last = self._xids.setdefault(gpu, values.get("xid_code", 0))
+        if (code := values.pop("xid_code", last)) != last:
+            self._xids[gpu] = code
+            values |= {"xid_code": code, "xid_errors": 1} if code else {}
         profiled = [name for name in _PROFILING if name in values]
         if values.get("gpu_busy_time_ratio", 0) >= 0.5 and not any(values[name] for name in profiled):
             for name in profiled:
@@ -159,7 +159,9 @@ def _is_no_value(value: float) -> bool:
 
 def _pod(sample: Sample) -> str | None:
     # Behind Prometheus, `pod` is the exporter's own.
-    return sample.labels.get("exported_pod", sample.labels.get("pod"))
+    prefix = "exported_" if "exported_pod" in sample.labels else ""
+    pod, namespace = (sample.labels.get(prefix + name) for name in ("pod", "namespace"))
+    return f"{namespace}/{pod}" if pod and namespace else pod
 
 
 def _labels(samples: Sequence[Sample]) -> dict[str, str]:

@@ -18,6 +18,8 @@ from tailgauge_agent.sources.engine_kinds import (
 from tailgauge_agent.sources.procfs import Process, Procfs
 
 _KERNEL_NAME_CHARACTERS = 15
+_MPI_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "orted", "prterun", "prted", "hydra_pmi_proxy")
+_RAY_WORKER = "ray::RayWorker"
 
 
 @dataclass(eq=False)
@@ -32,6 +34,8 @@ class Engine:
     gpus_declared: bool
     ports: tuple[int, ...]
     metrics_url: str | None  # From the config file.
+    port_given: bool
+    service_learned: bool = False  # From a span, which may have been another program's.
     pids: set[int] = field(default_factory=set)
     inner_pids: set[int] = field(default_factory=set)  # As its container numbers them, and so its spans.
 
@@ -62,14 +66,13 @@ class Discovery:
             # Reading every command line each time would cost more than the rest of a scan.
             key = (pid, process.start_ticks, process.name)
             self._kinds[key] = kind = known[key] if key in known else self._launched(process)
+            parent = processes.get(process.parent_pid)
             if kind:
-                kinds[pid] = kind
+                # The ranks that an MPI launcher starts are one engine.
+                kinds[parent.pid if parent and parent.name in _MPI_LAUNCHERS else pid] = kind
             elif kind := titled_kind(process.name):
                 # An engine inside another program. An orphan's parent is a reaper, which may own everything.
-                embedded = process.parent_pid in processes and is_python(
-                    self._procfs.arguments(process.parent_pid)[0]
-                )
-                kinds.setdefault(process.parent_pid if embedded else pid, kind)
+                kinds.setdefault(parent.pid if parent and self._can_embed(parent) else pid, kind)
         trees = {pid: _tree(pid, children) for pid in kinds}
         nested = {pid for root, tree in trees.items() for pid in tree if pid != root}
         return {processes[pid]: (kind, trees[pid]) for pid, kind in kinds.items() if pid not in nested}
@@ -106,7 +109,23 @@ class Discovery:
             gpus_declared=bool(gpus),
             ports=ports,
             metrics_url=rule.metrics_url,
+            port_given=port.isdecimal() or rule.port is not None,
         )
+
+    def adopt_ray_workers(self, engines: Sequence[Engine], processes: Mapping[int, Process]) -> None:
+        """Ray's workers descend from its daemon. They belong to the only engine in their container."""
+        owned = {pid for engine in engines for pid in engine.pids}
+        for pid, process in processes.items():
+            if process.name.startswith(_RAY_WORKER) and pid not in owned:
+                container = self._cgroups.labels(pid).get("container")
+                hosts = [
+                    engine for engine in engines if container and engine.place.get("container") == container
+                ]
+                if len(hosts) == 1:
+                    hosts[0].pids = hosts[0].pids | {pid}
+
+    def _can_embed(self, parent: Process) -> bool:
+        return parent.name.startswith("ray::") or is_python(self._procfs.arguments(parent.pid)[0])
 
     def _launched(self, process: Process) -> Kind | None:
         named = any(

@@ -65,8 +65,10 @@ class Endpoint:
         if not engine.ports:
             raise ScrapeError("it has no Prometheus endpoint that we know of")
         held = sockets.open_files(procfs, engine.pids)
+        # Where its sockets cannot be seen, a default port on the host may be anybody's.
+        unverified_is_fine = not held and (engine.port_given or not sockets.shares_our_network(procfs, pid))
         on_ports = (one for port in engine.ports for one in sockets.sockets_on(procfs, pid, port))
-        listeners = [one for one in on_ports if one.listening and (one.link in held or not held)]
+        listeners = [one for one in on_ports if one.listening and (one.link in held or unverified_is_fine)]
         if not listeners:
             ports = " or ".join(map(str, engine.ports))
             raise ScrapeError(f"it is not listening on port {ports}; if it uses another, set metrics_url")
@@ -77,8 +79,8 @@ class Endpoint:
             )
         elif not address.is_unspecified and not address.is_loopback:
             host = str(address)
-        elif address.is_unspecified and (own := sockets.own_addresses(procfs, pid)):
-            host = min(map(str, own))
+        elif address.is_unspecified and (main := sockets.main_address(procfs, pid)):
+            host = str(main)
         else:
             raise ScrapeError("it listens only inside its container; set metrics_url")
         return f"http://{authority(host, port)}{engine.kind.metrics_path}"

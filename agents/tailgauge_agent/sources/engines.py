@@ -23,6 +23,7 @@ class Clues(NamedTuple):
     service: str
     kinds: Collection[Kind] = ()  # The engines that make spans of this shape.
     replica: str | None = None
+    gpus: Collection[str] = ()
     pid: int | None = None
     pod: str | None = None
     pod_uid: str | None = None
@@ -61,6 +62,7 @@ class Engines:
             self._last_ended = [
                 engine for key, engine in self._running.items() if key not in running
             ] or self._last_ended
+            self._discovery.adopt_ray_workers(list(running.values()), table.processes)
             self._running = running
         for use in gpu_uses:
             for engine in self._running.values():
@@ -73,17 +75,33 @@ class Engines:
         matches = _fitting(list(self._running.values()), clues) or _fitting(self._last_ended, clues)
         if len(matches) > 1 and clues.peer:
             matches = self._connected_from(clues.peer, matches) or matches
+        elif not matches and clues.peer and clues.kinds:
+            # A name that was learned from a stray span gives way to the engine's own connection.
+            misnamed = [engine for engine in list(self._running.values()) if engine.service_learned]
+            matches = self._connected_from(clues.peer, misnamed)
         if not matches:
             raise UnboundError("no engine on this node fits it")
         if len(matches) > 1:
             raise UnboundError(f"{len(matches)} engines fit it; give each its own {REPLICA_KEY}")
+        engine = matches[0]
+        if engine.service is None and self._is_from_elsewhere(engine, clues):
+            raise UnboundError("it came from an address that is neither this node's nor its engine's")
         with self._lock:
-            engine = matches[0]
             if clues.kinds:
+                engine.service_learned |= engine.service != clues.service
                 engine.service = clues.service
                 engine.replica = engine.replica or clues.replica or self._new_name(engine)
             # Start-up spans come before the GPUs are known, and must not fix the name.
             return Binding(engine.deployment, engine.replica or self._new_name(engine), sorted(engine.gpus))
+
+    def _is_from_elsewhere(self, engine: Engine, clues: Clues) -> bool:
+        if not clues.peer or (clues.pod and clues.pod == engine.place.get("pod")):
+            return False
+        address = sockets.plain_address(clues.peer[0].partition("%")[0])
+        known = sockets.own_addresses(self._procfs, engine.root.pid) | sockets.own_addresses(
+            self._procfs, "self"
+        )
+        return address.version == 4 and not address.is_loopback and bool(known) and address not in known
 
     def _connected_from(self, peer: Peer, engines: Sequence[Engine]) -> list[Engine]:
         """Twins that declare nothing still differ in who holds the other end of the connection."""
@@ -149,4 +167,5 @@ def _fitting(engines: Sequence[Engine], clues: Clues) -> list[Engine]:
     ]
     if not clues.service.startswith("unknown_service"):
         possible = [engine for engine in possible if engine.service == clues.service] or possible
+    possible = [engine for engine in possible if engine.gpus & set(clues.gpus)] or possible
     return [engine for engine in possible if clues.replica and engine.replica == clues.replica] or possible

@@ -2,9 +2,10 @@
 
 import http.client
 import re
+from base64 import b64encode
 from collections.abc import Iterable
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -26,18 +27,23 @@ class Sample(NamedTuple):
 
 class Scraper:
     def __init__(self, url: str, names: Iterable[str]) -> None:
-        self.url = url
         parts = urlsplit(url)
+        self.url = parts._replace(
+            netloc=parts.netloc.rpartition("@")[2], query=""
+        ).geturl()  # Without secrets.
+        login = b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+        self._headers = {"Authorization": f"Basic {login}"} if parts.username else {}
         # The standard client, as httpx takes three times the CPU for each of these small requests.
         connection = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         self._connection = connection(parts.hostname or "", parts.port, timeout=_TIMEOUT_SECONDS)
-        self._target = (parts.path or "/metrics") + (f"?{parts.query}" if parts.query else "")
+        target = (parts.path or "/metrics") + (f"?{parts.query}" if parts.query else "")
+        self._target = quote(target, safe="/?&=%[]")
         self._filter = Filter(names)
 
     def scrape(self) -> list[Sample]:
         reused = self._connection.sock is not None
         try:
-            self._connection.request("GET", self._target)
+            self._connection.request("GET", self._target, headers=self._headers)
             response = self._connection.getresponse()
             if response.status in (307, 308) and not self._target.endswith("/"):
                 self._target += "/"  # Starlette's mounts do this. No other redirect is followed.

@@ -53,6 +53,14 @@ def own_addresses(procfs: Procfs, pid: int | str) -> set[Address]:
     return {address for address in found if not address.is_loopback}
 
 
+def main_address(procfs: Procfs, pid: int) -> Address | None:
+    """Of a pod with several interfaces, the address nearest its default gateway: the others may be RDMA's."""
+    routes = (line.split() for line in procfs.read(f"{pid}/net/route", whole=True).splitlines()[1:])
+    default = next((route[2] for route in routes if route[1] == "00000000"), "00000000")
+    gateway = int.from_bytes(int(default, 16).to_bytes(4, sys.byteorder))
+    return min(own_addresses(procfs, pid), key=lambda address: int(address) ^ gateway, default=None)
+
+
 def shares_our_network(procfs: Procfs, pid: int) -> bool:
     if theirs := procfs.link(f"{pid}/ns/net"):
         return theirs == procfs.link("self/ns/net")

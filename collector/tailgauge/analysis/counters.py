@@ -93,10 +93,10 @@ class Counters:
         return [series for series in self._series if series.key.scope == scope]
 
     def _own(self, group: Sequence[Series]) -> list[Series]:
-        if in_pod := [series for series in group if self._replica.is_pod_of(series.labels)]:
-            # A sidecar shares the pod, and can be a neighbor all the same.
-            return [series for series in in_pod if "deployment" in series.labels] or in_pod
-        same = [series for series in group if _of_deployment(self._replica, series.labels)]
+        in_pod = [series for series in group if self._replica.is_pod_of(series.labels)]
+        # A sidecar shares the pod, and can be a neighbor all the same.
+        same = [series for series in in_pod if "deployment" in series.labels] or in_pod
+        same = same or [series for series in group if _of_deployment(self._replica, series.labels)]
         names = {self._replica.name} & {series.labels.get("replica") for series in same} - {None}
         if not names:
             # The spans name no replica that the samples know, so go by the GPUs, or else take all.

@@ -11,6 +11,7 @@ from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.incidents import Cause
 from tailgauge.model.samples import Series
 from tailgauge.model.windows import SHARED_GPU_RATIO
+from tailgauge_agent.protocol import DEFAULT_DEPLOYMENT
 
 _HANDOVER_MS = 15_000
 _MPS_SERVER = "nvidia-cuda-mps"  # As far as the kernel keeps the name.
@@ -57,7 +58,7 @@ class GpuProcess(Suspect):
         # An MPS server is charged with its clients' work, ours included.
         mps = [series for series in others if series.labels.get("name", "").startswith(_MPS_SERVER)]
         # If the engine's own process is not marked, any unmarked one may be the engine.
-        unmarked = [] if own else [series for series in others if "deployment" not in series.labels]
+        unmarked = [] if own else [series for series in others if _is_nameless(series)]
         maybe_own = [series for series in unmarked if not self._joined_later(series, unmarked, device)]
         foreign = [series for series in others if series not in mps and series not in maybe_own]
         self._foreign += foreign
@@ -80,3 +81,8 @@ class GpuProcess(Suspect):
         return bool(served_before) and all(
             s.samples.time_unix_ms[-1] > first_ms + _HANDOVER_MS for s in others
         )
+
+
+def _is_nameless(process: Series) -> bool:
+    """An agent that never saw an engine's spans may not know its deployment."""
+    return process.labels.get("deployment", DEFAULT_DEPLOYMENT).startswith(DEFAULT_DEPLOYMENT)

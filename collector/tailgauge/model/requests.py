@@ -37,7 +37,7 @@ class Replica:
     name: str | None = None
     instance: str | None = None
     simulated: bool = False
-    # Only for spans that no agent has stamped, which are bound through their pod when they are read.
+    # Spans that pass no agent are bound through their pod when they are read.
     pod: str | None = None
     pod_uid: str | None = None
     namespace: str | None = None
@@ -50,11 +50,10 @@ class Replica:
         """Whether a series with these labels is from this replica's pod."""
         if self.pod_uid and "pod_uid" in labels:
             return labels["pod_uid"] == self.pod_uid
-        in_namespace = self.namespace is None or labels.get("namespace", self.namespace) == self.namespace
-        return (
-            in_namespace
-            and self.pod is not None
-            and self.pod in (labels.get("pod"), *labels.get("pods", "").split())
+        places = [f"{labels.get('namespace', '')}/{labels.get('pod', '')}", *labels.get("pods", "").split()]
+        return any(
+            pod == self.pod and (not namespace or self.namespace in (None, namespace))
+            for namespace, _, pod in (place.rpartition("/") for place in places)
         )
 
     @property

@@ -155,13 +155,11 @@ def _readings(gpu: str, timed: list[tuple[int, Row]], facts: LogFacts) -> Iterat
     last_ms = 0
     for time_ms, row in timed:
         counted_us = {
-            metric: us
-            for column, metric in MICROSECOND_TOTALS.items()
-            if (us := number(row.get(column, ""))) is not None
+            column: us for column in MICROSECOND_TOTALS if (us := number(row.get(column, ""))) is not None
         }
-        shares = {
-            metric: us / 1000 / max(time_ms - last_ms, 1)
-            for metric, us in totals.increases(counted_us).items()
-        }
+        shares: dict[str, float] = {}
+        for column, us in totals.increases(counted_us).items():
+            metric = MICROSECOND_TOTALS[column]
+            shares[metric] = max(shares.get(metric, 0), us / 1000 / max(time_ms - last_ms, 1))
         last_ms = time_ms
         yield Reading("gpu", gpu, labels, time_ms, interval_ms, shares | row_values(row))

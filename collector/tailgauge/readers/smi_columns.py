@@ -42,6 +42,7 @@ GAUGES = {
 MICROSECOND_TOTALS = {
     "clocks_event_reasons_counters.sw_power_cap": "power_capped_ratio",
     "clocks_event_reasons_counters.sw_thermal_slowdown": "thermal_slowdown_ratio",
+    "clocks_event_reasons_counters.hw_thermal_slowdown": "thermal_slowdown_ratio",
     "clocks_event_reasons_counters.hw_power_brake_slowdown": "power_brake_ratio",
 }
 _REASON_BITS = {

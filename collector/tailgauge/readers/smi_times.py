@@ -9,7 +9,7 @@ from itertools import count
 from tailgauge.model.times import PLAUSIBLE, SECOND_US, rfc3339
 
 _CLOCK = re.compile(r"\d\d?:\d\d:\d\d(\.\d+)?")
-_SECONDS = re.compile(r"\d+(\.\d+)?(e-?\d+)?", re.IGNORECASE)
+_SECONDS = re.compile(r"\d+(\.\d+)?(e[-+]?\d\d?)?", re.IGNORECASE)
 _DAY_SECONDS = 86400
 
 

@@ -110,10 +110,10 @@ def _replica(resource: Fields) -> Replica:
     node, name = _name(resource, *protocol.NODE_KEYS), _name(resource, protocol.REPLICA_KEY)
     gpus = tuple(sorted({clean_name(gpu) for gpu in (resource.text(protocol.GPUS_KEY) or "").split()}))
     pod_keys = (protocol.POD_KEY, protocol.POD_UID_KEY, protocol.NAMESPACE_KEY)
-    pod, pod_uid, namespace = (None if name or gpus else _name(resource, key) for key in pod_keys)
+    pod, pod_uid, namespace = (_name(resource, key) for key in pod_keys)
     return Replica(
         deployment=_name(resource, *protocol.DEPLOYMENT_KEYS) or protocol.DEFAULT_DEPLOYMENT,
-        node=node,
+        node=None if node == pod else node,  # In a pod, the SDK takes its name for the host's.
         gpus=gpus,
         name=name,
         # The SDK draws a new one at each start, so it is a last resort.

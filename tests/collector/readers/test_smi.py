@@ -141,6 +141,16 @@ def test_flags_make_a_mask_only_when_one_is_on_and_counters_become_shares(log):
     }
 
 
+def test_either_kind_of_thermal_slowdown_counts(log):
+    text = "time, index, power.draw, " + ", ".join(
+        f"clocks_event_reasons_counters.{kind}w_thermal_slowdown" for kind in "sh"
+    )
+
+    assert columns(log(f"{text}\n1, 0, 1, 0, 0\n2, 0, 1, 0, 900000\n")[0]["index-0"])[
+        "thermal_slowdown_ratio"
+    ] == [None, 0.9]
+
+
 def test_a_cut_row_or_a_cell_that_is_no_number_is_named(log):
     gpus, remarks = log(QUERY.replace("631.95 W", "lots") + "2026/09/21 14:20:03.250, NVIDIA H1")
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 
+from tailgauge.model.requests import Replica
 from tailgauge.model.times import PLAUSIBLE
 from tailgauge.service import queries
 from tailgauge_agent.otlp.messages import set_attribute
@@ -32,7 +33,12 @@ def in_pod(samples, node, pod):
 
 
 @pytest.mark.parametrize(
-    "resource", [{"k8s.pod.name": "chat-1", "k8s.namespace.name": "prod"}, {"k8s.pod.uid": "uid-chat-1"}]
+    "resource",
+    [
+        {"k8s.pod.name": "chat-1", "k8s.namespace.name": "prod"},
+        {"k8s.pod.uid": "uid-chat-1"},
+        {"k8s.pod.name": "chat-1", "host.name": "chat-1", "tailgauge.replica": "blue"},
+    ],
 )
 def test_a_span_finds_its_node_and_gpu_among_several(service, database, resource):
     spans, samples = unstamped(resource)
@@ -58,7 +64,7 @@ def test_a_pod_of_the_same_name_in_another_namespace_is_not_ours():
 
 
 @pytest.mark.parametrize(
-    "labels", [{"pods": "chat-0 chat-1"}, {"deployment": "chat"}], ids=["dcgm-exporter", "a log"]
+    "labels", [{"pods": "prod/chat-0 prod/chat-1"}, {"deployment": "chat"}], ids=["dcgm-exporter", "a log"]
 )
 def test_without_processes_a_gpus_own_labels_bind_it(service, database, labels):
     spans, samples = unstamped({"k8s.pod.name": "chat-1"})
@@ -70,3 +76,16 @@ def test_without_processes_a_gpus_own_labels_bind_it(service, database, labels):
     for summary in (summary_of(spans, samples), queries.summary(database, PLAUSIBLE)):
         assert summary.deployments[0].coverage.gpu_counter_seconds >= 590
         assert [(one.node, one.cause) for one in summary.incidents] == [("gpu-07", "unexplained")]
+
+
+def test_dcgm_exporters_pod_in_another_namespace_is_not_ours():
+    assert not Replica("chat", pod="chat-1", namespace="prod").is_pod_of({"pods": "staging/chat-1"})
+
+
+def test_an_engine_whose_name_the_agent_never_learned_is_not_its_own_neighbor():
+    spans, samples = scene(unseen_slowdown=1.4)
+    worker = next(one for one in samples["series"] if one["id"] == "4100:1")
+    worker["labels"] = {"deployment": "unknown_service", "gpu": worker["labels"]["gpu"]}
+    worker["values"]["sm_active_ratio"][300:420] = [1.0] * 120
+
+    assert [incident.cause for incident in incidents_of(spans, samples)] == ["unexplained"]

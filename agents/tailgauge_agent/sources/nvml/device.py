@@ -75,7 +75,7 @@ class Gpu(Device):
             "power_watts": None if milliwatts is None else milliwatts / 1000,
         }
         values = {name: value for name, value in readings.items() if value is not None}
-        if GPM in call.problems:
+        if GPM in call.problems or self.gpm.gave_nothing:
             values |= self._lower_grade(spot_pcie)
         if slow:
             values |= self._health.read() | {"gpu_available": 1}
@@ -89,14 +89,14 @@ class Gpu(Device):
             instance.sample({})
 
     def take_xids(self) -> dict[str, float]:
-        if self.xids is None:
+        if self.xids is None or (not self.xids and "xid_errors" in self.call.problems):
             return {}
         seen, self.xids = self.xids, []
         # The first is the cause; those after it are mostly its consequences.
         return {"xid_errors": len(seen), "xid_code": seen[0]} if seen else {"xid_errors": 0}
 
     def _lower_grade(self, spot_pcie: bool) -> dict[str, float]:
-        if GPM in self.call.turned_off:
+        if GPM in self.call.turned_off or self.gpm.gave_nothing:
             self._health.count_nvlink()
         values = {}
         if busy := self.call("gpu_busy_time_ratio", nvml.nvmlDeviceGetUtilizationRates, self.handle):

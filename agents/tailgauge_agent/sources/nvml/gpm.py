@@ -29,6 +29,7 @@ class Gpm:
         self, handle: Any, problems: dict[str, str], interval_ms: int, instance_id: int | None = None
     ) -> None:
         self.elapsed_seconds = 0.0  # What the last values cover.
+        self.gave_nothing = False  # The call worked, and every metric failed.
         self._handle, self._problems, self._instance_id = handle, problems, instance_id
         self._longest_seconds = _LONGEST_INTERVALS * interval_ms / 1000
         self._samples: list[Any] = []
@@ -55,6 +56,7 @@ class Gpm:
         values = {}
         if before is not None and now - before <= self._longest_seconds:
             self.elapsed_seconds, values = now - before, self._between(older, newer)
+            self.gave_nothing = not values
         self._samples.reverse()
         self._sampled_at = now
         return values

@@ -139,8 +139,10 @@ class Node:
             try:
                 event = nvml.nvmlEventSetWait_v2(self._events, 0)
             except nvml.NVMLError as error:
-                if error.value != TIMEOUT:
-                    for gpu in listening:
+                for gpu in listening:
+                    if error.value == TIMEOUT:
+                        gpu.call.problems.pop("xid_errors", None)
+                    else:
                         gpu.call.problems["xid_errors"] = reason(error)
                 return
             for gpu in listening:

@@ -47,8 +47,11 @@ class Users:
             possible = memory_bytes is not None and memory_bytes <= METRICS[_MEMORY].maximum
             uses[process.pid] = {_MEMORY: memory_bytes} if possible else {}
         if activity is not None:
-            # One that has come and gone is in no list. In a namespace its pid would be the host's, though.
-            pids = {*uses, *activity} if self._host_pids else set(uses)
+            # One that has come and gone is in no list. In a namespace, though, some drivers give the
+            # host's pids here, and then a listed process may be any of them.
+            pids = {*uses, *activity}
+            if not self._host_pids and pids != uses.keys():
+                pids = activity.keys() & uses.keys()
             for pid in pids - {client.pid for client in clients}:
                 # NVML leaves idle processes out, so absence from a good answer does mean zero.
                 percents = activity.get(pid, [0])
