@@ -108,7 +108,7 @@ def _collector(url: str) -> Part:
                 "missing": {"clock_offset_seconds": str(error)},
             }
     measured = {
-        "clock_offset_seconds": round(offset.seconds, 4),
+        "clock_offset_seconds": round(offset.seconds, 4) or 0.0,
         "round_trip_seconds": round(2 * offset.error_seconds, 4),
     }
     apart = abs(offset.seconds) >= NOTABLE_OFFSET_SECONDS

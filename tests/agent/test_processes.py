@@ -1,7 +1,15 @@
+import itertools
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tailgauge_agent.sources.gpus import GpuUse
+from tailgauge_agent.sources.process_table import ProcessTable
+from tailgauge_agent.sources.procfs import Procfs
 from tests.support.proc import CONTAINER, POD_UID
+from tests.support.programs import eventually
 
 
 def test_wait_is_that_of_the_busiest_thread(proc):
@@ -135,3 +143,22 @@ def test_the_root_cgroup_seen_through_a_privileged_container_says_nothing_of_its
     proc.scan()
 
     assert "cpu_throttled_ratio" not in proc.scan()[0].values
+
+
+def test_a_real_sleeper_is_passed_over_until_it_runs():
+    script = "input(); print(sum(range(2 * 10**7)), flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        table, seconds = ProcessTable(Procfs()), itertools.count()
+
+        def cores_in_five_scans():
+            scans = (table.scan(next(seconds), ()) or table.cores.get(child.pid) for _ in range(5))
+            return [cores for cores in scans if cores is not None]
+
+        eventually(lambda: cores_in_five_scans() == [])
+        os.write(child.stdin.fileno(), b"\n")
+        child.stdout.readline()
+
+        assert cores_in_five_scans()[0] > 0
+        child.kill()

@@ -197,13 +197,13 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *event, uns
     return NVML_SUCCESS;
 }
 
-#ifdef OLD_DRIVER
-READING(nvmlDeviceGetCurrentClocksThrottleReasons, unsigned long long, "reasons", get("clock_reasons", 0))
-
 nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, unsigned int *celsius) {
     *celsius = get("celsius", 55);
     return NVML_SUCCESS;
 }
+
+#ifdef OLD_DRIVER
+READING(nvmlDeviceGetCurrentClocksThrottleReasons, unsigned long long, "reasons", get("clock_reasons", 0))
 #else
 READING(nvmlDeviceGetCurrentClocksEventReasons, unsigned long long, "reasons", get("clock_reasons", 0))
 

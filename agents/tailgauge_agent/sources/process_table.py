@@ -17,6 +17,7 @@ class ProcessTable:
         self.version = 0  # Rises when a process comes, goes, or changes its name or parent.
         self._procfs = procfs
         self._read_at: dict[int, float] = {}
+        self._clocks_ns: dict[int, int | None] = {}
         self._watch_until: dict[int, float] = {}
         self._scans = 0
         self._scanned_at: float | None = None
@@ -29,7 +30,7 @@ class ProcessTable:
             before = old.get(pid)
             if before and pid not in always and pid not in self._watch_until:
                 every = _KERNEL_EVERY if before.in_kernel else _IDLE_EVERY
-                if (pid + self._scans) % every:
+                if (pid + self._scans) % every or self._has_not_run(pid, now):
                     new[pid] = before
                     continue
             if process := self._procfs.process(pid):
@@ -39,11 +40,18 @@ class ProcessTable:
                 )
         for pid in old.keys() - new.keys():
             del self._read_at[pid]
+            self._clocks_ns.pop(pid, None)
             self.version += not old[pid].in_kernel
         self._watch_until = {
             pid: until for pid, until in self._watch_until.items() if until > now and pid in new
         }
         self.processes, self._scanned_at = new, now
+
+    def _has_not_run(self, pid: int, now: float) -> bool:
+        before_ns, self._clocks_ns[pid] = self._clocks_ns.get(pid), self._procfs.cpu_clock_ns(pid)
+        if asleep := before_ns is not None and before_ns == self._clocks_ns[pid]:
+            self._read_at[pid] = now
+        return asleep
 
     def _account(self, process: Process, before: Process | None, now: float) -> None:
         pid = process.pid

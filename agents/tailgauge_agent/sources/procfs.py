@@ -1,6 +1,7 @@
 """Parsers for the files under /proc. A file that cannot be read gives nothing, never a zero."""
 
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -76,6 +77,14 @@ class Procfs:
             return None
         cpu_ticks, in_kernel = int(fields[11]) + int(fields[12]), bool(int(fields[6]) & _KERNEL_THREAD_FLAG)
         return Process(pid, int(fields[1]), head.partition("(")[2], int(fields[19]), cpu_ticks, in_kernel)
+
+    def cpu_clock_ns(self, pid: int) -> int | None:
+        """The process's CPU time in one system call, which is far cheaper than its stat file."""
+        try:
+            # Linux's id for another process's CPU clock, as clock_getcpuclockid(3) makes it.
+            return time.clock_gettime_ns(~pid << 3 | 2) if self.root == "/proc" else None
+        except OSError:
+            return None
 
     def thread_times_ns(self, pid: int, threads: Iterable[int]) -> dict[int, tuple[int, int]]:
         """Time on a CPU and time waiting for one, by thread. The process's file has only the first's."""
