@@ -4,7 +4,6 @@ import gzip
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
 from starlette.applications import Starlette
 from starlette.routing import Route
@@ -20,7 +19,7 @@ from tailgauge_agent.relay.forward import Forwarder
 from tailgauge_agent.relay.scrub import scrub
 from tailgauge_agent.relay.spool import Kind
 from tailgauge_agent.relay.stamp import Stamper
-from tailgauge_agent.sampler import Sampler, repeat
+from tailgauge_agent.sampler import Sampler, repeating
 from tailgauge_agent.sources.procfs import Procfs
 
 _BATCH_SECONDS = 3
@@ -50,11 +49,7 @@ class Pipeline:
                 stack.enter_context(serving.background("forward", self._forwarder.run))
             stack.callback(self._flush_samples)
             stack.enter_context(self.sampler.running())
-            stack.enter_context(
-                serving.background(
-                    "batches", partial(repeat, self._flush_samples, interval_seconds=_BATCH_SECONDS)
-                )
-            )
+            stack.enter_context(repeating("batches", self._flush_samples, _BATCH_SECONDS))
             routes = [
                 Route("/v1/traces", traces_endpoint(self._accept), methods=["POST"]),
                 Route("/metrics", metrics_endpoint(self.metrics.registry)),

@@ -22,7 +22,8 @@ LABELS = {
 }
 
 # Span resource attributes. Of several, the first that is set wins.
-DEPLOYMENT_KEYS = ("tailgauge.deployment", "service.name")
+DEPLOYMENT_KEY = "tailgauge.deployment"
+DEPLOYMENT_KEYS = (DEPLOYMENT_KEY, "service.name")
 NODE_KEYS = ("k8s.node.name", "host.name")
 GPUS_KEY = "tailgauge.gpus"
 REPLICA_KEY = "tailgauge.replica"

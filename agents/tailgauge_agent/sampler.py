@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 
 from tailgauge_agent.config import Config
@@ -34,17 +34,17 @@ _LATEST_SECONDS = 15
 
 class Sampler:
     def __init__(self, config: Config, procfs: Procfs) -> None:
+        self._readings: deque[Reading] = deque(maxlen=_MAX_WAITING_READINGS)
         cgroups = Cgroups(procfs)
         self.discovery = Discovery(procfs, cgroups, config.engine)
         self.engines = Engines(procfs, self.discovery, config.node)
-        self.gpus = Gpus(config.gpu_interval_ms, procfs.sees_host_pids(), self._emit)
+        self.gpus = Gpus(config.gpu_interval_ms, procfs.sees_host_pids(), self._readings.append)
         self.host, self.fabric = Host(procfs), Fabric()
         self.processes = Processes(procfs, cgroups, self.engines, HOST_INTERVAL_MS)
-        self.endpoints = Endpoints(procfs, HOST_INTERVAL_MS, self._emit)
+        self.endpoints = Endpoints(procfs, HOST_INTERVAL_MS, self._readings.append)
         self.dcgm = dcgm.Dcgm()
         self.clock_offset_seconds: float | None = None
         self._dcgm_scraper = Scraper(config.dcgm_url, dcgm.NAMES) if config.dcgm_url else None
-        self._readings: deque[Reading] = deque(maxlen=_MAX_WAITING_READINGS)
         self._recent: deque[tuple[float, list[Reading]]] = deque()
         self._host_reads = 0
         self._host_read_at = 0.0
@@ -52,21 +52,15 @@ class Sampler:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Engines and their GPUs are known by the time this enters, so the first span can be bound."""
-        every_second = partial(repeat, interval_seconds=HOST_INTERVAL_MS / 1000)
+        steps = {"host": self._read_host, "engines": lambda: self.endpoints.read(self.processes.watched)}
+        if self._dcgm_scraper:
+            steps["dcgm"] = partial(self._read_dcgm, self._dcgm_scraper)
         with ExitStack() as stack:
             stack.enter_context(background("gpus", self.gpus.run))
             self.gpus.answered.wait(_NVML_START_SECONDS)
             self._read_host()
-            stack.enter_context(background("host", partial(every_second, self._read_host)))
-            stack.enter_context(
-                background(
-                    "engines", partial(every_second, lambda: self.endpoints.read(self.processes.watched))
-                )
-            )
-            if self._dcgm_scraper:
-                stack.enter_context(
-                    background("dcgm", partial(every_second, partial(self._read_dcgm, self._dcgm_scraper)))
-                )
+            for name, step in steps.items():
+                stack.enter_context(repeating(name, step, HOST_INTERVAL_MS / 1000))
             yield
 
     def take_readings(self) -> list[Reading]:
@@ -89,9 +83,6 @@ class Sampler:
                 )
         return list(merged.values())
 
-    def _emit(self, reading: Reading) -> None:
-        self._readings.append(reading)
-
     def _read_host(self) -> None:
         now, time_unix_ms = time.monotonic(), time.time_ns() // 10**6
         values = self.host.read(now - self._host_read_at)
@@ -104,7 +95,9 @@ class Sampler:
         if self.clock_offset_seconds is not None:
             values["clock_offset_seconds"] = self.clock_offset_seconds
         if values := keep_possible(values, self.host.problems):
-            self._emit(Reading("host", "host", self.host.labels, time_unix_ms, HOST_INTERVAL_MS, values))
+            self._readings.append(
+                Reading("host", "host", self.host.labels, time_unix_ms, HOST_INTERVAL_MS, values)
+            )
         self._readings.extend(self.processes.read(now, time_unix_ms, self.gpus.uses))
 
     def _read_dcgm(self, scraper: Scraper) -> None:
@@ -130,11 +123,15 @@ class Sampler:
                     if name not in self.gpus.metrics_of(reading.id)
                 }
                 reading = reading._replace(labels={**reading.labels, **device["labels"]}, values=values)
-            self._emit(reading)
+            self._readings.append(reading)
 
 
-def repeat(step: Callable[[], None], stop: threading.Event, interval_seconds: float) -> None:
-    """Call `step` once an interval, without drifting and without catching up after a delay."""
+def repeating(name: str, step: Callable[[], None], interval_seconds: float) -> AbstractContextManager[None]:
+    """Call `step` in a thread once an interval, without drifting or catching up after a delay."""
+    return background(name, partial(_repeat, step, interval_seconds))
+
+
+def _repeat(step: Callable[[], None], interval_seconds: float, stop: threading.Event) -> None:
     due = time.monotonic()
     last_failure = ""
     while True:

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import deque
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import grpc
 import httpx
@@ -13,6 +13,7 @@ import httpx
 from tailgauge_agent.otlp.messages import Delivery, count_spans
 from tailgauge_agent.otlp.over_grpc import SERVICE
 from tailgauge_agent.otlp.over_http import JSON, PROTOBUF
+from tailgauge_agent.otlp.variables import parse_pairs
 from tailgauge_agent.urls import is_loopback
 
 log = logging.getLogger(__name__)
@@ -42,10 +43,8 @@ class Forwarder:
         self.spans = {"sent": 0, "dropped": 0}
         parts = urlsplit(url)
         self._name = parts.netloc.rpartition("@")[2]
-        pairs = (pair.partition("=") for pair in os.environ.get(HEADERS_VARIABLE, "").split(","))
-        self._headers = {
-            name.strip().lower(): unquote(value).strip() for name, equals, value in pairs if equals
-        }
+        headers = parse_pairs(os.environ.get(HEADERS_VARIABLE, ""))
+        self._headers = {name.lower(): value for name, value in headers.items()}
         self._lock, self._arrived = threading.Lock(), threading.Event()
         self._waiting: deque[_Copy] = deque()
         self._waiting_bytes = 0

@@ -18,7 +18,6 @@ from tailgauge_agent.sources.engines import Clues, Engines, Peer, UnboundError
 
 log = logging.getLogger(__name__)
 
-_DEPLOYMENT_KEY = protocol.DEPLOYMENT_KEYS[0]
 _PID_KEYS = ("vllm.process_id", "process.pid")
 _MAX_WARNINGS = 100
 
@@ -53,7 +52,7 @@ class Stamper:
             return
         found = {protocol.REPLICA_KEY: binding.replica, protocol.GPUS_KEY: " ".join(binding.gpus)}
         if binding.deployment != clues.service:
-            found[_DEPLOYMENT_KEY] = binding.deployment
+            found[protocol.DEPLOYMENT_KEY] = binding.deployment
         for key, value in found.items():
             if value and not first_text(declared, key):
                 set_attribute(resource, key, value)

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from urllib.parse import unquote
 
 from tailgauge_agent.config import EngineRule
-from tailgauge_agent.protocol import DEFAULT_DEPLOYMENT, GPUS_KEY, REPLICA_KEY
+from tailgauge_agent.otlp.variables import parse_pairs
+from tailgauge_agent.protocol import DEFAULT_DEPLOYMENT, DEPLOYMENT_KEY, GPUS_KEY, REPLICA_KEY
 from tailgauge_agent.sources.cgroups import Cgroups
 from tailgauge_agent.sources.engine_kinds import (
     OTHER,
@@ -85,14 +85,13 @@ class Discovery:
             if titled_kind(root.name) and root.parent_pid > 1
             else {}
         )
-        pairs = (pair.partition("=") for pair in environment.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","))
-        declared = {key.strip(): unquote(value).strip() for key, _, value in pairs}
+        declared = parse_pairs(environment.get("OTEL_RESOURCE_ATTRIBUTES", ""))
         port = flag_value(arguments, kind.port_flags) or environment.get("LLAMA_ARG_PORT", "")
         ports = (int(port),) if port.isdecimal() and len(port) <= 5 else kind.ports
         rule = next((rule for rule in self._rules if _fits(rule, root, ports, place)), EngineRule())
         self.unused_rules = [unused for unused in self.unused_rules if unused is not rule]
         services = (
-            declared.get("tailgauge.deployment"),
+            declared.get(DEPLOYMENT_KEY),
             flag_value(arguments, ["--otlp-service-name"]),
             environment.get("OTEL_SERVICE_NAME", "").strip(),
             declared.get("service.name"),

@@ -9,7 +9,7 @@ from tailgauge_agent.sources import sockets
 from tailgauge_agent.sources.discovery import Engine
 from tailgauge_agent.sources.engine_state import NAMES, EngineState
 from tailgauge_agent.sources.procfs import Procfs
-from tailgauge_agent.sources.prometheus import ScrapeError, Scraper
+from tailgauge_agent.sources.prometheus import NoAnswerError, ScrapeError, Scraper
 
 _RETRY_SECONDS = 5
 
@@ -32,18 +32,12 @@ class Endpoint:
             if not (samples := self.scraper.scrape()):
                 raise ScrapeError(f"{self.scraper.url} has none of the series that we know")
         except ScrapeError as error:
-            hint = (
-                f"; {engine.kind.metrics_hint}"
-                if self.scraper and engine.kind.metrics_hint and "not answer" not in str(error)
-                else ""
-            )
+            answered = self.scraper is not None and not isinstance(error, NoAnswerError)
+            hint = f"; {engine.kind.metrics_hint}" if answered and engine.kind.metrics_hint else ""
             self.problems = {"engine state": f"{error}{hint}"}
             self.close()
-            self._state, self._read_at, self._retry_at = (
-                EngineState(),
-                None,
-                time.monotonic() + _RETRY_SECONDS,
-            )
+            self._state, self._read_at = EngineState(), None
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
             return None
         now = time.monotonic()
         # Another engine's slow answer can delay this one.

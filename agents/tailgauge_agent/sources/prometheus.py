@@ -18,6 +18,10 @@ class ScrapeError(Exception):
     pass
 
 
+class NoAnswerError(ScrapeError):
+    pass
+
+
 class Sample(NamedTuple):
     name: str
     labels: dict[str, str]
@@ -56,7 +60,7 @@ class Scraper:
             self.close()
             if reused and isinstance(error, ConnectionError):  # It dropped an idle connection.
                 return self.scrape()
-            raise ScrapeError(
+            raise NoAnswerError(
                 f"{self.url} does not answer ({getattr(error, 'strerror', None) or error})"
             ) from None
         if response.status != 200:

@@ -54,11 +54,12 @@ def assign_blame(traffic: Traffic, baseline: Baseline, suspects: Sequence[Suspec
         return blame.evidence.inferred, blame.period.run.start - blame.period.run.stop
 
     blames: list[Blame] = []
-    accounted = np.zeros(size, bool)
+    taken, accounted = np.zeros(size, bool), np.zeros(size, bool)  # The second includes the blur.
     for blame in sorted(accusations, key=rank):
         run, blur = blame.period.run, blame.period.blur_windows
-        if not marked([other.period.run for other in blames], size)[run].any():
+        if not taken[run].any():
             blames.append(blame)
+            taken[run] = True
             accounted[max(run.start - blur, 0) : run.stop + blur] = True
 
     for period in periods(flagged & ~accounted, ~judged & ~accounted):

@@ -74,11 +74,7 @@ class Counters:
         """Windows in which one of the series has a sample, whatever its values."""
         covered = np.zeros(self.grid.size, bool)
         for series in group:
-            ends, lengths = (
-                self.grid.seconds(series.samples.time_unix_ms * 1000),
-                series.samples.interval_ms / 1000,
-            )
-            covered |= self.grid.spread(ends - lengths, ends, lengths) > 0
+            covered |= self.grid.covered(series.samples)
         return covered
 
     def _sums(self, group: Iterable[Series], metric: str) -> tuple[Floats, Floats]:

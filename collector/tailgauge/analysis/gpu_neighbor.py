@@ -59,7 +59,8 @@ class GpuProcess(Suspect):
         mps = [series for series in others if series.labels.get("name", "").startswith(_MPS_SERVER)]
         # If the engine's own process is not marked, any unmarked one may be the engine.
         unmarked = [] if own else [series for series in others if _is_nameless(series)]
-        maybe_own = [series for series in unmarked if not self._joined_later(series, unmarked, device)]
+        serving = self._busy & counters.reported(device if unmarked else [])
+        maybe_own = [series for series in unmarked if not self._joined_later(series, unmarked, serving)]
         foreign = [series for series in others if series not in mps and series not in maybe_own]
         self._foreign += foreign
         in_view = counters.reported(own)
@@ -69,14 +70,14 @@ class GpuProcess(Suspect):
             in_view &= ~counters.reported([series]) | ~np.isnan(counters.total([series], "sm_active_ratio"))
         return np.minimum(np.nan_to_num(counters.total(foreign, "sm_active_ratio")), 1), in_view
 
-    def _joined_later(self, process: Series, unmarked: list[Series], device: list[Series]) -> bool:
+    def _joined_later(self, process: Series, unmarked: list[Series], serving: Mask) -> bool:
         """Whether the replica served on this GPU before the process worked, and none made way for it."""
         samples = process.samples
         active = samples.values.get("sm_active_ratio", np.zeros(len(samples))) >= SHARED_GPU_RATIO
         first_ms = int(samples.time_unix_ms[active.argmax()])
         grid = self._counters.grid
         before = grid.edges[1:] < grid.seconds(np.array([first_ms * 1000]))
-        served_before = np.sum(before & self._busy & self._counters.reported(device)) >= MIN_CLEAN_WINDOWS
+        served_before = np.sum(before & serving) >= MIN_CLEAN_WINDOWS
         others = (series for series in unmarked if series is not process)
         return bool(served_before) and all(
             s.samples.time_unix_ms[-1] > first_ms + _HANDOVER_MS for s in others

@@ -86,6 +86,16 @@ class Grid:
         if metric not in samples.values:
             return self.unknown()
         known = ~np.isnan(samples.values[metric])
-        ends, lengths = self.seconds(samples.time_unix_ms[known] * 1000), samples.interval_ms[known] / 1000
+        ends, lengths = self._intervals(samples)
+        ends, lengths = ends[known], lengths[known]
         totals = self.spread(ends - lengths, ends, lengths * samples.values[metric][known])
         return ratio(totals, self.spread(ends - lengths, ends, lengths))
+
+    def covered(self, samples: Samples) -> Mask:
+        """Windows that a sample covers some of, whatever its values."""
+        ends, lengths = self._intervals(samples)
+        return self.spread(ends - lengths, ends, lengths) > 0
+
+    def _intervals(self, samples: Samples) -> tuple[Floats, Floats]:
+        """Each sample's end and length, in seconds."""
+        return self.seconds(samples.time_unix_ms * 1000), samples.interval_ms / 1000

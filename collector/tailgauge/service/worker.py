@@ -148,7 +148,6 @@ def _jobs(
         )
         sampled = [span for node in nodes for span in spans.get(node, []) if span.overlaps(lifetime)]
         for span in join_ranges([*spans.get(replica_id, []), *sampled], HOUR_US):
-            for start_us in range(
-                span.start_us, span.end_us, HOUR_US
-            ):  # Bounds the memory that one job needs.
+            # An hour at a time bounds the memory that one job needs.
+            for start_us in range(span.start_us, span.end_us, HOUR_US):
                 yield replica_id, Range(start_us, min(start_us + HOUR_US, span.end_us))
