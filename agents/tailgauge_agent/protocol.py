@@ -17,8 +17,8 @@ LABELS = {
         *("mig_parent", "processes_visible", "pods", "deployment", "simulated"),
     ),
     "process": ("pid", "name", "container", *_POD_LABELS, "gpu", "deployment", "replica", "simulated"),
-    "host": ("cpus", "processes_visible", "simulated"),
-    "engine": ("kind", *_POD_LABELS, "deployment", "replica", "simulated"),
+    "host": ("cpus", "instance", "processes_visible", "simulated"),
+    "engine": ("kind", "model", "config", *_POD_LABELS, "deployment", "replica", "simulated"),
 }
 
 # Span resource attributes. Of several, the first that is set wins.
@@ -102,6 +102,11 @@ METRICS: Mapping[str, Metric] = {
     "fabric_tx_bytes_per_second": Metric(53, ("host",), 1e13),
     "gpu_sampler_up": Metric(54, ("host",), 1),
     "clock_offset_seconds": Metric(55, ("host",), 1e10, minimum=-1e10),
+    "requests_finished_per_second": Metric(56, ("engine",), 1e7),
+    # From the sum and the count of the engine's token gaps, so their ratio is the exact mean gap.
+    "requests_decoding": Metric(57, ("engine",), 1e7),
+    "token_gaps_per_second": Metric(58, ("engine",), 1e9),
+    "probe_memory_bytes_per_second": Metric(59, ("host",), 1e13),
 }
 
 # These count what happened since their last value in the series, so they are added up and not averaged.

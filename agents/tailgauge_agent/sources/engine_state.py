@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from tailgauge_agent.protocol import METRICS
 from tailgauge_agent.sources.prometheus import Sample
 from tailgauge_agent.sources.totals import Totals
 
@@ -35,6 +36,7 @@ _GAUGES = {
         "trtllm_kv_cache_hit_rate",
     ),
 }
+_TOKEN_GAPS = ("vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds")
 _COUNTERS = {
     "preemptions_per_second": ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total"),
     "output_tokens_per_second": (
@@ -42,6 +44,10 @@ _COUNTERS = {
         "sglang:generation_tokens_total",
         "llamacpp:tokens_predicted_total",
     ),
+    "requests_finished_per_second": ("vllm:request_success_total", "sglang:num_requests_total"),
+    # Seconds of gaps per second are the mean number of requests between two tokens.
+    "requests_decoding": tuple(f"{histogram}_sum" for histogram in _TOKEN_GAPS),
+    "token_gaps_per_second": tuple(f"{histogram}_count" for histogram in _TOKEN_GAPS),
     "prompt": ("vllm:prompt_tokens_total", "sglang:prompt_tokens_total", "llamacpp:prompt_tokens_total"),
     "cached": (
         "vllm:prefix_cache_hits_total",
@@ -94,9 +100,7 @@ class EngineState:
             for name, found in counters.items()
             if found and all(sample.key in risen for sample in found)
         }
-        values |= {
-            name: amount / elapsed_seconds for name, amount in done.items() if name.endswith("_per_second")
-        }
+        values |= {name: amount / elapsed_seconds for name, amount in done.items() if name in METRICS}
         if counters["cached"] or counters["reused_blocks"]:
             values.pop("prefix_cache_hit_ratio", None)  # The gauge is an average since the start.
         hits = done.get("cached", done.get("reused_blocks"))
