@@ -2,29 +2,43 @@
 
 from collections.abc import Callable
 
-from tailgauge.simulator.engine import Conditions, Model, Workload
-from tailgauge.simulator.node import NodeSpec
+from tailgauge.simulator.arrivals import Workload
+from tailgauge.simulator.conditions import CALM, Conditions
+from tailgauge.simulator.hardware import Model
+from tailgauge.simulator.spec import NodeSpec
 
 CYCLE_SECONDS = 40 * 60
 
 LLAMA_8B = Model("Llama-3.1-8B", parameters=8e9, kv_bytes_per_token=131_072)
 QWEN_14B = Model(
-    "Qwen2.5-Coder-14B", parameters=14.7e9, kv_bytes_per_token=196_608, kv_capacity_tokens=220_000
+    "Qwen2.5-Coder-14B",
+    parameters=14.7e9,
+    kv_bytes_per_token=196_608,
+    kv_capacity_tokens=220_000,
+    layers=48,
+    hidden_size=5120,
 )
+LLAMA_70B = Model("Llama-3.1-70B", parameters=70.6e9, kv_bytes_per_token=327_680, layers=80, hidden_size=8192)
 CHAT = Workload(requests_per_second=3, median_prompt_tokens=900, median_output_tokens=220)
 CODE = Workload(requests_per_second=1.5, median_prompt_tokens=1500, median_output_tokens=120)
 TITLES = Workload(requests_per_second=2, median_prompt_tokens=90, median_output_tokens=60, length_sigma=0.2)
 
-_CALM = Conditions()
+TENANTS = ("acme", "globex", "initech", "umbrella")
 
 
 def _recurring(trouble: Conditions, at_minute: int, seconds: int) -> Callable[[float], Conditions]:
-    return lambda now: trouble if (now - 60 * at_minute) % CYCLE_SECONDS < seconds else _CALM
+    return lambda now: trouble if (now - 60 * at_minute) % CYCLE_SECONDS < seconds else CALM
+
+
+def _node(
+    name: str, deployment: str, model: Model, workload: Workload, conditions: Callable[[float], Conditions]
+) -> NodeSpec:
+    return NodeSpec(name, deployment, model, workload, conditions, tenants=TENANTS, request_ids=True)
 
 
 DEMO_FLEET = (
-    NodeSpec("sim-h100-01", "chat", LLAMA_8B, CHAT, _recurring(Conditions(gpu_share_lost=0.35), 10, 200)),
-    NodeSpec("sim-h100-02", "chat", LLAMA_8B, CHAT, _recurring(Conditions(cpu_share_lost=0.45), 30, 120)),
-    NodeSpec("sim-h100-03", "code-assist", QWEN_14B, CODE, _recurring(Conditions(load_factor=4), 20, 150)),
-    NodeSpec("sim-h100-04", "titles", LLAMA_8B, TITLES, lambda now: _CALM),
+    _node("sim-h100-01", "chat", LLAMA_8B, CHAT, _recurring(Conditions(gpu_share_lost=0.35), 10, 200)),
+    _node("sim-h100-02", "chat", LLAMA_8B, CHAT, _recurring(Conditions(cpu_share_lost=0.45), 30, 120)),
+    _node("sim-h100-03", "code-assist", QWEN_14B, CODE, _recurring(Conditions(load_factor=4), 20, 150)),
+    _node("sim-h100-04", "titles", LLAMA_8B, TITLES, lambda now: CALM),
 )
