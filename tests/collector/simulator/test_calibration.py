@@ -1,0 +1,68 @@
+"""Against the published measurements listed in docs/simulator.md."""
+
+from dataclasses import replace
+
+import pytest
+
+from tailgauge.simulator.conditions import CALM, Conditions
+from tailgauge.simulator.engine import Model, Workload
+from tailgauge.simulator.fleet import CHAT, LLAMA_8B
+from tailgauge.simulator.hardware import H200, Gpu, Hardware, StepTimer, Work
+
+H100_64GB = Hardware(Gpu("NVIDIA H100 64GB", 1.63e12, 64e9))
+LLAMA_2_7B = Model("Llama-2-7B", 6.74e9, 524_288)
+OPT_1B = Model("OPT-1.3B", 1.3e9, 196_608, layers=24, hidden_size=2048)
+CONTEXT_TOKENS = 330
+
+
+def step_seconds(model, hardware, batch, **trouble):
+    return StepTimer(model, hardware, Conditions(**trouble)).seconds(Work(batch, batch * CONTEXT_TOKENS))
+
+
+@pytest.mark.parametrize(("batch", "gap_ms", "watts"), [(8, 12.2, 315), (32, 16.4, 343), (128, 33.4, 405)])
+def test_own_batch_size_sets_token_gap_and_power(simulate, batch, gap_ms, watts):
+    model = replace(LLAMA_2_7B, max_batch=batch)
+    sent = simulate(model=model, workload=Workload(20, 161, 338, 0.3), hardware=H100_64GB, seconds=40)
+
+    assert 1000 * step_seconds(model, H100_64GB, batch) == pytest.approx(gap_ms, rel=0.1)
+    assert sent.mean("gpu", "power_watts") == pytest.approx(watts, rel=0.15)
+    assert sent.mean("gpu", "pcie_rx_bytes_per_second") == pytest.approx(29e6, rel=0.7)
+
+
+@pytest.mark.parametrize(("replicas", "slowdown"), [(2, 17.4 / 11.3), (4, 28.8 / 11.3)])
+def test_replicas_under_mps_share_bandwidth(replicas, slowdown):
+    hbm_bytes, *_, alone = StepTimer(OPT_1B, H100_64GB, CALM).cost(*Work(96, 96 * CONTEXT_TOKENS))
+    demand = (replicas - 1) * hbm_bytes / alone / H100_64GB.gpu.hbm_peak_bytes_per_second
+
+    shared = step_seconds(OPT_1B, H100_64GB, 96, streamer_hbm_demand=demand)
+    assert shared / alone == pytest.approx(slowdown, rel=0.3)  # Milder: SMs are not contended.
+
+
+def test_a_harder_streamer_slows_decode():
+    weak, strong = (step_seconds(LLAMA_8B, Hardware(), 8, streamer_hbm_demand=use) for use in (0.27, 0.81))
+
+    assert strong / weak == pytest.approx(22 / 16.9, rel=0.1)
+
+
+def test_a_time_sliced_neighbor_leaves_a_busy_gpus_hbm_use_flat(simulate):
+    alone, shared = (
+        simulate(
+            {"gpu_share_lost": share}, workload=replace(CHAT, requests_per_second=6), hardware=Hardware(H200)
+        )
+        for share in (0, 0.055)
+    )
+
+    assert shared.gap_seconds / alone.gap_seconds == pytest.approx(22.7 / 20.8, rel=0.05)
+    hbm_rise = shared.mean("gpu", "hbm_bandwidth_ratio") / alone.mean("gpu", "hbm_bandwidth_ratio")
+    assert hbm_rise == pytest.approx(0.318 / 0.301, rel=0.1)
+    assert alone.mean("gpu", "sm_occupancy_ratio") == pytest.approx(0.18, abs=0.04)
+
+
+def test_a_cpu_hog_doubles_the_step_and_idles_the_gpu(simulate):
+    alone, crowded = (
+        simulate({"cpu_share_lost": share}, model=LLAMA_8B, workload=CHAT) for share in (0, 0.6)
+    )
+
+    assert 1.8 < crowded.gap_seconds / alone.gap_seconds < 2.2
+    for metric in ("sm_active_ratio", "hbm_bandwidth_ratio", "power_watts"):
+        assert crowded.mean("gpu", metric) < 0.8 * alone.mean("gpu", metric)
