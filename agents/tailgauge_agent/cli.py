@@ -32,6 +32,9 @@ ConfigFile = Annotated[
 ]
 Collector = Annotated[str | None, typer.Option(metavar="URL", help="Such as http://127.0.0.1:4318.")]
 Node = Annotated[str | None, typer.Option(help="This node's name. [default: the host name]")]
+Instance = Annotated[
+    str | None, typer.Option(help="The provider's id of this machine. [default: from cloud-init or DMI]")
+]
 Host = Annotated[str | None, typer.Option(help="The address to receive spans on. [default: 127.0.0.1]")]
 Port = Annotated[int | None, typer.Option(help="OTLP over HTTP, and /metrics. [default: 14318]")]
 GrpcPort = Annotated[int | None, typer.Option(help="OTLP over gRPC. [default: 14317]")]
@@ -42,6 +45,13 @@ DcgmUrl = Annotated[
 ]
 ForwardTo = Annotated[
     str | None, typer.Option(metavar="URL", help="Pass a copy of every span to this OTLP endpoint.")
+]
+ProbeMemory = Annotated[
+    bool | None,
+    typer.Option(
+        "--probe-memory/--no-probe-memory",
+        help="Time a small copy in host memory every 5 s, to show a neighbor in another VM. [default: off]",
+    ),
 ]
 
 
@@ -54,6 +64,7 @@ def run(
         Path | None, typer.Option(help="Holds the spool. [default: ~/.local/share/tailgauge-agent]")
     ] = None,
     node: Node = None,
+    instance: Instance = None,
     host: Host = None,
     port: Port = None,
     grpc_port: GrpcPort = None,
@@ -61,6 +72,7 @@ def run(
     spool_mib: Annotated[int | None, typer.Option(help="The spool's limit. [default: 256]")] = None,
     dcgm_url: DcgmUrl = None,
     forward_to: ForwardTo = None,
+    probe_memory: ProbeMemory = None,
 ) -> None:
     """Sample this node, and forward its engines' spans with the node and GPUs stamped on them."""
     log_to_stderr()
@@ -76,12 +88,14 @@ def record(
     ] = None,
     config: ConfigFile = None,
     node: Node = None,
+    instance: Instance = None,
     host: Host = None,
     port: Port = None,
     grpc_port: GrpcPort = None,
     gpu_interval_ms: Interval = None,
     dcgm_url: DcgmUrl = None,
     forward_to: ForwardTo = None,
+    probe_memory: ProbeMemory = None,
 ) -> None:
     """As run, but into files that `tailgauge analyze` reads. It needs no collector."""
     log_to_stderr()
@@ -94,7 +108,9 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     config: ConfigFile = None,
     collector: Collector = None,
+    instance: Instance = None,
     dcgm_url: DcgmUrl = None,
+    probe_memory: ProbeMemory = None,
 ) -> None:
     """Show what this node can and cannot measure, and why."""
     logging.disable()  # The report says it all.

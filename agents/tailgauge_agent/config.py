@@ -32,6 +32,7 @@ class EngineRule:
 class Config:
     collector: str | None = None
     node: str = field(default_factory=socket.gethostname)
+    instance: str | None = None
     state_dir: Path = field(default_factory=lambda: user_data_folder("tailgauge-agent"))
     host: str = "127.0.0.1"
     port: int = AGENT_HTTP_PORT
@@ -40,6 +41,7 @@ class Config:
     spool_mib: int = 256
     dcgm_url: str | None = None
     forward_to: str | None = None
+    probe_memory: bool = False
     engine: list[EngineRule] = field(default_factory=list)
 
 
@@ -61,6 +63,7 @@ _NAME: Check = (
 _SETTINGS: dict[str, Check] = {
     "collector": _url("http://127.0.0.1:4318", "http", "https"),
     "node": _NAME,
+    "instance": (_NAME[0], 'an id in text, such as "i-0a1b2c3d"'),
     "state_dir": (lambda value: isinstance(value, Path) or _NAME[0](value), "a folder's path"),
     "host": (_NAME[0], "an address such as 127.0.0.1"),
     "port": _between(0, 65535),
@@ -71,6 +74,7 @@ _SETTINGS: dict[str, Check] = {
     "forward_to": _url(
         "grpc://127.0.0.1:4317 or http://127.0.0.1:4318/v1/traces", "http", "https", "grpc", "grpcs"
     ),
+    "probe_memory": (lambda value: isinstance(value, bool), "true or false, without quotes"),
     "engine": (
         lambda value: isinstance(value, list) and all(isinstance(one, dict) for one in value),
         "tables written as [[engine]]",

@@ -10,7 +10,7 @@ from tailgauge_agent.errors import UnavailableError
 from tailgauge_agent.protocol import REPLICA_KEY, Reading
 from tailgauge_agent.relay.clock import NOTABLE_OFFSET_SECONDS, measure_offset
 from tailgauge_agent.sampler import Sampler
-from tailgauge_agent.sources import sockets
+from tailgauge_agent.sources import memory_probe, sockets
 from tailgauge_agent.sources.discovery import Engine
 from tailgauge_agent.sources.procfs import Procfs
 from tailgauge_agent.urls import collector_session, shown_url
@@ -37,6 +37,8 @@ def examine(config: Config, procfs: Procfs) -> dict[str, Any]:
     ]
     report = {
         "node": config.node,
+        "instance": sampler.host.labels.get("instance"),
+        "memory_probe": {"buffer_bytes": sampler.memory_probe.buffer_bytes} if sampler.memory_probe else None,
         "gpus": gpus,
         "gpu_problems": gpu_problems,
         "host": _part(latest.get(("host", "host")), _host_problems(sampler, procfs)),
@@ -60,6 +62,12 @@ def _part(reading: Reading | None, problems: Mapping[str, str]) -> Part:
 
 def _host_problems(sampler: Sampler, procfs: Procfs) -> dict[str, str]:
     problems = sampler.host.problems | sampler.fabric.problems
+    if sampler.memory_probe:
+        problems |= sampler.memory_probe.problems
+    else:
+        problems[memory_probe.METRIC] = "the probe is off; on a rented machine, give --probe-memory"
+    if "instance" not in sampler.host.labels:
+        problems["instance"] = "neither cloud-init nor DMI shows this machine's id; give --instance"
     if not procfs.thread_times_ns(os.getpid(), [os.getpid()]):
         problems["runqueue_wait_ratio"] = "this kernel has no /proc/PID/task/TID/schedstat"
     if not procfs.sees_host_pids():
@@ -91,6 +99,7 @@ def _engine(
     }
     return (
         facts
+        | (endpoint.identity if endpoint else {})
         | engine.place
         | {"gpus": sorted(engine.gpus)}
         | _part(latest.get(("engine", engine.root.id)), problems)
@@ -119,7 +128,7 @@ def _collector(url: str) -> Part:
 
 
 def as_text(report: dict[str, Any]) -> str:
-    lines = [f"Node {report['node']}"]
+    lines = [f"Node {report['node']}" + (f", instance {report['instance']}" if report["instance"] else "")]
 
     def section(title: str, part: Part) -> None:
         lines.append(title)
@@ -134,14 +143,17 @@ def as_text(report: dict[str, Any]) -> str:
             f"{gpu['uuid']}: {', '.join(f'{name}={value}' for name, value in gpu['labels'].items())}", gpu
         )
     section("Host", report["host"])
+    if probe := report["memory_probe"]:
+        lines.append(f"  The memory probe is on, with a buffer of {probe['buffer_bytes'] // 2**20} MiB.")
     for engine in report["engines"]:
         gpus = " ".join(engine["gpus"]) or "not seen"
         processes = f"pid {engine['pid']}" + (
             f" and {engine['processes'] - 1} more" if engine["processes"] > 1 else ""
         )
-        section(
-            f"Engine {engine['kind']}, {processes}: deployment {engine['deployment']!r}, GPUs {gpus}", engine
+        names = ", ".join(
+            f"{name} {engine[name]!r}" for name in ("deployment", "model", "config") if name in engine
         )
+        section(f"Engine {engine['kind']}, {processes}: {names}, GPUs {gpus}", engine)
     if not report["engines"]:
         lines.append("No engine found. Name one under [[engine]] in the config file if there should be.")
     lines += [

@@ -19,6 +19,8 @@ from tailgauge_agent.sources.engines import Engines
 from tailgauge_agent.sources.fabric import Fabric
 from tailgauge_agent.sources.gpus import Gpus
 from tailgauge_agent.sources.host import Host
+from tailgauge_agent.sources.instance import find_instance
+from tailgauge_agent.sources.memory_probe import MemoryProbe
 from tailgauge_agent.sources.processes import Processes
 from tailgauge_agent.sources.procfs import Procfs
 from tailgauge_agent.sources.prometheus import ScrapeError, Scraper
@@ -26,7 +28,7 @@ from tailgauge_agent.sources.prometheus import ScrapeError, Scraper
 log = logging.getLogger(__name__)
 
 HOST_INTERVAL_MS = 1000
-_FABRIC_EVERY = 5  # Each of its counters is a command to the card's firmware.
+_COSTLY_EVERY = 5  # Each fabric counter is a command to the card's firmware, and the probe is a load.
 _NVML_START_SECONDS = 10
 _MAX_WAITING_READINGS = 20_000
 _LATEST_SECONDS = 15
@@ -39,7 +41,8 @@ class Sampler:
         self.discovery = Discovery(procfs, cgroups, config.engine)
         self.engines = Engines(procfs, self.discovery, config.node)
         self.gpus = Gpus(config.gpu_interval_ms, procfs.sees_host_pids(), self._readings.append)
-        self.host, self.fabric = Host(procfs), Fabric()
+        self.host, self.fabric = Host(procfs, instance=config.instance or find_instance()), Fabric()
+        self.memory_probe = MemoryProbe() if config.probe_memory else None
         self.processes = Processes(procfs, cgroups, self.engines, HOST_INTERVAL_MS)
         self.endpoints = Endpoints(procfs, HOST_INTERVAL_MS, self._readings.append)
         self.dcgm = dcgm.Dcgm()
@@ -87,8 +90,10 @@ class Sampler:
         now, time_unix_ms = time.monotonic(), time.time_ns() // 10**6
         values = self.host.read(now - self._host_read_at)
         self._host_read_at = now
-        if self._host_reads < 2 or self._host_reads % _FABRIC_EVERY == 0:
+        if self._host_reads < 2 or self._host_reads % _COSTLY_EVERY == 0:
             values |= self.fabric.read(now)
+            if self.memory_probe:
+                values |= self.memory_probe.read()
         self._host_reads += 1
         if self.gpus.ever_worked:
             values["gpu_sampler_up"] = int(bool(self.gpus.devices))

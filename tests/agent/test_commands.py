@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from tests.support.exporters import http_exporter, sdk_spans
 from tests.support.needs import ROOT
 from tests.support.nvml import BUSY, GPU_0
+from tests.support.payloads import json_lines
 from tests.support.programs import (
     ANY_PORTS,
     free_port,
@@ -37,6 +38,7 @@ def test_doctor_shows_gpus_engines_and_the_clock_with_a_reason_for_each_gap(tmp_
     assert "impossible value 511" in gpu["missing"]["temperature_celsius"]
     [found] = [one for one in report["engines"] if one["pid"] == engine.pid]
     assert (found["kind"], found["gpus"], found["measured"]["requests_running"]) == ("vllm", [GPU_0], 7)
+    assert (found["model"], len(found["config"])) == ("stand-in", 12)
     assert abs(report["collector"]["measured"]["clock_offset_seconds"]) < 1
     assert report["unused_engine_rules"] == [1]
 
@@ -53,8 +55,31 @@ def test_doctor_without_a_driver_says_so_and_warns_of_a_clock_that_is_off(nvml):
         "ok       cpu_busy_ratio",
         "missing  synchronised clocks",
         "does not answer",
+        "missing  probe_memory_bytes_per_second: the probe is off",
     ):
         assert words in text
+
+
+def test_doctor_shows_the_probe_and_the_instance_of_the_config_file_unless_a_flag_overrides(tmp_path, nvml):
+    (tmp_path / "agent.toml").write_text('probe_memory = true\ninstance = "i-0a1b"\n')
+
+    text = doctor(nvml, "--config", tmp_path / "agent.toml")
+
+    for words in ("instance i-0a1b", "The memory probe is on", "ok       probe_memory_bytes_per_second"):
+        assert words in text
+    assert "the probe is off" in doctor(nvml, "--config", tmp_path / "agent.toml", "--no-probe-memory")
+
+
+def test_a_recording_has_the_probe_and_the_instance_on_the_host_series(tmp_path, nvml):
+    flags = ["--output", tmp_path / "out", "--seconds=1", "--probe-memory", "--instance=i-0a1b", *ANY_PORTS]
+
+    assert run("tailgauge-agent", "record", *flags, environment=nvml.environment).returncode == 0
+
+    [host] = [
+        one for one in json_lines(tmp_path / "out/samples.jsonl.gz")[0]["series"] if one["id"] == "host"
+    ]
+    assert host["labels"]["instance"] == "i-0a1b"
+    assert any(host["values"]["probe_memory_bytes_per_second"])
 
 
 def test_dcgm_exporter_fills_in_only_what_nvml_lacks(nvml):

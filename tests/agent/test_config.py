@@ -26,6 +26,8 @@ def test_flags_win_over_the_file_and_paths_start_from_it(tmp_path):
         ),
         ("gpu_interval_ms = 50", "from 125 to"),
         ("port = true", "port must be a whole number"),
+        ('probe_memory = "false"', "probe_memory must be true or false, without quotes"),
+        ("instance = 4711", 'instance must be an id in text, such as "i-0a1b2c3d", not 4711'),
         ("[engine]\nport = 1", "written as [[engine]]"),
         ('[[engine]]\ndeployment = "x"', "engine 1 must say which engine it means"),
         (

@@ -2,6 +2,16 @@ import pytest
 
 from tailgauge_agent.sources.fabric import Fabric
 from tailgauge_agent.sources.host import Host
+from tailgauge_agent.sources.instance import find_instance
+
+UUID = "ec2e1916-9099-7caf-fd21-012345abcdef"
+ID_FILES = {
+    "this boot": "run/cloud-init/.instance-id",
+    "cloud-init": "var/lib/cloud/data/instance-id",
+    "board": "sys/class/dmi/id/board_asset_tag",
+    "chassis": "sys/class/dmi/id/chassis_asset_tag",
+    "uuid": "sys/class/dmi/id/product_uuid",
+}
 
 
 def test_host_ratios_come_from_the_change_in_totals(proc):
@@ -74,3 +84,24 @@ def test_no_fabric_is_no_reading_and_a_reason(proc):
 
     assert fabric.read(1) == fabric.read(2) == {}
     assert "no InfiniBand or RoCE port" in fabric.problems["fabric_congestion_per_second"]
+
+
+@pytest.mark.parametrize(
+    ("files", "instance"),
+    [
+        ({"this boot": "i-0b", "cloud-init": "i-0a", "board": "i-0c"}, "i-0b"),
+        ({"cloud-init": "4520031799277581759", "uuid": UUID}, "4520031799277581759"),
+        ({"cloud-init": "iid-datasource-none", "board": "i-0a1b2c3d", "uuid": UUID}, "i-0a1b2c3d"),
+        ({"board": "To Be Filled By O.E.M.", "chassis": "RACK-4711"}, "RACK-4711"),
+        ({"board": "Amazon EC2", "chassis": "7783-7084-3265-9085-8269-3286-77", "uuid": UUID}, UUID),
+        ({"cloud-init": "iid-local01", "board": "Asset-1234567890", "chassis": "0123456789"}, None),
+        ({"board": "", "uuid": "03000200-0400-0500-0006-000700080009"}, None),
+        ({"chassis": "\x00\x01", "uuid": "00000000-0000-0000-0000-000000000000"}, None),
+        ({}, None),
+    ],
+)
+def test_the_instance_is_the_first_id_that_is_no_placeholder(proc, files, instance):
+    for name, text in files.items():
+        proc.write(ID_FILES[name], f"{text}\n")
+
+    assert find_instance(proc.root) == instance

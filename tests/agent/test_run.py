@@ -98,6 +98,8 @@ def test_twins_with_no_configuration_get_their_own_gpus_in_spans_and_samples(
     assert worker.samples.values["sm_active_ratio"][-1] == pytest.approx(0.7)
     assert 0 <= worker.samples.values["runqueue_wait_ratio"][-1] <= 1
     assert engine.samples.values["prefix_cache_hit_ratio"][-1] == pytest.approx(0.25)
+    assert engine.labels["model"] == "stand-in"
+    assert engine.labels["config"] == series["engine", str(first.pid)].labels["config"]
     assert series["gpu", GPU_1].samples.values["hbm_bandwidth_ratio"][-1] == pytest.approx(0.61)
     assert abs(series["host", "host"].samples.values["clock_offset_seconds"][-1]) < 1
     assert "tailgauge_agent_spans_total 2.0" in metrics

@@ -29,9 +29,13 @@ class Metrics(http.server.BaseHTTPRequestHandler):
         values = {"num_requests_running": 7, "num_requests_waiting": 2, "kv_cache_usage_perc": 0.25}
         values |= {"generation_tokens_total": 500 * seconds, "prompt_tokens_total": 4000 * seconds}
         values |= {"prefix_cache_queries_total": 4000 * seconds, "prefix_cache_hits_total": 1000 * seconds}
+        values |= {"request_success_total": 2 * seconds, "inter_token_latency_seconds_sum": 7 * seconds}
+        values |= {"inter_token_latency_seconds_count": 500 * seconds}
         page = (
             "".join(f"vllm:{name}{{{LABELS}}} {value}\n" for name, value in values.items()) + HISTOGRAMS
         ).encode()
+        if self.path == "/version":
+            page = b'{"version": "0.11.0"}'
         self.send_response(200)
         self.send_header("Content-Length", len(page))
         self.end_headers()

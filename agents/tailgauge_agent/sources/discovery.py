@@ -13,6 +13,7 @@ from tailgauge_agent.sources.engine_kinds import (
     flag_value,
     is_python,
     launched_kind,
+    split_launch,
     titled_kind,
 )
 from tailgauge_agent.sources.procfs import Process, Procfs
@@ -35,6 +36,7 @@ class Engine:
     ports: tuple[int, ...]
     metrics_url: str | None  # From the config file.
     port_given: bool
+    arguments: list[str] | None = field(repr=False)  # After its launcher, if known. They may hold secrets.
     service_learned: bool = False  # From a span, which may have been another program's.
     pids: set[int] = field(default_factory=set)
     inner_pids: set[int] = field(default_factory=set)  # As its container numbers them, and so its spans.
@@ -109,6 +111,7 @@ class Discovery:
             ports=ports,
             metrics_url=rule.metrics_url,
             port_given=port.isdecimal() or rule.port is not None,
+            arguments=_engine_arguments(root, arguments),
         )
 
     def adopt_ray_workers(self, engines: Sequence[Engine], processes: Mapping[int, Process]) -> None:
@@ -131,6 +134,12 @@ class Discovery:
             rule.process and rule.process[:_KERNEL_NAME_CHARACTERS] == process.name for rule in self._rules
         )
         return launched_kind(self._procfs.arguments(process.pid)) or (OTHER if named else None)
+
+
+def _engine_arguments(root: Process, arguments: Sequence[str]) -> list[str] | None:
+    """None under a title, and for an engine inside another program, whose settings are in its code."""
+    starts = range(len(arguments) if root.name in _MPI_LAUNCHERS else 1)
+    return next((launch[1] for start in starts if (launch := split_launch(arguments[start:]))), None)
 
 
 def _fits(rule: EngineRule, root: Process, ports: tuple[int, ...], place: Mapping[str, str]) -> bool:

@@ -1,26 +1,33 @@
 """Finds each engine's Prometheus endpoint and reads it."""
 
+import json
+import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from tailgauge_agent.protocol import Reading, keep_possible
 from tailgauge_agent.serving import authority
 from tailgauge_agent.sources import sockets
 from tailgauge_agent.sources.discovery import Engine
+from tailgauge_agent.sources.engine_identity import CACHE_INFO, identity_labels
 from tailgauge_agent.sources.engine_state import NAMES, EngineState
 from tailgauge_agent.sources.procfs import Procfs
-from tailgauge_agent.sources.prometheus import NoAnswerError, ScrapeError, Scraper
+from tailgauge_agent.sources.prometheus import NoAnswerError, Sample, ScrapeError, Scraper
 
 _RETRY_SECONDS = 5
+_VERSION_RETRY_SECONDS = 30
 
 
 class Endpoint:
     def __init__(self, engine: Engine, procfs: Procfs) -> None:
         self.problems: dict[str, str] = {}
         self.scraper: Scraper | None = None
+        self.identity: dict[str, str] = {}
         self._engine, self._procfs = engine, procfs
         self._state = EngineState()
         self._retry_at = 0.0
+        self._identify_at = 0.0
         self._read_at: float | None = None
 
     def read(self, interval_ms: int) -> Reading | None:
@@ -28,7 +35,9 @@ class Endpoint:
         if time.monotonic() < self._retry_at:
             return None
         try:
-            self.scraper = self.scraper or Scraper(engine.metrics_url or self._find_url(), NAMES)
+            self.scraper = self.scraper or Scraper(
+                engine.metrics_url or self._find_url(), {*NAMES, CACHE_INFO}
+            )
             if not (samples := self.scraper.scrape()):
                 raise ScrapeError(f"{self.scraper.url} has none of the series that we know")
         except ScrapeError as error:
@@ -45,13 +54,33 @@ class Endpoint:
         self._read_at = now
         self.problems.pop("engine state", None)
         values = keep_possible(self._state.read(samples, now), self.problems)
-        labels = {"kind": engine.kind.name} | engine.place | engine.labels
-        return Reading("engine", engine.root.id, labels, time.time_ns() // 10**6, covered_ms, values)
+        time_unix_ms = time.time_ns() // 10**6
+        if now >= self._identify_at:
+            self._identify(self.scraper, samples)
+        labels = {"kind": engine.kind.name} | self.identity | engine.place | engine.labels
+        return Reading("engine", engine.root.id, labels, time_unix_ms, covered_ms, values)
 
     def close(self) -> None:
         if self.scraper:
             self.scraper.close()
         self.scraper = None
+
+    def _identify(self, scraper: Scraper, samples: Sequence[Sample]) -> None:
+        """A label is set once: one that changed in a process's life would look like a redeploy."""
+        kind, arguments = self._engine.kind, self._engine.arguments
+        version: str | None = ""
+        self._identify_at = math.inf
+        self.problems.pop("config", None)
+        if arguments is None:
+            self.problems["config"] = "its command line does not show the engine's flags"
+        elif kind.version_path:
+            try:
+                version = _version(scraper, kind.version_path)
+            except ScrapeError:
+                # A digest without the version would differ from its twins', so there is none yet.
+                self.problems["config"] = f"it does not answer at {kind.version_path}"
+                self._identify_at, version = time.monotonic() + _VERSION_RETRY_SECONDS, None
+        self.identity = identity_labels(kind.name, arguments, samples, version) | self.identity
 
     def _find_url(self) -> str:
         """Only a port that the engine itself listens on is ever contacted."""
@@ -78,6 +107,16 @@ class Endpoint:
         else:
             raise ScrapeError("it listens only inside its container; set metrics_url")
         return f"http://{authority(host, port)}{engine.kind.metrics_path}"
+
+
+def _version(scraper: Scraper, path: str) -> str:
+    """Empty if the server has no such page. Raises if it may yet tell."""
+    status, body = scraper.get(path)
+    if status >= 500:
+        raise ScrapeError(f"{path} answers HTTP {status}")
+    with suppress(ValueError, LookupError, TypeError):
+        return str(json.loads(body)["version"])
+    return ""
 
 
 class Endpoints:

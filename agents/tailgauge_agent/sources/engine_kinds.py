@@ -14,6 +14,7 @@ class Kind(NamedTuple):
     port_flags: tuple[str, ...] = ("--port",)
     metrics_path: str = "/metrics"
     metrics_hint: str = ""
+    version_path: str | None = None  # Answers {"version": ...} without a key.
 
 
 VLLM = Kind(
@@ -27,6 +28,7 @@ VLLM = Kind(
     worker_title="VLLM::",
     ports=(8000,),
     metrics_hint="drop --disable-log-stats",
+    version_path="/version",
 )
 SGLANG = Kind(
     "sglang",
@@ -69,15 +71,22 @@ def is_python(program: str) -> bool:
 
 
 def launched_kind(arguments: Sequence[str]) -> Kind | None:
+    return launch[0] if (launch := split_launch(arguments)) else None
+
+
+def split_launch(arguments: Sequence[str]) -> tuple[Kind, list[str]] | None:
+    """The engine that a command line starts, and the arguments after its launcher."""
     words = list(arguments)
     if is_python(words[0]):
         del words[0]
         while words and words[0].startswith("-"):
             del words[: 2 if words[0] in _PYTHON_FLAGS_WITH_VALUE else 1]
     command = (words[0].rpartition("/")[2], *words[1:2]) if words else ()
-    return next(
-        (kind for kind in KINDS for launcher in kind.launchers if command[: len(launcher)] == launcher), None
-    )
+    for kind in KINDS:
+        for launcher in kind.launchers:
+            if command[: len(launcher)] == launcher:
+                return kind, [word for word in words[len(launcher) :] if word]
+    return None
 
 
 def titled_kind(process_name: str) -> Kind | None:

@@ -36,7 +36,12 @@ _GAUGES = {
         "trtllm_kv_cache_hit_rate",
     ),
 }
-_TOKEN_GAPS = ("vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds")
+# Histograms of each gap. Those of a request's mean gap, such as TensorRT-LLM's, do not add up to time.
+_TOKEN_GAPS = (
+    "vllm:inter_token_latency_seconds",
+    "vllm:time_per_output_token_seconds",
+    "sglang:inter_token_latency_seconds",  # It shares a gap among its tokens, which keeps the sum.
+)
 _COUNTERS = {
     "preemptions_per_second": ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total"),
     "output_tokens_per_second": (
@@ -44,7 +49,11 @@ _COUNTERS = {
         "sglang:generation_tokens_total",
         "llamacpp:tokens_predicted_total",
     ),
-    "requests_finished_per_second": ("vllm:request_success_total", "sglang:num_requests_total"),
+    "requests_finished_per_second": (
+        "vllm:request_success_total",
+        "sglang:num_requests_total",
+        "trtllm_request_success_total",
+    ),
     # Seconds of gaps per second are the mean number of requests between two tokens.
     "requests_decoding": tuple(f"{histogram}_sum" for histogram in _TOKEN_GAPS),
     "token_gaps_per_second": tuple(f"{histogram}_count" for histogram in _TOKEN_GAPS),

@@ -16,8 +16,9 @@ _SECTOR_BYTES = 512
 
 
 class Host:
-    def __init__(self, procfs: Procfs, sys_root: Path = Path("/sys")) -> None:
+    def __init__(self, procfs: Procfs, sys_root: Path = Path("/sys"), instance: str | None = None) -> None:
         self.labels = {"processes_visible": str(procfs.sees_host_pids()).lower()}
+        self.labels |= {"instance": instance} if instance else {}
         self.problems: dict[str, str] = {}
         self._procfs = procfs
         self._disks = {name for name in list_folder(f"{sys_root}/block") if not name.startswith(_NOT_DISKS)}

@@ -45,27 +45,31 @@ class Scraper:
         self._filter = Filter(names)
 
     def scrape(self) -> list[Sample]:
+        status, body = self.get(self._target)
+        if status in (307, 308) and not self._target.endswith("/"):
+            self._target += "/"  # Starlette's mounts do this. No other redirect is followed.
+            return self.scrape()
+        if status != 200:
+            raise ScrapeError(f"{self.url} answers HTTP {status}")
+        return self._filter.samples(body)
+
+    def get(self, target: str) -> tuple[int, bytes]:
+        """The status and body of a page on the same server."""
         reused = self._connection.sock is not None
         try:
-            self._connection.request("GET", self._target, headers=self._headers)
+            self._connection.request("GET", target, headers=self._headers)
             response = self._connection.getresponse()
-            if response.status in (307, 308) and not self._target.endswith("/"):
-                self._target += "/"  # Starlette's mounts do this. No other redirect is followed.
-                self.close()
-                return self.scrape()
             body = response.read(_MAX_BYTES)
             if not response.isclosed():
                 self.close()
         except (OSError, http.client.HTTPException) as error:
             self.close()
             if reused and isinstance(error, ConnectionError):  # It dropped an idle connection.
-                return self.scrape()
+                return self.get(target)
             raise NoAnswerError(
                 f"{self.url} does not answer ({getattr(error, 'strerror', None) or error})"
             ) from None
-        if response.status != 200:
-            raise ScrapeError(f"{self.url} answers HTTP {response.status}")
-        return self._filter.samples(body)
+        return response.status, body
 
     def close(self) -> None:
         self._connection.close()
