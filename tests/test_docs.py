@@ -10,7 +10,8 @@ import typer
 
 from tailgauge.cli.main import app as collector_commands
 from tailgauge.cli.settings import Settings, load_settings
-from tailgauge.model.incidents import Cause, Incident
+from tailgauge.model.causes import Cause
+from tailgauge.model.incidents import Incident
 from tailgauge.model.summary import Coverage, DeploymentSummary
 from tailgauge.service.app import build_app
 from tailgauge.service.metrics import Metrics

@@ -23,6 +23,10 @@ class UnsupportedFormatError(BadPayloadError):
     """The content type or compression is not one that we read."""
 
 
+class NotFoundError(TailgaugeError):
+    """Nothing has the name or id that was asked for."""
+
+
 class UnavailableError(TailgaugeError):
     """Nothing was stored. The sender should keep the data and try again."""
 

@@ -8,16 +8,20 @@ from typing import Any, Final, NamedTuple
 import altair as alt
 import pandas as pd
 
-from tailgauge.model.incidents import Cause, Incident
+from tailgauge.model.causes import Cause, Kind
+from tailgauge.model.incidents import Incident
 from tailgauge.model.summary import DeploymentSummary, ReplicaTimeline, Verdict
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart. A word always goes with a colour.
-CAUSE_COLOURS = {
-    Cause.GPU_NEIGHBOR: "#d55e00",
-    Cause.CPU_NEIGHBOR: "#cc79a7",
-    Cause.OWN_LOAD: "#e69f00",
-    Cause.UNEXPLAINED: "#8a8f98",
+_KIND_COLOURS = {
+    Kind.NEIGHBOR: "#d55e00",
+    Kind.SUSPECTED: "#cc79a7",
+    Kind.INFRASTRUCTURE: "#0072b2",
+    Kind.OWN: "#e69f00",
+    Kind.PROVIDER: "#56b4e9",
+    Kind.UNKNOWN: "#8a8f98",
 }
+CAUSE_COLOURS = {cause: _KIND_COLOURS[cause.kind] for cause in Cause}
 VERDICT_COLOURS = {Verdict.MET: "#009e73", Verdict.BREACHED: "#d55e00", Verdict.TOO_LITTLE_DATA: "#8a8f98"}
 _LINE_COLOURS = ("#2b8cce", "#8a8f98")
 _VERDICT_SHAPES = {Verdict.MET: "circle", Verdict.BREACHED: "triangle-up", Verdict.TOO_LITTLE_DATA: "square"}

@@ -11,6 +11,8 @@ from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 from pydantic import BaseModel, ValidationError
 
+from tailgauge.model.baselines import BaselineChange, Baselines
+from tailgauge.model.explanations import Explanations
 from tailgauge.model.summary import Catalog, SamplesReply, Summary, Timeline
 from tailgauge.model.times import rfc3339
 from tailgauge_agent.errors import BadPayloadError, TailgaugeError, UnavailableError
@@ -42,6 +44,27 @@ class Client:
     def timeline(self, deployment: str, start: datetime, end: datetime) -> Timeline:
         return self._get(
             Timeline, "/api/internal/timeline", {"deployment": deployment} | _between(start, end)
+        )
+
+    def explain(self, given: str) -> Explanations:
+        return self._get(Explanations, "/api/v1/requests", {"id": given})
+
+    def evidence(self, incident_id: int, pseudonyms: bool) -> bytes:
+        path = f"/api/v1/incidents/{incident_id}/evidence"
+        response = self._checked(self._request("GET", path, params={"pseudonyms": pseudonyms}))
+        if response.headers.get("content-type") != "application/zip":
+            raise self._not_a_collector(response)
+        return response.content
+
+    def baselines(self, deployment: str | None, replica: str | None) -> Baselines:
+        chosen = {"deployment": deployment, "replica": replica}
+        return self._get(
+            Baselines, "/api/v1/baselines", {key: name for key, name in chosen.items() if name is not None}
+        )
+
+    def change_baselines(self, change: BaselineChange) -> Baselines:
+        return self._parse(
+            Baselines, self._checked(self._request("POST", "/api/v1/baselines", json=change.model_dump()))
         )
 
     def catalog(self) -> Catalog:

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from tailgauge.charts import CAUSE_COLOURS, VERDICT_COLOURS
-from tailgauge.model.captions import when
+from tailgauge.model.baselines import Redeploy
+from tailgauge.model.captions import incident_facts, when
 from tailgauge.model.incidents import Incident
 from tailgauge.model.summary import DeploymentSummary, Verdict
-from tailgauge_dashboard.markup import Html, badge, muted, tag
+from tailgauge_dashboard.markup import Html, badge, muted, notice, tag
 from tailgauge_dashboard.view import SILENT_AFTER, View, between, deployment_link
 
 _VERDICT_SIGNS = {Verdict.MET: "✓", Verdict.BREACHED: "▲", Verdict.TOO_LITTLE_DATA: "?"}
 _LEAST_MARGIN = timedelta(minutes=3)
 _MAX_CARDS = 20
+_MAX_REDEPLOYS = 3
 
 
 def is_silent(deployment: DeploymentSummary, view: View) -> bool:
@@ -39,21 +41,39 @@ def incident_cards(incidents: Sequence[Incident], view: View) -> list[Html]:
     return cards
 
 
+def redeploy_notes(redeploys: Sequence[Redeploy]) -> list[Html]:
+    def note(one: Redeploy) -> Html:
+        label = " (simulated)" if one.simulated else ""
+        text = f"{one.deployment} on {one.replica}{label}, {one.at:%Y-%m-%d %H:%M} UTC. {one.summary}"
+        return notice(text) if one.regression else muted(text)
+
+    return [
+        note(one)
+        for one in sorted(redeploys, key=lambda one: (one.regression, one.at), reverse=True)[:_MAX_REDEPLOYS]
+    ]
+
+
 def _card(incident: Incident, view: View) -> Html:
     colour = CAUSE_COLOURS[incident.cause]
     margin = max(_LEAST_MARGIN, (incident.end or view.catalog.now) - incident.start)
     zoom = between(incident.start - margin, (incident.end or incident.start) + margin)
     if incident.end is None:
         del zoom["to"]
-    place = incident.deployment + (
-        f" on {incident.replica}" if incident.replica != incident.deployment else ""
-    )
     head = tag(
         "div",
         badge(incident.headline, colour),
-        deployment_link(place, incident.deployment, {"replica": incident.replica} | zoom),
+        deployment_link(incident.place, incident.deployment, {"replica": incident.replica} | zoom),
         " ",
         simulated_badge(incident.simulated),
-        muted(when(incident)),
+        muted(f"{when(incident)}, incident {incident.id}"),
     )
-    return tag("div", head, tag("p", incident.summary), class_="incident", style=f"--colour: {colour}")
+    facts = [
+        part
+        for heading, lines in incident_facts(incident).items()
+        for part in (tag("dt", heading), tag("dd", *(tag("div", line) for line in lines)))
+    ]
+    facts += [tag("dt", "Bundle"), tag("dd", tag("code", f"tailgauge evidence {incident.id}"))]
+    also = [f" It also hurt {', '.join(incident.also_hurt)}."] if incident.also_hurt else []
+    body = tag("p", incident.summary, *also, " ", tag("strong", incident.next_step or ""))
+    details = tag("details", tag("summary", "Evidence"), tag("dl", *facts))
+    return tag("div", head, body, details, class_="incident", style=f"--colour: {colour}")

@@ -10,7 +10,13 @@ from tailgauge.model.captions import blind_spots, verdict_sentence
 from tailgauge.model.incidents import Incident
 from tailgauge.model.summary import DeploymentSummary
 from tailgauge.model.units import UNKNOWN, counted, format_seconds
-from tailgauge_dashboard.cards import incident_cards, is_silent, simulated_badge, verdict_badge
+from tailgauge_dashboard.cards import (
+    incident_cards,
+    is_silent,
+    redeploy_notes,
+    simulated_badge,
+    verdict_badge,
+)
 from tailgauge_dashboard.markup import Html, muted, notice, show, table, tag
 from tailgauge_dashboard.view import View, deployment_link, run_page
 
@@ -43,7 +49,12 @@ def _draw(view: View) -> None:
         return
     deployment = summary.deployments[0]
     cards = incident_cards(summary.incidents, view)
-    show(heading, *_findings(deployment, summary.incidents, view), *cards[:_CARDS_ABOVE_CHARTS])
+    show(
+        heading,
+        *_findings(deployment, summary.incidents, view),
+        *redeploy_notes(summary.redeploys),
+        *cards[:_CARDS_ABOVE_CHARTS],
+    )
     _draw_charts(deployment, summary.incidents, view)
     more = [tag("h2", "More incidents"), *cards[_CARDS_ABOVE_CHARTS:]] if cards[_CARDS_ABOVE_CHARTS:] else []
     show(tag("h2", "Percentiles"), *_percentiles(deployment), *more)

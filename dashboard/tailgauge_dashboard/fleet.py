@@ -9,7 +9,13 @@ from tailgauge.model.captions import blind_spots
 from tailgauge.model.incidents import Incident
 from tailgauge.model.summary import TAIL_RATIO_LIMIT, DeploymentSummary, KnownDeployment, Summary, Verdict
 from tailgauge.model.units import UNKNOWN, counted, format_ratio, format_seconds
-from tailgauge_dashboard.cards import incident_cards, is_silent, simulated_badge, verdict_badge
+from tailgauge_dashboard.cards import (
+    incident_cards,
+    is_silent,
+    redeploy_notes,
+    simulated_badge,
+    verdict_badge,
+)
 from tailgauge_dashboard.markup import Html, badge, muted, show, table, tag
 from tailgauge_dashboard.view import View, between, deployment_link, run_page
 
@@ -62,6 +68,7 @@ def _draw(view: View) -> None:
             f"The rule is P99 ≤ {TAIL_RATIO_LIMIT:g} × P50,"
             " judged on TPOT: each request's mean time between tokens."
         ),
+        *redeploy_notes(summary.redeploys),
         *([tag("h2", "Incidents"), *incident_cards(summary.incidents, view)] if summary.incidents else []),
     )
 

@@ -82,8 +82,11 @@ def test_from_an_empty_page_to_the_imported_captures_culprit(tmp_path, page):
         expect(row.get_by_role("cell")).to_contain_text(
             ["breached", "144 ms", "640 ms", "4.44", "487", "CPU neighbor"]
         )
-        card = page.locator(".incident", has_text="CPU neighbor")
+        card = page.locator(".incident", has_text="CPU neighbor: python")
         expect(card).to_contain_text(re.compile(r"04:39:2\d UTC, for 4\d s.*python \(pid 202\)"))
+        expect(card.get_by_text("Time that the engine waited for a CPU")).to_be_hidden()
+        card.get_by_text("Evidence", exact=True).click()
+        expect(card.get_by_text("Time that the engine waited for a CPU")).to_be_visible()
         card.get_by_role("link").click()
 
         chart = page.get_by_test_id("stVegaLiteChart").first

@@ -1,5 +1,7 @@
 """Simulated replicas with one trouble, from 300 s to 420 s unless told otherwise."""
 
+import pytest
+
 from tailgauge.analysis.recording import analyze
 from tailgauge.simulator.engine import Conditions
 from tailgauge.simulator.fleet import CODE, QWEN_14B
@@ -29,3 +31,15 @@ def incidents_of(export, *batches):
 
 def seconds_of(incident, origin=T0):
     return incident.start.timestamp() - origin, incident.end and incident.end.timestamp() - origin
+
+
+def assert_alike(these, those):
+    """The same findings. The store rounds some times to float32, which moves the last digits."""
+
+    def essence(incident):
+        figures = {figure.what: pytest.approx(figure.value, rel=0.02) for figure in incident.evidence}
+        return incident.model_dump(exclude={"evidence"}), figures
+
+    assert these
+    for this, that in zip(these, those, strict=True):
+        assert essence(this) == (essence(that)[0], {one.what: one.value for one in that.evidence})

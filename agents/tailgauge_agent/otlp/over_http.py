@@ -9,7 +9,13 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from tailgauge_agent.errors import BadPayloadError, TooLargeError, UnavailableError, UnsupportedFormatError
+from tailgauge_agent.errors import (
+    BadPayloadError,
+    NotFoundError,
+    TooLargeError,
+    UnavailableError,
+    UnsupportedFormatError,
+)
 from tailgauge_agent.otlp.bodies import decompress, parse_json, read_body
 from tailgauge_agent.otlp.from_json import export_from_json
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
@@ -23,7 +29,7 @@ RETRY_HEADERS = {"Retry-After": "1"}
 
 def http_status(error: Exception) -> int:
     # 503 is the one status that every version of the Python exporter retries.
-    statuses = {UnavailableError: 503, TooLargeError: 413, UnsupportedFormatError: 415}
+    statuses = {UnavailableError: 503, TooLargeError: 413, UnsupportedFormatError: 415, NotFoundError: 404}
     return next((status for kind, status in statuses.items() if isinstance(error, kind)), 400)
 
 

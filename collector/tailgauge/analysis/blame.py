@@ -1,105 +1,154 @@
 """Decides which periods are incidents and what caused each. In doubt, nobody is accused."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from tailgauge.analysis.baseline import Baseline
-from tailgauge.analysis.grid import mean_known, quantile_known
+from tailgauge.analysis.accusation import accuse
+from tailgauge.analysis.case import Case
+from tailgauge.analysis.causes.lineup import Lineup
+from tailgauge.analysis.causes.own import cold_start, is_preempting, own_cause
+from tailgauge.analysis.causes.siblings import Siblings
+from tailgauge.analysis.causes.suspect import Evidence, Suspect
+from tailgauge.analysis.demand import Demand
+from tailgauge.analysis.grid import quantile_known
+from tailgauge.analysis.normal import Normal
 from tailgauge.analysis.periods import Period
-from tailgauge.analysis.runs import find_runs, marked
-from tailgauge.analysis.suspect import Evidence, Suspect
-from tailgauge.analysis.traffic import Traffic
+from tailgauge.analysis.runs import MIN_WINDOWS, find_runs, unbroken
 from tailgauge.model.arrays import Mask
-from tailgauge.model.incidents import Cause
+from tailgauge.model.causes import Cause
 
-_MIN_REQUESTS = 4
-_EXPLAINED_OTHERWISE = 0.6
-_ALIBI_WINDOWS = 6
-_LOUDER = 1.25
-_UNMISTAKABLE_DEVIATIONS = 5
+_UNEXPLAINED_PREFILL = 1.5
+
+UNEXPLAINED = Evidence(Cause.UNEXPLAINED, "", "Read the engine's log for this time.")
 
 
 @dataclass(frozen=True)
 class Blame:
     period: Period
-    cause: Cause
+    evidence: Evidence
     start_window: float
     end_window: float
-    evidence: Evidence | None = None
+    outage: bool = False  # Its clause is the whole sentence.
+    suspect: Suspect | None = None
 
 
-def assign_blame(traffic: Traffic, baseline: Baseline, suspects: Sequence[Suspect]) -> list[Blame]:
-    judged, size = baseline.judged, traffic.grid.size
-    flagged = judged & (
-        baseline.slow | baseline.raised(traffic.window_tpot_seconds, traffic.window_ttft_seconds)
-    )
-    calm = ~marked(find_runs(flagged, ~judged), size) & (traffic.grid.edges[1:] <= traffic.horizon)
+class Hearing:
+    """Hears the causes from the best evidence to the weakest. Each gets only windows that are left."""
 
-    def periods(windows: Mask, doubtful: Mask, pulses: bool = False) -> Iterator[Period]:
-        found = (Period(run, traffic, baseline, calm) for run in find_runs(windows, doubtful, pulses))
-        return (period for period in found if period.requests >= _MIN_REQUESTS)
+    def __init__(
+        self, case: Case, normal: Normal, demand: Demand, lineup: Lineup, siblings: Siblings
+    ) -> None:
+        self._case, self._normal, self._demand = case, normal, demand
+        self._lineup, self._siblings = lineup, siblings
+        self._blames: list[Blame] = []
+        self._free = np.ones(case.grid.size, bool)
+        self._unjudged = ~normal.decode.judged
 
-    accusations = [
-        blame
-        for suspect in suspects
-        for period in periods(baseline.slow & suspect.contended, ~judged | suspect.contended, pulses=True)
-        if (blame := _accuse(period, suspect))
-    ]
+    def blames(self) -> list[Blame]:
+        normal, lineup = self._normal, self._lineup
+        for start, end, evidence in lineup.outages:
+            if self._free[run := slice(int(start), math.ceil(end))].mean() > 0.5:
+                self._add(Blame(self._period(run), evidence, start, end, outage=True))
+        if not normal.learning:
+            self._explain(
+                normal.slow, lambda period: lineup.faults.near(period.run) if period.is_slow else None
+            )
+            for suspect in lineup.measured:
+                self._try(suspect)
+            self._explain(normal.slow | normal.raised, cold_start)
+            for suspect in lineup.circumstantial:
+                self._try(suspect)
+            self._explain(normal.slow, self._beyond_its_load)
+            self._explain_strain()
+            self._explain(normal.prefill.slow_among(self._free), self._only_first_tokens)
+            self._explain(normal.raised, self._above_usual)
+        # Refusals are a matter of their own, whatever else went on.
+        for start, end, evidence in lineup.refusals:
+            self._blames.append(
+                Blame(self._period(slice(int(start), int(end))), evidence, start, end, outage=True)
+            )
+        return sorted(self._blames, key=lambda blame: blame.start_window)
 
-    def rank(blame: Blame) -> tuple[bool, int]:
-        """Where two suspects fit, one that was seen goes before one that is inferred, then the longer."""
-        assert blame.evidence
-        return blame.evidence.inferred, blame.period.run.start - blame.period.run.stop
+    def _period(self, run: slice, only: Mask | None = None) -> Period:
+        return Period(run, self._case, self._normal, self._demand, only)
 
-    blames: list[Blame] = []
-    taken, accounted = np.zeros(size, bool), np.zeros(size, bool)  # The second includes the blur.
-    for blame in sorted(accusations, key=rank):
-        run, blur = blame.period.run, blame.period.blur_windows
-        if not taken[run].any():
-            blames.append(blame)
-            taken[run] = True
-            accounted[max(run.start - blur, 0) : run.stop + blur] = True
+    def _periods(self, flagged: Mask, doubtful: Mask, only: Mask | None = None) -> Iterator[Period]:
+        free = self._free.copy()
+        for part in unbroken(free):
+            for run in find_runs(flagged[part], doubtful[part], pulses=only is not None):
+                period = self._period(slice(part.start + run.start, part.start + run.stop), only)
+                if period.has_substance:
+                    yield period
 
-    for period in periods(flagged & ~accounted, ~judged & ~accounted):
-        follows_neighbor = accounted[max(period.run.start - 2, 0) : period.run.start].any()
-        if cause := _cause_without_neighbor(period, bool(follows_neighbor)):
-            blames.append(Blame(period, cause, period.run.start, period.run.stop))
-    return sorted(blames, key=lambda blame: blame.start_window)
+    def _add(self, blame: Blame) -> None:
+        run = blame.period.run
+        blur = 0 if blame.evidence.cause.follows_traffic else blame.period.blur_windows
+        self._blames.append(blame)
+        self._free[max(run.start - blur, 0) : run.stop + blur] = False
 
+    def _explain(self, flagged: Mask, reason: Callable[[Period], Evidence | None]) -> None:
+        for period in self._periods(flagged, self._unjudged):
+            if evidence := reason(period):
+                self._add(Blame(period, evidence, period.run.start, period.run.stop))
 
-def _accuse(period: Period, suspect: Suspect) -> Blame | None:
-    run = period.run
-    level = mean_known(suspect.level[run])
-    lost_share = 1 - 1 / period.slowdown
-    if level - suspect.usual < suspect.min_share_of_loss * lost_share or period.load_could_explain:
-        return None
-    if mean_known(suspect.other_losses[run]) >= _EXPLAINED_OTHERWISE * lost_share:
-        return None
-    if _has_alibi(period, suspect, level) or not (evidence := suspect.evidence(run)):
-        return None
-    # A window that was contended for part of its length shows that part of the full level.
-    full = quantile_known(suspect.level[run][suspect.contended[run]])
-    first, last = (min(float(suspect.level[window]) / full, 1.0) for window in (run.start, run.stop - 1))
-    return Blame(period, suspect.cause, run.start + 1 - first, run.stop - 1 + last, evidence)
+    def _try(self, suspect: Suspect) -> None:
+        if suspect.harmless_because or not suspect.contended.any():
+            return
+        normal, present = self._normal, suspect.presumed & self._free
+        slow = normal.decode.slow_among(present)
+        if suspect.can_hurt_prefill_alone:
+            slow |= normal.prefill.slow_among(present)
+        for period in self._periods(slow, self._unjudged | present, only=present):
+            if evidence := accuse(period, suspect):
+                # A window that was contended for part of its length shows that part of the full level.
+                run, level = period.run, suspect.level - suspect.usual
+                full = quantile_known(level[period.windows & suspect.contended])
+                first, last = np.nan_to_num(level[[run.start, run.stop - 1]] / full, nan=1).clip(0, 1)
+                self._add(
+                    Blame(period, evidence, run.start + 1 - first, run.stop - 1 + last, suspect=suspect)
+                )
 
+    def _beyond_its_load(self, period: Period) -> Evidence | None:
+        if period.basis != "tpot" or not period.is_slow or period.load_explains_most or is_preempting(period):
+            return None
+        # Siblings point outside the machine only once the machine itself has been looked at.
+        cpu, gpu, windows = self._lineup.cpu, self._lineup.gpu, period.windows
+        counters = self._case.counters
+        looked = counters.reported([*counters.hosts, *counters.gpus])[windows].mean() >= 0.5
+        quiet = all(suspect.contended[windows].mean() < 0.5 for suspect in (cpu, gpu))
+        return (self._siblings.evidence(period) if looked and quiet else None) or UNEXPLAINED
 
-def _has_alibi(period: Period, suspect: Suspect, level: float) -> bool:
-    """Whether the suspect was just as loud for a good while before or after, and did no harm then."""
-    run, slowdown = period.run, period.baseline.slowdown
-    stays = find_runs(suspect.contended, ~period.baseline.judged | np.isnan(suspect.level), pulses=True)
-    stay = next((stay for stay in stays if stay.stop > run.start), run)
-    harmless = (slowdown[stay] - 1 < (period.slowdown - 1) / 3) & (_LOUDER * suspect.level[stay] > level)
-    return bool(harmless.sum() >= max(_ALIBI_WINDOWS, (run.stop - run.start) / 2))
+    def _explain_strain(self) -> None:
+        demand, normal = self._demand, self._normal
+        strains = (*demand.arriving, *demand.served, demand.misses, demand.preemptions)
+        strained: Mask = np.any([strain.unmistakable for strain in strains], axis=0)
+        felt = normal.raised | normal.slow
+        for run in find_runs((strained | felt) & self._free, self._unjudged & self._free):
+            if len(inside := np.flatnonzero(strained[run] & self._free[run])) < MIN_WINDOWS:
+                continue
+            # It begins with the strain, and lasts until the backlog is gone.
+            for part in unbroken(self._free[run.start + inside[0] : run.stop]):
+                offset = run.start + int(inside[0])
+                period = self._period(slice(offset + part.start, offset + part.stop))
+                if strained[period.run].sum() < MIN_WINDOWS or self._is_aftermath(period):
+                    continue
+                if period.is_felt and (evidence := own_cause(period)):
+                    self._add(Blame(period, evidence, period.run.start, period.run.stop))
 
+    def _only_first_tokens(self, period: Period) -> Evidence | None:
+        clear = period.prefill.exceeds(_UNEXPLAINED_PREFILL) and period.is_far_above_usual
+        return (own_cause(period) or UNEXPLAINED) if clear and not self._is_aftermath(period) else None
 
-def _cause_without_neighbor(period: Period, follows_neighbor: bool) -> Cause | None:
-    if period.is_slow:
-        return Cause.OWN_LOAD if period.load_explains_most else Cause.UNEXPLAINED
-    far_above_usual = period.baseline.far_above_usual(period.tpot_seconds, period.ttft_seconds)
-    # Random arrivals bunch up now and then. That is no incident unless latency or the surge stands out.
-    if period.surge and (far_above_usual or period.surge.deviations >= _UNMISTAKABLE_DEVIATIONS):
-        return Cause.OWN_LOAD
-    # The backlog that a neighbor leaves behind is part of its incident.
-    return Cause.UNEXPLAINED if far_above_usual and not follows_neighbor else None
+    def _above_usual(self, period: Period) -> Evidence | None:
+        # Random arrivals bunch up now and then. That is no incident unless latency stands out.
+        if not period.is_far_above_usual or self._is_aftermath(period):
+            return None
+        return own_cause(period) or UNEXPLAINED
+
+    def _is_aftermath(self, period: Period) -> bool:
+        """The backlog that an incident leaves behind is part of it."""
+        follows = not self._free[max(period.run.start - 2, 0) : period.run.start].all()
+        return follows and not any(one.unmistakable[period.run].any() for one in self._demand.arriving)

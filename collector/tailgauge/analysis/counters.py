@@ -1,67 +1,37 @@
-"""The join of a replica with its node's samples: whose each process is, and counters by window."""
+"""A node's counters by window."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, reduce
+from collections.abc import Iterable, Sequence
+from functools import reduce
 
 import numpy as np
 
 from tailgauge.analysis.grid import Grid, ratio
+from tailgauge.analysis.owners import Owners
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Series
 
 
-def infer_node(replica: Replica, sightings: Iterable[tuple[str, Mapping[str, str]]]) -> str | None:
-    """From the node and labels of each series: the one node with its pod, or else with its deployment."""
-    if replica.node:
-        return replica.node
-    with_pod, with_deployment = set(), set()
-    for node, labels in sightings:
-        if replica.is_pod_of(labels):
-            with_pod.add(node)
-        elif _of_deployment(replica, labels):
-            with_deployment.add(node)
-    candidates = with_pod or with_deployment
-    return candidates.pop() if len(candidates) == 1 else None
-
-
-def _of_deployment(replica: Replica, labels: Mapping[str, str]) -> bool:
-    """The deployment decides only where pods cannot."""
-    comparable = (replica.pod_uid and "pod_uid" in labels) or (replica.pod and "pod" in labels)
-    return not comparable and labels.get("deployment") == replica.deployment
-
-
-class Counters:
+class Counters(Owners):
     """Every array is by window, with NaN where nothing was measured."""
 
     def __init__(self, replica: Replica, node_series: Sequence[Series], grid: Grid) -> None:
+        cut = (series.within(grid.range_of(slice(0, grid.size))) for series in node_series)
+        super().__init__(replica, [series for series in cut if len(series.samples)])
         self.grid = grid
-        self._replica = replica
-        self._series = node_series
-        processes = self._of_scope("process")
-        self.own_processes = self._own(processes)
-        own_ids = {series.key.id for series in self.own_processes}
-        self.foreign_processes = [series for series in processes if series.key.id not in own_ids]
-        self.engines = self._own(self._of_scope("engine"))
-        self.hosts = self._of_scope("host")
-        self.gpu_ids = set(replica.gpus) or {s.key.gpu for s in self.own_processes if s.key.gpu}
-        if not self.gpu_ids:  # dcgm-exporter says which pod has a GPU, and a log's user which deployment.
-            self.gpu_ids = {series.key.id for series in self._own(self._of_scope("gpu"))}
-        self.gpus = [series for series in self._of_scope("gpu") if series.key.id in self.gpu_ids]
+        self._means: dict[tuple[Series, str], Floats] = {}
+        self._covered: dict[Series, Mask] = {}
 
-    @property
-    def node_has_samples(self) -> bool:
-        return bool(self._series)
-
-    @cached_property
-    def cpus(self) -> float:
-        counts = [series.labels.get("cpus", "") for series in self.hosts]
-        return float(counts[0]) if counts and counts[0].isdecimal() else np.nan
+    def mean(self, series: Series, metric: str) -> Floats:
+        if (series, metric) not in self._means:
+            self._means[series, metric] = self.grid.mean(series.samples, metric)
+        return self._means[series, metric]
 
     def highest(self, group: Iterable[Series], metric: str) -> Floats:
-        return reduce(
-            np.fmax, (self.grid.mean(series.samples, metric) for series in group), self.grid.unknown()
-        )
+        return reduce(np.fmax, (self.mean(series, metric) for series in group), self.grid.unknown())
+
+    def lowest(self, group: Iterable[Series], metric: str) -> Floats:
+        return reduce(np.fmin, (self.mean(series, metric) for series in group), self.grid.unknown())
 
     def total(self, group: Iterable[Series], metric: str) -> Floats:
         sums, known = self._sums(group, metric)
@@ -74,35 +44,15 @@ class Counters:
         """Windows in which one of the series has a sample, whatever its values."""
         covered = np.zeros(self.grid.size, bool)
         for series in group:
-            covered |= self.grid.covered(series.samples)
+            if series not in self._covered:
+                self._covered[series] = self.grid.covered(series.samples)
+            covered |= self._covered[series]
         return covered
 
     def _sums(self, group: Iterable[Series], metric: str) -> tuple[Floats, Floats]:
         sums, known = np.zeros(self.grid.size), np.zeros(self.grid.size)
         for series in group:
-            values = self.grid.mean(series.samples, metric)
+            values = self.mean(series, metric)
             sums += np.nan_to_num(values)
             known += ~np.isnan(values)
         return sums, known
-
-    def _of_scope(self, scope: str) -> list[Series]:
-        return [series for series in self._series if series.key.scope == scope]
-
-    def _own(self, group: Sequence[Series]) -> list[Series]:
-        in_pod = [series for series in group if self._replica.is_pod_of(series.labels)]
-        # A sidecar shares the pod, and can be a neighbor all the same.
-        same = [series for series in in_pod if "deployment" in series.labels] or in_pod
-        same = same or [series for series in group if _of_deployment(self._replica, series.labels)]
-        names = {self._replica.name} & {series.labels.get("replica") for series in same} - {None}
-        if not names:
-            # The spans name no replica that the samples know, so go by the GPUs, or else take all.
-            names = {
-                series.labels.get("replica") for series in same if series.key.gpu in self._replica.gpus
-            } - {None}
-        return [series for series in same if not names or series.labels.get("replica") in {*names, None}]
-
-
-def once_per_process(group: Iterable[Series]) -> list[Series]:
-    """A process has a series per GPU, each of which may repeat its CPU figures."""
-    with_cpu = (series for series in group if "cpu_cores" in series.samples.values)
-    return list({series.key.id: series for series in sorted(with_cpu, key=lambda s: len(s.samples))}.values())

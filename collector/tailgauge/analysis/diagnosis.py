@@ -1,105 +1,161 @@
-"""Requests and samples in, windows and incidents out. Files and the live service both come here."""
+"""A replica's data in; baselines, windows and incidents out. Files and the service both come here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from tailgauge.analysis.baseline import learn_baseline
-from tailgauge.analysis.blame import Blame, assign_blame
-from tailgauge.analysis.counters import Counters
-from tailgauge.analysis.cpu_neighbor import CpuNeighbor
-from tailgauge.analysis.gpu_neighbor import GpuProcess
-from tailgauge.analysis.grid import Grid
-from tailgauge.analysis.hidden_gpu_neighbor import UnaccountedGpuWork
-from tailgauge.analysis.traffic import Traffic
-from tailgauge.analysis.wording import describe
-from tailgauge.model.incidents import Finding, Incident
+from tailgauge.analysis.case import Case
+from tailgauge.analysis.judgement import Judgement
+from tailgauge.analysis.memory import Memory
+from tailgauge.analysis.owners import Owners
+from tailgauge.analysis.peers import comparable, redeploy_of, with_siblings_normal
+from tailgauge.analysis.stretches import find_stretches
+from tailgauge.model.baselines import Baseline
+from tailgauge.model.bundles import Peer
+from tailgauge.model.causes import Cause
+from tailgauge.model.incidents import Finding
 from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Series
-from tailgauge.model.times import HOUR_US, SECOND_US, Range, to_datetime
+from tailgauge.model.times import Range
 from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_SECONDS
 
-_WINDOWS_TO_CLOSE = 2
-_THROTTLED_RATIO = 0.05
+_SETTLED_SECONDS = 300
+
+
+def is_settled(baseline: Baseline) -> bool:
+    """Until then it is learned afresh as data arrives."""
+    return baseline.clean_seconds >= _SETTLED_SECONDS
 
 
 @dataclass(frozen=True)
 class Diagnosis:
     windows: pd.DataFrame
     findings: list[Finding]
-
-    @property
-    def learning(self) -> bool:
-        return bool(self.windows["expected_tpot_seconds"].isna().all())
+    learning: list[Range]  # Where there was no baseline to judge by.
 
 
-def diagnose(
-    replica: Replica, node: str | None, requests: pd.DataFrame, node_series: Sequence[Series]
-) -> Diagnosis:
-    """`requests` are all of one replica's in some range, and at least one."""
-    in_order = requests.sort_values(["end_unix_us", "span_key"], ignore_index=True)
-    parts = [_diagnose_stretch(replica, node, stretch, node_series) for stretch in _stretches(in_order)]
-    # The replica fell silent after each stretch but the last, so nothing in those is still open.
-    findings = [finding.closed() for part in parts[:-1] for finding in part.findings] + parts[-1].findings
-    windows = pd.concat([part.windows for part in parts]).drop_duplicates("start_unix_us", ignore_index=True)
-    return Diagnosis(windows, findings)
+class Study:
+    """`requests` are all of the replica's in some range, with their `model` and `tenant`."""
 
+    def __init__(
+        self,
+        replica: Replica,
+        node: str | None,
+        requests: pd.DataFrame,
+        node_series: Sequence[Series],
+        stored: Sequence[Baseline] = (),
+        current: bool = True,
+    ) -> None:
+        self.replica, self.node, self.stored = replica, node, stored
+        self.baselines = {baseline.since_unix_us: baseline for baseline in stored}
+        in_order = requests.sort_values(["end_unix_us", "span_key"], ignore_index=True)
+        resets_us = [baseline.since_unix_us for baseline in stored if baseline.from_reset]
+        stretches = find_stretches(in_order, Owners(replica, node_series), resets_us, current)
+        self.cases = {Case(replica, stretch, node_series): 0 for stretch in stretches}
+        for case in self.cases:
+            self.cases[case] = self._baseline_for(case)
 
-def _stretches(requests: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """After an hour of silence the replica may be another thing altogether, so it gets a new baseline."""
-    pauses = np.diff(requests["end_unix_us"].to_numpy(), prepend=0) > HOUR_US
-    return (stretch for _, stretch in requests.groupby(np.cumsum(pauses)))
+    def learn(self, on_record: Sequence[Finding] = (), peers: Sequence[Peer] = ()) -> None:
+        """Judges by what is known, then learns from the time in which nothing was found."""
+        for case, key in self.cases.items():
+            known = self.baselines[key]
+            settled = is_settled(known) and not known.learning
+            if (known.pinned and not known.learning) or (
+                settled and case.stretch.span.end_us < known.learned_until_unix_us
+            ):
+                continue
+            grid, first = case.grid, Judgement(case, _recalled(case, known))
+            found = [(blame.evidence.cause, grid.range_of(blame.period.run)) for blame in first.blames] + [
+                (finding.incident.cause, finding.seen) for finding in on_record
+            ]
+            found = [(cause, span) for cause, span in found if cause is not Cause.RATE_LIMITED]
+            sound = ~grid.inside(span for cause, span in found if not cause.follows_traffic)
+            calm = ~grid.inside(span for _, span in found)
+            if not settled and (calm & case.busy).sum() < (sound & ~calm).sum():
+                calm = sound  # The first few requests were the exception, and this is its usual traffic.
+            memory = Memory(known, sound, calm, relearn=True)
+            clean = Judgement(case, memory).normal.undisturbed & sound
+            newly = clean & ~grid.inside([Range(0, known.learned_until_unix_us)])
+            self.baselines[key] = known.model_copy(
+                update={
+                    "levels": memory.levels,
+                    "curves": memory.curves,
+                    "clean_seconds": max(
+                        known.clean_seconds + int(newly.sum()) * WINDOW_SECONDS,
+                        int(clean.sum()) * WINDOW_SECONDS,
+                    ),
+                    "learned_until_unix_us": max(case.stretch.span.end_us, known.learned_until_unix_us),
+                }
+            )
+        self.compare_setups(peers)
 
+    def compare_setups(self, peers: Sequence[Peer]) -> None:
+        for new in self.baselines_in_use():
+            redeploy = redeploy_of(
+                self.replica, new, list(self.baselines.values()), comparable(self.replica, peers)
+            )
+            # A later slowdown is no part of the redeploy, and what ran before may be out of reach by then.
+            if not (
+                new.redeploy
+                and is_settled(new)
+                and any(one.since_unix_us == new.since_unix_us and is_settled(one) for one in self.stored)
+            ):
+                self.baselines[new.since_unix_us] = new.model_copy(update={"redeploy": redeploy})
 
-def _diagnose_stretch(
-    replica: Replica, node: str | None, requests: pd.DataFrame, node_series: Sequence[Series]
-) -> Diagnosis:
-    ends_us = requests["end_unix_us"]
-    lengths_us = requests[["e2e_seconds", "decode_seconds"]].max(axis=1).fillna(0) * SECOND_US
-    grid = Grid.covering(Range(int((ends_us - lengths_us).min()), int(ends_us.max()) + 1))
-    traffic, counters = Traffic(requests, grid), Counters(replica, node_series, grid)
-    busy = traffic.window_tokens > 0
-    cpu = CpuNeighbor(counters, busy)
-    gpu = GpuProcess(counters, cpu, busy)
-    suspects = [
-        gpu,
-        cpu,
-        *(UnaccountedGpuWork(counters, traffic, device, gpu, busy) for device in counters.gpus),
-    ]
-    disturbed = [cpu.extra_throttling >= _THROTTLED_RATIO, *(suspect.contended for suspect in suspects)]
-    baseline = learn_baseline(traffic, np.any(disturbed, axis=0))
+    def baselines_in_use(self) -> list[Baseline]:
+        return [self.baselines[key] for key in dict.fromkeys(self.cases.values())]
 
-    def finding(blame: Blame) -> Finding:
-        seen = Range(grid.unix_us(blame.start_window), grid.unix_us(blame.end_window))
-        is_open = (blame.period.run.stop + _WINDOWS_TO_CLOSE) * WINDOW_SECONDS > traffic.horizon
-        incident = Incident(
-            deployment=replica.deployment,
-            replica=replica.label,
-            node=node,
-            start=to_datetime(seen.start_us),
-            end=None if is_open else to_datetime(seen.end_us),
-            cause=blame.cause,
-            slowdown=round(blame.period.slowdown, 2),
-            culprit=blame.evidence.culprit if blame.evidence else None,
-            summary=describe(blame, counters, cpu, gpu),
-            simulated=replica.simulated,
+    def judge(self, case: Case, peers: Sequence[Peer] = ()) -> Judgement:
+        peers = comparable(self.replica, peers)
+        elsewhere = [peer.windows for peer in peers if peer.node and self.node and peer.node != self.node]
+        return Judgement(case, _recalled(case, self.judged_by(case, peers)), elsewhere)
+
+    def judged_by(self, case: Case, peers: Sequence[Peer] = ()) -> Baseline:
+        own = self.baselines[self.cases[case]]
+        earlier = [
+            one for key, one in sorted(self.baselines.items()) if key < own.since_unix_us and not one.learning
+        ]
+        if earlier and not own.from_reset and not own.setup.differs_from(earlier[-1].setup):
+            # It restarted, and nobody can say as what. The old normal serves until there is a new one.
+            return earlier[-1] if own.learning else own
+        return with_siblings_normal(own, case.stretch.span, comparable(self.replica, peers)) or own
+
+    def diagnose(self, peers: Sequence[Peer] = ()) -> Diagnosis:
+        judgements = [self.judge(case, peers) for case in self.cases]
+        findings = [
+            finding if judgement is judgements[-1] else finding.closed()
+            for judgement in judgements
+            for finding in judgement.findings(self.node)
+        ]
+        frames = [judgement.windows for judgement in judgements]
+        none = pd.DataFrame(
+            {"start_unix_us": np.zeros(0, np.int64)} | dict.fromkeys(WINDOW_COLUMNS, np.zeros(0))
         )
-        return Finding(incident, seen)
+        windows = pd.concat(frames or [none]).drop_duplicates("start_unix_us", ignore_index=True)
+        return Diagnosis(
+            windows, findings, [one.case.stretch.span for one in judgements if one.normal.learning]
+        )
 
-    columns = {
-        "decoded_tokens": traffic.window_tokens,
-        "observed_tpot_seconds": traffic.window_tpot_seconds,
-        "expected_tpot_seconds": traffic.window_tpot_seconds / (baseline.slowdown if baseline else np.nan),
-        "ttft_seconds": traffic.window_ttft_seconds,
-        "batch_size": traffic.window_batch_size,
-        "foreign_sm_active_ratio": gpu.measured,
-        "runqueue_wait_ratio": cpu.wait,
-        "cpu_pressure_ratio": counters.highest(counters.hosts, "cpu_pressure_ratio"),
-    }
-    columns |= {name: counters.average(counters.gpus, name) for name in WINDOW_COLUMNS if name not in columns}
-    windows = pd.DataFrame(columns)
-    windows.insert(0, "start_unix_us", grid.start_us + grid.edges[:-1].astype(np.int64) * SECOND_US)
-    blames = assign_blame(traffic, baseline, suspects) if baseline else []
-    return Diagnosis(windows, [finding(blame) for blame in blames])
+    def _baseline_for(self, case: Case) -> int:
+        """Rolling back to an earlier setup brings its baseline back, unless there was a reset since."""
+        setup, start_us = case.stretch.setup, case.stretch.span.start_us
+        resets_us = [key for key, one in self.baselines.items() if one.from_reset]
+        after_us = max((key for key in resets_us if key <= start_us), default=0)
+        before_us = min((key for key in resets_us if key > start_us), default=np.inf)
+        fitting = [
+            key
+            for key, one in self.baselines.items()
+            if after_us <= key < before_us and setup.continues(one.setup)
+        ]
+        begun = [key for key in fitting if key < case.stretch.span.end_us]
+        key = max(begun) if begun else min(fitting, default=start_us + (start_us in self.baselines))
+        known = self.baselines.get(key) or Baseline(since_unix_us=key)
+        self.baselines[key] = known.model_copy(update={"setup": setup.completed_by(known.setup)})
+        return key
+
+
+def _recalled(case: Case, baseline: Baseline) -> Memory:
+    everywhere = np.ones(case.grid.size, bool)
+    return Memory(baseline, everywhere, everywhere)

@@ -3,25 +3,33 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.optimize import nnls
 
 from tailgauge.model.arrays import Floats, Mask
 
-_MAX_POINTS = 4000
+MAX_POINTS = 4000
+
 _ROUNDS = 8
 _STARTS = 5
 _MIN_POINTS_TO_START = 20
+_MIN_POINTS_OF_A_TERM = 4
 _MIN_DEVIATION = 0.01
 _MAD_TO_SIGMA = 1.4826
 _CLEARLY_BETTER = 0.75
+_FASTER = 0.06
+_SLOWER = 0.11
 
 
 class Fit(NamedTuple):
     coefficients: Floats
-    median_error: float
+    errors: Floats  # Logarithms of observed over fitted.
+    kept: Mask
+    deviation: float
 
-    def predict(self, terms: Floats) -> Floats:
-        return terms @ self.coefficients
+    @property
+    def median_error(self) -> float:
+        return float(np.median(np.abs(self.errors)))
 
 
 def center_and_deviation(values: Floats) -> tuple[float, float]:
@@ -30,10 +38,8 @@ def center_and_deviation(values: Floats) -> tuple[float, float]:
     return center, max(_MAD_TO_SIGMA * float(np.median(center - values[values <= center])), _MIN_DEVIATION)
 
 
-def robust_fit(terms: Floats, observed: Floats) -> Fit:
-    """Rows must be in time order, and `observed` above zero."""
-    stride = -(-len(observed) // _MAX_POINTS)
-    terms, observed = terms[::stride], observed[::stride]
+def robust_fit(terms: Floats, observed: Floats, lasting_points: int) -> Fit:
+    """Rows must be in time order, and `observed` above zero. `lasting_points` in a row are no accident."""
     fit = _refine(terms, observed, np.ones(len(observed), bool))
     # A slow period swells the batch, so a fit that starts from everything can take the one for the
     # cause of the other. A start from some quiet part then ends up closer to most points.
@@ -43,8 +49,33 @@ def robust_fit(terms: Floats, observed: Floats) -> Fit:
             (_refine(terms, observed, parts == part) for part in range(_STARTS)), key=lambda f: f.median_error
         )
         if best.median_error < _CLEARLY_BETTER * fit.median_error:
-            return best
-    return fit
+            fit = best
+    return _of_a_faster_stretch(fit, terms, observed, lasting_points) or fit
+
+
+def fastest_stretch(errors: Floats, points: int) -> tuple[Mask, float]:
+    """The points in a row with the lowest median error, and that error."""
+    medians = np.median(sliding_window_view(errors, min(points, len(errors))), axis=1)
+    offsets = np.arange(len(errors)) - int(medians.argmin())
+    return (offsets >= 0) & (offsets < points), float(medians.min())
+
+
+def _of_a_faster_stretch(fit: Fit, terms: Floats, observed: Floats, points: int) -> Fit | None:
+    """Nothing makes a replica faster than it is. So a faster stretch is the normal, however short."""
+    if len(observed) < 2 * points:
+        return None
+    stretch, error = fastest_stretch(fit.errors, points)
+    if error > -_FASTER:
+        return None
+    faster = _refine(terms, observed, stretch)
+    predicted = observed / np.exp(faster.errors)
+    low, high = np.quantile(predicted[faster.kept], [0.02, 0.98])
+    # Only at a load that the stretch had is it known that the rest was slower, and not just busier.
+    comparable = ~faster.kept & (predicted >= low) & (predicted <= high)
+    enough = comparable.sum() >= max(points, np.sum(~faster.kept) / 3)
+    if enough and faster.deviation <= 1.2 * fit.deviation and np.median(faster.errors[comparable]) > _SLOWER:
+        return faster
+    return None
 
 
 def _refine(terms: Floats, observed: Floats, kept: Mask) -> Fit:
@@ -52,11 +83,17 @@ def _refine(terms: Floats, observed: Floats, kept: Mask) -> Fit:
     # Errors are relative to the last prediction: relative to the observation they pull the fit low.
     floor = float(np.median(observed)) / 10
     predicted = np.maximum(observed, floor)
-    for _ in range(_ROUNDS):
+    for number in range(_ROUNDS):
         weights = 1 / predicted[kept]
-        solution, _ = nnls(terms[kept] / scales * weights[:, None], observed[kept] * weights, maxiter=1000)
+        # A term that hardly a row has would be fitted to those rows' noise.
+        seen = np.count_nonzero(terms[kept], axis=0) >= _MIN_POINTS_OF_A_TERM
+        solution, _ = nnls(
+            terms[kept] * seen / scales * weights[:, None], observed[kept] * weights, maxiter=1000
+        )
         predicted = np.maximum(terms @ (solution / scales), floor)
         errors = np.log(observed / predicted)
         center, deviation = center_and_deviation(errors[kept])
-        kept = (errors <= center + 3 * deviation) & (errors >= center - 8 * deviation)
-    return Fit(solution / scales, float(np.median(np.abs(errors))))
+        before, kept = kept, (errors <= center + 3 * deviation) & (errors >= center - 8 * deviation)
+        if number > 1 and np.array_equal(before, kept):
+            break
+    return Fit(solution / scales, errors, kept, deviation)

@@ -1,6 +1,8 @@
 """Sums over time of amounts that are spread evenly over intervals, in O(n log n)."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -36,6 +38,27 @@ def ratio(numerators: Floats, denominators: Floats) -> Floats:
 def mean_known(values: Floats) -> float:
     known = values[~np.isnan(values)]
     return float(known.mean()) if len(known) else np.nan
+
+
+def weighted_mean(values: Floats, weights: Floats) -> float:
+    known = ~np.isnan(values) & (weights > 0)
+    return float(np.average(values[known], weights=weights[known])) if known.any() else np.nan
+
+
+def first_known(*choices: Floats) -> Floats:
+    return reduce(lambda chosen, other: np.where(np.isnan(chosen), other, chosen), choices)
+
+
+def nearby_sum(values: Floats, reach: int) -> Floats:
+    """Each value added to those up to `reach` places away. Unknown ones add nothing."""
+    totals, places = np.append(0, np.cumsum(np.nan_to_num(values))), np.arange(len(values))
+    return np.asarray(
+        totals[np.minimum(places + reach + 1, len(values))] - totals[np.maximum(places - reach, 0)]
+    )
+
+
+def widened(mask: Mask, reach: int) -> Mask:
+    return nearby_sum(mask.astype(float), reach) > 0
 
 
 def quantile_known(values: Floats, share: float = 0.5) -> float:
@@ -83,19 +106,60 @@ class Grid:
 
     def mean(self, samples: Samples, metric: str) -> Floats:
         """A metric's mean in each window, weighted by how much of the window each sample covers."""
-        if metric not in samples.values:
-            return self.unknown()
-        known = ~np.isnan(samples.values[metric])
-        ends, lengths = self._intervals(samples)
-        ends, lengths = ends[known], lengths[known]
-        totals = self.spread(ends - lengths, ends, lengths * samples.values[metric][known])
-        return ratio(totals, self.spread(ends - lengths, ends, lengths))
+        return self.mean_between(samples, metric, self.edges)
+
+    def mean_between(self, samples: Samples, metric: str, edges: Floats) -> Floats:
+        values = samples.values.get(metric, np.full(len(samples), np.nan))
+        known = ~np.isnan(values)
+        starts, ends = (times[known] for times in self._intervals(samples))
+        if not len(ends):
+            return np.full(len(edges) - 1, np.nan)
+        times, lengths = np.column_stack([starts, ends]).ravel(), ends - starts
+
+        def between_edges(amounts: Floats) -> Floats:
+            totals = np.repeat(np.append(0, np.cumsum(amounts)), 2)[1:-1]
+            return np.asarray(np.diff(np.interp(edges, times, totals)))
+
+        covered = between_edges(lengths)
+        return ratio(between_edges(lengths * values[known]), np.where(covered > _NEGLIGIBLE, covered, 0))
+
+    def averaged_like(self, samples: Samples, metric: str, by_window: Floats) -> Floats:
+        """What `by_window` would read, had it been sampled as coarsely as the metric was."""
+        if np.median(samples.interval_ms) <= WINDOW_SECONDS * 1000 or metric not in samples.values:
+            return by_window
+        starts, ends = self._intervals(samples)
+
+        def over_samples(values: Floats) -> Floats:
+            totals = np.append(0, np.cumsum(values))
+            return np.asarray(np.interp(ends, self.edges, totals) - np.interp(starts, self.edges, totals))
+
+        means = ratio(over_samples(np.nan_to_num(by_window)), over_samples(1.0 * ~np.isnan(by_window)))
+        coarse = (means + 0 * samples.values[metric]).astype(np.float32)
+        return self.mean(Samples(samples.time_unix_ms, samples.interval_ms, {metric: coarse}), metric)
+
+    def total(self, samples: Samples, metric: str) -> Floats:
+        """By window, the sum of a metric that counts events."""
+        values = np.nan_to_num(samples.values.get(metric, np.zeros(len(samples))))
+        windows = self.index(self.seconds(samples.time_unix_ms * 1000 - 1))
+        return np.asarray(np.bincount(windows, values, self.size), np.float64)
 
     def covered(self, samples: Samples) -> Mask:
         """Windows that a sample covers some of, whatever its values."""
-        ends, lengths = self._intervals(samples)
-        return self.spread(ends - lengths, ends, lengths) > 0
+        starts, ends = self._intervals(samples)
+        return np.asarray(self.spread(starts, ends, ends - starts) > 0)
+
+    def inside(self, spans: Iterable[Range]) -> Mask:
+        """Windows that overlap one of the ranges."""
+        starts_us = self.start_us + np.arange(self.size) * WINDOW_US
+        inside = np.zeros(self.size, bool)
+        for span in spans:
+            inside |= (starts_us < span.end_us) & (starts_us + WINDOW_US > span.start_us)
+        return inside
+
+    def range_of(self, run: slice) -> Range:
+        return Range(self.unix_us(run.start), self.unix_us(run.stop))
 
     def _intervals(self, samples: Samples) -> tuple[Floats, Floats]:
-        """Each sample's end and length, in seconds."""
-        return self.seconds(samples.time_unix_ms * 1000), samples.interval_ms / 1000
+        """Each sample's start and end. Jitter must not make one overlap the one before."""
+        ends = self.seconds(samples.time_unix_ms * 1000)
+        return np.maximum(ends - samples.interval_ms / 1000, np.append(-np.inf, ends)[:-1]), ends

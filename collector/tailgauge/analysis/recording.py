@@ -1,13 +1,20 @@
-"""The whole analysis of data that is all in memory, as `tailgauge analyze` has it."""
+"""The whole analysis of data that is all in memory, as the commands have it from files."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import pandas as pd
 
-from tailgauge.analysis.counters import infer_node
-from tailgauge.analysis.diagnosis import diagnose
+from tailgauge.analysis.diagnosis import Diagnosis, Study
+from tailgauge.analysis.explain import explain, matching
+from tailgauge.analysis.groups import grouped
+from tailgauge.analysis.owners import infer_node, is_current
 from tailgauge.analysis.summary import Served, summarize
+from tailgauge.analysis.tails import with_tails
+from tailgauge.model.baselines import Redeploy
+from tailgauge.model.bundles import Manifest, Peer
+from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
 from tailgauge.model.requests import Replica, Requests
 from tailgauge.model.samples import Series
@@ -16,27 +23,102 @@ from tailgauge.model.summary import Coverage, Summary
 from tailgauge.model.windows import COVERAGE_COLUMNS, WINDOW_SECONDS
 
 
-def analyze(requests: Requests, series: Sequence[Series], skips: Sequence[Skip]) -> Summary:
-    by_deployment: dict[str, list[tuple[Replica, pd.DataFrame]]] = {}
-    for _, rows in requests.frame.groupby("replica_id"):
-        replica = requests.replicas[rows["replica_id"].iloc[0]]
-        by_deployment.setdefault(replica.deployment, []).append((replica, rows))
+@dataclass
+class Examined:
+    study: Study
+    requests: pd.DataFrame
+    diagnosis: Diagnosis
+    peers: list[Peer] = field(default_factory=list)
 
+
+def analyze(
+    requests: Requests, series: Sequence[Series], skips: Sequence[Skip], manifest: Manifest | None = None
+) -> Summary:
     deployments = []
     incidents: list[Incident] = []
-    for name, replicas in sorted(by_deployment.items()):
+    redeploys: list[Redeploy] = []
+    for name, replicas in examine(requests, series, manifest):
         covered_seconds: Counter[str] = Counter()
-        for replica, rows in replicas:
-            node = infer_node(replica, ((one.key.node, one.labels) for one in series))
-            diagnosis = diagnose(replica, node, rows, [one for one in series if one.key.node == node])
-            incidents += [finding.incident for finding in diagnosis.findings]
-            busy = diagnosis.windows[diagnosis.windows["decoded_tokens"] > 0]
+        for one in replicas:
+            incidents += [finding.incident for finding in one.diagnosis.findings]
+            redeploys += [baseline.redeploy for baseline in one.study.baselines.values() if baseline.redeploy]
+            busy = one.diagnosis.windows[one.diagnosis.windows["decoded_tokens"] > 0]
             for key, (column, least) in COVERAGE_COLUMNS.items():
                 covered_seconds[key] += int((busy[column] >= least).sum()) * WINDOW_SECONDS
-        simulated = any(replica.simulated for replica, _ in replicas)
-        served = Served(name, simulated, pd.concat([rows for _, rows in replicas]))
-        deployments.append(summarize(served, Coverage(**covered_seconds)))
-    incidents.sort(key=lambda incident: incident.start)
+        simulated = any(one.study.replica.simulated for one in replicas)
+        served = Served(name, simulated, pd.concat([one.requests for one in replicas]))
+        slowest = pd.concat(
+            [one.diagnosis.windows.assign(replica_id=one.study.replica.id) for one in replicas]
+        )
+        findings = {one.study.replica.id: one.diagnosis.findings for one in replicas}
+        deployments.append(with_tails(summarize(served, Coverage(**covered_seconds)), slowest, findings))
     return Summary(
-        deployments=deployments, incidents=incidents, skipped=Counter(skip.reason for skip in skips)
+        deployments=deployments,
+        incidents=_numbered(incidents),
+        redeploys=sorted(redeploys, key=lambda redeploy: redeploy.at),
+        skipped=Counter(skip.reason for skip in skips),
     )
+
+
+def explain_recorded(
+    given: str, requests: Requests, series: Sequence[Series], manifest: Manifest | None = None
+) -> Explanations:
+    if matching(requests.frame, given).empty:
+        return Explanations(requests=[])
+    examined = [one for _, replicas in examine(requests, series, manifest) for one in replicas]
+    incidents = _numbered([finding.incident for one in examined for finding in one.diagnosis.findings])
+    explained = []
+    for one in examined:
+        replica = one.study.replica
+        own = [it for it in incidents if (it.deployment, it.replica) == (replica.deployment, replica.label)]
+        explained += explain(one.study, one.peers, matching(one.requests, given), own)
+    return Explanations(requests=sorted(explained, key=lambda one: one.start))
+
+
+def _numbered(incidents: Sequence[Incident]) -> list[Incident]:
+    in_order = enumerate(sorted(incidents, key=lambda incident: incident.start), 1)
+    return grouped([incident.model_copy(update={"id": number}) for number, incident in in_order])
+
+
+def examine(
+    requests: Requests, series: Sequence[Series], manifest: Manifest | None = None
+) -> Iterator[tuple[str, list[Examined]]]:
+    """Each deployment's replicas: first alone, then beside each other."""
+    by_deployment: dict[str, dict[Replica, pd.DataFrame]] = {}
+    for _, rows in requests.named().groupby("replica_id"):
+        replica = requests.replicas[rows["replica_id"].iloc[0]]
+        by_deployment.setdefault(replica.deployment, {})[replica] = rows
+    by_node: dict[str | None, list[Series]] = {}
+    for sampled in series:
+        by_node.setdefault(sampled.key.node, []).append(sampled)
+
+    for name, replicas in sorted(by_deployment.items()):
+        last_us = {replica: int(rows["end_unix_us"].max()) for replica, rows in replicas.items()}
+        examined = []
+        for replica, rows in replicas.items():
+            node = infer_node(replica, ((one.key.node, one.labels) for one in series))
+            if manifest and manifest.replica == replica:
+                study = Study(replica, node, rows, by_node.get(node, []), manifest.baselines)
+                peers = [sibling.as_peer() for sibling in manifest.siblings]
+            else:
+                study, peers = (
+                    Study(replica, node, rows, by_node.get(node, []), current=is_current(replica, last_us)),
+                    [],
+                )
+                study.learn()
+            examined.append(Examined(study, rows, study.diagnose(peers), peers))
+        if len(examined) > 1:
+            peers = [
+                Peer(
+                    one.study.replica,
+                    one.study.node,
+                    list(one.study.baselines.values()),
+                    one.diagnosis.windows,
+                )
+                for one in examined
+            ]
+            for one in examined:
+                one.peers += peers
+                one.study.compare_setups(one.peers)
+                one.diagnosis = one.study.diagnose(one.peers)
+        yield name, examined

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tailgauge.model.arrays import Mask
+from tailgauge.model.arrays import Floats, Mask
 
 MIN_WINDOWS = 3
 _BRIDGE = 6  # A pause inside a period may last this many doubtful windows, or a third as many normal ones.
@@ -31,3 +31,24 @@ def marked(runs: list[slice], size: int) -> Mask:
     for run in runs:
         mask[run] = True
     return mask
+
+
+def unbroken(mask: Mask) -> list[slice]:
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    return [slice(int(start), int(stop)) for start, stop in edges.reshape(-1, 2)]
+
+
+def high_scoring(scores: Floats, least: float) -> list[slice]:
+    """Stretches whose scores add up to `least`. One ends at its peak, once the sum has fallen by as much."""
+    stretches = []
+    start = stop = 0
+    total = peak = 0.0
+    for position, score in enumerate([*scores.tolist(), -np.inf]):
+        total += score
+        if total > peak:
+            peak, stop = total, position + 1
+        elif total <= max(peak - least, 0):
+            if peak >= least:
+                stretches.append(slice(start, stop))
+            start, total, peak = position + 1, 0.0, 0.0
+    return stretches

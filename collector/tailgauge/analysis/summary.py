@@ -56,8 +56,9 @@ def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
     for outcome, rollup in served.rollups:
         outcomes[outcome] = outcomes.get(outcome, 0) + rollup.requests
         ends_us += [rollup.first_end_unix_us, rollup.last_end_unix_us]
+    failures = sum(outcomes.get(outcome, 0) for outcome in Outcome if outcome.failed)
     rows = successful(served.requests)
-    rollups = [rollup for outcome, rollup in served.rollups if outcome is not Outcome.ERROR]
+    rollups = [rollup for outcome, rollup in served.rollups if not outcome.failed]
     latencies = {name: _percentiles(_distribution(name, rows, rollups)) for name in LATENCIES}
     tpot = latencies["tpot_seconds"]
     tail_ratio, verdict = judge(tpot.count, tpot.p50, tpot.p99) if tpot else (None, Verdict.TOO_LITTLE_DATA)
@@ -66,7 +67,7 @@ def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
         name=served.name,
         simulated=served.simulated,
         requests=sum(outcomes.values()),
-        errors=None if outcomes.keys() == {Outcome.FINISHED} else outcomes.get(Outcome.ERROR, 0),
+        errors=None if outcomes.keys() == {Outcome.FINISHED} else failures,
         first_request=to_datetime(min(ends_us)),
         last_request=to_datetime(max(ends_us)),
         exact=not served.rollups,

@@ -1,82 +1,128 @@
-"""An incident in plain sentences."""
+"""What an incident says: one sentence, the figures, what was ruled out and what could not be seen."""
+
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tailgauge.analysis.blame import Blame
-from tailgauge.analysis.counters import Counters
-from tailgauge.analysis.cpu_neighbor import CpuNeighbor
-from tailgauge.analysis.gpu_neighbor import GpuProcess
-from tailgauge.analysis.grid import mean_known
+from tailgauge.analysis.causes.lineup import Lineup
+from tailgauge.analysis.causes.siblings import Siblings
 from tailgauge.analysis.periods import Period
-from tailgauge.model.incidents import Cause
+from tailgauge.analysis.watch import measurement
+from tailgauge.model.causes import Cause
+from tailgauge.model.incidents import Measurement
 from tailgauge.model.units import format_seconds
 
-_NOTABLE_THROTTLING = 0.05
+_UNFAMILIAR_DOUBT = 0.03
 
 
-def describe(blame: Blame, counters: Counters, cpu: CpuNeighbor, gpu: GpuProcess) -> str:
-    period = blame.period
-    if blame.evidence:
-        return f"{_slower_than_load(period)} {blame.evidence.sentence}"
-    if blame.cause is Cause.OWN_LOAD:
-        return f"{_above_usual(period)} {_own_load(period)}"
-    opening = _slower_than_load(period) if period.is_slow else _above_usual(period)
-    return f"{opening} {_open_questions(period, counters, cpu, gpu)}"
+@dataclass
+class Account:
+    summary: str
+    next_step: str
+    evidence: list[Measurement]
+    ruled_out: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
+
+
+def account_of(blame: Blame, lineup: Lineup, siblings: Siblings) -> Account:
+    period, evidence = blame.period, blame.evidence
+    account = Account(_sentence(blame), evidence.next_step, [*evidence.measurements, *_latencies(period)])
+    if evidence.cause is Cause.RATE_LIMITED:
+        return account
+    _weigh_own_traffic(account, blame)
+    if period.case.counters.node_has_samples:
+        _weigh_the_others(account, blame, lineup)
+    else:
+        account.unseen.append("GPU and host counters, as no agent's samples are tied to this replica")
+    if evidence.cause is Cause.UNEXPLAINED:
+        account.evidence += siblings.measured(period)
+        if not period.case.counters.node_has_samples:
+            account.next_step = "Run the agent on this replica's node, so that the next one can be explained."
+    return account
+
+
+def _sentence(blame: Blame) -> str:
+    period, cause, clause = blame.period, blame.evidence.cause, blame.evidence.clause
+    if blame.outage:
+        return f"{clause}."
+    slow = period.is_slow and not cause.follows_traffic
+    if cause is Cause.UNEXPLAINED:
+        clause = "and nothing that could be seen accounts for it"
+        return f"{_slower_than_load(period) if slow else _above_usual(period)}, {clause}."
+    return f"{_slower_than_load(period) if slow else _above_usual(period)} {clause}."
 
 
 def _slower_than_load(period: Period) -> str:
-    observed, expected = format_seconds(period.tpot_seconds), format_seconds(period.expected_tpot_seconds)
-    figures = f"TPOT {observed}, expected {expected}"
-    return f"Tokens came {period.slowdown:.2f}× slower than its own load explains ({figures})."
+    times = f"{period.view.reported(period.windows)[0]:.2f}×"
+    if period.basis == "ttft":
+        return f"First tokens took {times} as long as its own load explains"
+    return f"Tokens came {times} slower than its own load explains"
 
 
 def _above_usual(period: Period) -> str:
     pairs = {
-        "TPOT": (period.tpot_seconds, period.baseline.usual_tpot_seconds),
-        "TTFT": (period.ttft_seconds, period.baseline.usual_ttft_seconds),
+        "TPOT": (period.tpot_seconds, period.normal.usual_tpot_seconds),
+        "TTFT": (period.ttft_seconds, period.normal.usual_ttft_seconds),
     }
-    parts = [
-        f"{name} was {format_seconds(value)} (usually {format_seconds(usual)})"
-        for name, (value, usual) in pairs.items()
-        if not np.isnan(value + usual)
+    name = max(pairs, key=lambda one: np.nan_to_num(pairs[one][0] / pairs[one][1]))
+    value, usual = pairs[name]
+    if np.isnan(value + usual):
+        return "Latency was high"
+    return f"{name} rose to {format_seconds(value)} (usually {format_seconds(usual)})"
+
+
+def _latencies(period: Period) -> list[Measurement]:
+    normal = period.normal
+    return [
+        *measurement("TPOT", period.tpot_seconds, normal.usual_tpot_seconds, "seconds"),
+        *measurement(
+            "TPOT expected for its load", period.tpot_seconds / period.decode.value, np.nan, "seconds"
+        ),
+        *measurement("Median TTFT", period.ttft_seconds, normal.usual_ttft_seconds, "seconds"),
+        *measurement("Prefill time over the expected", period.prefill.value, 1, "times"),
     ]
-    return " and ".join(parts) + "."
 
 
-def _own_load(period: Period) -> str:
-    assert period.surge
-    what, rate, usual, _ = period.surge
-    digits = 1 if rate < 100 else 0
-    return (
-        f"Its own load accounts for that: {rate:,.{digits}f} {what} a second were asked of it"
-        f" (usually {usual:,.{digits}f}), and {period.batch_size:.0f} requests decoded at once"
-        f" (usually {period.usual_batch_size:.0f})."
-    )
+def _weigh_own_traffic(account: Account, blame: Blame) -> None:
+    period, demand = blame.period, blame.period.demand
+    windows, case = period.windows, period.case
+    if not blame.evidence.cause.follows_traffic and not period.normal.learning:
+        account.evidence += demand.requests.measured(windows) + demand.batch.measured(windows)
+        if not period.busier:
+            account.ruled_out.append("more traffic than usual")
+        if np.isnan(demand.preemptions.mean(windows)):
+            account.unseen.append("the engine's queue, KV cache and preemptions")
+        elif demand.preemptions.rose(period.run):
+            account.evidence += demand.preemptions.measured(windows)
+        else:
+            account.ruled_out.append("KV cache pressure")
+    if period.decode.doubt >= _UNFAMILIAR_DOUBT:
+        account.unseen.append("how it does at this load, which is beyond any in its baseline")
+    if (~case.paces.spans_complete & case.spans_settled)[period.run].mean() > 0.5:
+        account.unseen.append(
+            "some of its requests, which left no span, so more were affected than are counted"
+        )
 
 
-def _open_questions(period: Period, counters: Counters, cpu: CpuNeighbor, gpu: GpuProcess) -> str:
-    run = period.run
-    ruled_out = [] if period.surge else ["more traffic than usual"]
-    unseen, noted = [], []
-    if period.surge:
-        noted.append(f"more {period.surge.what} than usual were asked of it, which explains only a part")
-    if cpu.contended[run].mean() >= 0.5:
-        noted.append("the engine waited for a CPU, but the evidence does not pin that on a neighbor")
-    elif np.isnan(cpu.wait[run]).mean() > 0.5:
-        unseen.append("the engine's wait for a CPU")
-    else:
-        ruled_out.append("a CPU neighbor")
-    if gpu.contended[run].mean() >= 0.5:
-        noted.append("another process used its GPU, but the evidence does not pin the slowdown on it")
-    elif gpu.in_full_view[run].mean() >= 0.5:
-        ruled_out.append("a GPU neighbor")
-    else:
-        unseen.append("who else used its GPUs")
-    if (throttled := mean_known(cpu.throttled[run])) >= _NOTABLE_THROTTLING:
-        noted.append(f"its own CPU quota throttled it {throttled:.0%} of the time")
-    if (fall := mean_known(gpu.clock_fall[run])) >= _NOTABLE_THROTTLING:
-        noted.append(f"its GPU's clock fell by {fall:.0%}")
-    if not counters.node_has_samples:
-        unseen = ["GPU and host counters, as no agent's samples are tied to this replica"]
-    groups = {"Noted": noted, "Ruled out": ruled_out, "Could not see": unseen}
-    return " ".join(f"{title}: {'; '.join(items)}." for title, items in groups.items() if items)
+def _weigh_the_others(account: Account, blame: Blame, lineup: Lineup) -> None:
+    windows, shown = blame.period.windows, {figure.what for figure in account.evidence}
+    for suspect in lineup.suspects:
+        if suspect is blame.suspect:
+            continue
+        seen = windows & suspect.could_see()
+        if suspect.harmless_because:
+            account.ruled_out.append(f"{suspect.title} ({suspect.harmless_because})")
+        elif seen.sum() < windows.sum() / 2:
+            account.unseen += [suspect.unseen] if suspect.unseen else []
+        elif suspect.contended[seen].mean() < 0.25:
+            account.ruled_out.append(suspect.title)
+        elif suspect.what not in shown:  # It was there, and the evidence does not pin this on it.
+            account.evidence += suspect.signal.measured(windows)
+    if blame.evidence.cause is not Cause.GPU_FAULT:
+        if fault := lineup.faults.near(blame.period.run):
+            account.evidence += fault.measurements
+        elif lineup.faults.watched:
+            account.ruled_out.append(lineup.faults.title)
+        else:
+            account.unseen.append(lineup.faults.unseen)

@@ -3,23 +3,42 @@
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from tailgauge.analysis.recomputed import recomputation
 from tailgauge.analysis.recording import analyze
 from tailgauge.cli.printout import print_gpus, print_summary
+from tailgauge.model.bundles import Manifest
+from tailgauge.model.requests import Requests
+from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
 from tailgauge.model.summary import Verdict
 from tailgauge.readers.batches import BatchReader
+from tailgauge.readers.bundles import is_bundle, read_bundle
 from tailgauge.readers.files import read_file
 from tailgauge.readers.payloads import Batch, Notice
 from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.smi_times import LogFacts
 from tailgauge.readers.spans import SpanReader
+from tailgauge_agent.errors import TailgaugeError
 
 EXIT_BREACH = 1
 EXIT_TOO_LITTLE_DATA = 3
 
 
-def run_analyze(paths: Sequence[Path], facts: LogFacts, as_json: bool, check: bool) -> int:
+class Recorded(NamedTuple):
+    requests: Requests
+    series: list[Series]
+    skips: list[Skip]
+    manifest: Manifest | None = None
+
+
+def read_recording(paths: Sequence[Path], facts: LogFacts) -> Recorded:
+    if bundles := [path for path in paths if is_bundle(path)]:
+        if len(paths) > 1:
+            raise TailgaugeError(f"{bundles[0]} is an evidence bundle, which is read alone")
+        manifest, requests, series = read_bundle(bundles[0])
+        return Recorded(requests, series, [], manifest)
     spans, batches = SpanReader(), BatchReader()
     skips: list[Skip] = []
     for path in paths:
@@ -34,14 +53,21 @@ def run_analyze(paths: Sequence[Path], facts: LogFacts, as_json: bool, check: bo
                 spans.read(payload)
     skips += spans.skips + batches.skips
     warn(describe_problems(skips, spans.impossible_fields + batches.impossible_fields))
-    series = batches.series()
-    summary = analyze(spans.requests(), series, skips)
+    return Recorded(spans.requests(), batches.series(), skips)
+
+
+def run_analyze(paths: Sequence[Path], facts: LogFacts, as_json: bool, check: bool) -> int:
+    requests, series, skips, manifest = read_recording(paths, facts)
+    summary = analyze(requests, series, skips, manifest)
     if as_json:
         print(summary.model_dump_json(indent=2))
     else:
         print_summary(summary)
         if not any(deployment.coverage.gpu_counter_seconds for deployment in summary.deployments):
             print_gpus(series)
+    if manifest:
+        verdict = f"The checksums match. {recomputation(manifest.incident, summary.incidents)}"
+        print(verdict, file=sys.stderr if as_json else sys.stdout)
 
     verdicts = {deployment.jitter.verdict for deployment in summary.deployments}
     if not check or verdicts == {Verdict.MET}:

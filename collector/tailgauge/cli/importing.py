@@ -12,11 +12,13 @@ from tailgauge.cli.analyze import warn
 from tailgauge.client import Client
 from tailgauge.model.skips import Skip
 from tailgauge.model.times import plausible_at
+from tailgauge.readers.bundles import is_bundle
 from tailgauge.readers.files import read_file
 from tailgauge.readers.payloads import Batch, Notice, Payload
 from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.smi_times import LogFacts
 from tailgauge.readers.spans import SpanReader
+from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.otlp.messages import Export, spans_of
 from tailgauge_agent.relay.scrub import scrub
 
@@ -48,6 +50,8 @@ def run_import(paths: Sequence[Path], facts: LogFacts, url: str) -> None:
 
 
 def _opened(path: Path, facts: LogFacts) -> tuple[Path, bool, Iterable[Payload]]:
+    if is_bundle(path):
+        raise TailgaugeError(f"{path} is an evidence bundle, whose rows would count twice; use `analyze`")
     payloads = read_file(path, facts)
     first = next(payloads)
     if not path.is_file():  # A pipe can be read only once.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -20,6 +20,10 @@ Files = Annotated[
         metavar="FILE...", readable=False, help="OTLP traces, the agent's samples and nvidia-smi logs."
     ),
 ]
+Url = Annotated[str, typer.Option(envvar="TAILGAUGE_URL", help="The collector.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_DEFAULT_URL = "http://127.0.0.1:4318"
 
 
 def _print_version(wanted: bool) -> None:
@@ -106,7 +110,7 @@ LogStart = Annotated[
 @app.command()
 def analyze(
     files: Files,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+    as_json: AsJson = False,
     check: Annotated[
         bool, typer.Option("--check", help="Exit with 1 on a breach, 3 on too little data.")
     ] = False,
@@ -125,9 +129,7 @@ def analyze(
 @app.command("import")
 def import_(
     files: Files,
-    url: Annotated[
-        str, typer.Option(envvar="TAILGAUGE_URL", help="The collector.")
-    ] = "http://127.0.0.1:4318",
+    url: Url = _DEFAULT_URL,
     node: LogNode = None,
     deployment: LogDeployment = None,
     zone: LogZone = None,
@@ -138,6 +140,51 @@ def import_(
     from tailgauge.cli.log_facts import log_facts
 
     run_import(files, log_facts(node, deployment, zone, start), url)
+
+
+@app.command()
+def explain(
+    given: Annotated[str, typer.Argument(metavar="ID", help="A trace id or a request id.")],
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[FILE...]", readable=False, help="Look here instead of asking a collector."),
+    ] = None,
+    url: Url = _DEFAULT_URL,
+    as_json: AsJson = False,
+) -> None:
+    """Say where one request's time went."""
+    from tailgauge.cli.asking import run_explain
+
+    run_explain(given, files or [], url, as_json)
+
+
+@app.command()
+def evidence(
+    incident: Annotated[int, typer.Argument(help="The incident's id.")],
+    output: Annotated[Path | None, typer.Option(readable=False, help="[default: incident-ID.zip]")] = None,
+    real_names: Annotated[
+        bool, typer.Option("--real-names", help="Keep tenants and request ids instead of pseudonyms.")
+    ] = False,
+    url: Url = _DEFAULT_URL,
+) -> None:
+    """Save an incident's evidence bundle, for a provider."""
+    from tailgauge.cli.asking import run_evidence
+
+    run_evidence(incident, output, real_names, url)
+
+
+@app.command()
+def baseline(
+    action: Annotated[Literal["show", "pin", "unpin", "reset"], typer.Argument()] = "show",
+    deployment: Annotated[str | None, typer.Argument(help="Needed for all but show.")] = None,
+    replica: Annotated[str | None, typer.Option(help="Only this replica of it.")] = None,
+    url: Url = _DEFAULT_URL,
+    as_json: AsJson = False,
+) -> None:
+    """Show what counts as normal, pin it so that it stays, or reset it so that it is learned anew."""
+    from tailgauge.cli.asking import run_baseline
+
+    run_baseline(None if action == "show" else action, deployment, replica, url, as_json)
 
 
 def main() -> None:

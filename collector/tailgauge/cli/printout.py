@@ -1,6 +1,7 @@
 """A summary for the terminal."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 import numpy as np
 from rich.console import Console
@@ -8,13 +9,17 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from tailgauge.model.captions import blind_spots, verdict_sentence, when
+from tailgauge.model.baselines import Baselines, Redeploy
+from tailgauge.model.captions import blind_spots, incident_facts, verdict_sentence, when
+from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
 from tailgauge.model.samples import Series
 from tailgauge.model.summary import DeploymentSummary, Summary, Verdict
 from tailgauge.model.times import to_datetime
-from tailgauge.model.units import counted, format_duration, format_seconds
+from tailgauge.model.units import UNKNOWN, Unit, counted, format_amount, format_duration, format_seconds
 
+_SPLIT_TITLES = ("Queue", "Own prefill", "Own decode", "Waiting on the batch", "Unexplained")
+_BAR_CHARACTERS = 30
 _VERDICT_STYLES = {
     Verdict.MET: "bold green",
     Verdict.BREACHED: "bold red",
@@ -28,12 +33,15 @@ def print_summary(summary: Summary) -> None:
         console.print("No inference requests found, so there is nothing to judge.")
     for deployment in summary.deployments:
         incidents = [incident for incident in summary.incidents if incident.deployment == deployment.name]
-        _print_deployment(console, deployment, incidents)
+        redeploys = [redeploy for redeploy in summary.redeploys if redeploy.deployment == deployment.name]
+        _print_deployment(console, deployment, incidents, redeploys)
     for reason, count in summary.skipped.items():
         console.print(f"Skipped {count:,}: {reason}")
 
 
-def _print_deployment(console: Console, deployment: DeploymentSummary, incidents: list[Incident]) -> None:
+def _print_deployment(
+    console: Console, deployment: DeploymentSummary, incidents: list[Incident], redeploys: list[Redeploy]
+) -> None:
     errors = "errors unknown" if deployment.errors is None else f"{deployment.errors:,} failed"
     label = " (simulated)" if deployment.simulated else ""
     console.print(
@@ -52,11 +60,94 @@ def _print_deployment(console: Console, deployment: DeploymentSummary, incidents
         console.print(f"Limits of the diagnosis: {'; '.join(limits)}.")
     if not incidents and deployment.coverage.diagnosed_seconds:
         console.print("No incident found.")
+    for redeploy in redeploys:
+        console.print(
+            Text.assemble(
+                "\n", ("redeploy", "bold"), f" of {redeploy.replica}, {redeploy.at:%Y-%m-%d %H:%M:%S} UTC"
+            )
+        )
+        _print_indented(console, redeploy.summary)
     for incident in incidents:
         place = f" on {incident.node}" if incident.node else ""
         console.print(Text.assemble("\n", (incident.cause.value, "bold"), f"{place}, {when(incident)}"))
-        console.print(Padding(incident.summary, (0, 0, 0, 2), expand=False))
+        _print_indented(console, f"{incident.summary} {incident.next_step or ''}")
+        facts = Table(
+            Column(style="dim", no_wrap=True),
+            Column(overflow="fold"),
+            box=None,
+            show_header=False,
+            pad_edge=False,
+        )
+        for heading, lines in incident_facts(incident).items():
+            facts.add_row(heading, "\n".join(lines))
+        _print_indented(console, facts)
     console.print()
+
+
+def print_explanations(explanations: Explanations) -> None:
+    console = _console()
+    for one in explanations.requests:
+        name = (one.request_id or one.trace_id) + (" (simulated)" if one.simulated else "")
+        whose = f", for {one.tenant}" if one.tenant else ""
+        console.print(
+            Text.assemble(
+                (name, "bold"),
+                f"\n{one.deployment} on {one.replica}, {one.start:%Y-%m-%d %H:%M:%S} UTC{whose}",
+            )
+        )
+        if one.prompt_tokens is not None and one.output_tokens is not None:
+            batch = f", in a batch of {one.batch_size:.0f}" if one.batch_size else ""
+            console.print(f"{one.prompt_tokens:,} tokens in and {one.output_tokens:,} out{batch}")
+        console.print(f"\n{one.summary}\n")
+        if one.split and one.e2e_seconds:
+            table = Table(
+                "", Column(justify="right"), Column(justify="right"), "", box=None, show_header=False
+            )
+            for title, (_, seconds) in zip(_SPLIT_TITLES, one.split, strict=True):
+                share = seconds / one.e2e_seconds
+                shown = "-" * (seconds < 0) + format_seconds(abs(seconds))
+                table.add_row(title, shown, f"{share:.0%}", "#" * round(_BAR_CHARACTERS * min(share, 1)))
+            console.print(table, "")
+        for gpu in dict.fromkeys([*one.prefill.gpus, *one.decode.gpus]):
+            phases = [phase.gpus.get(gpu, {}) for phase in (one.prefill, one.decode)]
+            table = Table(
+                gpu, Column("prefill", justify="right"), Column("decode", justify="right"), box=None
+            )
+            for metric in dict.fromkeys([*phases[0], *phases[1]]):
+                unit = next(unit for unit in get_args(Unit) if metric.endswith(unit) and unit != "per_second")
+                table.add_row(
+                    metric,
+                    *(format_amount(one[metric], unit) if metric in one else UNKNOWN for one in phases),
+                )
+            console.print(table, "")
+        for incident in one.incidents:
+            console.print(Text.assemble((f"Incident {incident.id}", "bold"), f": {incident.summary}\n"))
+
+
+def print_baselines(baselines: Baselines) -> None:
+    if not baselines.baselines:
+        print("No replica has been analysed yet.")
+        return
+    columns = (
+        Column(title, overflow="fold")
+        for title in ("deployment", "replica", "state", "since (UTC)", "learned from", "setup")
+    )
+    table = Table(*columns, box=None)
+    for one in baselines.baselines:
+        name = one.deployment + (" (simulated)" if one.simulated else "")
+        table.add_row(
+            name,
+            one.replica,
+            one.state,
+            f"{one.since:%Y-%m-%d %H:%M}",
+            format_duration(one.clean_seconds),
+            one.setup,
+        )
+    _console().print(table)
+
+
+def _print_indented(console: Console, content: str | Table) -> None:
+    console.print(Padding(content, (0, 0, 0, 2), expand=False))
 
 
 def _latency_table(deployment: DeploymentSummary) -> Table:

@@ -1,10 +1,20 @@
 """Sentences that the terminal and the dashboard share."""
 
+from collections.abc import Sequence
+
+from tailgauge.model.causes import Responsible
 from tailgauge.model.incidents import Incident
 from tailgauge.model.summary import MIN_VALUES_TO_JUDGE, DeploymentSummary, Verdict
-from tailgauge.model.units import format_duration, format_ratio
+from tailgauge.model.units import counted, format_duration, format_ratio
+
+RESPONSIBLE = {
+    Responsible.US: "the team that runs the replica",
+    Responsible.PROVIDER: "the provider",
+    Responsible.UNKNOWN: "not established",
+}
 
 _MOSTLY = 0.8
+_NAMED_TENANTS = 5
 
 
 def verdict_sentence(deployment: DeploymentSummary) -> str:
@@ -17,6 +27,11 @@ def verdict_sentence(deployment: DeploymentSummary) -> str:
         window.verdict for window in deployment.windows if window.verdict is not Verdict.TOO_LITTLE_DATA
     ]
     sentence = f"P99 of TPOT is {ratio}× its P50; the limit is {jitter.limit:g}×."
+    if tail := jitter.tail:
+        sentence += (
+            f" Of that tail, {tail.own_load_ratio:.0%} is own load, {tail.outside_ratio:.0%} outside"
+            f" interference and {tail.unexplained_ratio:.0%} unexplained."
+        )
     if len(deployment.windows) < 2:
         return sentence
     width = format_duration((deployment.windows[0].end - deployment.windows[0].start).total_seconds())
@@ -48,6 +63,36 @@ def blind_spots(deployment: DeploymentSummary) -> list[str]:
     if coverage.shared_gpu_seconds >= _MOSTLY * total:
         limits.append("its GPU is nearly always shared, and a steady cost of that cannot be seen")
     return limits
+
+
+def slowdown_in_words(incident: Incident) -> str | None:
+    if incident.slowdown is None:
+        return None
+    interval = " ({:.2f} to {:.2f})".format(*incident.slowdown_interval) if incident.slowdown_interval else ""
+    what = "TPOT" if incident.slowdown_basis == "tpot" else "prefill time"
+    return f"{incident.slowdown:.2f}×{interval} the {what} expected for its load"
+
+
+def affected(incident: Incident) -> str | None:
+    if not incident.requests:
+        return None
+    shown, more = incident.tenants[:_NAMED_TENANTS], len(incident.tenants) - _NAMED_TENANTS
+    whose = f" of {', '.join(shown)}" + (f" and {more} more" if more > 0 else "") if shown else ""
+    return counted(incident.requests, "request") + whose
+
+
+def incident_facts(incident: Incident) -> dict[str, list[str]]:
+    """All that stands behind its sentence, under headings."""
+    facts: dict[str, Sequence[str | None]] = {
+        "Slowdown": [slowdown_in_words(incident)],
+        "Affected": [affected(incident)],
+        "Also hurt": incident.also_hurt,
+        "Responsible": [RESPONSIBLE[incident.responsible]],
+        "Evidence": [figure.label for figure in incident.evidence],
+        "Ruled out": ["; ".join(incident.ruled_out)],
+        "Not seen": ["; ".join(incident.unseen)],
+    }
+    return {heading: known for heading, lines in facts.items() if (known := [line for line in lines if line])}
 
 
 def when(incident: Incident) -> str:

@@ -1,31 +1,25 @@
 """A slow period of one replica, and its cause."""
 
 from datetime import datetime
-from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from tailgauge.model.causes import Cause, Responsible
 from tailgauge.model.times import Range, to_datetime
+from tailgauge.model.units import Unit, format_amount
 
 
-class Cause(StrEnum):
-    GPU_NEIGHBOR = "gpu_neighbor"
-    CPU_NEIGHBOR = "cpu_neighbor"
-    OWN_LOAD = "own_load"
-    UNEXPLAINED = "unexplained"
+class Measurement(BaseModel):
+    what: str
+    value: float
+    normal: float | None
+    unit: Unit
 
     @property
     def label(self) -> str:
-        return _LABELS[self]
-
-
-_LABELS = {
-    Cause.GPU_NEIGHBOR: "GPU neighbor",
-    Cause.CPU_NEIGHBOR: "CPU neighbor",
-    Cause.OWN_LOAD: "Own load",
-    Cause.UNEXPLAINED: "Unexplained",
-}
+        usually = "" if self.normal is None else f" (usually {format_amount(self.normal, self.unit)})"
+        return f"{self.what}: {format_amount(self.value, self.unit)}{usually}"
 
 
 class Culprit(BaseModel):
@@ -42,16 +36,34 @@ class Culprit(BaseModel):
 
 
 class Incident(BaseModel):
+    """The defaults stand for what an incident from an older release did not record."""
+
+    id: int | None = None
     deployment: str
     replica: str
     node: str | None
     start: datetime
     end: datetime | None  # None while it is open.
     cause: Cause
+    responsible: Responsible = Responsible.UNKNOWN
     slowdown: float | None
+    slowdown_interval: tuple[float, float] | None = None
+    slowdown_basis: Literal["tpot", "ttft"] = "tpot"
+    requests: int | None = None
+    tenants: list[str] = []
     culprit: Culprit | None
+    evidence: list[Measurement] = []
+    ruled_out: list[str] = []
+    unseen: list[str] = []
     summary: str
+    next_step: str | None = None
+    group: int | None = None  # The lowest id of those that one neighbor caused together.
+    also_hurt: list[str] = []
     simulated: bool
+
+    @property
+    def place(self) -> str:
+        return self.deployment + (f" on {self.replica}" if self.replica != self.deployment else "")
 
     @property
     def headline(self) -> str:

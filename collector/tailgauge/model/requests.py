@@ -19,6 +19,11 @@ class Outcome(StrEnum):
     FINISHED = "finished"  # From a source that cannot show failures, so it says nothing about them.
     OK = "ok"
     ERROR = "error"
+    RATE_LIMITED = "rate_limited"  # Refused with HTTP 429.
+
+    @property
+    def failed(self) -> bool:
+        return self in (Outcome.ERROR, Outcome.RATE_LIMITED)
 
 
 class Vantage(StrEnum):
@@ -134,6 +139,14 @@ class Requests:
     frame: pd.DataFrame
     replicas: dict[int, Replica]
     cohorts: dict[int, Cohort]
+
+    def named(self) -> pd.DataFrame:
+        """The frame with each request's `model` and `tenant`, as the analysis takes it."""
+        names = {
+            name: self.frame["cohort_id"].map({key: getattr(one, name) for key, one in self.cohorts.items()})
+            for name in ("model", "tenant")
+        }
+        return self.frame.assign(**names)
 
 
 def successful(requests: pd.DataFrame) -> pd.DataFrame:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailgauge.model.arrays import Ints, Mask
+from tailgauge.model.times import Range
 
 MAX_INTERVAL_MS = 3_600_000
 
@@ -40,6 +41,17 @@ class Series:
     key: SeriesKey
     labels: Mapping[str, str]
     samples: Samples
+
+    def within(self, span: Range) -> "Series":
+        """With the samples, perhaps none, that cover some of the range."""
+        ends_us = self.samples.time_unix_ms * 1000
+        inside = (ends_us > span.start_us) & (ends_us - self.samples.interval_ms * 1000 < span.end_us)
+        return self if inside.all() else replace(self, samples=self.samples[inside])
+
+    @property
+    def lifetime(self) -> Range:
+        times_ms = self.samples.time_unix_ms
+        return Range(int(times_ms[0] - self.samples.interval_ms[0]) * 1000, int(times_ms[-1]) * 1000)
 
 
 def merge_samples(parts: Sequence[Samples]) -> Samples:

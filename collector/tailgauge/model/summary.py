@@ -4,8 +4,10 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
+import pandas as pd
 from pydantic import BaseModel
 
+from tailgauge.model.baselines import Redeploy
 from tailgauge.model.incidents import Incident
 
 TAIL_RATIO_LIMIT = 1.15
@@ -30,11 +32,20 @@ class Percentiles(BaseModel):
     p99: float
 
 
+class Tail(BaseModel):
+    """Shares of the distance from P50 to the tail. They add up to 1."""
+
+    own_load_ratio: float
+    outside_ratio: float
+    unexplained_ratio: float
+
+
 class Jitter(BaseModel):
     basis: Literal["token_gap", "tpot"]
     p99_over_p50: float | None
     limit: float
     verdict: Verdict
+    tail: Tail | None = None  # Of a breach, where there was a baseline.
 
 
 class JitterWindow(BaseModel):
@@ -45,6 +56,7 @@ class JitterWindow(BaseModel):
     p99: float | None
     p99_over_p50: float | None
     verdict: Verdict
+    tail: Tail | None = None
 
 
 class Coverage(BaseModel):
@@ -85,6 +97,7 @@ class DeploymentSummary(BaseModel):
 class Summary(BaseModel):
     deployments: list[DeploymentSummary]
     incidents: list[Incident]
+    redeploys: list[Redeploy] = []
     skipped: dict[str, int]
 
 
@@ -105,6 +118,14 @@ class ReplicaTimeline(BaseModel):
     replica: str
     time_unix_ms: list[int]  # The start of each step. Steps without data are left out.
     values: dict[str, list[float | None]]
+
+    @classmethod
+    def of(cls, replica: str, steps: pd.DataFrame) -> "ReplicaTimeline":
+        values = {
+            str(name): [None if pd.isna(value) else value for value in column]
+            for name, column in steps.drop(columns="start_unix_us").items()
+        }
+        return cls(replica=replica, time_unix_ms=(steps["start_unix_us"] // 1000).tolist(), values=values)
 
 
 class Timeline(BaseModel):

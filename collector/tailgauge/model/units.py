@@ -1,6 +1,26 @@
 """Figures as people read them."""
 
+from typing import Literal
+
 UNKNOWN = "n/a"
+
+Unit = Literal[
+    "ratio", "times", "seconds", "count", "per_second", "bytes_per_second", "mhz", "celsius", "watts"
+]
+_SUFFIXES = {"count": "", "per_second": "/s", "mhz": " MHz", "celsius": " °C", "watts": " W"}
+
+
+def format_amount(value: float, unit: Unit) -> str:
+    match unit:
+        case "ratio":
+            return f"{value:.0%}"
+        case "times":
+            return f"{value:.2f}×"
+        case "seconds":
+            return format_seconds(value)
+        case "bytes_per_second":
+            return f"{value / 1e9:,.1f} GB/s" if value >= 1e9 else f"{value / 1e6:.0f} MB/s"
+    return f"{value:,.{1 if value < 100 else 0}f}".removesuffix(".0") + _SUFFIXES[unit]
 
 
 def format_seconds(seconds: float | None) -> str:

@@ -24,6 +24,12 @@ WINDOW_COLUMNS = (
     "memory_busy_time_ratio",
     "pcie_rx_spot_bytes_per_second",
     "pcie_tx_spot_bytes_per_second",
+    "requests_waiting",
+    "kv_cache_ratio",
+    "headroom_ratio",
+    # Of the request with the highest TPOT that ended in the window, which is how a tail is accounted for.
+    "slowest_tpot_seconds",
+    "slowest_expected_tpot_seconds",
 )
 
 SHARED_GPU_RATIO = 0.05

@@ -1,5 +1,6 @@
 """OTLP exports to requests. Only the attributes named here and in the engines' modules are read."""
 
+import re
 from collections import Counter
 from functools import lru_cache
 from typing import Any
@@ -28,6 +29,9 @@ NOT_INFERENCE = "not an inference span"
 UNSUPPORTED_SOURCE = "inference span that is not vLLM's"
 BAD_IDS = "unreadable span, or no valid trace and span id"
 BAD_END = "span with a missing or implausible end time"
+
+_STATUS_KEYS = ("http.response.status_code", "http.status_code")
+_RATE_LIMIT_ERROR = re.compile(r"^429$|rate_?limit", re.IGNORECASE)
 
 _cohort = lru_cache(maxsize=4096)(Cohort)  # Spares hashing the same id for each span.
 
@@ -126,6 +130,9 @@ def _replica(resource: Fields) -> Replica:
 
 
 def _outcome(span: Span, fields: Fields) -> Outcome:
-    if span.status.code == Status.STATUS_CODE_ERROR or fields.text("error.type"):
+    error = fields.text("error.type")
+    if fields.text(*_STATUS_KEYS) == "429" or (error and _RATE_LIMIT_ERROR.search(error)):
+        return Outcome.RATE_LIMITED
+    if span.status.code == Status.STATUS_CODE_ERROR or error:
         return Outcome.ERROR
     return Outcome.OK if span.status.code == Status.STATUS_CODE_OK else Outcome.FINISHED

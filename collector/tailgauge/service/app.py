@@ -3,12 +3,19 @@
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Query, Request
-from fastapi.responses import JSONResponse
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, Response
 from starlette.concurrency import run_in_threadpool
 
+from tailgauge.model.baselines import BaselineChange, Baselines
+from tailgauge.model.explanations import Explanations
+from tailgauge.model.health import Health
+from tailgauge.model.incidents import Incident
+from tailgauge.model.names import clean_name
 from tailgauge.model.summary import Catalog, SamplesReply, Summary, Timeline
 from tailgauge.model.times import PLAUSIBLE, Range, parse_rfc3339, to_unix_us
-from tailgauge.service import queries
+from tailgauge.service import lookups, queries
+from tailgauge.service.evidence import evidence_bundle
 from tailgauge.service.ingest import Ingest, now_us
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.worker import Worker
@@ -52,6 +59,11 @@ def build_app(database: Database, ingest: Ingest, worker: Worker, metrics: Metri
         status = http_status(error)
         return JSONResponse({"error": str(error)}, status, RETRY_HEADERS if status == 503 else None)
 
+    @app.exception_handler(RequestValidationError)
+    def name_the_mistake(request: Request, error: RequestValidationError) -> JSONResponse:
+        problem = error.errors()[0]
+        return JSONResponse({"error": f"'{clean_name(str(problem['loc'][-1]))}': {problem['msg']}"}, 400)
+
     @app.post("/v1/samples")
     async def samples(request: Request) -> SamplesReply:
         body, encoding = await read_body(request), request.headers.get("content-encoding", "")
@@ -60,6 +72,37 @@ def build_app(database: Database, ingest: Ingest, worker: Worker, metrics: Metri
     @app.get("/api/v1/summary")
     def summary(span: TimeRange, deployment: str | None = None) -> Summary:
         return queries.summary(database, span, deployment)
+
+    @app.get("/api/v1/incidents/{incident_id}")
+    def incident(incident_id: int) -> Incident:
+        with database.snapshot() as connection:
+            return queries.incident_by_id(connection, incident_id)[1].incident
+
+    @app.get("/api/v1/incidents/{incident_id}/evidence", response_class=Response)
+    def evidence(incident_id: int, pseudonyms: bool = True) -> Response:
+        headers = {"Content-Disposition": f'attachment; filename="incident-{incident_id}.zip"'}
+        return Response(
+            evidence_bundle(database, incident_id, pseudonyms, now_us()), 200, headers, "application/zip"
+        )
+
+    @app.get("/api/v1/requests")
+    def requests(
+        given: Annotated[str, Query(alias="id", description="A trace id or a request id.")],
+    ) -> Explanations:
+        return lookups.explain_requests(database, given)
+
+    @app.get("/api/v1/replicas/health")
+    def health(deployment: str | None = None, replica: str | None = None) -> Health:
+        return lookups.health(database, deployment, replica, now_us())
+
+    @app.get("/api/v1/baselines")
+    def baselines(deployment: str | None = None, replica: str | None = None) -> Baselines:
+        return lookups.list_baselines(database, deployment, replica)
+
+    # A JSON body, which another site's form cannot send.
+    @app.post("/api/v1/baselines")
+    def change_baselines(change: BaselineChange) -> Baselines:
+        return lookups.change_baselines(database, change.action, change.deployment, change.replica, now_us())
 
     @app.get("/api/internal/catalog")
     def catalog() -> Catalog:

@@ -6,23 +6,36 @@ from itertools import groupby
 import pandas as pd
 import sqlalchemy as sa
 
+from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.summary import Served, summarize
+from tailgauge.analysis.tails import with_tails
+from tailgauge.model.incidents import Finding
 from tailgauge.model.requests import Outcome, Replica
 from tailgauge.model.rollups import Rollup
-from tailgauge.model.summary import Catalog, KnownDeployment, ReplicaTimeline, Summary, Timeline
+from tailgauge.model.summary import (
+    Catalog,
+    DeploymentSummary,
+    KnownDeployment,
+    ReplicaTimeline,
+    Summary,
+    Timeline,
+)
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, SECOND_US, Range, ceil_to, to_datetime
-from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_US
+from tailgauge.model.windows import WINDOW_SECONDS, WINDOW_US
 from tailgauge.service.ingest import now_us
+from tailgauge.store.baselines import load_redeploys
 from tailgauge.store.database import Database
-from tailgauge.store.incidents import load_findings
+from tailgauge.store.incidents import load_all_findings, load_finding
 from tailgauge.store.requests import load_replicas, load_requests
 from tailgauge.store.rollups import Activity, load_activity, load_rollups
 from tailgauge.store.skips import count_skips
-from tailgauge.store.windows import load_coverage, load_steps
+from tailgauge.store.windows import load_coverage, load_slowest, load_steps
+from tailgauge_agent.errors import NotFoundError
 
 MAX_EXACT_REQUESTS = 50_000
 _LONGEST_BY_MINUTE_US = 12 * HOUR_US
 _MAX_TIMELINE_STEPS = 800
+_MAX_TAIL_WINDOWS = 10_000
 
 
 def summary(
@@ -44,6 +57,10 @@ def summary(
         rollups_of: dict[int, list[tuple[Outcome, Rollup]]] = {}
         for outcome, rollup in rollups:
             rollups_of.setdefault(rollup.replica_id, []).append((outcome, rollup))
+        on_record = load_all_findings(connection, span)
+        findings: dict[int, list[Finding]] = {}
+        for replica_id, finding in on_record:
+            findings.setdefault(replica_id, []).append(finding)
         deployments = []
         for name, replicas in groups.items():
             ids = [replica.id for replica in replicas]
@@ -53,10 +70,38 @@ def summary(
                 served = Served(
                     name, any(one.simulated for one in replicas), own_requests, own_rollups, grain_us
                 )
-                deployments.append(summarize(served, load_coverage(connection, ids, span)))
-        findings = load_findings(connection, span).values()
-        incidents = [incident for incident, _ in findings if only in (None, incident.deployment)]
-        return Summary(deployments=deployments, incidents=incidents, skipped=count_skips(connection, span))
+                deployment = summarize(served, load_coverage(connection, ids, span))
+                slowest = _slowest(connection, deployment, ids, span)
+                deployments.append(
+                    with_tails(deployment, slowest, {key: findings.get(key, []) for key in ids})
+                )
+        incidents = grouped([finding.incident for _, finding in on_record])
+        return Summary(
+            deployments=deployments,
+            incidents=[incident for incident in incidents if only in (None, incident.deployment)],
+            redeploys=load_redeploys(connection, list(activity), span),
+            skipped=count_skips(connection, span),
+        )
+
+
+def incident_by_id(connection: sa.Connection, incident_id: int) -> tuple[int, Finding]:
+    """With its replica's id."""
+    if not (found := load_finding(connection, incident_id)):
+        raise NotFoundError(f"there is no incident {incident_id}; later data may have withdrawn or merged it")
+    replica_id, finding = found
+    together = grouped(
+        [other.incident for _, other in load_all_findings(connection, finding.seen.widened(1))]
+    )
+    return replica_id, finding._replace(incident=next(one for one in together if one.id == incident_id))
+
+
+def _slowest(
+    connection: sa.Connection, deployment: DeploymentSummary, replica_ids: list[int], span: Range
+) -> pd.DataFrame:
+    """A long range has too many windows to read, so only its tail and a sample of the rest are."""
+    every = max(deployment.coverage.decoding_seconds // WINDOW_SECONDS // _MAX_TAIL_WINDOWS, 1)
+    least_seconds = deployment.tpot_seconds.p99 if deployment.tpot_seconds else math.inf
+    return load_slowest(connection, replica_ids, span, least_seconds, every)
 
 
 def _traffic(
@@ -109,18 +154,7 @@ def timeline(database: Database, deployment: str, span: Range) -> Timeline:
             (label, load_steps(connection, [one.id for one in same], span, step_us))
             for label, same in by_label
         ]
-    timelines = [
-        ReplicaTimeline(
-            replica=label,
-            time_unix_ms=(steps["start_unix_us"] // 1000).tolist(),
-            values={
-                name: [None if math.isnan(value) else value for value in steps[name]]
-                for name in WINDOW_COLUMNS
-            },
-        )
-        for label, steps in frames
-        if len(steps)
-    ]
+    timelines = [ReplicaTimeline.of(label, steps) for label, steps in frames if len(steps)]
     return Timeline(step_seconds=step_us // SECOND_US, replicas=timelines)
 
 

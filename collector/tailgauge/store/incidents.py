@@ -12,21 +12,40 @@ from tailgauge.store import tables
 from tailgauge.store.requests import REPLICA_COLUMNS
 
 _TABLE = tables.incidents
+_OWN_COLUMNS = {"node", "cause", "slowdown", "culprit", "summary"}
+_NOT_STORED = {"id", "deployment", "replica", "start", "end", "simulated", "group", "also_hurt"}
+_ALL = (
+    sa.select(_TABLE, *(column.label(f"replica_{column.name}") for column in REPLICA_COLUMNS))
+    .join(tables.replicas, tables.replicas.c.replica_id == _TABLE.c.replica_id)
+    .order_by(_TABLE.c.start_time, _TABLE.c.id)
+)
 
 
-def load_findings(
-    connection: sa.Connection, span: Range, replica_id: int | None = None
-) -> dict[int, Finding]:
-    """By id, those that overlap the range, oldest first. An open one has no end, so it always reaches it."""
-    query = (
-        sa.select(_TABLE, *(column.label(f"replica_{column.name}") for column in REPLICA_COLUMNS))
-        .join(tables.replicas, tables.replicas.c.replica_id == _TABLE.c.replica_id)
-        .where(_TABLE.c.start_time < span.end_us, _TABLE.c.is_open | (_TABLE.c.seen_until > span.start_us))
-        .order_by(_TABLE.c.start_time, _TABLE.c.id)
-    )
-    if replica_id is not None:
-        query = query.where(_TABLE.c.replica_id == replica_id)
+def load_findings(connection: sa.Connection, span: Range, replica_id: int) -> dict[int, Finding]:
+    """By id, oldest first."""
+    query = _ALL.where(_overlaps(span), _TABLE.c.replica_id == replica_id)
     return {row.id: _finding(row) for row in connection.execute(query)}
+
+
+def load_all_findings(connection: sa.Connection, span: Range) -> list[tuple[int, Finding]]:
+    """Each with its replica's id, oldest first."""
+    return [(row.replica_id, _finding(row)) for row in connection.execute(_ALL.where(_overlaps(span)))]
+
+
+def load_finding(connection: sa.Connection, incident_id: int) -> tuple[int, Finding] | None:
+    row = (
+        connection.execute(_ALL.where(_TABLE.c.id == incident_id)).first()
+        if 0 < incident_id < 2**63
+        else None
+    )
+    return (row.replica_id, _finding(row)) if row else None
+
+
+def load_open(connection: sa.Connection) -> dict[int, list[Incident]]:
+    by_replica: dict[int, list[Incident]] = {}
+    for row in connection.execute(_ALL.where(_TABLE.c.is_open)):
+        by_replica.setdefault(row.replica_id, []).append(_finding(row).incident)
+    return by_replica
 
 
 def apply_revisions(
@@ -46,10 +65,10 @@ def apply_revisions(
             "seen_until": finding.seen.end_us,
             "is_open": incident.end is None,
             "updated_at": now_us,
+            "evidence_due": True,
+            "details": incident.model_dump(mode="json", exclude=_OWN_COLUMNS | _NOT_STORED),
         }
-        values |= incident.model_dump(
-            mode="json", include={"node", "cause", "slowdown", "culprit", "summary"}
-        )
+        values |= incident.model_dump(mode="json", include=_OWN_COLUMNS)
         connection.execute(statement.values(values))
 
 
@@ -59,9 +78,21 @@ def close_abandoned(connection: sa.Connection, updated_before_us: int) -> None:
     connection.execute(sa.update(_TABLE).where(abandoned).values(is_open=False))
 
 
+def close_open(connection: sa.Connection, replica_id: int) -> None:
+    connection.execute(
+        sa.update(_TABLE).where(_TABLE.c.is_open, _TABLE.c.replica_id == replica_id).values(is_open=False)
+    )
+
+
+def _overlaps(span: Range) -> sa.ColumnElement[bool]:
+    """An open incident has no end, so it reaches any later range."""
+    return (_TABLE.c.start_time < span.end_us) & (_TABLE.c.is_open | (_TABLE.c.seen_until > span.start_us))
+
+
 def _finding(row: sa.Row[Any]) -> Finding:
     replica = Replica(*row[-len(REPLICA_COLUMNS) :])
     incident = Incident(
+        id=row.id,
         deployment=replica.deployment,
         replica=replica.label,
         node=row.node,
@@ -72,5 +103,6 @@ def _finding(row: sa.Row[Any]) -> Finding:
         culprit=row.culprit,
         summary=row.summary,
         simulated=replica.simulated,
+        **row.details,
     )
     return Finding(incident, Range(row.start_time, row.seen_until))

@@ -1,7 +1,9 @@
 """Requests, with the replicas and cohorts that they refer to."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
 from typing import Any, cast
+from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -20,6 +22,12 @@ _READ_COLUMNS = {
     "span_key": "int64",
     "outcome": "object",
 } | MEASURE_COLUMNS
+_TABLE = tables.requests
+_NAMES: dict[str, sa.ColumnElement[Any]] = {name: tables.cohorts.c[name] for name in ("model", "tenant")}
+_IDS: dict[str, sa.ColumnElement[Any]] = {
+    "trace_id": sa.func.uuid_send(_TABLE.c.trace_id, type_=sa.LargeBinary),
+    "request_id": _TABLE.c.request_id,
+}
 _WRITTEN = {"replica_id": "int8", "span_key": "int8", "cohort_id": "int8", "request_id": "text"}
 _WRITTEN |= dict.fromkeys(MEASURE_COLUMNS, "float8")
 REPLICA_COLUMNS = [tables.replicas.c[field.name] for field in fields(Replica)]
@@ -82,17 +90,61 @@ def _insert(connection: sa.Connection, frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def load_requests(connection: sa.Connection, replica_ids: list[int], span: Range) -> pd.DataFrame:
-    """What analysis needs of the requests that ended in the range."""
-    table = tables.requests
-    # Making a datetime per row would cost more than the rest of the query.
-    end_unix_us = sa.cast(sa.extract("epoch", table.c.end_time) * 1_000_000, sa.BigInteger)
-    measures = [table.c[name] for name in MEASURE_COLUMNS]
-    query = (
-        sa.select(table.c.replica_id, end_unix_us, table.c.span_key, tables.cohorts.c.outcome, *measures)
-        .join(tables.cohorts, tables.cohorts.c.cohort_id == table.c.cohort_id)
-        .where(tables.among(table.c.replica_id, replica_ids), tables.within(table.c.end_time, span))
+    """What a summary needs of the requests that ended in the range."""
+    chosen = tables.among(_TABLE.c.replica_id, replica_ids) & tables.within(_TABLE.c.end_time, span)
+    return _frame(connection, _select({}).where(chosen), {})
+
+
+def load_named_requests(
+    connection: sa.Connection, replica_id: int, span: Range, with_ids: bool
+) -> pd.DataFrame:
+    more = _NAMES | (_IDS if with_ids else {})
+    chosen = (_TABLE.c.replica_id == replica_id) & tables.within(_TABLE.c.end_time, span)
+    return _frame(connection, _select(more).where(chosen), more)
+
+
+def find_requests(
+    connection: sa.Connection, trace_id: bytes | None, request_ids: list[str], limit: int
+) -> pd.DataFrame:
+    """The latest that have the trace id or one of the request ids."""
+    hashes = [sa.func.hashtext(request_id) for request_id in request_ids]
+    chosen = sa.func.hashtext(_TABLE.c.request_id).in_(hashes) & _TABLE.c.request_id.in_(request_ids)
+    if trace_id:
+        chosen |= _TABLE.c.trace_id == UUID(bytes=trace_id)
+    more = _NAMES | _IDS
+    return _frame(
+        connection, _select(more).where(chosen).order_by(_TABLE.c.end_time.desc()).limit(limit), more
     )
-    return typed_frame(connection.execute(query).all(), _READ_COLUMNS)
+
+
+def count_affected(connection: sa.Connection, replica_id: int, span: Range) -> tuple[int, list[str]]:
+    """How many requests ended in the range, and whose they were."""
+    tenant = tables.cohorts.c.tenant
+    query = (
+        sa.select(tenant, sa.func.count())
+        .join_from(_TABLE, tables.cohorts, tables.cohorts.c.cohort_id == _TABLE.c.cohort_id)
+        .where(_TABLE.c.replica_id == replica_id, tables.within(_TABLE.c.end_time, span))
+    )
+    counts = connection.execute(query.group_by(tenant)).all()
+    return sum(count for _, count in counts), sorted(name for name, _ in counts if name is not None)
+
+
+def _select(more: Mapping[str, sa.ColumnElement[Any]]) -> Any:
+    # Making a datetime per row would cost more than the rest of the query.
+    end_unix_us = sa.cast(sa.extract("epoch", _TABLE.c.end_time) * 1_000_000, sa.BigInteger)
+    measures = [_TABLE.c[name] for name in MEASURE_COLUMNS]
+    return sa.select(
+        _TABLE.c.replica_id,
+        end_unix_us,
+        _TABLE.c.span_key,
+        tables.cohorts.c.outcome,
+        *measures,
+        *more.values(),
+    ).join_from(_TABLE, tables.cohorts, tables.cohorts.c.cohort_id == _TABLE.c.cohort_id)
+
+
+def _frame(connection: sa.Connection, query: Any, more: Iterable[str]) -> pd.DataFrame:
+    return typed_frame(connection.execute(query).all(), _READ_COLUMNS | dict.fromkeys(more, "object"))
 
 
 def load_replicas(connection: sa.Connection) -> dict[int, Replica]:

@@ -143,5 +143,19 @@ incidents = _table(
     culprit=JSONB(none_as_null=True),
     summary=sa.Text,
     updated_at=Instant,
+    details=JSONB,
+    evidence_due=sa.Boolean,
+)
+evidence = _table("evidence", ["incident_id"], incident_id=_Int, bundle=sa.LargeBinary)
+baselines = _table(
+    "baselines",
+    ["replica_id", "since"],
+    replica_id=_Int,
+    since=Instant,
+    pinned=sa.Boolean,
+    learning=sa.Boolean,
+    facts=JSONB,
+    curves=JSONB,
+    redeploy=JSONB(none_as_null=True),
 )
 rollups_pending.c.id.autoincrement = True

@@ -47,6 +47,32 @@ def load_steps(connection: sa.Connection, replica_ids: list[int], span: Range, s
     return typed_frame([(int(number) * step_us, *values) for number, *values in rows], columns)
 
 
+def load_windows(connection: sa.Connection, span: Range) -> pd.DataFrame:
+    """Every replica's, in order."""
+    table = tables.replica_windows
+    query = sa.select(table).where(tables.within(table.c.start_time, span)).order_by(table.c.start_time)
+    columns = {"replica_id": "int64", "start_unix_us": "int64"} | dict.fromkeys(WINDOW_COLUMNS, "float64")
+    return typed_frame(connection.execute(query).all(), columns)
+
+
+def load_slowest(
+    connection: sa.Connection, replica_ids: list[int], span: Range, least_seconds: float, every: int
+) -> pd.DataFrame:
+    """The windows whose slowest request took so long for a token, and one in `every` of the others."""
+    table = tables.replica_windows
+    names = [*_TPOT_COLUMNS, "slowest_tpot_seconds", "slowest_expected_tpot_seconds"]
+    start_seconds = sa.cast(sa.func.date_part("epoch", table.c.start_time), sa.BigInteger)
+    query = sa.select(
+        table.c.replica_id, start_seconds * SECOND_US, *(table.c[name] for name in names)
+    ).where(
+        tables.among(table.c.replica_id, replica_ids),
+        tables.within(table.c.start_time, span.outer(WINDOW_US)),
+        (table.c.slowest_tpot_seconds >= least_seconds) | (start_seconds % (every * WINDOW_SECONDS) == 0),
+    )
+    columns = {"replica_id": "int64", "start_unix_us": "int64"} | dict.fromkeys(names, "float64")
+    return typed_frame(connection.execute(query).all(), columns)
+
+
 def load_coverage(connection: sa.Connection, replica_ids: list[int], span: Range) -> Coverage:
     table = tables.replica_windows
     seconds = [

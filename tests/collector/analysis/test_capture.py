@@ -5,7 +5,10 @@ from dataclasses import replace
 import pytest
 
 from tailgauge.analysis.recording import analyze
+from tailgauge.cli.analyze import read_recording
+from tailgauge.readers.smi_times import LogFacts
 from tailgauge_agent.otlp.from_json import export_from_json
+from tests.support.needs import ROOT
 from tests.support.payloads import (
     CAPTURE_SAMPLES,
     CAPTURE_SPANS,
@@ -50,10 +53,20 @@ def test_the_hog_is_the_only_neighbor(cropped, crop):
     assert 2 < incident.slowdown < 2.8
 
 
-def test_the_burst_and_the_long_prompts_are_own_load(cropped):
-    own = [seconds_of(one, CAPTURE_START) for one in cropped(0, 400).incidents if one.cause == "own_load"]
+def test_the_burst_and_the_long_prompts_are_own_causes(cropped):
+    found = [(one.cause, seconds_of(one, CAPTURE_START)) for one in cropped(0, 400).incidents[1:]]
 
-    assert own == [pytest.approx((195, 225), abs=6), pytest.approx((290, 314), abs=6)]
+    assert found == [
+        ("own_load", pytest.approx((195, 225), abs=6)),
+        ("long_prefill", pytest.approx((290, 314), abs=6)),
+    ]
+
+
+def test_the_tail_is_put_down_to_the_hog_only_where_it_ran(cropped):
+    with_hog, without = (cropped(*crop).deployments[0].jitter.tail for crop in ((0, 400), (140, 400)))
+
+    assert with_hog.outside_ratio > 0.5
+    assert (without.outside_ratio, without.own_load_ratio) == (0, pytest.approx(1, abs=0.2))
 
 
 def test_data_that_ends_during_the_hog_leaves_the_incident_open(cropped):
@@ -79,4 +92,19 @@ def test_without_samples_the_same_slowdown_is_unexplained(cropped):
     incident = cropped(0, 400, samples=False).incidents[0]
 
     assert (incident.cause, incident.culprit, incident.node) == ("unexplained", None, None)
-    assert "Could not see: GPU and host counters" in incident.summary
+    assert any(text.startswith("GPU and host counters") for text in incident.unseen)
+
+
+def test_a_second_capture_with_a_weak_hog_in_pulses_a_bystander_and_a_stall():
+    paths = sorted((ROOT / "examples/vllm-cpu-pulsed").glob("*.gz"))
+    requests, series, skips, _ = read_recording(paths, LogFacts())
+
+    incidents = analyze(requests, series, skips).incidents
+
+    assert [(one.cause, seconds_of(one, 1798191299.1)) for one in incidents] == [
+        ("own_load", pytest.approx((116, 151), abs=6)),
+        ("cpu_neighbor", pytest.approx((204, 298), abs=6)),
+        ("long_prefill", pytest.approx((374, 398), abs=6)),
+        ("engine_stall", pytest.approx((548, 570), abs=3)),
+    ]
+    assert incidents[1].culprit.name == "weak-hog"

@@ -146,8 +146,7 @@ def test_its_own_quota_is_not_a_neighbor():
 
     [incident] = incidents_of(spans, samples)
 
-    assert incident.cause == "unexplained"
-    assert "own CPU quota throttled it" in incident.summary
+    assert (incident.cause, incident.responsible) == ("cpu_quota", "us")
 
 
 def test_its_own_threads_are_not_a_neighbor():
@@ -179,12 +178,11 @@ def test_a_heavier_process_is_told_apart_by_timing_or_else_nobody_is_named(secon
 def test_unexplained_says_what_was_ruled_out_and_what_was_not_seen():
     spans, samples = scene(**UNSEEN)
 
-    assert (
-        "Ruled out: more traffic than usual; a CPU neighbor; a GPU neighbor."
-        in incidents_of(spans, samples)[0].summary
-    )
-    blind = incidents_of(spans, without(samples, "4100:1"))[0].summary
-    assert "Could not see: the engine's wait for a CPU; who else used its GPUs." in blind
+    [seen], [blind] = incidents_of(spans, samples), incidents_of(spans, without(samples, "4100:1"))
+
+    assert {"more traffic than usual", "a CPU neighbor", "a GPU neighbor"} <= {*seen.ruled_out}
+    assert {"the engine's wait for a CPU", "who else used its GPUs"} <= {*blind.unseen} - {*seen.unseen}
+    assert not {"a CPU neighbor", "a GPU neighbor"} & {*blind.ruled_out}
 
 
 @pytest.mark.parametrize(
@@ -211,8 +209,8 @@ def test_stretches_years_apart_are_analysed_each_alone():
     ("source_id", "values", "cause"),
     [
         ("4100:1", {"runqueue_wait_ratio": 0.3}, "cpu_neighbor"),
-        ("4100:1", {"runqueue_wait_ratio": 0.3, "cpu_throttled_ratio": 0.3}, "unexplained"),
-        ("gpu", {"sm_clock_mhz": 1320}, "unexplained"),
+        ("4100:1", {"runqueue_wait_ratio": 0.3, "cpu_throttled_ratio": 0.3}, "cpu_quota"),
+        ("gpu", {"sm_clock_mhz": 1320}, "gpu_throttling"),
     ],
     ids=["a CPU hog", "its own quota", "a falling clock"],
 )
@@ -244,7 +242,7 @@ def test_a_hidden_neighbor_needs_the_engines_own_counts_to_agree():
     assert causes(spans, without(samples, "engine")) == ["unexplained"]
 
     set_during(samples, "engine", prefill_tokens_per_second=9000)  # Recomputing after preemptions.
-    assert causes(spans, samples) == ["unexplained"]
+    assert "gpu_neighbor" not in causes(spans, samples)
 
 
 def test_a_process_that_joins_a_serving_replica_is_not_its_engine():

@@ -8,7 +8,7 @@ from tailgauge.model.requests import Replica
 from tailgauge.model.times import PLAUSIBLE
 from tailgauge.service import queries
 from tailgauge_agent.otlp.messages import set_attribute
-from tests.support.scenes import incidents_of, scene, summary_of
+from tests.support.scenes import assert_alike, incidents_of, scene, summary_of
 
 
 def unstamped(resource):
@@ -52,7 +52,7 @@ def test_a_span_finds_its_node_and_gpu_among_several(service, database, resource
     [incident] = queries.summary(database, PLAUSIBLE).incidents
 
     assert (incident.node, incident.cause, incident.culprit.name) == ("gpu-08", "gpu_neighbor", "embedder")
-    assert incidents_of(spans, *nodes) == [incident]
+    assert_alike(incidents_of(spans, *nodes), [incident])
 
 
 def test_a_pod_of_the_same_name_in_another_namespace_is_not_ours():

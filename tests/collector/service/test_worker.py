@@ -7,7 +7,7 @@ import pytest
 from tailgauge.model.times import PLAUSIBLE, SECOND_US
 from tailgauge.service import queries, worker
 from tests.support.payloads import T0, export, span
-from tests.support.scenes import incidents_of, scene, seconds_of, troubled_node
+from tests.support.scenes import assert_alike, incidents_of, scene, seconds_of, troubled_node
 
 
 @pytest.fixture
@@ -16,11 +16,11 @@ def on_record(database):
 
 
 @pytest.fixture
-def live(service, monkeypatch):
+def live(service):
     """Moves the clock to a second of the scene, delivers what has happened, and lets the worker pass."""
 
     def advance(node, second):
-        monkeypatch.setattr(worker, "now_us", lambda: (T0 + second) * SECOND_US)
+        service.worker.clock_us = lambda: (T0 + second) * SECOND_US
         if node:
             spans, samples = node.advance(T0 + second)
             service.ingest.samples(samples)
@@ -54,7 +54,7 @@ def test_late_samples_turn_an_unexplained_incident_into_what_files_give(service,
     service.ingest.samples(samples)
     service.work()
 
-    assert on_record() == incidents_of(spans, samples)
+    assert_alike(on_record(), incidents_of(spans, samples))
     assert sql("SELECT id FROM incidents") == first_id
     assert sql("SELECT count(*) FROM analysis_queue") == [(0,)]
 

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from tailgauge.analysis.baseline import MIN_CLEAN_WINDOWS
-from tailgauge.analysis.counters import Counters
-from tailgauge.analysis.cpu_neighbor import CpuNeighbor
-from tailgauge.analysis.grid import mean_known, quantile_known
-from tailgauge.analysis.suspect import Evidence, Suspect, candidates
+from tailgauge.analysis.causes.suspect import Evidence, Suspect, candidates
+from tailgauge.analysis.curves import MIN_CLEAN_WINDOWS
+from tailgauge.analysis.periods import Period
+from tailgauge.analysis.watch import Watch, measurement
 from tailgauge.model.arrays import Floats, Mask
-from tailgauge.model.incidents import Cause
+from tailgauge.model.causes import Cause
 from tailgauge.model.samples import Series
 from tailgauge.model.windows import SHARED_GPU_RATIO
 from tailgauge_agent.protocol import DEFAULT_DEPLOYMENT
@@ -20,38 +19,55 @@ _MPS_SERVER = "nvidia-cuda-mps"  # As far as the kernel keeps the name.
 class GpuProcess(Suspect):
     """A foreign process that is active on one of the replica's GPUs."""
 
-    cause = Cause.GPU_NEIGHBOR
+    name, what = "gpu_shared", "Time that its GPU was busy with other processes"
+    title, unseen = "a GPU neighbor", "who else used its GPUs"
+    margin = SHARED_GPU_RATIO
     min_share_of_loss = 0.35
+    can_hurt_prefill_alone = False
 
-    def __init__(self, counters: Counters, cpu: CpuNeighbor, busy: Mask) -> None:
-        self._counters = counters
-        self._busy = busy
+    def __init__(self, watch: Watch, other_losses: Floats) -> None:
+        self.counters = counters = watch.case.counters
+        self._busy = watch.case.busy
         self._foreign: list[Series] = []
-        grid = counters.grid
-        level, self.in_full_view = np.zeros(grid.size), np.full(grid.size, bool(counters.gpu_ids))
+        self.mps_clients: list[Series] = []  # Foreign ones. Their work is charged to the server.
+        size = counters.grid.size
+        level, self.in_full_view = np.zeros(size), np.full(size, bool(counters.gpu_ids))
         for gpu in sorted(counters.gpu_ids):
             activity, in_view = self._look_at(gpu)
             level, self.in_full_view = np.maximum(level, activity), self.in_full_view & in_view
-        self.clock_fall = np.zeros(grid.size)
-        for device in counters.gpus:
-            clock_mhz = grid.mean(device.samples, "sm_clock_mhz")
-            fall = 1 - clock_mhz / (quantile_known(clock_mhz[busy], 0.9) or np.nan)
-            self.clock_fall = np.fmax(self.clock_fall, fall)
-        # A co-tenant's share grows by itself when the engine is starved of CPU or the clock falls.
-        other_losses = self.clock_fall + cpu.extra_throttling + np.nan_to_num(cpu.level - cpu.usual)
-        super().__init__(level, other_losses, SHARED_GPU_RATIO, busy)
+        self._context = [
+            watch.signal(metric, what, "ratio", counters.highest(counters.gpus, metric))
+            for metric, what in (
+                ("hbm_bandwidth_ratio", "HBM bandwidth in use"),
+                ("sm_occupancy_ratio", "SM occupancy"),
+            )
+        ]
         # Seeing nobody is a measurement only if everybody could have been seen.
         self.measured = np.where(self.in_full_view | (level > 0), level, np.nan)
+        # Yet a process that shows up later is no part of the usual.
+        reported = counters.reported([*counters.gpus, *counters.own_processes, *self._foreign])
+        super().__init__(watch, np.where(reported, level, np.nan), other_losses)
 
-    def evidence(self, run: slice) -> Evidence | None:
-        leader = candidates(self._counters, self._foreign, "sm_active_ratio", run, self.quiet)[0]
-        level = mean_known(self.level[run])
-        who = leader.culprit.label if leader.during >= 0.9 * level else f"{leader.culprit.label} and others"
-        sentence = f"Its GPU was busy with {who} {level:.0%} of the time (usually {self.usual:.0%})."
-        return Evidence(sentence, leader.culprit)
+    def could_see(self) -> Mask:
+        return ~np.isnan(self.measured)
+
+    def evidence(self, period: Period) -> Evidence:
+        windows = period.windows & self.contended
+        leader = candidates(self.counters, self._foreign, "sm_active_ratio", windows, self.quiet)[0]
+        name = leader.culprit.label
+        who = name if leader.during >= 0.9 * self.signal.mean(windows) else f"{name} and others"
+        figures = [figure for signal in (self.signal, *self._context) for figure in signal.measured(windows)]
+        return Evidence(
+            Cause.GPU_NEIGHBOR,
+            f"while its GPU was busy with {who} {self.signal.worded(windows, ' of the time')}",
+            f"Stop {name} or move it to another GPU.",
+            measurement(f"GPU time of {name}", leader.during, leader.usual, "ratio") + figures,
+            leader.responsible,
+            leader.culprit,
+        )
 
     def _look_at(self, gpu: str) -> tuple[Floats, Mask]:
-        counters = self._counters
+        counters = self.counters
         device = [series for series in counters.gpus if series.key.id == gpu]
         others = [series for series in counters.foreign_processes if series.key.gpu == gpu]
         own = [series for series in counters.own_processes if series.key.gpu == gpu]
@@ -63,8 +79,10 @@ class GpuProcess(Suspect):
         maybe_own = [series for series in unmarked if not self._joined_later(series, unmarked, serving)]
         foreign = [series for series in others if series not in mps and series not in maybe_own]
         self._foreign += foreign
+        self.mps_clients += foreign if mps else []
         in_view = counters.reported(own)
-        if mps or any(series.labels.get("processes_visible") == "false" for series in device):
+        in_view &= ~counters.reported(mps)
+        if any(series.labels.get("processes_visible") == "false" for series in device):
             in_view[:] = False
         for series in foreign:
             in_view &= ~counters.reported([series]) | ~np.isnan(counters.total([series], "sm_active_ratio"))
@@ -75,7 +93,7 @@ class GpuProcess(Suspect):
         samples = process.samples
         active = samples.values.get("sm_active_ratio", np.zeros(len(samples))) >= SHARED_GPU_RATIO
         first_ms = int(samples.time_unix_ms[active.argmax()])
-        grid = self._counters.grid
+        grid = self.counters.grid
         before = grid.edges[1:] < grid.seconds(np.array([first_ms * 1000]))
         served_before = np.sum(before & serving) >= MIN_CLEAN_WINDOWS
         others = (series for series in unmarked if series is not process)

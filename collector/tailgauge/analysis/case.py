@@ -1,0 +1,68 @@
+"""One stretch of one replica's data, during which the same engine ran, laid out on a grid."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from tailgauge.analysis.counters import Counters
+from tailgauge.analysis.engine_load import EngineLoad
+from tailgauge.analysis.grid import Grid, first_known, quantile_known, ratio
+from tailgauge.analysis.paces import Paces
+from tailgauge.analysis.traffic import Traffic
+from tailgauge.model.arrays import Floats, Mask
+from tailgauge.model.baselines import Setup
+from tailgauge.model.requests import Replica
+from tailgauge.model.samples import Series
+from tailgauge.model.times import Range
+from tailgauge.model.windows import WINDOW_SECONDS
+
+
+@dataclass(frozen=True)
+class Stretch:
+    span: Range
+    requests: pd.DataFrame
+    setup: Setup
+    started_unix_us: int | None  # Of the engine's process, if the data shows it starting.
+
+
+class Case:
+    """Arrays are by window. Each takes the spans' figure where that is whole, and else the engine's."""
+
+    def __init__(self, replica: Replica, stretch: Stretch, node_series: Sequence[Series]) -> None:
+        self.stretch = stretch
+        self.grid = grid = Grid.covering(stretch.span)
+        self.counters = Counters(replica, node_series, grid)
+        self.engine = EngineLoad(self.counters.engines, grid)
+        self.traffic = Traffic(stretch.requests, grid, self.engine)
+        self.paces = Paces(self.traffic, self.engine, from_the_start=stretch.started_unix_us is not None)
+        self.horizon = max(self.traffic.horizon, self.engine.horizon)
+        self.spans_settled: Mask = grid.edges[1:] <= self.traffic.horizon
+
+    @cached_property
+    def tokens(self) -> Floats:
+        counted = self.engine.by_window(self.engine.tokens) * WINDOW_SECONDS
+        return self._whole_or(self.traffic.window_tokens, counted)
+
+    @cached_property
+    def busy(self) -> Mask:
+        return self.tokens > 0
+
+    @cached_property
+    def batch_size(self) -> Floats:
+        pace = self.paces.engine
+        return self._whole_or(self.traffic.window_batch_size, np.where(pace.usable, pace.terms[:, 1], np.nan))
+
+    @cached_property
+    def tpot_seconds(self) -> Floats:
+        pace, spanned = self.paces.engine, self.traffic.window_tpot_seconds
+        settled = np.where(self.spans_settled, spanned, np.nan)
+        counted = np.where(pace.usable, ratio(pace.seconds, pace.units), np.nan)
+        # A gauge of running requests includes those in prefill, so the two differ by a steady factor.
+        factor = np.nan_to_num(quantile_known(ratio(settled, counted)), nan=1)
+        return first_known(settled, counted * factor, spanned)
+
+    def _whole_or(self, spanned: Floats, counted: Floats) -> Floats:
+        return np.where(self.paces.spans_complete, spanned, first_known(counted, spanned))

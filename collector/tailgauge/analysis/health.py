@@ -1,0 +1,92 @@
+"""Each replica's state now, and whether a router should take traffic off it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from tailgauge.analysis.grid import mean_known, weighted_mean
+from tailgauge.model.causes import Cause
+from tailgauge.model.health import ReplicaHealth, State
+from tailgauge.model.incidents import Incident
+from tailgauge.model.requests import Replica
+from tailgauge.model.times import SECOND_US, to_datetime
+from tailgauge.model.windows import WINDOW_US
+
+FRESH_US = 60 * SECOND_US
+
+_RECENT_WINDOWS = 4
+_DRAIN_FROM_SLOWDOWN = 1.2
+
+
+class Lately(NamedTuple):
+    replica: Replica
+    windows: pd.DataFrame  # Of the last `FRESH_US`, in order.
+    open_incidents: Sequence[Incident]
+    learning: bool
+
+
+def health_of(replicas: Sequence[Lately]) -> list[ReplicaHealth]:
+    """At most half of a deployment is drained, the worst first: the rest must carry its traffic."""
+    states = [_state(lately) for lately in replicas]
+    known = Counter(one.deployment for one in states if one.state != "unknown")
+    drained: Counter[str] = Counter()
+    for one in sorted(states, key=lambda one: -(one.slowdown or np.inf)):
+        if one.drain and 2 * (drained[one.deployment] + 1) > known[one.deployment]:
+            one.drain = False
+            one.reason += " It is not drained, as too few replicas would be left."
+        drained[one.deployment] += one.drain
+    return states
+
+
+def _state(lately: Lately) -> ReplicaHealth:
+    replica, windows = lately.replica, lately.windows
+    judged = windows.dropna(subset="expected_tpot_seconds").tail(_RECENT_WINDOWS)
+    tokens = judged["decoded_tokens"].to_numpy()
+    slowdown = weighted_mean(
+        (judged["observed_tpot_seconds"] / judged["expected_tpot_seconds"]).to_numpy(), tokens
+    )
+    headroom = mean_known(windows["headroom_ratio"].dropna().tail(_RECENT_WINDOWS).to_numpy())
+    incident = min(
+        lately.open_incidents, key=lambda one: (not _calls_for_draining(one), one.start), default=None
+    )
+    state: State
+    if windows.empty:
+        state, reason, incident = "unknown", "Nothing has been heard of it for a minute.", None
+    elif incident:
+        state, reason = "degraded", incident.summary
+        slowdown = np.nan if incident.slowdown is None else slowdown
+    elif lately.learning and judged.empty:
+        state, reason = "learning", "It has no baseline yet."
+    elif not windows["decoded_tokens"].any():
+        state, reason = "idle", "It has served nothing for a minute."
+    elif judged.empty:
+        state, reason = "unknown", "Its latest traffic could not be judged."
+    else:
+        state, reason = "healthy", "No incident is open."
+    return ReplicaHealth(
+        deployment=replica.deployment,
+        replica=replica.label,
+        node=incident.node if incident else replica.node,
+        state=state,
+        slowdown=None if np.isnan(slowdown) else round(slowdown, 2),
+        headroom_ratio=None if np.isnan(headroom) else round(headroom, 2),
+        drain=bool(incident and _calls_for_draining(incident)),
+        reason=reason,
+        cause=incident.cause if incident else None,
+        incident=incident.id if incident else None,
+        as_of=None if windows.empty else to_datetime(windows["start_unix_us"].iloc[-1] + WINDOW_US),
+        simulated=replica.simulated,
+    )
+
+
+def _calls_for_draining(incident: Incident) -> bool:
+    """Trouble that follows the traffic would only move, and a cold engine needs traffic to warm up."""
+    if incident.cause.follows_traffic or incident.cause in (Cause.COLD_START, Cause.RATE_LIMITED):
+        return False
+    return (
+        incident.cause in (Cause.ENGINE_STALL, Cause.GPU_FAULT)
+        or (incident.slowdown or 0) >= _DRAIN_FROM_SLOWDOWN
+    )

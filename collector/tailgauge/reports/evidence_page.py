@@ -1,0 +1,96 @@
+"""The page of an evidence bundle. It is drawn from the bundle's own rows, and needs no network or script."""
+
+import base64
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jinja2
+import pandas as pd
+import vl_convert
+
+from tailgauge import charts
+from tailgauge.analysis.diagnosis import Study
+from tailgauge.analysis.recomputed import recomputation
+from tailgauge.analysis.watch import Signal
+from tailgauge.model import captions
+from tailgauge.model.bundles import Bundle
+from tailgauge.model.summary import ReplicaTimeline
+from tailgauge.model.times import to_unix_us
+from tailgauge.model.units import Unit, format_amount
+from tailgauge.model.windows import WINDOW_SECONDS
+
+_WIDTH_PIXELS = 790
+_AXES: dict[Unit, tuple[str, float]] = {
+    "ratio": ("%", 100),
+    "bytes_per_second": ("GB/s", 1e-9),
+    "per_second": ("a second", 1),
+}
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tailgauge.reports"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
+
+
+class Figure(NamedTuple):
+    title: str
+    source: str
+
+
+def render_page(bundle: Bundle) -> str:
+    manifest = bundle.manifest
+    incident, peers = manifest.incident, [sibling.as_peer() for sibling in manifest.siblings]
+    study = Study(manifest.replica, incident.node, bundle.requests, bundle.series, manifest.baselines)
+    diagnosis = study.diagnose(peers)
+    return _TEMPLATES.get_template("evidence.html").render(
+        manifest=manifest,
+        incident=incident,
+        colour=charts.CAUSE_COLOURS[incident.cause],
+        slowdown=captions.slowdown_in_words(incident),
+        affected=captions.affected(incident),
+        responsible=captions.RESPONSIBLE[incident.responsible],
+        recomputation=recomputation(incident, [finding.incident for finding in diagnosis.findings]),
+        figures=list(_figures(bundle, diagnosis.windows, _main_signal(bundle, study))),
+        requests=len(bundle.requests),
+        samples=sum(len(series.samples) for series in bundle.series),
+        amount=format_amount,
+    )
+
+
+def _main_signal(bundle: Bundle, study: Study) -> tuple[Signal, pd.Series] | None:
+    """The level of the suspect that was blamed, by the start of each window."""
+    incident = bundle.manifest.incident
+    for case in study.cases:
+        judgement = study.judge(case, [sibling.as_peer() for sibling in bundle.manifest.siblings])
+        for blame in judgement.blames:
+            ended_later = case.grid.unix_us(blame.end_window) > to_unix_us(incident.start)
+            if blame.suspect and blame.evidence.cause is incident.cause and ended_later:
+                signal = blame.suspect.signal
+                return signal, pd.Series(signal.values, judgement.windows["start_unix_us"])
+    return None
+
+
+def _figures(
+    bundle: Bundle, windows: pd.DataFrame, main: tuple[Signal, pd.Series] | None
+) -> Iterator[Figure]:
+    if windows.empty:
+        return
+    manifest = bundle.manifest
+    panels = [charts.LATENCY, *charts.COUNTERS, *charts.LOWER_GRADE]
+    if main:
+        signal, values = main
+        windows = windows.assign(main=windows["start_unix_us"].map(values))
+        panels.insert(1, charts.Panel(signal.what, *_AXES[signal.unit], {"main": signal.what}, ""))
+    timeline = ReplicaTimeline.of(manifest.incident.replica, windows)
+    axis = charts.TimeAxis(manifest.rows_from, manifest.rows_to, [manifest.incident])
+    for panel in panels:
+        if (chart := charts.panel_chart(panel, timeline, WINDOW_SECONDS, axis)) is not None:
+            yield Figure(panel.title, _as_image(chart))
+
+
+def _as_image(chart: Any) -> str:
+    """An image cannot run anything, whatever a name in it says."""
+    spec = chart.properties(width=_WIDTH_PIXELS, height=chart.height * 0.75).to_dict(validate=False)
+    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()

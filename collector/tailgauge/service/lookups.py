@@ -1,0 +1,123 @@
+"""Answers about one request, and about replicas as they are now."""
+
+import sqlalchemy as sa
+
+from tailgauge.analysis.explain import explain
+from tailgauge.analysis.health import FRESH_US, Lately, health_of
+from tailgauge.model.baselines import Action, Baseline, Baselines, BaselineStatus
+from tailgauge.model.explanations import Explanations, request_id_spellings, trace_id_in
+from tailgauge.model.health import Health
+from tailgauge.model.names import clean_name
+from tailgauge.model.requests import Replica
+from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, ceil_to
+from tailgauge.model.windows import WINDOW_US
+from tailgauge.service.studies import Fleet
+from tailgauge.store import baselines, incidents
+from tailgauge.store.database import Database, lock
+from tailgauge.store.requests import find_requests, load_replicas
+from tailgauge.store.windows import load_windows
+from tailgauge_agent.errors import NotFoundError, TailgaugeError
+
+_MOST_EXPLAINED = 20
+_COMPANY_US = 3 * MINUTE_US
+
+
+def explain_requests(database: Database, given: str) -> Explanations:
+    given = clean_name(given)
+    explained = []
+    with database.snapshot() as connection:
+        found = find_requests(connection, trace_id_in(given), request_id_spellings(given), _MOST_EXPLAINED)
+        if found.empty:
+            raise NotFoundError(f"no stored request has the trace id or request id {given!r}")
+        for _, rows in found.groupby(["replica_id", found["end_unix_us"] // (10 * MINUTE_US)]):
+            longest_us = int(rows["e2e_seconds"].fillna(0).max() * SECOND_US)
+            span = Range(int(rows["end_unix_us"].min()), int(rows["end_unix_us"].max())).widened(
+                longest_us + _COMPANY_US
+            )
+            fleet = Fleet(connection, span)
+            replica = fleet.replicas[rows["replica_id"].iloc[0]]
+            loaded = fleet.load(connection, replica, span)
+            on_record = [
+                one.incident for one in incidents.load_findings(connection, span, replica.id).values()
+            ]
+            explained += explain(loaded.study, loaded.peers, rows, on_record)
+    return Explanations(requests=sorted(explained, key=lambda one: one.start))
+
+
+def health(database: Database, deployment: str | None, label: str | None, now_us: int) -> Health:
+    lately = Range(now_us - FRESH_US, now_us + FRESH_US)
+    with database.snapshot() as connection:
+        fleet = Fleet(connection, lately)
+        windows = load_windows(connection, lately)
+        open_incidents = incidents.load_open(connection)
+        replicas = [
+            replica
+            for replica, lifetime in fleet.lifetimes.items()
+            if deployment in (None, replica.deployment)
+            and (lifetime.end_us > now_us - HOUR_US or replica.id in windows["replica_id"].to_numpy())
+            and fleet.is_current(replica)
+        ]
+        learned = {
+            key
+            for key, _, learning in baselines.latest_baselines(connection, [one.id for one in replicas])
+            if not learning
+        }
+    states = health_of(
+        [
+            Lately(
+                one,
+                windows[windows["replica_id"] == one.id],
+                open_incidents.get(one.id, []),
+                one.id not in learned,
+            )
+            for one in sorted(replicas, key=lambda replica: (replica.deployment, replica.label))
+        ]
+    )
+    return Health(replicas=[state for state in states if label in (None, state.replica)])
+
+
+def list_baselines(database: Database, deployment: str | None, label: str | None) -> Baselines:
+    with database.snapshot() as connection:
+        return Baselines(
+            baselines=[
+                BaselineStatus.of(replica, baseline, learning)
+                for replica, baseline, learning in _chosen(connection, deployment, label)
+            ]
+        )
+
+
+def change_baselines(
+    database: Database, action: Action, deployment: str, label: str | None, now_us: int
+) -> Baselines:
+    with database.transaction() as connection:
+        chosen = _chosen(connection, deployment, label)
+        if action == "pin" and not (chosen := [one for one in chosen if not one[2]]):
+            raise TailgaugeError(f"{deployment!r} is still learning, so there is no baseline to pin yet")
+        for replica, baseline, _ in chosen:
+            lock(connection, "findings", replica.id)
+            if action == "reset":
+                since_us = max(ceil_to(now_us, WINDOW_US), baseline.since_unix_us + WINDOW_US)
+                baselines.save_baselines(
+                    connection, replica.id, [Baseline(since_unix_us=since_us, from_reset=True)]
+                )
+                incidents.close_open(connection, replica.id)
+            else:
+                baselines.set_pinned(connection, replica.id, baseline.since_unix_us, action == "pin")
+    return list_baselines(database, deployment, label)
+
+
+def _chosen(
+    connection: sa.Connection, deployment: str | None, label: str | None
+) -> list[tuple[Replica, Baseline, bool]]:
+    replicas = load_replicas(connection)
+    of_deployment = {key: one for key, one in replicas.items() if deployment in (None, one.deployment)}
+    ids = [key for key, one in of_deployment.items() if label in (None, one.label)]
+    if deployment is not None and not of_deployment:
+        raise NotFoundError(f"there is no deployment {clean_name(deployment)!r}")
+    if label is not None and not ids:
+        labels = ", ".join(sorted({one.label for one in of_deployment.values()})[:10])
+        raise NotFoundError(f"there is no replica {clean_name(label)!r}; these are: {labels}")
+    found = [
+        (replicas[key], one, learning) for key, one, learning in baselines.latest_baselines(connection, ids)
+    ]
+    return sorted(found, key=lambda entry: (entry[0].deployment, entry[0].label, entry[1].since_unix_us))
