@@ -30,12 +30,6 @@ def expected_seconds(curve: Curve, pace: Pace) -> Floats:
     return predict(curve, pace.terms) * pace.units
 
 
-def stored_rows(curve: Curve) -> tuple[Floats, Floats]:
-    """The observations and their terms."""
-    rows = np.array(curve.rows)
-    return rows[:, 1], rows[:, 2:]
-
-
 def learn_curve(pace: Pace, disturbed: Mask, known: Curve | None) -> Curve | None:
     """None while too little clean data is left: a neighbor that is learned as normal is never found."""
     # A long request carries a neighbor's slowdown into quiet windows, so it is left out whole.
@@ -74,14 +68,14 @@ def learn_curve(pace: Pace, disturbed: Mask, known: Curve | None) -> Curve | Non
         deviation=max(deviation, _LEAST_DEVIATION),
         typical_weight=float(np.median(weights[windows])),
         windows=len(usual),
-        rows=[[round(row[0], 1), *(float(f"{value:.5g}") for value in row[1:])] for row in kept.tolist()],
+        packed_rows=Curve.pack(kept),
     )
 
 
 def _anchors(known: Curve, rows: Floats, origin: float, lasting: int) -> Floats:
     """Rows from before this data. They outrank it, so that a slow creep does not become the normal."""
     errors = np.log(rows[:, 1] / np.maximum(rows[:, 2:] @ known.coefficients, 1e-9))
-    old = np.array(known.rows)
+    old = known.rows
     predicted, old_predicted = (part[:, 2:] @ known.coefficients for part in (rows, old))
     familiar = errors[(predicted >= old_predicted.min()) & (predicted <= old_predicted.max())]
     if len(familiar) >= lasting and fastest_stretch(familiar, lasting)[1] < -max(

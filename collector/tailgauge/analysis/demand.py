@@ -28,11 +28,12 @@ _LAG_WINDOWS = 3
 class Strain(Signal):
     spread: float
     least_rise: float
+    doubt: float
 
     @cached_property
     def unmistakable(self) -> Mask:
         slack = max(_LEAST_SLACK_DEVIATIONS, self.least_rise / self.spread)
-        rises = np.nan_to_num((self.values - self.normal) / self.spread, nan=slack - 0.25)
+        rises = np.nan_to_num((self.values - self.normal - self.doubt) / self.spread, nan=slack - 0.25)
         runs = []
         for rough in high_scoring(np.clip(rises - slack, -3, _MOST_DEVIATIONS), _UNMISTAKABLE_SCORE):
             # Chance adds some windows at each end. The change lies where half of the rise is reached.
@@ -46,7 +47,7 @@ class Strain(Signal):
         """A backlog outlasts its burst, so each length is tried rather than the whole run."""
         values = self.values[run][~np.isnan(self.values[run])]
         lengths = np.arange(1, len(values) + 1)
-        rises = np.cumsum(values) / lengths - self.normal
+        rises = np.cumsum(values) / lengths - self.normal - self.doubt
         clear = (rises >= self.least_rise) & (rises * np.sqrt(lengths) >= _CLEAR_DEVIATIONS * self.spread)
         return bool((clear & (lengths >= MIN_WINDOWS)).any())
 
@@ -107,7 +108,7 @@ class Demand:
     def _strain(self, name: str, what: str, unit: Unit, values: Floats, least_rise: float = 0) -> Strain:
         seen = self._memory.seen(values, self._usual)
         usual, spread = np.nan, np.nan
-        if len(seen) >= MIN_CLEAN_WINDOWS:
+        if enough := len(seen) >= MIN_CLEAN_WINDOWS:
             # Neither a median of short means nor the size of steps between windows is moved by a burst.
             means = nearby_sum(seen, _SMOOTHED_WINDOWS) / nearby_sum(np.ones(len(seen)), _SMOOTHED_WINDOWS)
             usual = float(np.median(means))
@@ -115,5 +116,9 @@ class Demand:
             spread = 0.95 * float(np.minimum(steps, np.quantile(steps, 0.9)).mean())
         usual = self._memory.level(f"{OF_TRAFFIC}{name}", lambda: usual)
         spread = self._memory.level(f"{OF_TRAFFIC}{name}_spread", lambda: spread)
+        # A usual level from the first minute or two may itself be off.
+        doubt = self._memory.level(
+            f"{OF_TRAFFIC}{name}_doubt", lambda: 2 * spread / np.sqrt(len(seen)) if enough else np.nan
+        )
         least_rise = max(least_rise, (_LEAST_RISE * usual if unit != "ratio" else 0), 1e-9)
-        return Strain(what, unit, values, usual, max(spread, least_rise / 2), least_rise)
+        return Strain(what, unit, values, usual, max(spread, least_rise / 2), least_rise, doubt)

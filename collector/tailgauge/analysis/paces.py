@@ -36,6 +36,8 @@ class Pace:
     by_windows: bool = False
 
     def by_window(self, amounts: Floats, which: Mask) -> Floats:
+        if self.by_windows:
+            return np.where(which, amounts, 0.0)
         return self.grid.spread(self.starts[which], self.ends[which], amounts[which])
 
     def totalled(self) -> "Pace":
@@ -58,11 +60,16 @@ class Pace:
         )
 
     @cached_property
+    def window_totals(self) -> tuple[Floats, Floats]:
+        """Seconds and units."""
+        return self.by_window(self.seconds, self.usable), self.by_window(self.units, self.usable)
+
+    @cached_property
     def window_terms(self) -> Floats:
-        units = self.by_window(self.units, self.usable)
-        return np.column_stack(
-            [ratio(self.by_window(term * self.units, self.usable), units) for term in self.terms.T]
-        )
+        if self.by_windows:
+            return self.terms
+        totals = (self.by_window(term * self.units, self.usable) for term in self.terms.T)
+        return np.column_stack([ratio(total, self.window_totals[1]) for total in totals])
 
 
 class Paces:

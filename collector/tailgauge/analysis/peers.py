@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tailgauge.analysis.curves import predict, stored_rows
+from tailgauge.analysis.curves import predict
 from tailgauge.analysis.memory import OF_TRAFFIC
 from tailgauge.analysis.slowdown import Estimate
 from tailgauge.model.baselines import DECODE_CURVES, PREFILL_CURVES, Baseline, Redeploy
@@ -31,8 +31,8 @@ def comparable(replica: Replica, peers: Sequence[Peer]) -> list[Peer]:
 def compare(ours: Baseline, theirs: Baseline, names: Sequence[str] = DECODE_CURVES) -> Estimate | None:
     """Our time over theirs, at the loads that both have seen."""
     for name in (name for name in names if name in ours.curves and name in theirs.curves):
-        terms, their_curve = stored_rows(ours.curves[name])[1], theirs.curves[name]
-        predicted, seen = predict(their_curve, terms), predict(their_curve, stored_rows(their_curve)[1])
+        terms, their_curve = ours.curves[name].terms, theirs.curves[name]
+        predicted, seen = predict(their_curve, terms), predict(their_curve, their_curve.terms)
         shared = (predicted >= seen.min() / 1.05) & (predicted <= seen.max() * 1.05)
         if shared.sum() >= _MIN_ROWS:
             logs = np.log(predict(ours.curves[name], terms) / predicted)[shared]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tailgauge.analysis.curves import expected_seconds, stored_rows
+from tailgauge.analysis.curves import predict
 from tailgauge.analysis.grid import Grid, nearby_sum, ratio, weighted_mean
 from tailgauge.analysis.paces import BATCH_TERM, Pace
 from tailgauge.model.arrays import Floats, Mask
@@ -52,9 +52,8 @@ class Slowdown:
 
     @classmethod
     def of(cls, pace: Pace, curve: Curve, floor: float) -> "Slowdown":
-        observed, expected = (
-            pace.by_window(seconds, pace.usable) for seconds in (pace.seconds, expected_seconds(curve, pace))
-        )
+        observed, units = pace.window_totals
+        expected = np.nan_to_num(predict(curve, pace.window_terms) * units)
         excess = np.log(np.where(pace.settled & (observed > 0), ratio(observed, expected), np.nan))
         lightness = np.maximum(ratio(np.full(len(expected), curve.typical_weight), expected), 1)
         fit_error = curve.deviation * np.sqrt(_WINDOWS_PER_DRAW / curve.windows)
@@ -139,7 +138,7 @@ def best_of(views: Sequence[tuple[Pace, Curve | None]], floor: float) -> Slowdow
 
 
 def _doubt(pace: Pace, curve: Curve) -> Floats:
-    smallest, largest = np.quantile(stored_rows(curve)[1], [0.02, 0.98], axis=0)
+    smallest, largest = np.quantile(curve.terms, [0.02, 0.98], axis=0)
     seen = largest > 1e-9
     growth = np.log(np.fmax(pace.window_terms[:, seen] / largest[seen], 1))
     doubt = _DOUBT_PER_DOUBLING * growth.max(axis=1).clip(max=4) / np.log(2)

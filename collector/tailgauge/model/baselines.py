@@ -1,16 +1,21 @@
 """A replica's normal, as it is stored and as the API shows it."""
 
+import base64
 from datetime import datetime
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from tailgauge.model.arrays import Floats
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import to_datetime
 
 # In the order of trust. A release that changes a curve's terms must give it a new name.
 DECODE_CURVES = ("decode", "decode_by_engine_load", "engine_gaps", "engine_gauge")
 PREFILL_CURVES = ("prefill", "prefill_by_engine_load")
+
+_ROWS_EPOCH_SECONDS = 2_400_000_000  # In 2046. A float32 counts minutes exactly for 31 years each way.
 
 
 class Setup(BaseModel):
@@ -49,7 +54,24 @@ class Curve(BaseModel):
     deviation: float  # Of the logarithm of observed over expected, in one window.
     typical_weight: float  # Of such a window. A lighter one is noisier.
     windows: int
-    rows: list[list[float]]  # Unix seconds, the observation, then the terms.
+    packed_rows: str  # Base64 of little-endian float32, as `rows` has them.
+
+    @classmethod
+    def pack(cls, rows: Floats) -> str:
+        minutes = np.ceil((rows[:, :1] - _ROWS_EPOCH_SECONDS) / 60)
+        return base64.b64encode(np.hstack([minutes, rows[:, 1:]]).astype("<f4").tobytes()).decode()
+
+    @property
+    def rows(self) -> Floats:
+        """Unix seconds, rounded up to the minute; the observation; then the terms."""
+        values = np.frombuffer(base64.b64decode(self.packed_rows), "<f4").astype(float)
+        rows = values.reshape(-1, 2 + len(self.coefficients))
+        rows[:, 0] = rows[:, 0] * 60 + _ROWS_EPOCH_SECONDS
+        return rows
+
+    @property
+    def terms(self) -> Floats:
+        return self.rows[:, 2:]
 
 
 class Redeploy(BaseModel):

@@ -75,7 +75,8 @@ def _is_due(baseline: Baseline, changed: Range, learning: bool) -> bool:
     ahead_us = changed.end_us - baseline.learned_until_unix_us
     if is_settled(baseline) and not learning:
         return ahead_us >= _RELEARN_US
-    return ahead_us >= _RELEARN_YOUNG_US or changed.start_us < baseline.learned_until_unix_us - MINUTE_US
+    pause_us = max(_RELEARN_YOUNG_US, baseline.clean_seconds * SECOND_US // 4)
+    return ahead_us >= pause_us or changed.start_us < baseline.learned_until_unix_us - MINUTE_US
 
 
 def _recounted(
