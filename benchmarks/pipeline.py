@@ -1,8 +1,5 @@
 """Speed and size of the whole path, on simulated traffic: `.venv/bin/python benchmarks/pipeline.py`."""
 
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -50,15 +47,6 @@ def simulate() -> tuple[list[Export], list[dict[str, Any]]]:
     return [part for part in regrouped(exports) if isinstance(part, Export)], batches
 
 
-def measure_analyze(folder: Path, exports: list[Export], batches: list[dict[str, Any]]) -> None:
-    bodies = (export.SerializeToString() for export in exports)
-    (folder / "spans").write_bytes(b"".join(len(body).to_bytes(4) + body for body in bodies))
-    (folder / "samples").write_text("\n".join(map(json.dumps, batches)))
-    command = [sys.executable, "-m", "tailgauge", "analyze", str(folder / "spans"), str(folder / "samples")]
-    with timed("analyze, start-up included", sum(map(count_spans, exports)), "requests"):
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-
-
 def measure_collector(folder: Path, exports: list[Export], batches: list[dict[str, Any]]) -> None:
     spans = sum(map(count_spans, exports))
     samples = sum(len(series["time_unix_ms"]) for batch in batches for series in batch["series"])
@@ -78,14 +66,25 @@ def measure_collector(folder: Path, exports: list[Export], batches: list[dict[st
         with timed("summary from roll-ups", spans, "requests"):
             queries.summary(database, PLAUSIBLE)
         with database.transaction() as connection:
-            for table, count, unit in (("requests", spans, "request"), ("sample_chunks", samples, "sample")):
-                query = f"SELECT sum(pg_total_relation_size(relid)) FROM pg_partition_tree('{table}')"
-                size_bytes = connection.exec_driver_sql(query).scalar_one()
-                print(f"{table}, with its key: {size_bytes / count:.0f} bytes a {unit}")
+
+            def size_bytes(function: str, relation: str) -> int:
+                query = f"SELECT sum({function}(relid)) FROM pg_partition_tree('{relation}')"
+                return int(connection.exec_driver_sql(query).scalar_one())
+
+            look_up = sum(
+                size_bytes("pg_relation_size", index) for index in ("requests_by_trace", "requests_by_id")
+            )
+            requests, chunks = (
+                size_bytes("pg_total_relation_size", table) for table in ("requests", "sample_chunks")
+            )
+        print(
+            f"a request with its key: {(requests - look_up) / spans:.0f} bytes;"
+            f" look-up by id: {look_up / spans:.0f} more"
+        )
+        print(f"a sample with its key: {chunks / samples:.0f} bytes")
 
 
 if __name__ == "__main__":
     data = simulate()
     with tempfile.TemporaryDirectory() as scratch:
-        measure_analyze(Path(scratch), *data)
         measure_collector(Path(scratch), *data)

@@ -72,13 +72,14 @@ def service(database):
     ingest, worker = Ingest(database, metrics), Worker(database, metrics)
 
     def work():
-        while not worker.work(threading.Event()):
+        while not parts.worker.work(threading.Event()):
             pass
         assert metrics.registry.get_sample_value("tailgauge_analyses_total", {"result": "failed"}) == 0
 
-    return SimpleNamespace(
+    parts = SimpleNamespace(
         ingest=ingest, worker=worker, work=work, app=build_app(database, ingest, worker, metrics)
     )
+    return parts
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from tailgauge_dashboard.cards import (
     simulated_badge,
     verdict_badge,
 )
-from tailgauge_dashboard.markup import Html, muted, notice, show, table, tag
+from tailgauge_dashboard.markup import Html, muted, notice, show, show_each, table, tag
 from tailgauge_dashboard.view import View, deployment_link, run_page
 
 _CARDS_ABOVE_CHARTS = 3
@@ -49,15 +49,14 @@ def _draw(view: View) -> None:
         return
     deployment = summary.deployments[0]
     cards = incident_cards(summary.incidents, view)
-    show(
-        heading,
-        *_findings(deployment, summary.incidents, view),
-        *redeploy_notes(summary.redeploys),
-        *cards[:_CARDS_ABOVE_CHARTS],
-    )
+    show(heading, *_findings(deployment, summary.incidents, view), *redeploy_notes(summary.redeploys))
+    show_each(cards[:_CARDS_ABOVE_CHARTS])
     _draw_charts(deployment, summary.incidents, view)
-    more = [tag("h2", "More incidents"), *cards[_CARDS_ABOVE_CHARTS:]] if cards[_CARDS_ABOVE_CHARTS:] else []
-    show(tag("h2", "Percentiles"), *_percentiles(deployment), *more)
+    more = cards[_CARDS_ABOVE_CHARTS:]
+    show(
+        tag("h2", "Percentiles"), *_percentiles(deployment), *([tag("h2", "More incidents")] if more else [])
+    )
+    show_each(more)
 
 
 def _findings(deployment: DeploymentSummary, incidents: Sequence[Incident], view: View) -> list[Html]:

@@ -16,7 +16,7 @@ from tailgauge_dashboard.cards import (
     simulated_badge,
     verdict_badge,
 )
-from tailgauge_dashboard.markup import Html, badge, muted, show, table, tag
+from tailgauge_dashboard.markup import Html, badge, muted, show, show_each, table, tag
 from tailgauge_dashboard.view import View, between, deployment_link, run_page
 
 _HEADINGS = (
@@ -69,8 +69,9 @@ def _draw(view: View) -> None:
             " judged on TPOT: each request's mean time between tokens."
         ),
         *redeploy_notes(summary.redeploys),
-        *([tag("h2", "Incidents"), *incident_cards(summary.incidents, view)] if summary.incidents else []),
+        *([tag("h2", "Incidents")] if summary.incidents else []),
     )
+    show_each(incident_cards(summary.incidents, view))
 
 
 def _headline(summary: Summary, view: View) -> str:

@@ -21,6 +21,12 @@ def show(*parts: Html) -> None:
     st.html(tag("div", *parts, class_="tg"))
 
 
+def show_each(parts: Iterable[Html]) -> None:
+    """A refresh redraws only those that changed, so what the reader has unfolded stays so."""
+    for part in parts:
+        show(part)
+
+
 def badge(text: str, colour: str = "#8a8f98") -> Html:
     return tag("span", text, class_="badge", style=f"--colour: {colour}")
 

@@ -1,20 +1,34 @@
 """Simulated replicas with one trouble, from 300 s to 420 s unless told otherwise."""
 
+from dataclasses import replace
+
 import pytest
 
 from tailgauge.analysis.recording import analyze
 from tailgauge.simulator.engine import Conditions
 from tailgauge.simulator.fleet import CODE, QWEN_14B
 from tailgauge.simulator.node import Node, NodeSpec
+from tailgauge_agent.otlp.messages import Export
 from tests.support.payloads import T0, read_batches, read_spans
 
 
-def troubled_node(seed=0, start=300, end=420, origin=T0, name="chat", visible=True, duty=(1, 1), **trouble):
+def troubled_node(
+    seed=0, start=300, end=420, origin=T0, name="chat", visible=True, duty=(1, 1), spec=None, **trouble
+):
     def conditions(now):
         troubled = start <= now - origin < end and int(now - origin - start) % duty[1] < duty[0]
         return Conditions(**trouble) if troubled else Conditions()
 
-    return Node(NodeSpec("gpu-07", name, QWEN_14B, CODE, conditions, processes_visible=visible), origin, seed)
+    plain = NodeSpec("gpu-07", name, QWEN_14B, CODE, conditions, processes_visible=visible)
+    return Node(replace(plain, **spec or {}), origin, seed)
+
+
+def together(*scenes):
+    """The spans of all, then each one's samples."""
+    export = Export()
+    for spans, _ in scenes:
+        export.MergeFrom(spans)
+    return export, *(samples for _, samples in scenes)
 
 
 def scene(seconds=600, **options):

@@ -163,8 +163,8 @@ def _sentence(row: pd.Series, split: Split | None, incidents: Sequence[Incident]
         )
         return f"{took}{during}, which cannot be split, as {why}."
     extras = {
-        "in the queue": split.queue_seconds,
-        "waiting on the rest of its batch": split.batch_wait_seconds,
+        "spent in the queue": split.queue_seconds,
+        "spent waiting on the rest of its batch": split.batch_wait_seconds,
         "beyond what its replica's load explains": split.unexplained_seconds,
     }
     notable = sorted(
@@ -173,5 +173,5 @@ def _sentence(row: pd.Series, split: Split | None, incidents: Sequence[Incident]
     )
     if not notable:
         return f"{took}, about what its own prompt and output need."
-    parts = " and ".join(f"{format_seconds(seconds)} {what}" for seconds, what in notable)
+    parts = " and ".join(f"{format_seconds(seconds)} was {what}" for seconds, what in notable)
     return f"{took}{during}, of which {parts}."

@@ -17,6 +17,7 @@ _MIN_POINTS_OF_A_TERM = 4
 _MIN_DEVIATION = 0.01
 _MAD_TO_SIGMA = 1.4826
 _CLEARLY_BETTER = 0.75
+_EVEN = 0.05
 _FASTER = 0.06
 _SLOWER = 0.11
 
@@ -44,13 +45,18 @@ def robust_fit(terms: Floats, observed: Floats, lasting_points: int) -> Fit:
     # A slow period swells the batch, so a fit that starts from everything can take the one for the
     # cause of the other. A start from some quiet part then ends up closer to most points.
     parts = np.arange(len(observed)) * _STARTS // len(observed)
-    if len(observed) >= _STARTS * _MIN_POINTS_TO_START:
+    if len(observed) >= _STARTS * _MIN_POINTS_TO_START and not _fits_throughout(fit):
         best = min(
             (_refine(terms, observed, parts == part) for part in range(_STARTS)), key=lambda f: f.median_error
         )
         if best.median_error < _CLEARLY_BETTER * fit.median_error:
             fit = best
     return _of_a_faster_stretch(fit, terms, observed, lasting_points) or fit
+
+
+def _fits_throughout(fit: Fit) -> bool:
+    medians = [np.median(piece) for piece in np.array_split(fit.errors, _STARTS * _STARTS)]
+    return bool(np.ptp(medians) < _EVEN)
 
 
 def fastest_stretch(errors: Floats, points: int) -> tuple[Mask, float]:

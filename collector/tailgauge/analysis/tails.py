@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.model.causes import Kind
-from tailgauge.model.incidents import Finding
+from tailgauge.model.incidents import MORE_TRAFFIC, Finding
 from tailgauge.model.summary import DeploymentSummary, Tail, Verdict
 from tailgauge.model.times import to_unix_us
 from tailgauge.model.windows import WINDOW_US
@@ -21,13 +21,15 @@ def with_tails(
 ) -> DeploymentSummary:
     """`slowest` are windows with their `replica_id`, and `findings` are by replica."""
     times_us, replica_ids = slowest["start_unix_us"].to_numpy(), slowest["replica_id"].to_numpy()
-    blamed = {"outside": np.zeros(len(slowest), bool), "own": np.zeros(len(slowest), bool)}
+    blamed = {name: np.zeros(len(slowest), bool) for name in ("outside", "own", "swollen")}
     for replica_id, own_findings in findings.items():
         for incident, seen in own_findings:
             if (kind := incident.cause.kind) is not Kind.UNKNOWN:
                 # A request is filed by its end, which can come after the incident's.
                 inside = (times_us > seen.start_us - WINDOW_US) & (times_us < seen.end_us + _BLUR_US)
-                blamed["outside" if kind.is_outside else "own"] |= inside & (replica_ids == replica_id)
+                inside &= replica_ids == replica_id
+                blamed["outside" if kind.is_outside else "own"] |= inside
+                blamed["swollen"] |= inside & (kind.is_outside and MORE_TRAFFIC in incident.ruled_out)
     rows = slowest.assign(**blamed)
 
     def between(start: datetime, end: datetime) -> pd.DataFrame:
@@ -57,7 +59,14 @@ def _tail(rows: pd.DataFrame, p50: float, p99: float) -> Tail | None:
         1,
     )
     whole = np.log(judged["slowest_tpot_seconds"].to_numpy() / p50)
-    by_load = np.clip(np.log(judged["slowest_expected_tpot_seconds"].to_numpy() * typical / p50), 0, whole)
+    # Where traffic did not rise, the fuller batch was the slowdown's doing and is no load of its own.
+    usual = (
+        judged["expected_tpot_seconds"]
+        .where(judged["swollen"])
+        .fillna(p50 / typical)
+        .clip(lower=p50 / typical)
+    )
+    by_load = np.clip(np.log((judged["slowest_expected_tpot_seconds"] / usual).to_numpy()), 0, whole)
     rest, outside, own = whole - by_load, judged["outside"].to_numpy(), judged["own"].to_numpy()
     outside_ratio = round(float(rest[outside].sum() / whole.sum()), 2)
     own_ratio = min(

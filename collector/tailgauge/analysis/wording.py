@@ -10,7 +10,7 @@ from tailgauge.analysis.causes.siblings import Siblings
 from tailgauge.analysis.periods import Period
 from tailgauge.analysis.watch import measurement
 from tailgauge.model.causes import Cause
-from tailgauge.model.incidents import Measurement
+from tailgauge.model.incidents import MORE_TRAFFIC, Measurement
 from tailgauge.model.units import format_seconds
 
 _UNFAMILIAR_DOUBT = 0.03
@@ -90,7 +90,7 @@ def _weigh_own_traffic(account: Account, blame: Blame) -> None:
     if not blame.evidence.cause.follows_traffic and not period.normal.learning:
         account.evidence += demand.requests.measured(windows) + demand.batch.measured(windows)
         if not period.busier:
-            account.ruled_out.append("more traffic than usual")
+            account.ruled_out.append(MORE_TRAFFIC)
         if np.isnan(demand.preemptions.mean(windows)):
             account.unseen.append("the engine's queue, KV cache and preemptions")
         elif demand.preemptions.rose(period.run):

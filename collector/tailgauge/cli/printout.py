@@ -69,7 +69,11 @@ def _print_deployment(
         _print_indented(console, redeploy.summary)
     for incident in incidents:
         place = f" on {incident.node}" if incident.node else ""
-        console.print(Text.assemble("\n", (incident.cause.value, "bold"), f"{place}, {when(incident)}"))
+        console.print(
+            Text.assemble(
+                "\n", (incident.cause.value, "bold"), f"{place}, {when(incident)} (incident {incident.id})"
+            )
+        )
         _print_indented(console, f"{incident.summary} {incident.next_step or ''}")
         facts = Table(
             Column(style="dim", no_wrap=True),

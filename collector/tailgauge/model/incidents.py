@@ -9,6 +9,8 @@ from tailgauge.model.causes import Cause, Responsible
 from tailgauge.model.times import Range, to_datetime
 from tailgauge.model.units import Unit, format_amount
 
+MORE_TRAFFIC = "more traffic than usual"  # As `ruled_out` has it.
+
 
 class Measurement(BaseModel):
     what: str

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tailgauge_agent.otlp.messages import KeyValue, scalar
+from tailgauge_agent.otlp.messages import AnyValue, KeyValue, scalar
 
 MAX_SECONDS = 24 * 3600
 _MAX_TOKENS = 10**8
@@ -37,14 +37,19 @@ class Fields:
         return None
 
     def _number(self, key: str, at_most: float, whole: bool = False) -> float | None:
-        if key not in self._values:
+        if (value := self._values.get(key)) is None:
             return None
-        value = scalar(self._values[key])
-        try:
-            number = -1.0 if value is None or isinstance(value, bool) else float(value)
-        except ValueError:
-            number = -1.0
-        if 0 <= number <= at_most and (not whole or number.is_integer()):  # NaN fails too.
-            return round(number, 12)  # Postgres refuses a `real` that underflows.
+        # Asking which kind of value it is costs more than all the rest, and is seldom needed.
+        number = value.double_value or value.int_value or _from_other_kinds(value)
+        if 0 <= number <= at_most and (not whole or number % 1 == 0):  # NaN fails too.
+            return float(number) if number >= 1e-12 else 0.0  # Postgres refuses a `real` that underflows.
         self.impossible.append(key)
         return None
+
+
+def _from_other_kinds(value: AnyValue) -> float:
+    given = scalar(value)
+    try:
+        return -1.0 if given is None or isinstance(given, bool) else float(given)
+    except ValueError:
+        return -1.0

@@ -2,11 +2,10 @@
 
 import base64
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jinja2
 import pandas as pd
-import vl_convert
 
 from tailgauge import charts
 from tailgauge.analysis.diagnosis import Study
@@ -18,6 +17,7 @@ from tailgauge.model.summary import ReplicaTimeline
 from tailgauge.model.times import to_unix_us
 from tailgauge.model.units import Unit, format_amount
 from tailgauge.model.windows import WINDOW_SECONDS
+from tailgauge.reports.svg import to_svgs
 
 _WIDTH_PIXELS = 790
 _AXES: dict[Unit, tuple[str, float]] = {
@@ -84,13 +84,13 @@ def _figures(
         panels.insert(1, charts.Panel(signal.what, *_AXES[signal.unit], {"main": signal.what}, ""))
     timeline = ReplicaTimeline.of(manifest.incident.replica, windows)
     axis = charts.TimeAxis(manifest.rows_from, manifest.rows_to, [manifest.incident])
-    for panel in panels:
-        if (chart := charts.panel_chart(panel, timeline, WINDOW_SECONDS, axis)) is not None:
-            yield Figure(panel.title, _as_image(chart))
-
-
-def _as_image(chart: Any) -> str:
-    """An image cannot run anything, whatever a name in it says."""
-    spec = chart.properties(width=_WIDTH_PIXELS, height=chart.height * 0.75).to_dict(validate=False)
-    svg = vl_convert.vegalite_to_svg(spec, allowed_base_urls=[])
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+    specs = {
+        panel.title: chart.properties(width=_WIDTH_PIXELS, height=chart.height * 0.75)
+        .configure(aria=False)
+        .to_dict(validate=False)
+        for panel in panels
+        if (chart := charts.panel_chart(panel, timeline, WINDOW_SECONDS, axis)) is not None
+    }
+    for title, svg in zip(specs, to_svgs(list(specs.values())), strict=True):
+        # An image cannot run anything, whatever a name in it says.
+        yield Figure(title, "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode())

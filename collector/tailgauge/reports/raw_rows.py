@@ -110,4 +110,6 @@ def _batches(series: Series) -> Iterator[dict[str, Any]]:
 
 
 def _lines(documents: Iterator[dict[str, Any]]) -> bytes:
-    return "".join(json.dumps(document, separators=(",", ":")) + "\n" for document in documents).encode()
+    return "".join(
+        json.dumps(document, separators=(",", ":"), sort_keys=True) + "\n" for document in documents
+    ).encode()

@@ -45,7 +45,7 @@ def keep_due_evidence(database: Database, now_us: int) -> None:
 
 
 def evidence_bundle(database: Database, incident_id: int, pseudonyms: bool, now_us: int) -> bytes:
-    # Drawing charts takes a library that nothing else in the collector needs loaded.
+    # Altair takes a second to load, and nothing else in the collector needs it.
     from tailgauge.reports.evidence_page import render_page
 
     with database.snapshot() as connection:

@@ -33,7 +33,18 @@ def _recurring(trouble: Conditions, at_minute: int, seconds: int) -> Callable[[f
 def _node(
     name: str, deployment: str, model: Model, workload: Workload, conditions: Callable[[float], Conditions]
 ) -> NodeSpec:
-    return NodeSpec(name, deployment, model, workload, conditions, tenants=TENANTS, request_ids=True)
+    return NodeSpec(
+        name,
+        deployment,
+        model,
+        workload,
+        conditions,
+        tenants=TENANTS,
+        request_ids=True,
+        instance=f"{name}-instance",
+        driver="570.86.15",
+        clock_offset_seconds=0.002,
+    )
 
 
 DEMO_FLEET = (

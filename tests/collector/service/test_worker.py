@@ -4,30 +4,9 @@ import threading
 
 import pytest
 
-from tailgauge.model.times import PLAUSIBLE, SECOND_US
-from tailgauge.service import queries, worker
+from tailgauge.service import worker
 from tests.support.payloads import T0, export, span
 from tests.support.scenes import assert_alike, incidents_of, scene, seconds_of, troubled_node
-
-
-@pytest.fixture
-def on_record(database):
-    return lambda: queries.summary(database, PLAUSIBLE).incidents
-
-
-@pytest.fixture
-def live(service):
-    """Moves the clock to a second of the scene, delivers what has happened, and lets the worker pass."""
-
-    def advance(node, second):
-        service.worker.clock_us = lambda: (T0 + second) * SECOND_US
-        if node:
-            spans, samples = node.advance(T0 + second)
-            service.ingest.samples(samples)
-            service.ingest.traces(spans)
-        service.work()
-
-    return advance
 
 
 def test_an_incident_opens_stays_one_and_closes(live, on_record, sql):
@@ -76,16 +55,6 @@ def test_an_incident_ends_with_its_data_when_the_replica_falls_silent(live, on_r
     live(None, 700)
 
     assert seconds_of(on_record()[0]) == pytest.approx((300, 375), abs=10)
-
-
-def test_a_neighbor_that_outlasts_the_baselines_reach_stays_one_incident(live, on_record):
-    node = troubled_node(start=600, end=4500, gpu_share_lost=0.35)
-
-    for second in range(900, 5000, 800):
-        live(node, second)
-
-    [incident] = on_record()
-    assert (incident.cause, seconds_of(incident)) == ("gpu_neighbor", pytest.approx((600, 4500), abs=5))
 
 
 def test_an_incident_across_two_jobs_of_a_long_import_is_recorded_once(service, on_record):

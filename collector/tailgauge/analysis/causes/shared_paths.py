@@ -161,7 +161,7 @@ class MemoryProbe(Suspect):
     name, what = "probe_fall", "Fall of the probe's memory bandwidth"
     title, unseen = (
         "contention for host memory",
-        "host memory bandwidth, which the agent's --probe-memory measures",
+        "host memory bandwidth (the agent's probe is optional)",
     )
     margin = 0.12
     min_share_of_loss = 0.0

@@ -1,0 +1,52 @@
+"""Data that an earlier schema holds opens whole after the migrations."""
+
+from contextlib import closing
+
+from alembic import command
+from alembic.config import Config
+
+from tailgauge.bundled import bundled_folder
+from tailgauge.model.times import PLAUSIBLE, SECOND_US
+from tailgauge.service import lookups, queries
+from tailgauge.store.database import Database
+from tailgauge.store.requests import save_requests
+from tailgauge.store.schema import migrate
+from tests.support.payloads import T0, export, read_spans, span
+
+
+def test_the_first_schemas_requests_windows_and_incidents(database_url, sql):
+    config = Config()
+    config.set_main_option("script_location", str(bundled_folder("migrations")))
+    spans = [span(T0 + n, {"gen_ai.request.id": f"cmpl-{n}"}) for n in range(5)]
+    with closing(Database(database_url)) as database:
+        with database.transaction() as connection:
+            config.attributes["connection"] = connection
+            command.upgrade(config, "0001")
+        save_requests(database, read_spans(export(spans)).requests())
+        sql("CREATE TABLE old_windows PARTITION OF replica_windows DEFAULT")
+        sql(
+            f"INSERT INTO replica_windows SELECT replica_id, to_timestamp({T0}), 50, 0.02, 0.01 FROM replicas"
+        )
+        sql(f"""
+            INSERT INTO incidents
+                (replica_id, start_time, seen_until, is_open, cause, slowdown, culprit, summary, updated_at)
+            SELECT replica_id, to_timestamp({T0}), to_timestamp({T0 + 9}), false, 'cpu_neighbor', 2.0,
+                '{{"pid": "202", "name": "hog", "pod": null, "deployment": null}}', 'As it was.', now()
+            FROM replicas
+        """)
+
+        migrate(database)
+
+        summary = queries.summary(database, PLAUSIBLE)
+        [found] = lookups.explain_requests(database, "cmpl-3").requests
+
+    [deployment], [incident] = summary.deployments, summary.incidents
+    assert (deployment.requests, deployment.coverage.diagnosed_seconds) == (5, 5)
+    assert (incident.cause, incident.slowdown, incident.culprit.name, incident.summary) == (
+        "cpu_neighbor",
+        2,
+        "hog",
+        "As it was.",
+    )
+    assert (incident.requests, incident.responsible, incident.evidence) == (None, "unknown", [])
+    assert (found.end.timestamp() * SECOND_US, found.incidents) == ((T0 + 3) * SECOND_US, [incident])
