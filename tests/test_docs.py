@@ -10,9 +10,12 @@ import typer
 
 from tailgauge.cli.main import app as collector_commands
 from tailgauge.cli.settings import Settings, load_settings
+from tailgauge.model.baselines import BaselineStatus, Redeploy
 from tailgauge.model.causes import Cause
+from tailgauge.model.explanations import Explanation, Phase, Split
+from tailgauge.model.health import ReplicaHealth
 from tailgauge.model.incidents import Incident
-from tailgauge.model.summary import Coverage, DeploymentSummary
+from tailgauge.model.summary import Coverage, DeploymentSummary, Tail
 from tailgauge.service.app import build_app
 from tailgauge.service.metrics import Metrics
 from tailgauge.store.tables import metadata
@@ -45,6 +48,7 @@ def public_routes():
     return [path for path in paths if not path.startswith(("/api/internal/", "/openapi"))]
 
 
+SHAPES = (DeploymentSummary, Coverage, Incident, Tail, Redeploy, BaselineStatus, Explanation, Split, Phase)
 NAMES = {
     "commands.md": lambda: flags(collector_commands) + flags(agent_commands),
     "api.md": lambda: [
@@ -52,10 +56,11 @@ NAMES = {
         *(label for labels in LABELS.values() for label in labels),
         *metric_names(Metrics().registry),
         *public_routes(),
-        *(name for shape in (DeploymentSummary, Coverage, Incident) for name in shape.model_fields),
+        *(name for shape in SHAPES for name in shape.model_fields),
     ],
     "agent.md": lambda: [*agent_metric_names(), *(field.name for field in fields(EngineRule))],
-    "analysis.md": lambda: list(Cause),
+    "causes.md": lambda: list(Cause),
+    "baselines.md": lambda: list(ReplicaHealth.model_fields),
     "storage.md": lambda: list(metadata.tables),
 }
 
