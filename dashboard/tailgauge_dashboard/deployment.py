@@ -46,6 +46,7 @@ def _draw(view: View) -> None:
         show(
             heading, notice(f"No request ended in this range, so nothing can be judged. The last was {last}.")
         )
+        show_each(incident_cards(summary.incidents, view))  # A stalled engine ends none.
         return
     deployment = summary.deployments[0]
     cards = incident_cards(summary.incidents, view)

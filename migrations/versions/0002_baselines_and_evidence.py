@@ -9,6 +9,7 @@ _CHANGES = """
 CREATE TABLE baselines (
     replica_id bigint NOT NULL,
     since timestamptz NOT NULL,
+    chosen_at timestamptz NOT NULL,
     pinned boolean NOT NULL,
     learning boolean NOT NULL,
     facts jsonb NOT NULL,

@@ -9,7 +9,7 @@ import numpy as np
 from tailgauge.analysis.accusation import accuse
 from tailgauge.analysis.case import Case
 from tailgauge.analysis.causes.lineup import Lineup
-from tailgauge.analysis.causes.own import cold_start, is_preempting, own_cause
+from tailgauge.analysis.causes.own import cold_start, is_missing_the_cache, is_preempting, own_cause
 from tailgauge.analysis.causes.siblings import Siblings
 from tailgauge.analysis.causes.suspect import Evidence, Suspect
 from tailgauge.analysis.demand import Demand
@@ -21,6 +21,7 @@ from tailgauge.model.arrays import Mask
 from tailgauge.model.causes import Cause
 
 _UNEXPLAINED_PREFILL = 1.5
+_GROWTH_WINDOWS = 72
 
 UNEXPLAINED = Evidence(Cause.UNEXPLAINED, "", "Read the engine's log for this time.")
 
@@ -65,6 +66,7 @@ class Hearing:
             self._explain_strain()
             self._explain(normal.prefill.slow_among(self._free), self._only_first_tokens)
             self._explain(normal.raised, self._above_usual)
+            self._explain(normal.far_above, self._above_usual)  # A long mild stretch can hide a sharp one.
         # Refusals are a matter of their own, whatever else went on.
         for start, end, evidence in lineup.refusals:
             self._blames.append(
@@ -76,10 +78,12 @@ class Hearing:
         return Period(run, self._case, self._normal, self._demand, only)
 
     def _periods(self, flagged: Mask, doubtful: Mask, only: Mask | None = None) -> Iterator[Period]:
-        free = self._free.copy()
-        for part in unbroken(free):
-            for run in find_runs(flagged[part], doubtful[part], pulses=only is not None):
-                period = self._period(slice(part.start + run.start, part.start + run.stop), only)
+        # A pause in light traffic does not part an incident, unless the suspect was away for it.
+        skipped = self._case.paused & ~flagged & (True if only is None else only)
+        for part in unbroken(self._free):
+            places = np.flatnonzero(~skipped[part]) + part.start
+            for run in find_runs(flagged[places], doubtful[places], pulses=only is not None):
+                period = self._period(slice(int(places[run.start]), int(places[run.stop - 1]) + 1), only)
                 if period.has_substance:
                     yield period
 
@@ -98,11 +102,14 @@ class Hearing:
         if suspect.harmless_because or not suspect.contended.any():
             return
         normal, present = self._normal, suspect.presumed & self._free
+        others = np.any([other.contended for other in self._lineup.measured if other is not suspect], axis=0)
         slow = normal.decode.slow_among(present)
         if suspect.can_hurt_prefill_alone:
             slow |= normal.prefill.slow_among(present)
-        for period in self._periods(slow, self._unjudged | present, only=present):
-            if evidence := accuse(period, suspect):
+        for whole in self._periods(slow, self._unjudged | present, only=present):
+            for period in (self._period(turn, present) for turn in suspect.turns(whole)):
+                if not (evidence := accuse(period, suspect, whole.run, self._free & ~others)):
+                    continue
                 # A window that was contended for part of its length shows that part of the full level.
                 run, level = period.run, suspect.level - suspect.usual
                 full = quantile_known(level[period.windows & suspect.contended])
@@ -112,14 +119,24 @@ class Hearing:
                 )
 
     def _beyond_its_load(self, period: Period) -> Evidence | None:
-        if period.basis != "tpot" or not period.is_slow or period.load_explains_most or is_preempting(period):
+        if period.basis != "tpot" or not period.is_slow or period.load_explains_most:
+            return None
+        if is_preempting(period) or (
+            is_missing_the_cache(period) and period.prefill.value > period.decode.value
+        ):
             return None
         # Siblings point outside the machine only once the machine itself has been looked at.
         cpu, gpu, windows = self._lineup.cpu, self._lineup.gpu, period.windows
         counters = self._case.counters
         looked = counters.reported([*counters.hosts, *counters.gpus])[windows].mean() >= 0.5
         quiet = all(suspect.contended[windows].mean() < 0.5 for suspect in (cpu, gpu))
-        return (self._siblings.evidence(period) if looked and quiet else None) or UNEXPLAINED
+        # A cache that stopped hitting, unseen, hurts first tokens far more than the rest.
+        maybe_misses = period.prefill.value > period.decode.value**2 and np.isnan(
+            self._demand.misses.mean(windows)
+        )
+        return (
+            self._siblings.evidence(period) if looked and quiet and not maybe_misses else None
+        ) or UNEXPLAINED
 
     def _explain_strain(self) -> None:
         demand, normal = self._demand, self._normal
@@ -135,7 +152,7 @@ class Hearing:
                 period = self._period(slice(offset + part.start, offset + part.stop))
                 if strained[period.run].sum() < MIN_WINDOWS or self._is_aftermath(period):
                     continue
-                if period.is_felt and (evidence := own_cause(period)):
+                if period.is_felt and (evidence := own_cause(period)) and not _is_growth(period, evidence):
                     self._add(Blame(period, evidence, period.run.start, period.run.stop))
 
     def _only_first_tokens(self, period: Period) -> Evidence | None:
@@ -152,3 +169,9 @@ class Hearing:
         """The backlog that an incident leaves behind is part of it."""
         follows = not self._free[max(period.run.start - 2, 0) : period.run.start].all()
         return follows and not any(one.unmistakable[period.run].any() for one in self._demand.arriving)
+
+
+def _is_growth(period: Period, evidence: Evidence) -> bool:
+    """Traffic that stays up and costs little is the time of day, and no incident."""
+    lasting = period.run.stop - period.run.start > _GROWTH_WINDOWS
+    return evidence.cause is Cause.OWN_LOAD and lasting and not period.is_far_above_usual

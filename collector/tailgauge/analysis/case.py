@@ -11,6 +11,7 @@ from tailgauge.analysis.counters import Counters
 from tailgauge.analysis.engine_load import EngineLoad
 from tailgauge.analysis.grid import Grid, first_known, quantile_known, ratio
 from tailgauge.analysis.paces import Paces
+from tailgauge.analysis.runs import marked, unbroken
 from tailgauge.analysis.traffic import Traffic
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.baselines import Setup
@@ -18,6 +19,9 @@ from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Series
 from tailgauge.model.times import Range
 from tailgauge.model.windows import WINDOW_SECONDS
+
+_LONGEST_PAUSE_WINDOWS = 36
+_LEAST_LIKENESS = 0.3
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Case:
         self.stretch = stretch
         self.grid = grid = Grid.covering(stretch.span)
         self.counters = Counters(replica, node_series, grid)
+        self.counters.engines = _own_engines(self.counters, stretch.requests)
         self.engine = EngineLoad(self.counters.engines, grid)
         self.traffic = Traffic(stretch.requests, grid, self.engine)
         self.paces = Paces(self.traffic, self.engine, from_the_start=stretch.started_unix_us is not None)
@@ -49,6 +54,12 @@ class Case:
     @cached_property
     def busy(self) -> Mask:
         return self.tokens > 0
+
+    @cached_property
+    def paused(self) -> Mask:
+        """Without traffic, for no more than a few minutes."""
+        pauses = [run for run in unbroken(~self.busy) if run.stop - run.start <= _LONGEST_PAUSE_WINDOWS]
+        return marked(pauses, self.grid.size)
 
     @cached_property
     def batch_size(self) -> Floats:
@@ -66,3 +77,22 @@ class Case:
 
     def _whole_or(self, spanned: Floats, counted: Floats) -> Floats:
         return np.where(self.paces.spans_complete, spanned, first_known(counted, spanned))
+
+
+def _own_engines(counters: Counters, requests: pd.DataFrame) -> list[Series]:
+    """Where a deployment runs several engines on the node and no label tells them apart, their tokens do."""
+    engines, grid = counters.engines, counters.grid
+    if len(engines) < 2 or np.sum([counters.reported([one]) for one in engines], axis=0).mean() < 1.5:
+        return engines
+    ends = grid.seconds(requests["end_unix_us"].to_numpy())
+    seconds, tokens = (
+        requests[name].fillna(0).to_numpy(float) for name in ("decode_seconds", "output_tokens")
+    )
+    spanned = grid.spread(ends - seconds, ends, tokens)
+
+    def likeness(group: list[Series]) -> float:
+        counted = np.nan_to_num(counters.total(group, "output_tokens_per_second"))
+        return float(np.corrcoef(spanned, counted)[0, 1]) if spanned.std() and counted.std() else 0.0
+
+    best = max([engines, *([one] for one in engines)], key=likeness)
+    return best if likeness(best) >= _LEAST_LIKENESS else []

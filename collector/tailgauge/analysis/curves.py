@@ -55,9 +55,8 @@ def learn_curve(pace: Pace, disturbed: Mask, known: Curve | None) -> Curve | Non
     if len(usual := errors[windows]) < MIN_CLEAN_WINDOWS:
         return None
     center, deviation = center_and_deviation(usual)
-    if pace.name.startswith(
-        PREFILL_CURVES
-    ):  # A healthy replica's first tokens are more often late than early.
+    # A healthy replica's first tokens are more often late than early.
+    if pace.name.startswith(PREFILL_CURVES):
         deviation = float(np.clip((np.quantile(usual, 0.9) - center) / 1.28, deviation, 2 * deviation))
     deviation *= np.sqrt(1 + 12 / len(usual))  # Few windows say little of how far the next will stray.
     kept = rows[fit.kept]
@@ -78,9 +77,8 @@ def _anchors(known: Curve, rows: Floats, origin: float, lasting: int) -> Floats:
     old = known.rows
     predicted, old_predicted = (part[:, 2:] @ known.coefficients for part in (rows, old))
     familiar = errors[(predicted >= old_predicted.min()) & (predicted <= old_predicted.max())]
-    if len(familiar) >= lasting and fastest_stretch(familiar, lasting)[1] < -max(
-        _SPED_UP, 2 * known.deviation
-    ):
+    clearly = max(_SPED_UP, 2 * known.deviation)
+    if len(familiar) >= lasting and fastest_stretch(familiar, lasting)[1] < -clearly:
         return old[:0]  # It was slow while they were learned.
     return np.asarray(old[old[:, 0] < origin])
 

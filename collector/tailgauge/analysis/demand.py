@@ -60,9 +60,11 @@ class Demand:
         # Windows that were disturbed count too: leaving them out could leave out the busier ones.
         self._usual: Mask = case.grid.edges[1:] <= case.horizon
 
+        sampled = case.spans_settled.any() and not case.paces.spans_complete.any()
+
         def arriving(name: str, what: str, amounts: Floats | Mask) -> Strain:
             rates = np.where(case.spans_settled, traffic.by_arrival(amounts) / WINDOW_SECONDS, np.nan)
-            return self._strain(name, what, "per_second", rates)
+            return self._strain(name, what + (" in traces" if sampled else ""), "per_second", rates)
 
         # Unlike the batch, what arrives does not grow when something else slows the replica.
         self.requests = arriving("requests", "Requests arriving", ~traffic.refused)

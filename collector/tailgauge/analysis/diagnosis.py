@@ -8,6 +8,7 @@ import pandas as pd
 
 from tailgauge.analysis.case import Case
 from tailgauge.analysis.judgement import Judgement
+from tailgauge.analysis.lineage import Lineage, with_levels_of
 from tailgauge.analysis.memory import Memory
 from tailgauge.analysis.owners import Owners
 from tailgauge.analysis.peers import comparable, redeploy_of, with_siblings_normal
@@ -33,7 +34,7 @@ def is_settled(baseline: Baseline) -> bool:
 class Diagnosis:
     windows: pd.DataFrame
     findings: list[Finding]
-    learning: list[Range]  # Where there was no baseline to judge by.
+    judged: list[Range]  # Where there was data, and a baseline to judge it by.
 
 
 class Study:
@@ -49,46 +50,20 @@ class Study:
         current: bool = True,
     ) -> None:
         self.replica, self.node, self.stored = replica, node, stored
-        self.baselines = {baseline.since_unix_us: baseline for baseline in stored}
+        self.baselines = Lineage(stored)
         in_order = requests.sort_values(["end_unix_us", "span_key"], ignore_index=True)
         resets_us = [baseline.since_unix_us for baseline in stored if baseline.from_reset]
         stretches = find_stretches(in_order, Owners(replica, node_series), resets_us, current)
-        self.cases = {Case(replica, stretch, node_series): 0 for stretch in stretches}
-        for case in self.cases:
-            self.cases[case] = self._baseline_for(case)
+        self.cases = {
+            Case(replica, stretch, node_series): self.baselines.key_for(stretch) for stretch in stretches
+        }
 
     def learn(self, on_record: Sequence[Finding] = (), peers: Sequence[Peer] = ()) -> None:
-        """Judges by what is known, then learns from the time in which nothing was found."""
         for case, key in self.cases.items():
             known = self.baselines[key]
-            settled = is_settled(known) and not known.learning
-            if (known.pinned and not known.learning) or (
-                settled and case.stretch.span.end_us < known.learned_until_unix_us
-            ):
-                continue
-            grid, first = case.grid, Judgement(case, _recalled(case, known))
-            found = [(blame.evidence.cause, grid.range_of(blame.period.run)) for blame in first.blames] + [
-                (finding.incident.cause, finding.seen) for finding in on_record
-            ]
-            found = [(cause, span) for cause, span in found if cause is not Cause.RATE_LIMITED]
-            sound = ~grid.inside(span for cause, span in found if not cause.follows_traffic)
-            calm = ~grid.inside(span for _, span in found)
-            if not settled and (calm & case.busy).sum() < (sound & ~calm).sum():
-                calm = sound  # The first few requests were the exception, and this is its usual traffic.
-            memory = Memory(known, sound, calm, relearn=True)
-            clean = Judgement(case, memory).normal.undisturbed & sound
-            newly = clean & ~grid.inside([Range(0, known.learned_until_unix_us)])
-            self.baselines[key] = known.model_copy(
-                update={
-                    "levels": memory.levels,
-                    "curves": memory.curves,
-                    "clean_seconds": max(
-                        known.clean_seconds + int(newly.sum()) * WINDOW_SECONDS,
-                        int(clean.sum()) * WINDOW_SECONDS,
-                    ),
-                    "learned_until_unix_us": max(case.stretch.span.end_us, known.learned_until_unix_us),
-                }
-            )
+            is_history = is_settled(known) and case.stretch.span.end_us < known.learned_until_unix_us
+            if known.learning or not (known.pinned or is_history):
+                self.baselines[key] = _learned(case, known, self.baselines.before(known), on_record)
         self.compare_setups(peers)
 
     def compare_setups(self, peers: Sequence[Peer]) -> None:
@@ -114,12 +89,10 @@ class Study:
 
     def judged_by(self, case: Case, peers: Sequence[Peer] = ()) -> Baseline:
         own = self.baselines[self.cases[case]]
-        earlier = [
-            one for key, one in sorted(self.baselines.items()) if key < own.since_unix_us and not one.learning
-        ]
-        if earlier and not own.from_reset and not own.setup.differs_from(earlier[-1].setup):
+        earlier = self.baselines.before(own)
+        if earlier and not own.setup.differs_from(earlier.setup):
             # It restarted, and nobody can say as what. The old normal serves until there is a new one.
-            return earlier[-1] if own.learning else own
+            return earlier if own.learning else own
         return with_siblings_normal(own, case.stretch.span, comparable(self.replica, peers)) or own
 
     def diagnose(self, peers: Sequence[Peer] = ()) -> Diagnosis:
@@ -135,25 +108,40 @@ class Study:
         )
         windows = pd.concat(frames or [none]).drop_duplicates("start_unix_us", ignore_index=True)
         return Diagnosis(
-            windows, findings, [one.case.stretch.span for one in judgements if one.normal.learning]
+            windows, findings, [one.case.stretch.span for one in judgements if not one.normal.learning]
         )
 
-    def _baseline_for(self, case: Case) -> int:
-        """Rolling back to an earlier setup brings its baseline back, unless there was a reset since."""
-        setup, start_us = case.stretch.setup, case.stretch.span.start_us
-        resets_us = [key for key, one in self.baselines.items() if one.from_reset]
-        after_us = max((key for key in resets_us if key <= start_us), default=0)
-        before_us = min((key for key in resets_us if key > start_us), default=np.inf)
-        fitting = [
-            key
-            for key, one in self.baselines.items()
-            if after_us <= key < before_us and setup.continues(one.setup)
-        ]
-        begun = [key for key in fitting if key < case.stretch.span.end_us]
-        key = max(begun) if begun else min(fitting, default=start_us + (start_us in self.baselines))
-        known = self.baselines.get(key) or Baseline(since_unix_us=key)
-        self.baselines[key] = known.model_copy(update={"setup": setup.completed_by(known.setup)})
-        return key
+
+def _learned(case: Case, known: Baseline, earlier: Baseline | None, on_record: Sequence[Finding]) -> Baseline:
+    """Judges by what is known, then learns from the time in which nothing was found."""
+    grid, settled = case.grid, is_settled(known) and not known.learning
+    if earlier and known.learning:
+        known = with_levels_of(known, earlier)
+    first = Judgement(case, _recalled(case, known))
+    found = [(blame.evidence.cause, grid.range_of(blame.period.run)) for blame in first.blames]
+    found += [(old.incident.cause, old.seen) for old in on_record if not old.incident.cause.follows_traffic]
+    if earlier and known.learning:
+        # What stood in for it cannot tell a slower setup from an unseen slowdown.
+        found = [(cause, span) for cause, span in found if cause is not Cause.UNEXPLAINED]
+    found = [(cause, span) for cause, span in found if cause is not Cause.RATE_LIMITED]
+    sound = ~grid.inside(span for cause, span in found if not cause.follows_traffic)
+    if earlier and known.learning:
+        sound &= ~first.disturbed  # A restart does not make a neighbor normal.
+    calm = sound & ~grid.inside(span for _, span in found)
+    if not settled and (calm & case.busy).sum() < (sound & ~calm).sum():
+        calm = sound  # The first few requests were the exception, and this is its usual traffic.
+    memory = Memory(known, sound, calm, relearn=True)
+    clean = Judgement(case, memory).normal.undisturbed & sound
+    newly = clean & ~grid.inside([Range(0, known.learned_until_unix_us)])
+    clean_seconds = max(known.clean_seconds + newly.sum() * WINDOW_SECONDS, clean.sum() * WINDOW_SECONDS)
+    return known.model_copy(
+        update={
+            "levels": memory.levels,
+            "curves": memory.curves,
+            "clean_seconds": int(clean_seconds),
+            "learned_until_unix_us": max(case.stretch.span.end_us, known.learned_until_unix_us),
+        }
+    )
 
 
 def _recalled(case: Case, baseline: Baseline) -> Memory:

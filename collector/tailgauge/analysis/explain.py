@@ -63,7 +63,7 @@ def _explain(
         _expected(case.paces.decode, baseline, place) if traffic.timed[place] else (0, 0)
     )
     expected_seconds = queue_seconds + prefill_expected + decode_expected
-    split = None
+    split, refused = None, row["outcome"] == Outcome.RATE_LIMITED
     if np.isfinite(expected_seconds + row["e2e_seconds"]) and not Outcome(row["outcome"]).failed:
         split = Split(
             queue_seconds=queue_seconds,
@@ -101,13 +101,13 @@ def _explain(
             start=moment(scheduled),
             seconds=_known(row["ttft_seconds"] - queue_seconds),
             expected_seconds=_known(prefill_expected),
-            gpus=_counters(case, scheduled, first_token),
+            gpus={} if refused else _counters(case, scheduled, first_token),
         ),
         decode=Phase(
             start=moment(first_token),
             seconds=_known(row["decode_seconds"]),
             expected_seconds=_known(decode_expected),
-            gpus=_counters(case, first_token, end),
+            gpus=_counters(case, first_token, end) if end > first_token else {},
         ),
         incidents=during,
         summary=_sentence(row, split, during, baseline.learning),

@@ -13,24 +13,25 @@ from tailgauge.model.health import ReplicaHealth, State
 from tailgauge.model.incidents import Incident
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import SECOND_US, to_datetime
-from tailgauge.model.windows import WINDOW_US
+from tailgauge.model.windows import SHARED_GPU_RATIO, WINDOW_US
 
-FRESH_US = 60 * SECOND_US
+LATELY_US = 60 * SECOND_US
 
+_FRESH_US = 25 * SECOND_US
 _RECENT_WINDOWS = 4
 _DRAIN_FROM_SLOWDOWN = 1.2
 
 
 class Lately(NamedTuple):
     replica: Replica
-    windows: pd.DataFrame  # Of the last `FRESH_US`, in order.
+    windows: pd.DataFrame  # Of the last `LATELY_US`, in order.
     open_incidents: Sequence[Incident]
     learning: bool
 
 
-def health_of(replicas: Sequence[Lately]) -> list[ReplicaHealth]:
+def health_of(replicas: Sequence[Lately], now_us: int) -> list[ReplicaHealth]:
     """At most half of a deployment is drained, the worst first: the rest must carry its traffic."""
-    states = [_state(lately) for lately in replicas]
+    states = [_state(lately, now_us) for lately in replicas]
     known = Counter(one.deployment for one in states if one.state != "unknown")
     drained: Counter[str] = Counter()
     for one in sorted(states, key=lambda one: -(one.slowdown or np.inf)):
@@ -41,7 +42,7 @@ def health_of(replicas: Sequence[Lately]) -> list[ReplicaHealth]:
     return states
 
 
-def _state(lately: Lately) -> ReplicaHealth:
+def _state(lately: Lately, now_us: int) -> ReplicaHealth:
     replica, windows = lately.replica, lately.windows
     judged = windows.dropna(subset="expected_tpot_seconds").tail(_RECENT_WINDOWS)
     tokens = judged["decoded_tokens"].to_numpy()
@@ -50,7 +51,9 @@ def _state(lately: Lately) -> ReplicaHealth:
     )
     headroom = mean_known(windows["headroom_ratio"].dropna().tail(_RECENT_WINDOWS).to_numpy())
     incident = min(
-        lately.open_incidents, key=lambda one: (not _calls_for_draining(one), one.start), default=None
+        lately.open_incidents,
+        key=lambda one: (not _calls_for_draining(one, slowdown), one.start),
+        default=None,
     )
     state: State
     if windows.empty:
@@ -58,7 +61,14 @@ def _state(lately: Lately) -> ReplicaHealth:
     elif incident:
         state, reason = "degraded", incident.summary
         slowdown = np.nan if incident.slowdown is None else slowdown
-    elif lately.learning and judged.empty:
+    elif windows["start_unix_us"].iloc[-1] + WINDOW_US < now_us - _FRESH_US:
+        state, reason = "unknown", "Nothing has been heard of it lately. It may be idle, or stalled."
+    elif slowdown >= _DRAIN_FROM_SLOWDOWN and not lately.learning:
+        state, reason = (
+            "degraded",
+            "It is slow for its load, though not yet for long enough to be an incident.",
+        )
+    elif lately.learning:
         state, reason = "learning", "It has no baseline yet."
     elif not windows["decoded_tokens"].any():
         state, reason = "idle", "It has served nothing for a minute."
@@ -66,6 +76,8 @@ def _state(lately: Lately) -> ReplicaHealth:
         state, reason = "unknown", "Its latest traffic could not be judged."
     else:
         state, reason = "healthy", "No incident is open."
+        if (windows["foreign_sm_active_ratio"] >= SHARED_GPU_RATIO).mean() > 0.5:
+            reason += " Its GPU is shared, and a steady cost of that cannot be seen."
     return ReplicaHealth(
         deployment=replica.deployment,
         replica=replica.label,
@@ -73,7 +85,7 @@ def _state(lately: Lately) -> ReplicaHealth:
         state=state,
         slowdown=None if np.isnan(slowdown) else round(slowdown, 2),
         headroom_ratio=None if np.isnan(headroom) else round(headroom, 2),
-        drain=bool(incident and _calls_for_draining(incident)),
+        drain=bool(incident and _calls_for_draining(incident, slowdown)),
         reason=reason,
         cause=incident.cause if incident else None,
         incident=incident.id if incident else None,
@@ -82,11 +94,11 @@ def _state(lately: Lately) -> ReplicaHealth:
     )
 
 
-def _calls_for_draining(incident: Incident) -> bool:
+def _calls_for_draining(incident: Incident, slowdown_now: float) -> bool:
     """Trouble that follows the traffic would only move, and a cold engine needs traffic to warm up."""
     if incident.cause.follows_traffic or incident.cause in (Cause.COLD_START, Cause.RATE_LIMITED):
         return False
     return (
         incident.cause in (Cause.ENGINE_STALL, Cause.GPU_FAULT)
-        or (incident.slowdown or 0) >= _DRAIN_FROM_SLOWDOWN
+        or np.fmax(incident.slowdown or 0, slowdown_now) >= _DRAIN_FROM_SLOWDOWN
     )

@@ -13,7 +13,7 @@ from tailgauge.analysis.causes.siblings import Siblings
 from tailgauge.analysis.curves import expected_seconds
 from tailgauge.analysis.demand import Demand
 from tailgauge.analysis.grid import first_known, ratio
-from tailgauge.analysis.memory import Memory
+from tailgauge.analysis.memory import OF_TRAFFIC, Memory
 from tailgauge.analysis.normal import Normal
 from tailgauge.analysis.watch import Watch
 from tailgauge.analysis.wording import account_of
@@ -30,12 +30,13 @@ class Judgement:
         self.case, self.memory = case, memory
         watch = Watch(case, memory)
         self._lineup, self._siblings = Lineup(watch), Siblings(siblings)
-        self.normal = Normal(watch, self._lineup.disturbed)
+        self.disturbed = self._lineup.disturbed
+        self.normal = Normal(watch, self.disturbed)
         self._demand = Demand(watch)
         # Requests queue when the engine runs as many as it may.
         queueing = self._demand.waiting.values >= 1
         self._batch_limit = memory.typical(
-            "batch_limit", case.engine.by_window(case.engine.running), queueing, 0.9
+            f"{OF_TRAFFIC}batch_limit", case.engine.by_window(case.engine.running), queueing, 0.9
         )
 
     @cached_property
@@ -91,7 +92,9 @@ class Judgement:
     def _finding(self, blame: Blame, node: str | None) -> Finding:
         case, period, replica = self.case, blame.period, self.case.counters.replica
         seen = Range(case.grid.unix_us(blame.start_window), case.grid.unix_us(blame.end_window))
-        is_open = (period.run.stop + _WINDOWS_TO_CLOSE) * WINDOW_SECONDS > case.horizon
+        # A pause in its traffic shows neither that the trouble goes on nor that it is over.
+        since = slice(period.run.stop, int(case.horizon // WINDOW_SECONDS))
+        is_open = np.sum(~case.paused[since] | blame.outage) < _WINDOWS_TO_CLOSE
         account = account_of(blame, self._lineup, self._siblings)
         # Load explains an own cause, so what is left of the slowdown is given for the tokens.
         basis = "tpot" if blame.evidence.cause.follows_traffic else period.basis
@@ -114,6 +117,10 @@ class Judgement:
             tenants=sorted(tenants),
             culprit=blame.evidence.culprit,
             simulated=replica.simulated,
-            **vars(account),
+            summary=account.summary,
+            next_step=account.next_step,
+            evidence=account.evidence,
+            ruled_out=account.ruled_out,
+            unseen=account.unseen,
         )
-        return Finding(incident, seen)
+        return Finding(incident, seen, frozenset(account.cleared))

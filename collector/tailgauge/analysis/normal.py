@@ -14,6 +14,8 @@ _FAR_ABOVE_TPOT = 1.3
 _FAR_ABOVE_TTFT = 2.0
 _NOTICEABLE_TTFT_SECONDS = 0.1
 _RAISED_TPOT = 1.5
+_POOR_FIT = 0.7
+_STEADY = 0.04
 
 
 class Normal:
@@ -44,8 +46,17 @@ class Normal:
         )
         # A lower bar, as users feel half as much again even where latency always swings widely.
         tpot_bar = np.minimum(self._tpot_limit_seconds, _RAISED_TPOT * self.usual_tpot_seconds)
-        self.raised: Mask = self.decode.judged & (
-            (case.tpot_seconds > tpot_bar) | (case.traffic.window_ttft_seconds > self._ttft_limit_seconds)
+        self.far_above: Mask = self.decode.judged & (
+            (case.tpot_seconds > self._tpot_limit_seconds)
+            | (case.traffic.window_ttft_seconds > self._ttft_limit_seconds)
+        )
+        self.raised: Mask = self.far_above | (self.decode.judged & (case.tpot_seconds > tpot_bar))
+
+        # Sampled traces hide most of the load. Without the engine's series, that shows only as a poor fit.
+        usual_swing = np.log(tpot_limit / self.usual_tpot_seconds) / 3
+        fit_swing = min((curve.deviation for _, curve in decodes if curve), default=np.nan)
+        self.sees_the_load = any(curve for _, curve in engine) or not fit_swing > _POOR_FIT * max(
+            usual_swing, _STEADY
         )
 
     def far_above_usual(self, tpot_seconds: float, ttft_seconds: float) -> bool:

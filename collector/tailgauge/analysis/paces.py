@@ -1,6 +1,6 @@
 """Observed times beside the load that should explain them. Spans and the engine's series each give some."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,7 @@ class Pace:
     usable: Mask
     settled: Mask  # By window: no row that would change it is still to come.
     by_windows: bool = False
+    coarseness: float = 1  # How many windows in a row share one reading of the load.
 
     def by_window(self, amounts: Floats, which: Mask) -> Floats:
         if self.by_windows:
@@ -89,6 +90,9 @@ class Paces:
         # The engine's hit rate says little of one request's cached tokens, and much of a window's.
         self.prefill_totals = [pace.totalled() for pace in self.prefill]
         self.engine = self._engine_pace()
+        for paces in (self.decode, self.prefill, self.prefill_totals):
+            paces[1] = replace(paces[1], coarseness=engine.interval_windows)
+        self.engine = replace(self.engine, coarseness=engine.interval_windows)
 
     def _find_complete(self) -> Mask:
         """Windows whose spans account for what the engine did. Sampling and aborts leave some out."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tailgauge.analysis.curves import predict
+from tailgauge.analysis.lineage import with_levels_of
 from tailgauge.analysis.memory import OF_TRAFFIC
 from tailgauge.analysis.slowdown import Estimate
 from tailgauge.model.baselines import DECODE_CURVES, PREFILL_CURVES, Baseline, Redeploy
@@ -17,6 +18,7 @@ _MIN_ROWS = 15
 _MIN_CLEAN_SECONDS = 60
 _LEAST_ERROR = 0.015  # Two healthy runs of the same thing differ by a few percent.
 _SLOWER_THAN_SIBLINGS = 1.15
+_LIKE_RATE = 0.7
 _REGRESSION = 1.1
 _PREFILL_REGRESSION = 1.25
 
@@ -50,10 +52,12 @@ def with_siblings_normal(ours: Baseline, span: Range, peers: Sequence[Peer]) -> 
     theirs = []
     for peer in peers:
         serving = peer.windows["start_unix_us"][peer.windows["decoded_tokens"] > 0].between(*span).any()
-        latest = max(
-            (one for one in peer.baselines if one.since_unix_us < span.end_us), key=_since, default=None
-        )
-        if serving and latest and _is_settled(latest) and not ours.setup.differs_from(latest.setup):
+        begun = (one for one in peer.baselines if one.since_unix_us < span.end_us)
+        latest = max(begun, key=lambda one: one.chosen_unix_us, default=None)
+        if not latest or not _is_settled(latest) or ours.setup.differs_from(latest.setup):
+            continue
+        # One that is gone may have had another configuration, unless both are known.
+        if (serving or (ours.setup.config and latest.setup.config)) and _sees_as_much(ours, latest):
             theirs.append(latest)
     if ours.pinned or ours.from_reset or not theirs:
         return None
@@ -68,8 +72,18 @@ def with_siblings_normal(ours: Baseline, span: Range, peers: Sequence[Peer]) -> 
         if not ratios or not ratios[(len(ratios) - 1) // 2][0].exceeds(_SLOWER_THAN_SIBLINGS):
             return None
         lender = ratios[(len(ratios) - 1) // 2][1]
-    levels = {name: level for name, level in lender.levels.items() if not name.startswith(OF_TRAFFIC)}
-    return ours.model_copy(update={"curves": lender.curves, "levels": ours.levels | levels})
+    return with_levels_of(ours, lender).model_copy(update={"curves": lender.curves})
+
+
+def _sees_as_much(ours: Baseline, theirs: Baseline) -> bool:
+    """A replica whose traces are sampled looks slow for its load.
+
+    Without the engine's series, only its low rate tells.
+    """
+    if ours.learning or any(name.startswith("engine") for name in ours.curves):
+        return True
+    ours_rate, their_rate = (one.levels.get(f"{OF_TRAFFIC}requests", np.nan) for one in (ours, theirs))
+    return ours_rate >= _LIKE_RATE * their_rate
 
 
 def redeploy_of(

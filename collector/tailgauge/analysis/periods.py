@@ -39,16 +39,18 @@ class Period:
 
     @property
     def has_substance(self) -> bool:
-        """A request or two can be slow for reasons of their own. The engine's series speak for all."""
-        return self.requests.sum() >= _MIN_REQUESTS or bool(self.case.paces.engine.usable[self.run].any())
+        """A request or two can be slow for reasons of their own. The engine's series may show more."""
+        counted = self.case.paces.engine.usable[self.run].any() and self.case.engine.interval_windows == 1
+        crowded = self.demand.batch.mean(self.windows) >= _MIN_REQUESTS / 2
+        return bool(self.requests.sum() >= _MIN_REQUESTS or (counted and (crowded or self.is_slow)))
 
     @cached_property
     def decode(self) -> Estimate:
-        return self.normal.decode.over(self.windows, self.busier)
+        return self._estimate(self.normal.decode)
 
     @cached_property
     def prefill(self) -> Estimate:
-        return self.normal.prefill.over(self.windows, self.busier)
+        return self._estimate(self.normal.prefill)
 
     @cached_property
     def basis(self) -> Literal["tpot", "ttft"]:
@@ -108,3 +110,11 @@ class Period:
     def load_explains_most(self) -> bool:
         usual, expected = self.normal.usual_tpot_seconds, self.tpot_seconds / self.decode.value
         return self.busier and (expected - usual) >= _LOAD_EXPLAINS * (self.tpot_seconds - usual)
+
+    def _estimate(self, view: Slowdown) -> Estimate:
+        estimate = view.over(self.windows, self.busier)
+        if self.normal.sees_the_load or not self.more_arrived:
+            return estimate
+        # At worst, the time grows in proportion to what is asked.
+        more = max(one.mean(self.windows) / one.normal for one in self.demand.arriving if one.normal > 0)
+        return estimate._replace(doubt=float(np.fmax(estimate.doubt, np.log(max(more, 1)))))

@@ -56,8 +56,9 @@ class Slowdown:
         expected = np.nan_to_num(predict(curve, pace.window_terms) * units)
         excess = np.log(np.where(pace.settled & (observed > 0), ratio(observed, expected), np.nan))
         lightness = np.maximum(ratio(np.full(len(expected), curve.typical_weight), expected), 1)
-        fit_error = curve.deviation * np.sqrt(_WINDOWS_PER_DRAW / curve.windows)
-        return cls(excess, curve.deviation * np.sqrt(lightness), _doubt(pace, curve), fit_error, floor)
+        deviation = curve.deviation * np.sqrt(max(pace.coarseness / _WINDOWS_PER_DRAW, 1))
+        fit_error = deviation * np.sqrt(_WINDOWS_PER_DRAW / curve.windows)
+        return cls(excess, deviation * np.sqrt(lightness), _doubt(pace, curve), fit_error, floor)
 
     @cached_property
     def judged(self) -> Mask:

@@ -9,13 +9,16 @@ import pandas as pd
 
 from tailgauge.analysis.case import Stretch
 from tailgauge.analysis.owners import Owners
+from tailgauge.model.arrays import Ints
 from tailgauge.model.baselines import Setup
 from tailgauge.model.samples import Series
 from tailgauge.model.times import HOUR_US, PLAUSIBLE, SECOND_US, Range, join_ranges
 
 _HANDOVER_US = 15 * SECOND_US
+_DOWN_US = 5 * SECOND_US
 _LATER_US = 3 * SECOND_US
 _MIN_REQUESTS_OF_A_MODEL = 10
+_ONE_MODEL_SHARE = 0.95
 _MOST_PROCESS_IDS = 32
 
 
@@ -34,7 +37,9 @@ def find_stretches(
     lengths_us = requests[["e2e_seconds", "decode_seconds"]].max(axis=1).fillna(0).to_numpy() * SECOND_US
     ends_us = requests["end_unix_us"].to_numpy()
     starts_us = (ends_us - lengths_us).astype(np.int64)
-    runs = _runs(owners.own_processes or owners.engines)
+    runs = _runs(owners.own_processes) or _parted_by_downtime(
+        _runs(owners.engines), owners, starts_us, ends_us
+    )
     cuts = sorted({*(run.span.start_us for run in runs[1:]), *resets_us})
     cuts += [cut for cut in _model_changes(requests, starts_us) if not _is_near(cut, cuts, ends_us)]
     silences = np.flatnonzero(np.diff(ends_us) > HOUR_US) + 1
@@ -90,6 +95,32 @@ def _runs(group: Sequence[Series]) -> list[_Run]:
     return runs
 
 
+def _parted_by_downtime(runs: list[_Run], owners: Owners, starts_us: Ints, ends_us: Ints) -> list[_Run]:
+    """Without processes, a restart shows only as a time when the node reported and the engine did not."""
+    if len(runs) != 1 or len(owners.engines) != 1:
+        return runs
+    samples = owners.engines[0].samples
+    times_us, lengths_us = samples.time_unix_ms * 1000, samples.interval_ms * 1000
+    edges_us = [runs[0].span.start_us]
+    for place in np.flatnonzero(np.diff(times_us) >= 2 * lengths_us[1:] + _DOWN_US):
+        gap = Range(
+            int(times_us[place] + lengths_us[place]), int(times_us[place + 1] - lengths_us[place + 1])
+        )
+        middle_us = sum(gap) // 2
+        reported = any(
+            len(one.within(Range(middle_us, middle_us + 1)).samples) for one in (*owners.hosts, *owners.gpus)
+        )
+        if reported and not ((starts_us < gap.start_us) & (ends_us > middle_us)).any():
+            edges_us += [int(times_us[place]), gap.end_us]
+    edges_us.append(runs[0].span.end_us)
+    # Its id is no process's, as it stayed the same.
+    return (
+        [_Run(Range(*pair), set()) for pair in zip(edges_us[::2], edges_us[1::2], strict=True)]
+        if len(edges_us) > 2
+        else runs
+    )
+
+
 def _was_seen_starting(run: _Run, runs: Sequence[_Run], owners: Owners) -> bool:
     """An engine is also new to an agent that has just started."""
     moment = Range(run.span.start_us - 4 * _LATER_US, run.span.start_us - _LATER_US)
@@ -107,7 +138,7 @@ def _at_work(series: Series) -> Iterator[Range]:
             yield Range(int(part[0]) - SECOND_US, int(part[-1]))
 
 
-def _model_changes(requests: pd.DataFrame, starts_us: np.ndarray) -> list[int]:
+def _model_changes(requests: pd.DataFrame, starts_us: Ints) -> list[int]:
     """Models that take turns, as LoRA adapters do, are one setup."""
     named = requests["model"].notna().to_numpy()
     order = np.argsort(starts_us[named], kind="stable")
@@ -119,7 +150,7 @@ def _model_changes(requests: pd.DataFrame, starts_us: np.ndarray) -> list[int]:
     return [int(time_us) for time_us in times_us[firsts[1:]]]
 
 
-def _is_near(cut_us: int, cuts_us: Sequence[int], ends_us: np.ndarray) -> bool:
+def _is_near(cut_us: int, cuts_us: Sequence[int], ends_us: Ints) -> bool:
     """Whether hardly a request ended between this cut and another, which makes them the same."""
     between = np.abs(np.searchsorted(ends_us, cuts_us) - np.searchsorted(ends_us, cut_us))
     return bool((between < _MIN_REQUESTS_OF_A_MODEL).any())
@@ -132,16 +163,12 @@ def _setup(requests: pd.DataFrame, owners: Owners, span: Range, run: _Run | None
     engine = max((one for one in owners.engines if overlap_us(one) > 0), key=overlap_us, default=None)
     labels = engine.labels if engine else {}
     shares = requests["model"].value_counts(normalize=True)
+    # The engine's name for it may be spelt otherwise, so it serves only where spans give none.
+    unnamed = labels.get("model") if len(requests) and not len(shares) else None
+    model = str(shares.index[0]) if len(shares) and shares.iloc[0] > _ONE_MODEL_SHARE else unnamed
     models = sorted({device.labels["model"] for device in owners.gpus if "model" in device.labels})
     return Setup(
-        # The spans' name goes first, as they may be all that there is at first.
-        model=str(shares.index[0])
-        if len(shares) and shares.iloc[0] > 0.95
-        else None
-        if len(shares)
-        else labels.get("model")
-        if len(requests)
-        else None,
+        model=model,
         config=labels.get("config"),
         hardware=f"{len(owners.gpu_ids)} × {' and '.join(models)}" if models else None,
         processes=sorted(run.ids)[:_MOST_PROCESS_IDS] if run else [],

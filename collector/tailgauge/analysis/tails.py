@@ -23,7 +23,7 @@ def with_tails(
     times_us, replica_ids = slowest["start_unix_us"].to_numpy(), slowest["replica_id"].to_numpy()
     blamed = {name: np.zeros(len(slowest), bool) for name in ("outside", "own", "swollen")}
     for replica_id, own_findings in findings.items():
-        for incident, seen in own_findings:
+        for incident, seen, _ in own_findings:
             if (kind := incident.cause.kind) is not Kind.UNKNOWN:
                 # A request is filed by its end, which can come after the incident's.
                 inside = (times_us > seen.start_us - WINDOW_US) & (times_us < seen.end_us + _BLUR_US)

@@ -23,6 +23,7 @@ class Account:
     evidence: list[Measurement]
     ruled_out: list[str] = field(default_factory=list)
     unseen: list[str] = field(default_factory=list)
+    cleared: set[Cause] = field(default_factory=set)
 
 
 def account_of(blame: Blame, lineup: Lineup, siblings: Siblings) -> Account:
@@ -117,6 +118,7 @@ def _weigh_the_others(account: Account, blame: Blame, lineup: Lineup) -> None:
             account.unseen += [suspect.unseen] if suspect.unseen else []
         elif suspect.contended[seen].mean() < 0.25:
             account.ruled_out.append(suspect.title)
+            account.cleared.add(suspect.cause)
         elif suspect.what not in shown:  # It was there, and the evidence does not pin this on it.
             account.evidence += suspect.signal.measured(windows)
     if blame.evidence.cause is not Cause.GPU_FAULT:

@@ -97,6 +97,7 @@ class Baseline(BaseModel):
     curves: dict[str, Curve] = {}
     clean_seconds: int = 0
     learned_until_unix_us: int = 0
+    chosen_unix_us: int = 0  # When the replica last turned to it. The latest is in use.
     pinned: bool = False
     from_reset: bool = False  # So it says nothing about earlier times.
     redeploy: Redeploy | None = None

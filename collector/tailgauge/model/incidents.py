@@ -75,6 +75,7 @@ class Incident(BaseModel):
 class Finding(NamedTuple):
     incident: Incident
     seen: Range  # As far as the data goes, even if the incident is open.
+    cleared: frozenset[Cause] = frozenset()  # As in `ruled_out`. It is not stored.
 
     def closed(self) -> "Finding":
         return self._replace(incident=self.incident.model_copy(update={"end": to_datetime(self.seen.end_us)}))

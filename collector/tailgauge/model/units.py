@@ -20,7 +20,8 @@ def format_amount(value: float, unit: Unit) -> str:
             return format_seconds(value)
         case "bytes_per_second":
             return f"{value / 1e9:,.1f} GB/s" if value >= 1e9 else f"{value / 1e6:.0f} MB/s"
-    return f"{value:,.{1 if value < 100 else 0}f}".removesuffix(".0") + _SUFFIXES[unit]
+    digits = 2 if 0.005 <= value < 0.2 else 1 if value < 100 else 0
+    return f"{value:,.{digits}f}".removesuffix(".0") + _SUFFIXES[unit]
 
 
 def format_seconds(seconds: float | None) -> str:

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from tailgauge.analysis.explain import explain
-from tailgauge.analysis.health import FRESH_US, Lately, health_of
+from tailgauge.analysis.health import LATELY_US, Lately, health_of
 from tailgauge.model.baselines import Action, Baseline, Baselines, BaselineStatus
 from tailgauge.model.explanations import Explanations, request_id_spellings, trace_id_in
 from tailgauge.model.health import Health
@@ -45,9 +45,10 @@ def explain_requests(database: Database, given: str) -> Explanations:
 
 
 def health(database: Database, deployment: str | None, label: str | None, now_us: int) -> Health:
-    lately = Range(now_us - FRESH_US, now_us + FRESH_US)
+    lately = Range(now_us - LATELY_US, now_us + LATELY_US)
     with database.snapshot() as connection:
         fleet = Fleet(connection, lately)
+        _named(fleet.replicas, deployment, label)
         windows = load_windows(connection, lately)
         open_incidents = incidents.load_open(connection)
         replicas = [
@@ -71,7 +72,8 @@ def health(database: Database, deployment: str | None, label: str | None, now_us
                 one.id not in learned,
             )
             for one in sorted(replicas, key=lambda replica: (replica.deployment, replica.label))
-        ]
+        ],
+        now_us,
     )
     return Health(replicas=[state for state in states if label in (None, state.replica)])
 
@@ -96,9 +98,11 @@ def change_baselines(
         for replica, baseline, _ in chosen:
             lock(connection, "findings", replica.id)
             if action == "reset":
-                since_us = max(ceil_to(now_us, WINDOW_US), baseline.since_unix_us + WINDOW_US)
+                since_us = max(ceil_to(now_us, WINDOW_US), baseline.chosen_unix_us + WINDOW_US)
                 baselines.save_baselines(
-                    connection, replica.id, [Baseline(since_unix_us=since_us, from_reset=True)]
+                    connection,
+                    replica.id,
+                    [Baseline(since_unix_us=since_us, chosen_unix_us=since_us, from_reset=True)],
                 )
                 incidents.close_open(connection, replica.id)
             else:
@@ -110,6 +114,15 @@ def _chosen(
     connection: sa.Connection, deployment: str | None, label: str | None
 ) -> list[tuple[Replica, Baseline, bool]]:
     replicas = load_replicas(connection)
+    ids = _named(replicas, deployment, label)
+    found = [
+        (replicas[key], one, learning) for key, one, learning in baselines.latest_baselines(connection, ids)
+    ]
+    return sorted(found, key=lambda entry: (entry[0].deployment, entry[0].label, entry[1].since_unix_us))
+
+
+def _named(replicas: dict[int, Replica], deployment: str | None, label: str | None) -> list[int]:
+    """A misspelt name must not read as a fleet with nothing wrong."""
     of_deployment = {key: one for key, one in replicas.items() if deployment in (None, one.deployment)}
     ids = [key for key, one in of_deployment.items() if label in (None, one.label)]
     if deployment is not None and not of_deployment:
@@ -117,7 +130,4 @@ def _chosen(
     if label is not None and not ids:
         labels = ", ".join(sorted({one.label for one in of_deployment.values()})[:10])
         raise NotFoundError(f"there is no replica {clean_name(label)!r}; these are: {labels}")
-    found = [
-        (replicas[key], one, learning) for key, one, learning in baselines.latest_baselines(connection, ids)
-    ]
-    return sorted(found, key=lambda entry: (entry[0].deployment, entry[0].label, entry[1].since_unix_us))
+    return ids

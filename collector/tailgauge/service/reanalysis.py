@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 
 from tailgauge.analysis.diagnosis import is_settled
-from tailgauge.analysis.revise import revise
+from tailgauge.analysis.revise import Reach, revise
 from tailgauge.model.baselines import Baseline
 from tailgauge.model.incidents import Revision
 from tailgauge.model.requests import Replica
@@ -20,6 +20,7 @@ ABANDONED_US = 3 * MINUTE_US
 FOLLOWED_US = 30 * MINUTE_US  # For so long an incident is worked out afresh from its beginning.
 
 _REVISED_US = 4 * MINUTE_US  # Results this close to new data may change.
+_SLACK_US = 15 * SECOND_US
 _CONTEXT_US = 4 * MINUTE_US
 _LEARNED_FROM_US = 25 * MINUTE_US
 _RELEARN_US = 10 * MINUTE_US
@@ -49,6 +50,8 @@ def reanalyse(database: Database, fleet: Fleet, replica: Replica, changed: Range
     silent = max(case.stretch.span.end_us for case in study.cases) < now_us - ABANDONED_US
     findings = [finding.closed() if silent else finding for finding in diagnosis.findings]
     windows = diagnosis.windows[diagnosis.windows["start_unix_us"].between(*zone, inclusive="left")]
+    # An incident's start can move a little between analyses, and with it the start of the data.
+    judged = [Range(max(span.start_us - _SLACK_US, earliest_us), span.end_us) for span in diagnosis.judged]
     database.prepare(tables.replica_windows, windows["start_unix_us"].tolist())
     with database.transaction() as connection:
         lock(connection, "findings", replica.id)
@@ -60,7 +63,7 @@ def reanalyse(database: Database, fleet: Fleet, replica: Replica, changed: Range
         )
         save_windows(connection, replica.id, windows)
         stored = incidents.load_findings(connection, context, replica.id)
-        revisions = revise(stored, findings, zone, earliest_us, diagnosis.learning)
+        revisions = revise(stored, findings, Reach(zone, judged, had_samples=bool(loaded.series)))
         incidents.apply_revisions(
             connection,
             replica.id,

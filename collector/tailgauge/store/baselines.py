@@ -11,27 +11,27 @@ from tailgauge.model.times import Range
 from tailgauge.store import tables
 
 _TABLE = tables.baselines
-_OWN_COLUMNS = {"since_unix_us", "pinned", "curves", "redeploy"}
+_OWN_COLUMNS = {"since_unix_us", "chosen_unix_us", "pinned", "curves", "redeploy"}
 _MOST_RECENT = 20
 
 
 def load_baselines(connection: sa.Connection, replica_id: int) -> list[Baseline]:
-    """The latest ones, oldest first."""
-    query = sa.select(_TABLE).where(_TABLE.c.replica_id == replica_id).order_by(_TABLE.c.since.desc())
+    """Those that were in use last, with the present one at the end."""
+    query = sa.select(_TABLE).where(_TABLE.c.replica_id == replica_id).order_by(_TABLE.c.chosen_at.desc())
     return [_baseline(row, row.curves) for row in connection.execute(query.limit(_MOST_RECENT))][::-1]
 
 
 def latest_baselines(
     connection: sa.Connection, replica_ids: list[int]
 ) -> Iterator[tuple[int, Baseline, bool]]:
-    """Each replica's newest, without its bulky curves, and whether it is still learning."""
+    """The one that each replica uses, without its bulky curves, and whether it is still learning."""
     newest = (
-        sa.select(_TABLE.c.replica_id, sa.func.max(_TABLE.c.since))
+        sa.select(_TABLE.c.replica_id, sa.func.max(_TABLE.c.chosen_at))
         .where(tables.among(_TABLE.c.replica_id, replica_ids))
         .group_by(_TABLE.c.replica_id)
     )
     query = sa.select(*(column for column in _TABLE.c if column.name != "curves")).where(
-        sa.tuple_(_TABLE.c.replica_id, _TABLE.c.since).in_(newest)
+        sa.tuple_(_TABLE.c.replica_id, _TABLE.c.chosen_at).in_(newest)
     )
     return ((row.replica_id, _baseline(row, {}), row.learning) for row in connection.execute(query))
 
@@ -46,7 +46,7 @@ def load_redeploys(connection: sa.Connection, replica_ids: list[int], span: Rang
 
 
 def save_baselines(connection: sa.Connection, replica_id: int, baselines: Iterable[Baseline]) -> None:
-    """One that was pinned meanwhile stays as it is."""
+    """What a pinned one has learned stays as it is, even if it was pinned a moment ago."""
     for baseline in baselines:
         dumped = baseline.model_dump(mode="json")
         learned = {
@@ -56,13 +56,18 @@ def save_baselines(connection: sa.Connection, replica_id: int, baselines: Iterab
             "redeploy": dumped["redeploy"],
         }
         statement = insert(_TABLE).values(
-            replica_id=replica_id, since=baseline.since_unix_us, pinned=False, **learned
+            replica_id=replica_id,
+            since=baseline.since_unix_us,
+            chosen_at=baseline.chosen_unix_us,
+            pinned=False,
+            **learned,
         )
-        connection.execute(
-            statement.on_conflict_do_update(
-                index_elements=_TABLE.primary_key, set_=learned, where=~_TABLE.c.pinned
-            )
-        )
+        changes: dict[str, Any] = {
+            name: sa.case((_TABLE.c.pinned, _TABLE.c[name]), else_=statement.excluded[name])
+            for name in learned
+        }
+        changes["chosen_at"] = sa.func.greatest(_TABLE.c.chosen_at, statement.excluded.chosen_at)
+        connection.execute(statement.on_conflict_do_update(index_elements=_TABLE.primary_key, set_=changes))
 
 
 def set_pinned(connection: sa.Connection, replica_id: int, since_us: int, pinned: bool) -> None:
@@ -72,5 +77,10 @@ def set_pinned(connection: sa.Connection, replica_id: int, since_us: int, pinned
 
 def _baseline(row: sa.Row[Any], curves: dict[str, Any]) -> Baseline:
     return Baseline(
-        since_unix_us=row.since, pinned=row.pinned, curves=curves, redeploy=row.redeploy, **row.facts
+        since_unix_us=row.since,
+        chosen_unix_us=row.chosen_at,
+        pinned=row.pinned,
+        curves=curves,
+        redeploy=row.redeploy,
+        **row.facts,
     )

@@ -152,6 +152,7 @@ baselines = _table(
     ["replica_id", "since"],
     replica_id=_Int,
     since=Instant,
+    chosen_at=Instant,
     pinned=sa.Boolean,
     learning=sa.Boolean,
     facts=JSONB,

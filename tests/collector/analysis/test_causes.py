@@ -1,8 +1,11 @@
 """Simulated replicas. The analysis gets only their spans and samples."""
 
+from dataclasses import replace
+
 import pytest
 
 from tailgauge.model.captions import blind_spots
+from tailgauge.simulator.fleet import CODE
 from tailgauge_agent.otlp.messages import set_attribute
 from tests.support.payloads import T0, batch, series
 from tests.support.scenes import incidents_of, scene, seconds_of, summary_of, troubled_node
@@ -264,3 +267,51 @@ def test_a_gpu_that_is_always_shared_is_said_to_be():
     assert blind_spots(deployment) == [
         "its GPU is nearly always shared, and a steady cost of that cannot be seen"
     ]
+
+
+def test_a_job_that_takes_over_from_another_gets_an_incident_of_its_own():
+    spans, samples = scene(**GPU_TROUBLE)
+    taking_turns = [
+        on_gpu(samples, range(301, 361), 0.45, name="first"),
+        on_gpu(samples, range(361, 421), 0.45, name="second"),
+    ]
+    taking_turns[1]["series"][0]["id"] = "10:1"
+
+    incidents = incidents_of(spans, without(samples, "7001:1"), *taking_turns)
+
+    assert [(one.culprit.name, seconds_of(one)) for one in incidents] == [
+        ("first", pytest.approx((300, 360), abs=5)),
+        ("second", pytest.approx((360, 420), abs=5)),
+    ]
+
+
+def test_a_suspect_is_cleared_by_a_slowdown_that_outlasts_it_unless_another_cause_took_over():
+    spans, samples = scene(end=540, **UNSEEN)
+    neighbor = on_gpu(samples, DURING, 0.4)
+    assert causes(spans, samples, neighbor) == ["unexplained"]
+
+    find(samples, "gpu")["values"]["sm_clock_mhz"][420:540] = [1300] * 120
+
+    assert causes(spans, samples, neighbor) == ["gpu_neighbor", "gpu_throttling"]
+
+
+def test_of_two_engines_that_no_label_tells_apart_only_the_stalled_one_has_an_incident():
+    spans, samples = scene(stalled=True)
+    other_spans, other = scene(seed=1, spec={"node": "other"})
+    set_attribute(other_spans.resource_spans[0].resource, "host.name", "gpu-07")
+    spans.MergeFrom(other_spans)
+    engines = [find(samples, "engine"), find(other, "engine") | {"id": "second"}]
+
+    incidents = incidents_of(spans, batch(*(one | {"labels": {"deployment": "chat"}} for one in engines)))
+
+    assert [(one.replica, one.cause) for one in incidents] == [("gpu-07", "engine_stall")]
+
+
+def test_traffic_that_stays_up_and_costs_little_is_no_incident():
+    steady = {"workload": replace(CODE, requests_per_second=3, length_sigma=0.2)}
+
+    short, lasting = (
+        causes(*scene(1500, start=1000, end=end, spec=steady, load_factor=1.55)) for end in (1120, 9999)
+    )
+
+    assert (short, lasting) == (["own_load"], [])

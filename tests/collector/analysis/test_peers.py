@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tailgauge.simulator.fleet import LLAMA_8B, QWEN_14B
+from tailgauge.simulator.fleet import CODE, LLAMA_8B, QWEN_14B
 from tailgauge.simulator.spec import Restart
 from tailgauge_agent.otlp.messages import set_attribute
 from tests.support.payloads import T0
@@ -75,13 +75,9 @@ def test_a_restart_as_the_same_thing_keeps_the_baseline():
 
 
 def test_a_slower_restart_without_any_label_is_a_regression():
-    spans, samples = scene(
-        spec={"restarts": (Restart(T0 + 300, model=replace(HEAVIER, name=QWEN_14B.name)),)}
-    )
-    for one in samples["series"]:
-        one["labels"].pop("config", None)
+    restart = Restart(T0 + 300, model=replace(HEAVIER, name=QWEN_14B.name))
 
-    summary = summary_of(spans, samples)
+    summary = summary_of(*without_config(*scene(spec={"restarts": (restart,)})))
 
     assert (summary.incidents, [one.regression for one in summary.redeploys]) == ([], [True])
 
@@ -114,3 +110,48 @@ def test_one_hog_that_hurts_two_replicas_at_once_is_grouped(start, together_with
     assert (chat.culprit.name, code.culprit.name) == ("log-compactor", "log-compactor")
     expected = [(1, [code.place]), (1, [chat.place])] if together_with else [(None, [])] * 2
     assert [(one.group, one.also_hurt) for one in (chat, code)] == expected
+
+
+def without_config(spans, samples):
+    for one in samples["series"]:
+        one["labels"].pop("config", None)
+    return spans, samples
+
+
+def test_a_restart_during_a_neighbor_does_not_make_it_normal():
+    data = scene(start=200, end=9999, spec={"restarts": (Restart(T0 + 300),)}, gpu_share_lost=0.35)
+
+    summary = summary_of(*without_config(*data))
+
+    assert [(one.cause, one.end is None) for one in summary.incidents] == [
+        ("gpu_neighbor", False),
+        ("gpu_neighbor", True),
+    ]
+    assert summary.redeploys == []
+
+
+def test_a_redeploy_that_shows_only_as_downtime_is_no_hidden_neighbor():
+    restart = Restart(T0 + 300, down_seconds=30, model=replace(HEAVIER, name=QWEN_14B.name))
+    spans, samples = without_config(*scene(visible=False, spec={"restarts": (restart,)}))
+    kept = [
+        one | {"id": "chat"} if one["scope"] == "engine" else one
+        for one in samples["series"]
+        if one["scope"] != "process"
+    ]
+
+    summary = summary_of(spans, samples | {"series": kept})
+
+    assert (summary.incidents, [one.regression for one in summary.redeploys]) == ([], [True])
+
+
+def test_sampled_traces_without_the_engines_series_get_no_outsider_blamed():
+    blind = {
+        "trace_sampling_ratio": 0.1,
+        "engine_series": False,
+        "workload": replace(CODE, requests_per_second=4),
+    }
+    whole = sibling(**blind | {"trace_sampling_ratio": 1})
+
+    incidents = incidents_of(*together(scene(spec=blind, load_factor=2.2), whole))
+
+    assert [one.cause for one in incidents if one.cause.kind.is_outside] == []

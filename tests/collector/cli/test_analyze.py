@@ -51,7 +51,7 @@ def test_real_gpu_spans_give_exact_percentiles_a_breach_and_no_neighbor():
     for name, values in expected.items():
         percentiles = {f"p{percent}": np.percentile(values, percent) for percent in (50, 90, 95, 99)}
         assert deployment[name] == pytest.approx({"count": len(values)} | percentiles, rel=1e-9)
-    assert not [incident for incident in summary["incidents"] if "neighbor" in incident["cause"]]
+    assert {incident["cause"] for incident in summary["incidents"]} == {"own_load"}
 
 
 @pytest.mark.parametrize(

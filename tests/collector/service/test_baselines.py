@@ -140,3 +140,14 @@ def test_a_stall_opens_without_a_span_and_stays_open_as_long_as_it_lasts(live, o
         assert [(one.id, one.cause, seconds_of(one)) for one in on_record()] == [
             (1, "engine_stall", (pytest.approx(300, abs=5), None))
         ]
+
+
+def test_after_a_rollback_the_old_baseline_is_the_one_in_use(live, change):
+    restarts = (Restart(T0 + 200, config="fp8"), Restart(T0 + 400, config="default"))
+    node = troubled_node(spec=LIGHT | {"restarts": restarts})
+    for second in (190, 390, 500):
+        live(node, second)
+
+    [pinned] = change("pin").baselines
+
+    assert (pinned.since.timestamp() - T0, "default" in pinned.setup) == (pytest.approx(0, abs=10), True)

@@ -48,6 +48,7 @@ def test_a_request_is_explained_by_either_id(collector, live, sql):
         ("/api/v1/incidents/7", 404, "no incident 7"),
         (f"/api/v1/incidents/{10**30}/evidence", 404, "no incident"),
         ("/api/v1/incidents/seven", 400, "incident_id"),
+        ("/api/v1/replicas/health?deployment=chatt", 404, "no deployment 'chatt'"),
         ("/api/v1/baselines?deployment=chatt", 404, "no deployment 'chatt'"),
         ("/api/v1/baselines?deployment=chat&replica=x", 404, "these are: chat"),
     ],
@@ -89,6 +90,7 @@ def test_health_follows_a_neighbor_and_is_never_green_without_data(live, health)
         ("degraded", True),
         ("healthy", False),
     ]
+    assert {one.state for one in health(515).values()} == {"unknown"}
     slow, sound = states[340].values()
     assert (slow.slowdown, sound.slowdown) == pytest.approx((1.45, 1), abs=0.08)
     assert (slow.cause, sound.drain, 0.5 < sound.headroom_ratio < 1) == ("gpu_neighbor", False, True)
@@ -113,4 +115,4 @@ def test_own_load_is_never_drained_nor_more_than_half_of_a_deployment(live, heal
 
 
 def test_the_health_route_lists_nothing_where_nothing_runs(collector):
-    assert collector.http.get("/api/v1/replicas/health?deployment=chat").json() == {"replicas": []}
+    assert collector.http.get("/api/v1/replicas/health").json() == {"replicas": []}

@@ -41,6 +41,7 @@ _OFTEN = 0.2
 
 
 class FallenClock(Suspect):
+    cause = Cause.GPU_THROTTLING
     name, what = "clock_fall", "Fall of the GPU's clock"
     title, unseen = "GPU throttling", "its GPUs' clocks"
     margin = 0.06
@@ -79,7 +80,7 @@ class FallenClock(Suspect):
         )
         reason, responsible, step = next(given, _NO_REASON)
         return Evidence(
-            Cause.GPU_THROTTLING,
+            self.cause,
             f"while the clock of {device.key.id} fell to {clock.worded(windows)} {reason}",
             str(step),
             [figure for signal in (clock, *self._context) for figure in signal.measured(windows)],

@@ -21,6 +21,7 @@ _GIVE_IT_CORES = "give the engine cores of its own"
 
 
 class CpuQuota(Suspect):
+    cause = Cause.CPU_QUOTA
     name, what = "cpu_throttled", "Time throttled by its own CPU quota"
     title, unseen = "its own CPU quota", "its CPU quota"
     margin = 0.05
@@ -32,7 +33,7 @@ class CpuQuota(Suspect):
 
     def evidence(self, period: Period) -> Evidence:
         return Evidence(
-            Cause.CPU_QUOTA,
+            self.cause,
             f"while its own CPU quota throttled it {self.signal.worded(period.windows, ' of the time')}",
             "Raise or remove the CPU limit of the engine's container.",
             self.signal.measured(period.windows),
@@ -41,6 +42,7 @@ class CpuQuota(Suspect):
 
 
 class CpuNeighbor(Suspect):
+    cause = Cause.CPU_NEIGHBOR
     name, what = "cpu_taken", "Time that the engine waited for a CPU"
     title, unseen = "a CPU neighbor", "the engine's wait for a CPU"
     margin = 0.08  # Less waiting than this cannot make the smallest slowdown that we report.
@@ -77,7 +79,7 @@ class CpuNeighbor(Suspect):
             share = self._steal.worded(windows, " of the CPU time that this machine wanted to others")
             step = "Send the evidence bundle to the provider, and move the replica to another instance."
             return Evidence(
-                Cause.CPU_NEIGHBOR, f"while the hypervisor gave {share}", step, figures, Responsible.PROVIDER
+                self.cause, f"while the hypervisor gave {share}", step, figures, Responsible.PROVIDER
             )
         if self._may_be_its_own_doing(windows):
             return None
@@ -89,7 +91,7 @@ class CpuNeighbor(Suspect):
             case [only]:
                 who = only.culprit.label
                 return Evidence(
-                    Cause.CPU_NEIGHBOR,
+                    self.cause,
                     f"{waited} and {who} used {only.during:.1f} cores",
                     f"Stop or move {who}, or {_GIVE_IT_CORES}.",
                     figures + measurement(f"Cores used by {who}", only.during, only.usual, "count"),
@@ -100,7 +102,11 @@ class CpuNeighbor(Suspect):
                 names = ", ".join(candidate.culprit.label for candidate in several[:3])
                 clause = f"{waited} and any of these may be the cause: {names}"
                 step = f"Pause those processes one at a time, or {_GIVE_IT_CORES}."
-        return Evidence(Cause.CPU_NEIGHBOR, clause, step, figures)
+        return Evidence(self.cause, clause, step, figures)
+
+    def uses(self, windows: Mask) -> list[Candidate]:
+        foreign = once_per_process(self.counters.foreign_processes)
+        return candidates(self.counters, foreign, "cpu_cores", windows, self.quiet)
 
     def _may_be_its_own_doing(self, windows: Mask) -> bool:
         """Its own threads or an unseen quota also make it wait. Unknown figures compare as false."""
@@ -123,13 +129,8 @@ class CpuNeighbor(Suspect):
 
     def _likeliest(self, period: Period) -> list[Candidate]:
         """The heaviest process may be on other cores altogether, so timing counts before size."""
-        foreign, run = once_per_process(self.counters.foreign_processes), period.run
-        seen = period.windows & self.contended
-        risen = [
-            c
-            for c in candidates(self.counters, foreign, "cpu_cores", seen, self.quiet)
-            if c.rise >= _NOTABLE_CORES
-        ]
+        run = period.run
+        risen = [one for one in self.uses(period.windows & self.contended) if one.rise >= _NOTABLE_CORES]
         nearby = slice(max(run.start - _NEARBY_WINDOWS, 0), run.stop + _NEARBY_WINDOWS)
         known = ((self.contended | self.quiet) & ~np.isnan(self.level))[nearby]
 

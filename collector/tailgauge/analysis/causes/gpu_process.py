@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tailgauge.analysis.causes.suspect import Evidence, Suspect, candidates
+from tailgauge.analysis.causes.suspect import Candidate, Evidence, Suspect, candidates
 from tailgauge.analysis.curves import MIN_CLEAN_WINDOWS
 from tailgauge.analysis.periods import Period
 from tailgauge.analysis.watch import Watch, measurement
@@ -19,6 +19,7 @@ _MPS_SERVER = "nvidia-cuda-mps"  # As far as the kernel keeps the name.
 class GpuProcess(Suspect):
     """A foreign process that is active on one of the replica's GPUs."""
 
+    cause = Cause.GPU_NEIGHBOR
     name, what = "gpu_shared", "Time that its GPU was busy with other processes"
     title, unseen = "a GPU neighbor", "who else used its GPUs"
     margin = SHARED_GPU_RATIO
@@ -48,17 +49,20 @@ class GpuProcess(Suspect):
         reported = counters.reported([*counters.gpus, *counters.own_processes, *self._foreign])
         super().__init__(watch, np.where(reported, level, np.nan), other_losses)
 
+    def uses(self, windows: Mask) -> list[Candidate]:
+        return candidates(self.counters, self._foreign, "sm_active_ratio", windows, self.quiet)
+
     def could_see(self) -> Mask:
         return ~np.isnan(self.measured)
 
     def evidence(self, period: Period) -> Evidence:
         windows = period.windows & self.contended
-        leader = candidates(self.counters, self._foreign, "sm_active_ratio", windows, self.quiet)[0]
+        leader = self.uses(windows)[0]
         name = leader.culprit.label
         who = name if leader.during >= 0.9 * self.signal.mean(windows) else f"{name} and others"
         figures = [figure for signal in (self.signal, *self._context) for figure in signal.measured(windows)]
         return Evidence(
-            Cause.GPU_NEIGHBOR,
+            self.cause,
             f"while its GPU was busy with {who} {self.signal.worded(windows, ' of the time')}",
             f"Stop {name} or move it to another GPU.",
             measurement(f"GPU time of {name}", leader.during, leader.usual, "ratio") + figures,

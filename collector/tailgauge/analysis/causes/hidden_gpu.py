@@ -29,6 +29,7 @@ class UnaccountedGpuWork(Suspect):
     and a starved CPU raises neither.
     """
 
+    cause = Cause.GPU_NEIGHBOR
     name, what = "gpu_unaccounted", "GPU work beyond what its own requests need"
     title, unseen = "work on its GPUs that is not its own", None
     margin = 0.1
@@ -70,7 +71,7 @@ class UnaccountedGpuWork(Suspect):
             source = "from a process that the agent cannot see"
             step = "Run nvidia-smi on the host to see who shares the GPU, or ask whoever runs it."
         return Evidence(
-            Cause.GPU_NEIGHBOR,
+            self.cause,
             f"while {sm:.0%} of the SM time and {hbm:.0%} of the HBM traffic on {gpu} were beyond"
             f" what its own requests need, {source}",
             step,
@@ -124,4 +125,6 @@ class UnaccountedGpuWork(Suspect):
         context = traffic.over_decodes(traffic.gaps * traffic.context_tokens, traffic.timed)
         spanned = [traffic.window_steps, traffic.window_tokens, context, traffic.window_prefill_tokens]
         yield "spans", spanned, case.paces.spans_complete
-        yield by_engine
+        # A gauge that is read twice a minute says too little of how many steps there were.
+        if engine.interval_windows == 1 or not np.isnan(engine.decoding).all():
+            yield by_engine

@@ -123,10 +123,10 @@ def stalls(watch: Watch, faults: Faults) -> Iterator[Outage]:
         windows = slice(run.start // WINDOW_SECONDS, -(-run.stop // WINDOW_SECONDS))
         if _is_one_long_prefill(watch, run, windows):
             continue
-        holding = mean_known((engine.running + np.nan_to_num(engine.waiting))[run])
-        clause = f"The engine held {counted(round(holding), 'request')} and produced no token"
+        holding = float(np.nanmax((engine.running + np.nan_to_num(engine.waiting))[run]))
+        clause = f"The engine held up to {counted(round(holding), 'request')} and produced no token"
         figures = measurement("Tokens produced", 0, usual_rate, "per_second")
-        figures += measurement("Requests running or waiting", holding, np.nan, "count")
+        figures += measurement("Most requests running or waiting", holding, np.nan, "count")
         if fault := faults.near(windows):
             evidence = Evidence(
                 fault.cause,

@@ -9,11 +9,13 @@ from tailgauge.analysis.runs import marked
 from tailgauge.analysis.watch import Signal, measurement
 from tailgauge.model.causes import Cause, Responsible
 from tailgauge.model.times import SECOND_US
-from tailgauge.model.units import format_amount, format_duration
+from tailgauge.model.units import format_amount
 from tailgauge.model.windows import WINDOW_SECONDS
 
 _PREEMPTING_SHARE = 0.25
 _LONGER = 1.5
+_FULLER = 1.1
+_FLOODED = 2
 _MIN_ARRIVALS = 3
 _FIRST_TRAFFIC_WINDOWS = 6
 _LONGEST_COLD_SECONDS = 300
@@ -24,6 +26,11 @@ def is_preempting(period: Period) -> bool:
     preemptions = period.demand.preemptions
     often = np.mean(preemptions.values[period.run] > preemptions.normal) >= _PREEMPTING_SHARE
     return bool(often and preemptions.rose(period.run))
+
+
+def is_missing_the_cache(period: Period) -> bool:
+    misses = period.demand.misses
+    return misses.mean(period.windows) >= misses.normal + _MISSING_MORE
 
 
 def own_cause(period: Period) -> Evidence | None:
@@ -45,7 +52,7 @@ def own_cause(period: Period) -> Evidence | None:
             demand.preemptions,
             demand.kv_cache,
         )
-    misses_rose = demand.misses.mean(windows) >= demand.misses.normal + _MISSING_MORE
+    misses_rose = is_missing_the_cache(period)
     counted = demand.requests.mean(windows) * windows.sum() * WINDOW_SECONDS >= _MIN_ARRIVALS
     # Until spans arrive, or where few do, prompt tokens per token produced stand in for the length.
     tokens, per = (demand.prompt_tokens, demand.requests) if counted else (demand.prefilled, demand.produced)
@@ -69,16 +76,21 @@ def own_cause(period: Period) -> Evidence | None:
             demand.misses,
             demand.prefilled,
         )
-    if not period.busier:
+    batch, usual_batch = demand.batch.mean(windows), demand.batch.normal
+    crowded = batch >= max(_FULLER * usual_batch, usual_batch + 0.5) or demand.waiting.mean(windows) >= 1
+    # Requests that all come at once are over too soon to show as a rate.
+    flooded = batch >= _FLOODED * usual_batch and not period.is_slow
+    if not (flooded or (period.busier and (crowded or (period.is_far_above_usual and batch >= 2)))):
         return None
     if demand.requests.rose(period.since_arrivals):
         busiest = demand.requests
     rate = max(busiest.mean(windows), busiest.mean(arrivals))
+    usually = format_amount(busiest.normal, busiest.unit)
+    more = f"{busiest.what.lower()} at {format_amount(rate, busiest.unit)} (usually {usually}), and "
     return evidence(
         Cause.OWN_LOAD,
-        f"of its own load: {busiest.what.lower()} at {format_amount(rate, busiest.unit)}"
-        f" (usually {format_amount(busiest.normal, busiest.unit)}),"
-        f" and {demand.batch.worded(windows, ' requests decoding at once')}",
+        f"of its own load: {more if rate >= _FULLER * busiest.normal else ''}"
+        f"{demand.batch.worded(windows, ' requests decoding at once')}",
         "Add replicas, or limit the traffic that this one is sent.",
         busiest,
     )
@@ -98,8 +110,8 @@ def cold_start(period: Period) -> Evidence | None:
     age_seconds = max(case.grid.unix_us(run.start) - started_us, 0) / SECOND_US
     return Evidence(
         Cause.COLD_START,
-        f"while the engine warmed up, in a process that had started {format_duration(age_seconds)} before",
+        "while a new engine process warmed up",
         "Warm the engine up before it takes traffic, and check why it started if you did not expect that.",
-        measurement("Age of the engine's process", age_seconds, np.nan, "seconds"),
+        measurement("Age of the engine's process when this began", age_seconds, np.nan, "seconds"),
         Responsible.US,
     )

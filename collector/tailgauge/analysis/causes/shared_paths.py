@@ -40,6 +40,7 @@ def own_pcie(watch: Watch) -> Signal:
 
 
 class PcieNeighbor(Suspect):
+    cause = Cause.PCIE_NEIGHBOR
     name, what = "pcie_shared", "PCIe traffic of other GPUs on its switch"
     title, unseen = "a PCIe neighbor", "PCIe traffic on its switch"
     unit = "bytes_per_second"
@@ -78,7 +79,7 @@ class PcieNeighbor(Suspect):
         only = found[0] if len(found) == 1 else None
         who = f"{only.culprit.label} on {gpu}" if only else gpu
         evidence = Evidence(
-            Cause.PCIE_NEIGHBOR,
+            self.cause,
             f"while {who} loaded the PCIe switch that it depends on with {self.signal.worded(windows)}",
             f"Move the work of {who} to a GPU on another PCIe switch, or limit its transfers.",
             self.signal.measured(windows) + self._own.measured(windows),
@@ -87,6 +88,7 @@ class PcieNeighbor(Suspect):
 
 
 class Fabric(Suspect):
+    cause = Cause.FABRIC_CONGESTION
     name, what = "fabric", "Congestion signals and errors on the fabric"
     title, unseen = "fabric congestion", "the network fabric"
     unit = "per_second"
@@ -109,7 +111,7 @@ class Fabric(Suspect):
 
     def evidence(self, period: Period) -> Evidence:
         return Evidence(
-            Cause.FABRIC_CONGESTION,
+            self.cause,
             f"while the fabric signalled congestion or errors at {self.signal.worded(period.windows)}",
             "Send the evidence bundle to whoever runs the network, and ask what shared this node's links.",
             self.signal.measured(period.windows) + self._traffic.measured(period.windows),
@@ -117,6 +119,7 @@ class Fabric(Suspect):
 
 
 class Storage(Suspect):
+    cause = Cause.STORAGE_CONTENTION
     name, what = "io_pressure", "Time that tasks waited for I/O"
     title, unseen = "storage contention", "I/O pressure"
     margin = 0.08
@@ -150,7 +153,7 @@ class Storage(Suspect):
         if self._latency.mean(windows) < _SLOWER_DISK * self._latency.normal:
             return None  # It waited longer because it read more.
         return Evidence(
-            Cause.STORAGE_CONTENTION,
+            self.cause,
             f"while tasks on its host waited for I/O {self.signal.worded(windows, ' of the time')}",
             "Find what else uses the disk of its KV cache (iotop), or give the cache its own disk.",
             [figure for one in (self.signal, self._latency, self._reads) for figure in one.measured(windows)],
@@ -158,6 +161,7 @@ class Storage(Suspect):
 
 
 class MemoryProbe(Suspect):
+    cause = Cause.HIDDEN_CONTENTION
     name, what = "probe_fall", "Fall of the probe's memory bandwidth"
     title, unseen = (
         "contention for host memory",
@@ -181,7 +185,7 @@ class MemoryProbe(Suspect):
 
     def evidence(self, period: Period) -> Evidence:
         return Evidence(
-            Cause.HIDDEN_CONTENTION,
+            self.cause,
             f"while a fixed probe of host memory slowed to {self._speed.worded(period.windows)},"
             " which is consistent with a neighbor in another virtual machine",
             ASK_THE_PROVIDER,

@@ -15,6 +15,7 @@ from tailgauge.model.units import counted
 from tailgauge.model.windows import WINDOW_US
 
 _UNMOVED = 0.07
+_ENOUGH_WINDOWS = 12
 
 
 class Siblings:
@@ -22,13 +23,13 @@ class Siblings:
         self._windows = windows
 
     def slowdowns(self, period: Period) -> list[float]:
-        """Of those that were judged for most of the period."""
+        """Of those that were judged for a minute of the period, or half of it."""
         span = period.case.grid.range_of(period.run)
         found = []
         for frame in self._windows:
             rows = frame[frame["start_unix_us"].between(*span, inclusive="left")]
             ratios = (rows["observed_tpot_seconds"] / rows["expected_tpot_seconds"]).dropna()
-            if len(ratios) >= (span.end_us - span.start_us) / WINDOW_US / 2:
+            if len(ratios) >= min((span.end_us - span.start_us) / WINDOW_US / 2, _ENOUGH_WINDOWS):
                 found.append(float(np.exp(np.log(ratios).mean())))
         return found
 
@@ -46,7 +47,7 @@ class Siblings:
             return None
         return Evidence(
             Cause.HIDDEN_CONTENTION,
-            f"while {counted(len(others), 'sibling')} on other nodes did not slow and nothing on its own node"
+            f"while {counted(len(others), 'sibling')} elsewhere did not slow and nothing on its own node"
             " accounts for it, which is consistent with contention that this machine cannot see",
             ASK_THE_PROVIDER,
             self.measured(period),

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ from tailgauge.model.windows import WINDOW_SECONDS
 _SETTLED_SECONDS = 120
 _HEAVY_LEVEL = 0.15
 _SWINGS = 4
+_TURN_WINDOWS = 3
 _BRIDGED_WINDOWS = 8  # Enough for counters that come every 30 s.
 
 
@@ -47,6 +49,7 @@ class Suspect(ABC):
     `other_losses` is the share of time that something other than this suspect is known to have cost.
     """
 
+    cause: Cause
     name: str  # Under which its usual level is stored.
     title: str  # Follows "Ruled out:".
     unseen: str | None  # Follows "Could not see:".
@@ -91,6 +94,31 @@ class Suspect(ABC):
         return np.asarray(
             (seen.ffill(limit=_BRIDGED_WINDOWS) == 1) | (seen.bfill(limit=_BRIDGED_WINDOWS) == 1)
         )
+
+    def uses(self, windows: Mask) -> list["Candidate"]:
+        """The jobs that could be behind it."""
+        return []
+
+    def turns(self, period: Period) -> list[slice]:
+        """The period, cut wherever one job left and another took over."""
+        run, windows = period.run, period.windows & self.contended
+        rises = np.array([one.use - one.usual for one in self.uses(windows)])
+        if len(rises) < 2:
+            return [run]
+        places = np.flatnonzero(windows)
+        leaders = rises[:, places].argmax(axis=0)
+        stints = [
+            part
+            for part in np.split(np.arange(len(places)), np.flatnonzero(np.diff(leaders)) + 1)
+            if len(part) >= _TURN_WINDOWS
+        ]
+        cuts = []
+        for before, after in pairwise(stints):
+            old, new = rises[leaders[before[0]]], rises[leaders[after[0]]]
+            first, second = places[before], places[after]
+            if old[second].mean() < old[first].mean() / 4 and new[first].mean() < new[second].mean() / 4:
+                cuts.append(int(second[0]))
+        return [slice(*pair) for pair in pairwise([run.start, *cuts, run.stop])]
 
     def could_see(self) -> Mask:
         return ~np.isnan(self.level)
