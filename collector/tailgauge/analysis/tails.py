@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from tailgauge.analysis.grid import quantile_known
 from tailgauge.model.causes import Kind
 from tailgauge.model.incidents import MORE_TRAFFIC, Finding
 from tailgauge.model.summary import DeploymentSummary, Tail, Verdict
 from tailgauge.model.times import to_unix_us
 from tailgauge.model.windows import WINDOW_US
+
+Columns = Mapping[str, NDArray[Any]]
 
 _NEAR_P99 = 0.97  # Histograms and interpolation both put P99 a little above a real request.
 _BLUR_US = 3 * WINDOW_US
@@ -30,10 +35,11 @@ def with_tails(
                 inside &= replica_ids == replica_id
                 blamed["outside" if kind.is_outside else "own"] |= inside
                 blamed["swollen"] |= inside & (kind.is_outside and MORE_TRAFFIC in incident.ruled_out)
-    rows = slowest.assign(**blamed)
+    rows = {str(name): column.to_numpy() for name, column in slowest.filter(like="tpot").items()} | blamed
 
-    def between(start: datetime, end: datetime) -> pd.DataFrame:
-        return rows[(times_us >= to_unix_us(start)) & (times_us < to_unix_us(end))]
+    def between(start: datetime, end: datetime) -> Columns:
+        chosen = np.flatnonzero((times_us >= to_unix_us(start)) & (times_us < to_unix_us(end)))
+        return {name: column[chosen] for name, column in rows.items()}
 
     windows = [
         window.model_copy(update={"tail": _tail(between(window.start, window.end), window.p50, window.p99)})
@@ -47,33 +53,21 @@ def with_tails(
     return deployment.model_copy(update={"windows": windows, "jitter": jitter})
 
 
-def _tail(rows: pd.DataFrame, p50: float, p99: float) -> Tail | None:
+def _tail(rows: Columns, p50: float, p99: float) -> Tail | None:
     """A tail request's ratio to P50 is that of their loads times that of their slowdowns."""
-    tail = rows[rows["slowest_tpot_seconds"] >= _NEAR_P99 * p99]
-    judged = tail[tail["slowest_expected_tpot_seconds"] > 0]
-    if len(judged) < max(len(tail) / 2, 1):
+    in_tail = rows["slowest_tpot_seconds"] >= _NEAR_P99 * p99
+    judged = in_tail & (rows["slowest_expected_tpot_seconds"] > 0)
+    if judged.sum() < max(in_tail.sum() / 2, 1):
         return None
     # A neighbor that slows every request alike moves P50 too, and makes no tail.
-    typical = max(
-        float(np.nan_to_num((rows["observed_tpot_seconds"] / rows["expected_tpot_seconds"]).median(), nan=1)),
-        1,
-    )
-    whole = np.log(judged["slowest_tpot_seconds"].to_numpy() / p50)
+    typical = np.fmax(quantile_known(rows["observed_tpot_seconds"] / rows["expected_tpot_seconds"]), 1)
+    tail = {name: column[judged] for name, column in rows.items()}
+    whole = np.log(tail["slowest_tpot_seconds"] / p50)
     # Where traffic did not rise, the fuller batch was the slowdown's doing and is no load of its own.
-    usual = (
-        judged["expected_tpot_seconds"]
-        .where(judged["swollen"])
-        .fillna(p50 / typical)
-        .clip(lower=p50 / typical)
-    )
-    by_load = np.clip(np.log((judged["slowest_expected_tpot_seconds"] / usual).to_numpy()), 0, whole)
-    rest, outside, own = whole - by_load, judged["outside"].to_numpy(), judged["own"].to_numpy()
-    outside_ratio = round(float(rest[outside].sum() / whole.sum()), 2)
-    own_ratio = min(
-        round(float((by_load.sum() + rest[own & ~outside].sum()) / whole.sum()), 2), 1 - outside_ratio
-    )
-    return Tail(
-        own_load_ratio=round(own_ratio, 2),
-        outside_ratio=outside_ratio,
-        unexplained_ratio=abs(round(1 - own_ratio - outside_ratio, 2)),
-    )
+    usual = np.fmax(np.where(tail["swollen"], tail["expected_tpot_seconds"], 0), p50 / typical)
+    by_load = np.clip(np.log(tail["slowest_expected_tpot_seconds"] / usual), 0, whole)
+    rest = (whole - by_load) / whole.sum()
+    outside = round(float(rest[tail["outside"]].sum()), 2)
+    unexplained = min(float(rest[~tail["outside"] & ~tail["own"]].sum()), 1 - outside)
+    own = abs(round(1 - outside - round(unexplained, 2), 2))
+    return Tail(own_load_ratio=own, outside_ratio=outside, unexplained_ratio=round(unexplained, 2))

@@ -36,10 +36,15 @@ def read_trace(path: Path) -> ArrivalTrace:
         with path.open("rb") as raw:
             opener = gzip.open if raw.read(2) == _GZIP_MAGIC else open
         with opener(path, "rt", encoding="utf-8-sig", newline="") as text:
-            reader = csv.DictReader(text, restval="")
-            if missing := [name for name in _COLUMNS if name not in (reader.fieldnames or ())]:
+            header = text.readline()
+            delimiter = max(",;\t", key=header.count)
+            names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter), [])]
+            reader = csv.DictReader(text, names, restval="", delimiter=delimiter, skipinitialspace=True)
+            if missing := [name for name in _COLUMNS if name not in names]:
                 raise TailgaugeError(f"{path} is not an arrival trace: it has no {', '.join(missing)} column")
-            rows = sorted(_arrival(row, f"{path}, line {reader.line_num}") for row in reader)
+            rows = sorted(
+                _arrival(row, f"{path}, line {reader.line_num + 1}") for row in reader if any(row.values())
+            )
     except (OSError, EOFError, zlib.error, UnicodeDecodeError, csv.Error) as error:
         raise TailgaugeError(f"cannot read the arrival trace {path}: {error}") from error
     if not rows or rows[0][0] == rows[-1][0]:

@@ -11,7 +11,7 @@ HEADER = b"TIMESTAMP,ContextTokens,GeneratedTokens\n"
 ROWS = b"2024-05-01 10:00:02.5000000,200,5\n2024-05-01 10:00:00.5000000,100,5\n2024-05-01 10:00:08.5,300,5\n"
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda text: text.replace(b",", b"; ") + b";;\r\n"])
 def test_a_trace_is_replayed_faster_from_an_offset_and_starts_over(tmp_path, simulate, pack):
     (path := tmp_path / "arrivals").write_bytes(pack(HEADER + ROWS))
     sent = simulate(seconds=8, workload=Workload.replaying(read_trace(path), rate_scale=2, offset_seconds=1))
