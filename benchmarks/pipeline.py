@@ -63,6 +63,7 @@ def measure_collector(folder: Path, exports: list[Export], batches: list[dict[st
             for export in exports:
                 client.send_spans(export)
         client.wait_for_analysis(timeout_seconds=120)
+        queries.summary(database, PLAUSIBLE)  # The first also compiles its statements.
         with timed("summary from roll-ups", spans, "requests"):
             queries.summary(database, PLAUSIBLE)
         with database.transaction() as connection:
