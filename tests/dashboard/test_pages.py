@@ -85,7 +85,7 @@ def test_from_an_empty_page_to_the_imported_captures_culprit(tmp_path, page):
         card = page.locator(".incident", has_text="CPU neighbor: python")
         expect(card).to_contain_text(re.compile(r"04:39:2\d UTC, for 4\d s.*python \(pid 202\)"))
         expect(card.get_by_text("Time that the engine waited for a CPU")).to_be_hidden()
-        card.get_by_text("Evidence", exact=True).click()
+        card.locator("summary").click()
         expect(card.get_by_text("Time that the engine waited for a CPU")).to_be_visible()
         card.get_by_role("link").click()
 

@@ -190,4 +190,6 @@ def baseline(
 def main() -> None:
     # Our children exec at once, so gRPC's fork handlers would only print noise.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # The fits are small, and more threads would only spin.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     run_command("tailgauge", lambda: app(prog_name="tailgauge"))

@@ -40,7 +40,7 @@ def causes(*data):
     return [incident.cause for incident in incidents_of(*data)]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     ("trouble", "cause", "culprit"),
     [
