@@ -11,7 +11,7 @@ import numpy as np
 from scoring import NOTHING, Score, Trial, score
 
 from tailgauge.model.causes import Cause, Kind
-from tailgauge.model.summary import TAIL_RATIO_LIMIT
+from tailgauge.model.objectives import TAIL_RATIO_LIMIT
 from tailgauge.simulator.scenarios import ArrivalTrace, incident_scenario, quiet_scenario, read_trace
 
 LEAST_SLOWDOWN = 1.2

@@ -10,7 +10,8 @@ import pandas as pd
 
 from tailgauge.model.causes import Cause, Kind
 from tailgauge.model.incidents import Incident
-from tailgauge.model.summary import DeploymentSummary, ReplicaTimeline, Verdict
+from tailgauge.model.standings import Verdict
+from tailgauge.model.summary import DeploymentSummary, ReplicaTimeline
 
 # From the Okabe-Ito palette, which colour-blind readers can tell apart. A word always goes with a colour.
 _KIND_COLOURS = {

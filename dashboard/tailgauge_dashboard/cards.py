@@ -7,7 +7,8 @@ from tailgauge.charts import CAUSE_COLOURS, VERDICT_COLOURS
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.captions import incident_facts, when
 from tailgauge.model.incidents import Incident
-from tailgauge.model.summary import DeploymentSummary, Verdict
+from tailgauge.model.standings import Verdict
+from tailgauge.model.summary import DeploymentSummary
 from tailgauge_dashboard.markup import Html, badge, muted, notice, tag
 from tailgauge_dashboard.view import SILENT_AFTER, View, between, deployment_link
 

@@ -7,7 +7,9 @@ from datetime import timedelta
 from tailgauge.charts import CAUSE_COLOURS
 from tailgauge.model.captions import blind_spots
 from tailgauge.model.incidents import Incident
-from tailgauge.model.summary import TAIL_RATIO_LIMIT, DeploymentSummary, KnownDeployment, Summary, Verdict
+from tailgauge.model.objectives import TAIL_RATIO_LIMIT
+from tailgauge.model.standings import Verdict
+from tailgauge.model.summary import DeploymentSummary, KnownDeployment, Summary
 from tailgauge.model.units import UNKNOWN, counted, format_ratio, format_seconds
 from tailgauge_dashboard.cards import (
     incident_cards,

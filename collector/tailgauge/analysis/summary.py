@@ -7,18 +7,11 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.model.distribution import Distribution
+from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE, TAIL_RATIO_LIMIT
 from tailgauge.model.requests import LATENCIES, Outcome, successful
 from tailgauge.model.rollups import Rollup
-from tailgauge.model.summary import (
-    MIN_VALUES_TO_JUDGE,
-    TAIL_RATIO_LIMIT,
-    Coverage,
-    DeploymentSummary,
-    Jitter,
-    JitterWindow,
-    Percentiles,
-    Verdict,
-)
+from tailgauge.model.standings import Verdict
+from tailgauge.model.summary import Coverage, DeploymentSummary, Jitter, JitterWindow, Percentiles
 from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, floor_to, to_datetime
 
 _WIDTHS_US = (

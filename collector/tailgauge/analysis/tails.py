@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from tailgauge.analysis.grid import quantile_known
 from tailgauge.model.causes import Kind
 from tailgauge.model.incidents import MORE_TRAFFIC, Finding
-from tailgauge.model.summary import DeploymentSummary, Tail, Verdict
+from tailgauge.model.standings import Verdict
+from tailgauge.model.summary import DeploymentSummary, Tail
 from tailgauge.model.times import to_unix_us
 from tailgauge.model.windows import WINDOW_US
 

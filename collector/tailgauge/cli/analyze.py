@@ -12,7 +12,7 @@ from tailgauge.model.bundles import Manifest
 from tailgauge.model.requests import Requests
 from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
-from tailgauge.model.summary import Verdict
+from tailgauge.model.standings import Verdict
 from tailgauge.readers.batches import BatchReader
 from tailgauge.readers.bundles import is_bundle, read_bundle
 from tailgauge.readers.files import read_file

@@ -14,7 +14,8 @@ from tailgauge.model.captions import blind_spots, incident_facts, verdict_senten
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
 from tailgauge.model.samples import Series
-from tailgauge.model.summary import DeploymentSummary, Summary, Verdict
+from tailgauge.model.standings import Verdict
+from tailgauge.model.summary import DeploymentSummary, Summary
 from tailgauge.model.times import to_datetime
 from tailgauge.model.units import UNKNOWN, Unit, counted, format_amount, format_duration, format_seconds
 

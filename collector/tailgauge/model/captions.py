@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from tailgauge.model.causes import Responsible
 from tailgauge.model.incidents import Incident
-from tailgauge.model.summary import MIN_VALUES_TO_JUDGE, DeploymentSummary, Verdict
+from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE
+from tailgauge.model.standings import Verdict
+from tailgauge.model.summary import DeploymentSummary
 from tailgauge.model.units import counted, format_duration, format_ratio
 
 RESPONSIBLE = {

@@ -1,7 +1,6 @@
 """The shapes that `analyze --json` and the HTTP API give."""
 
 from datetime import datetime
-from enum import StrEnum
 from typing import Literal
 
 import pandas as pd
@@ -9,19 +8,7 @@ from pydantic import BaseModel
 
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.incidents import Incident
-
-TAIL_RATIO_LIMIT = 1.15
-MIN_VALUES_TO_JUDGE = 100
-
-
-class Verdict(StrEnum):
-    MET = "met"
-    BREACHED = "breached"
-    TOO_LITTLE_DATA = "too_little_data"
-
-    @property
-    def label(self) -> str:
-        return self.replace("_", " ")
+from tailgauge.model.standings import Verdict
 
 
 class Percentiles(BaseModel):

@@ -1,5 +1,6 @@
 """Figures as people read them."""
 
+import math
 from typing import Literal
 
 UNKNOWN = "n/a"
@@ -48,3 +49,22 @@ def format_ratio(value: float | None, limit: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_number(value: float) -> str:
+    """As it was written, without a float's noise."""
+    return f"{value:,.10g}"
+
+
+def format_percent(ratio: float) -> str:
+    return f"{format_number(ratio * 100)}%"
+
+
+def format_attainment(ratio: float | None, target_ratio: float) -> str:
+    """Rounded down, so that a miss never reads as its target, nor a failure as 100%."""
+    if ratio is None:
+        return UNKNOWN
+    digits = max(2, len(format_number(target_ratio * 100).partition(".")[2]) + 1)
+    return f"{math.floor(round(ratio * 10 ** (digits + 2), 6)) / 10**digits:.{digits}f}%".replace(
+        f"100.{'0' * digits}", "100"
+    )

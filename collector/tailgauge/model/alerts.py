@@ -1,0 +1,127 @@
+"""Alerts, the messages that tell of them, and what became of those."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import AwareDatetime, BaseModel, Field
+
+from tailgauge.model.sla_report import IssuedReport
+
+# What routes and silences can match. An alert has those that apply to it.
+LABELS = ("alertname", "severity", "deployment", "model", "tenant", "objective", "node", "simulated")
+
+
+class Severity(StrEnum):
+    CRITICAL = "critical"
+    WARNING = "warning"
+    NOTICE = "notice"
+
+    @property
+    def rank(self) -> int:
+        return -list(Severity).index(self)
+
+
+class AlertName(StrEnum):
+    FAST_BURN = "fast_burn"
+    SLOW_BURN = "slow_burn"
+    TAIL_RATIO = "tail_ratio"
+    NEIGHBOR = "neighbor"
+    SUSPECTED_CONTENTION = "suspected_contention"
+    HARDWARE = "hardware"
+    ENGINE_STALL = "engine_stall"
+    OTHER_INCIDENT = "other_incident"
+    SILENT_AGENT = "silent_agent"
+    SILENT_DEPLOYMENT = "silent_deployment"
+    CONFIG_ERROR = "config_error"
+    WEEKLY_REPORT = "weekly_report"  # Not an alert, but it is routed like one.
+    TRIAL = "trial"
+
+
+class Alert(BaseModel):
+    id: str
+    name: AlertName
+    severity: Severity
+    labels: dict[str, str]  # They stay as they were when it fired.
+    title: str
+    observed: str
+    expected: str
+    cause: str | None = None
+    evidence: list[str] = []
+    next_step: str
+    link: str | None = None
+    incidents: list[int] = []
+    simulated: bool = False
+    started_at: datetime
+    resolved_at: datetime | None = None
+    resolution: str | None = None  # Why it ended, which is not always that all is well.
+    silenced_by: str | None = None
+
+
+class Announcement(IssuedReport):
+    revision_note: str | None
+    link: str | None
+
+
+class Event(StrEnum):
+    FIRING = "alert.firing"
+    UPDATED = "alert.updated"  # The cause or culprit that was told has changed.
+    RESOLVED = "alert.resolved"
+    REPORT = "report.issued"
+
+
+class Message(BaseModel):
+    """One delivery's content: a group of alerts, or a report."""
+
+    id: str  # The same on every try.
+    event: Event
+    at: datetime
+    alerts: list[Alert] = []
+    report: Announcement | None = None
+
+
+class Attempt(BaseModel):
+    outcome: Literal["delivered", "retry", "failed"]
+    detail: str  # It never holds a secret.
+    retry_after_seconds: float | None = None
+
+
+class Delivery(BaseModel):
+    id: str
+    destination: str
+    event: Event
+    title: str
+    alerts: list[str]
+    state: Literal["pending", "delivered", "failed"]
+    attempts: int
+    detail: str | None
+    created_at: datetime
+    last_attempt_at: datetime | None
+    next_attempt_at: datetime | None
+
+
+class Deliveries(BaseModel):
+    deliveries: list[Delivery]
+
+
+class NewSilence(BaseModel):
+    match: dict[str, str] = Field(min_length=1)
+    end: AwareDatetime
+    comment: str = Field("", max_length=1000)
+
+
+class Silence(NewSilence):
+    id: int
+    start: datetime
+
+
+class Alerts(BaseModel):
+    checked_at: datetime | None  # If this is old, an empty list means nothing.
+    destinations: list[str]
+    problems: list[str]  # Of tailgauge itself.
+    alerts: list[Alert]
+    silences: list[Silence]
+
+
+class Trial(BaseModel):
+    destination: str | None = None  # None is all.

@@ -1,0 +1,91 @@
+"""A config file once it is read and checked, less its `[server]` table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from pydantic import SecretStr
+
+from tailgauge.model.alerts import AlertName, Severity
+from tailgauge.model.objectives import Terms
+
+# None is off.
+DEFAULT_SEVERITIES: Mapping[AlertName, Severity | None] = {
+    AlertName.FAST_BURN: Severity.CRITICAL,
+    AlertName.SLOW_BURN: Severity.WARNING,
+    AlertName.TAIL_RATIO: Severity.NOTICE,
+    AlertName.NEIGHBOR: Severity.CRITICAL,
+    AlertName.SUSPECTED_CONTENTION: Severity.WARNING,
+    AlertName.HARDWARE: Severity.CRITICAL,
+    AlertName.ENGINE_STALL: Severity.CRITICAL,
+    AlertName.OTHER_INCIDENT: None,
+    AlertName.SILENT_AGENT: Severity.WARNING,
+    AlertName.SILENT_DEPLOYMENT: Severity.CRITICAL,
+    AlertName.CONFIG_ERROR: Severity.WARNING,
+}
+
+
+class DestinationKind(StrEnum):
+    WEBHOOK = "webhook"
+    SLACK = "slack"
+    PAGERDUTY = "pagerduty"
+    ALERTMANAGER = "alertmanager"
+
+    @property
+    def takes_groups(self) -> bool:
+        """The others keep each alert's state and do their own grouping, and have no use for reports."""
+        return self in (DestinationKind.WEBHOOK, DestinationKind.SLACK)
+
+
+@dataclass(frozen=True)
+class Destination:
+    name: str
+    kind: DestinationKind
+    url: SecretStr  # Any URL may hold a credential. Alertmanager's is its base.
+    # A webhook's `whsec_` secrets, separated by spaces; PagerDuty's routing key; Alertmanager's bearer token.
+    secret: SecretStr | None = None
+
+
+@dataclass(frozen=True)
+class Route:
+    to: tuple[str, ...]
+    match: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Each label has one of its values.
+    group_by: tuple[str, ...] = ("alertname",)
+    group_wait_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class AlertPolicy:
+    severities: Mapping[AlertName, Severity | None] = field(default_factory=lambda: DEFAULT_SEVERITIES)
+    # In a burn rate's long window.
+    min_requests: int = 20
+    min_bad_requests: int = 5
+    resolve_after_seconds: float = 30
+    agent_silent_after_seconds: float = 120
+    deployment_silent_after_seconds: float = 600
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    url: SecretStr
+    interval_seconds: float = 60
+    stalled_after_seconds: float = 300
+    needs_data: bool = True
+
+
+@dataclass(frozen=True)
+class ReportSchedule:
+    weekly: bool = True
+    delay_seconds: float = 3600  # After the week's end, for late data.
+    tenants: tuple[str, ...] = ()  # Who gets one of their own. It may hold `EACH`.
+
+
+@dataclass(frozen=True)
+class Config:
+    terms: Terms = field(default_factory=Terms)
+    policy: AlertPolicy = field(default_factory=AlertPolicy)
+    destinations: tuple[Destination, ...] = ()
+    # Each that matches applies. With none, all goes everywhere, but PagerDuty gets only what is critical.
+    routes: tuple[Route, ...] = ()
+    heartbeat: Heartbeat | None = None
+    schedule: ReportSchedule = ReportSchedule()

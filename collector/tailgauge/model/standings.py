@@ -1,0 +1,137 @@
+"""How an objective stands over some range: the verdict, and all that it rests on."""
+
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from tailgauge.model.objectives import ObjectiveKind
+from tailgauge.model.requests import Vantage
+from tailgauge.model.units import UNKNOWN, format_number, format_ratio, format_seconds
+
+Unit = Literal["seconds", "times", "tokens_per_second", "requests_per_second"]
+
+
+class Verdict(StrEnum):
+    MET = "met"
+    BREACHED = "breached"
+    TOO_LITTLE_DATA = "too_little_data"
+
+    @property
+    def label(self) -> str:
+        return self.replace("_", " ")
+
+
+class Subject(NamedTuple):
+    """Whose requests are judged together. None is all."""
+
+    deployment: str | None = None
+    model: str | None = None
+    tenant: str | None = None
+
+    @property
+    def label(self) -> str:
+        parts = [
+            self.deployment,
+            self.model and f"model {self.model}",
+            self.tenant and f"tenant {self.tenant}",
+        ]
+        return ", ".join(filter(None, parts)) or "all deployments"
+
+
+class SpanCoverage(BaseModel):
+    """Spans received over the engine's own count, in the minutes for which it has one."""
+
+    ratio: float | None = None
+    # A tenant's report leaves both out, as they count others' requests too.
+    spans: int | None = None
+    finished: int | None = None
+    checked_ratio: float | None = None  # The share of all spans that fell in those minutes.
+    watched_ratio: float | None = None  # The share of the hours with a span or a word from the engine.
+
+    @property
+    def label(self) -> str:
+        return "unknown" if self.ratio is None else f"{int(round(self.ratio * 100, 6))}%"
+
+
+class Budget(BaseModel):
+    period: str
+    start: datetime  # The period's, or later if this version of the objective began later.
+    end: datetime
+    total: int
+    bad: int
+    allowed: float
+    left_ratio: float | None  # Below 0 once it is overspent. None without a verdict over the period.
+
+    @property
+    def label(self) -> str:
+        if self.left_ratio is None:
+            return "unknown"
+        if self.left_ratio < 0:
+            return f"{1 - self.left_ratio:,.1f}× spent" if self.left_ratio < -0.05 else "overspent"
+        return f"{int(round(self.left_ratio * 100, 6))}% left"
+
+
+class Standing(BaseModel):
+    objective: str
+    version: int
+    kind: ObjectiveKind
+    description: str
+    contractual: bool
+    deployment: str | None
+    model: str | None
+    tenant: str | None
+    simulated: bool
+    start: datetime  # The range, cut to when this version was in force.
+    end: datetime
+
+    verdict: Verdict
+    reason: str
+    withheld: bool = False  # For low coverage. The verdict is then `too_little_data`.
+    basis: str  # A `Latency`, several joined by "+", or "outcome".
+    measured_at: Vantage | None  # None without requests.
+    coverage: SpanCoverage
+
+    counted: Literal["requests", "token gaps"]
+    total: int
+    good: int
+    errors: int  # Failed requests. They are among the bad.
+    unmeasured: int  # Successful requests that lack the figure. They are not in `total`.
+    target_ratio: float
+    attainment_ratio: float | None
+    attainment_interval: tuple[float, float] | None  # 95%, Clopper-Pearson.
+
+    # The percentile, ratio, speed or goodput of the successful requests, and what it may be.
+    observed: float | None = None
+    limit: float | None = None
+    unit: Unit | None = None
+    threshold_seconds: float | None = None  # For a tail ratio: above this a value is bad.
+    budget: Budget | None = None
+
+    @property
+    def subject(self) -> Subject:
+        return Subject(self.deployment, self.model, self.tenant)
+
+    @property
+    def verdict_label(self) -> str:
+        return "withheld" if self.withheld else self.verdict.label
+
+    def amount(self, value: float | None) -> str:
+        """`observed` or `limit`, in words."""
+        if value is None:
+            return UNKNOWN
+        match self.unit:
+            case "seconds":
+                return format_seconds(value)
+            case "times":
+                exact = value == self.limit
+                return f"{format_number(value) if exact else format_ratio(value, self.limit or 0)}×"
+            case "tokens_per_second":
+                return f"{value:,.1f} tokens/s"
+        return f"{value:,.{2 if value >= 0.1 else 4}f} requests/s"
+
+
+class Standings(BaseModel):
+    as_of: datetime
+    objectives: list[Standing]
