@@ -79,12 +79,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def receiver(port=0, tls=None):
+def receiver(port=0, tls=None, host="127.0.0.1"):
     """Answers `200 ok`, which every kind of destination takes as delivered. `tls` is an SSLContext."""
-    with ThreadingHTTPServer(("127.0.0.1", port), _Handler) as server:
+    with ThreadingHTTPServer((host, port), _Handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
-        server.receiver = Receiver(f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}")
+        server.receiver = Receiver(f"{'https' if tls else 'http'}://{host}:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=(_POLL_SECONDS,), daemon=True).start()
         try:
             yield server.receiver

@@ -12,7 +12,7 @@ import httpx
 from tailgauge_agent.urls import is_loopback
 
 _MAX_REPLY_BYTES = 2048
-_BODY_SECONDS = 2
+_BODY_SECONDS = 1
 _THREAD_NAME = "tailgauge-destination"
 _HEADERS = {"user-agent": "tailgauge", "accept-encoding": "identity"}
 

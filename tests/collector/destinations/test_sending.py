@@ -1,0 +1,209 @@
+import base64
+import itertools
+import json
+import logging
+import shutil
+import socket
+import ssl
+import subprocess
+import threading
+from urllib.parse import quote
+
+import httpx
+import pytest
+from pydantic import SecretStr
+
+from tailgauge.destinations import sending
+from tailgauge.model.config import DestinationKind
+from tests.collector.destinations.messages import SECRET, attempt
+from tests.support.needs import need
+from tests.support.programs import eventually
+from tests.support.receivers import receiver
+
+STATUSES = (200, 202, 302, 400, 404, 408, 410, 429, 500, 503)
+PATH = "/services/T0AAA/B0BBB/zqXvKwPjRmYtLhGf?sig=wxyzzy"
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(sending, "TIMEOUT_SECONDS", 0.3)
+
+
+@pytest.mark.parametrize("kind", DestinationKind)
+def test_each_kind_retries_what_its_vendor_says_to(server, kind):
+    final = {410} if kind == "webhook" else {302, 400, 404, 410}
+    server.headers = {"Location": f"{server.url}/elsewhere"}
+
+    for server.status in STATUSES:
+        expected = "delivered" if server.status < 300 else "failed" if server.status in final else "retry"
+        assert attempt(kind, server.url).outcome == expected, server.status
+    assert len(server.requests) == len(STATUSES)
+
+
+def test_retry_after_is_read_in_both_forms_and_capped(server):
+    server.status = 429
+    waits = {
+        "30": 30,
+        "Mon, 21 Dec 2026 14:09:05 GMT": 120,
+        "Mon Dec 21 14:09:05 2026": 120,
+        "Mon, 21 Dec 2026 14:00:00 GMT": 0,
+        "9" * 400: 3600,
+        "nan": None,
+        "-5": None,
+        "": None,
+    }
+
+    for header, seconds in waits.items():
+        server.headers = {"Retry-After": header}
+        assert attempt("slack", server.url).retry_after_seconds == seconds, header
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "detail"),
+    [
+        (404, b"channel_not_found", "HTTP 404: channel_not_found"),
+        (404, b"no_service\n", "HTTP 404: no_service"),
+        (400, b'{"errors":["Invalid routing key"]}', 'HTTP 400: {"errors":["Invalid routing key"]}'),
+        (502, b"<html><h1>nginx</h1></html>", "HTTP 502: Bad Gateway"),
+        (500, b"\x00\x1b[2J\xff", "HTTP 500: Internal Server Error"),
+        (308, b"", "HTTP 308: a redirect, which is not followed; give the final URL"),
+    ],
+)
+def test_the_detail_gives_the_servers_reason(server, status, body, detail):
+    server.status, server.body = status, body
+
+    assert attempt("slack", server.url + PATH).detail == detail
+
+
+@pytest.mark.parametrize("kind", [*DestinationKind, "heartbeat"])
+def test_no_echo_reaches_a_detail_or_a_log(server, caplog, kind):
+    caplog.set_level(logging.DEBUG)
+    url = server.url.replace("//", "//robot:hunter2@") + PATH
+    login = base64.b64encode(b"robot:hunter2").decode()
+    echoes = [
+        url,
+        PATH,
+        quote(url, safe=""),
+        json.dumps(url).replace("/", "\\/"),
+        "zqXvKwPj",
+        login,
+        "hunter2",
+    ]
+    if kind != "heartbeat":
+        echoes += [SECRET, SECRET[6:18].lower()]
+    server.status = 400
+
+    for echo in echoes:
+        server.body, server.headers = f"no such thing as {echo}".encode(), {"X-Echo": echo}
+        result = sending.ping(SecretStr(url)) if kind == "heartbeat" else attempt(kind, url)
+        assert result.detail.replace('"', "") == "HTTP 400: no such thing as [hidden]"
+    server.raw = [f"{url} {SECRET}\r\n\r\n".encode()]
+    told = attempt("webhook", url).detail
+
+    assert told == "the server closed the connection without a valid HTTP reply"
+    assert [echo for echo in echoes if echo in caplog.text] == []
+
+
+def test_other_requests_are_still_logged(server, caplog):
+    caplog.set_level(logging.INFO)
+
+    httpx.get(f"{server.url}/plain", trust_env=False, verify=False)
+
+    assert "/plain" in caplog.text
+
+
+def test_a_heartbeat_is_a_get(server):
+    assert sending.ping(SecretStr(server.url + PATH)).outcome == "delivered"
+    assert [(request.method, request.path) for request in server.requests] == [("GET", PATH)]
+
+
+def sender_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "tailgauge-destination"]
+
+
+@pytest.mark.parametrize("drips", [False, True])
+def test_a_server_that_never_answers_is_given_up_on(server, impatient, drips):
+    earlier = set(sender_threads())
+    server.hanging = not drips
+    server.raw = itertools.chain([b"HTTP/1.1 200 OK\r\nX: "], itertools.repeat(b"x"))
+
+    result = attempt("webhook", server.url)
+
+    assert (result.outcome, result.detail) == ("retry", "no reply within 0.3 s")
+    eventually(lambda: set(sender_threads()) <= earlier)
+
+
+@pytest.mark.parametrize("chunk", [b"x", b"x" * 4096], ids=["drips", "floods"])
+def test_the_status_stands_although_the_body_never_ends(server, chunk):
+    server.raw = itertools.chain([b"HTTP/1.1 410 Gone\r\n\r\n"], itertools.repeat(chunk))
+
+    result = attempt("webhook", server.url)
+
+    assert (result.outcome, result.detail[:11]) == ("failed", "HTTP 410: x")
+    assert len(result.detail) <= 210
+
+
+def test_a_lookup_that_fails_or_hangs_is_retried(server, monkeypatch):
+    answer = threading.Event()
+
+    def resolver(*_, **__):
+        answer.wait(60)
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolver)
+    url = server.url.replace("127.0.0.1", "localhost")
+    with monkeypatch.context() as patch:
+        patch.setattr(sending, "TIMEOUT_SECONDS", 0.1)
+        assert attempt("slack", url).detail == "no reply within 0.1 s"
+    answer.set()
+    result = attempt("slack", url)
+
+    assert (result.outcome, result.detail) == ("retry", "the host's name could not be resolved")
+
+
+def test_a_closed_port_is_retried():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        result = attempt("slack", f"http://127.0.0.1:{bound.getsockname()[1]}")
+
+    assert (result.outcome, result.detail) == ("retry", "connection refused")
+
+
+@pytest.mark.parametrize("url", ["", "hooks/secret", "http://", "http://127.0.0.1:port/secret"])
+def test_a_malformed_url_fails(url):
+    result = attempt("slack", url)
+
+    assert (result.outcome, result.detail) == ("failed", "the URL is not a valid http or https one")
+
+
+def test_certificates_are_checked(tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    flags = "req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
+    flags += " -addext subjectAltName=IP:127.0.0.1"
+    openssl = need(shutil.which("openssl"), "openssl")
+    subprocess.run([openssl, *flags.split(), "-keyout", key, "-out", certificate], check=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+
+    with receiver(tls=context) as secure:
+        assert attempt("slack", secure.url).detail == "the certificate is not trusted"
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        assert attempt("slack", secure.url).outcome == "delivered"
+        by_name = secure.url.replace("127.0.0.1", "localhost")
+        assert attempt("slack", by_name).detail == "the certificate is for another host"
+
+
+def test_the_environments_proxy_is_used_except_for_this_host(server, monkeypatch):
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    # The product takes only 127.0.0.1 for its own host.
+    with receiver() as proxy, receiver(host="127.0.0.2") as remote:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("https_proxy", proxy.url)
+        attempt("slack", server.url)
+        attempt("slack", f"{remote.url}/hook")
+        tunnelled = attempt("slack", remote.url.replace("http:", "https:"))
+
+    assert [request.path for request in proxy.requests] == [f"{remote.url}/hook"]
+    assert (len(server.requests), remote.requests) == (1, [])
+    assert tunnelled.detail == "the proxy refused the connection with HTTP 501"
