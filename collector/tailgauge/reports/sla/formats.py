@@ -16,4 +16,12 @@ def render(report: Report, format: Format) -> bytes:
             from tailgauge.reports.sla.workbook import to_xlsx
 
             return to_xlsx(report)
+        case "html":
+            from tailgauge.reports.sla.page import to_html
+
+            return to_html(report)
+        case "pdf":
+            from tailgauge.reports.sla.pdf import to_pdf
+
+            return to_pdf(report)
     raise TailgaugeError(f"{format!r} is not a format of the report: use pdf, html, xlsx, csv or json")

@@ -7,7 +7,7 @@ from datetime import date
 from tailgauge.model.sla_report import Report
 from tailgauge.reports.sla.tables import Missing, Value, tables_of
 
-_KEYS = ("objective", "deployment", "model", "tenant", "day", "period")
+_KEYS = ("objective", "deployment", "model", "tenant", "day")
 # The apostrophe is here so that taking one off always gives the text back.
 _GUARDED_STARTS = ("=", "+", "-", "@", "'", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
@@ -16,9 +16,9 @@ def to_csv(report: Report) -> bytes:
     out = io.StringIO()
     # With text in quotes, a spreadsheet that splits at semicolons or tabs finds no new cell in a name.
     writer = csv.writer(out, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(["table", "row", *_KEYS, "figure", "value", "text", "simulated"])
+    writer.writerow(["table", "row", *_KEYS, "period", "figure", "value", "text", "simulated"])
     for table in tables_of(report):
-        figures = [name for name in table.columns if name not in (*_KEYS, "simulated")]
+        figures = [name for name in table.columns if name not in (*_KEYS, "period", "simulated")]
         for position, row in enumerate(table.rows, 1):
             keys = [_text(row.get(key)) for key in _KEYS]
             simulated = _text(row.get("simulated", report.simulated))
@@ -27,7 +27,9 @@ def to_csv(report: Report) -> bytes:
                     continue
                 is_number = isinstance(value, int | float) and not isinstance(value, bool)
                 cells = (value, "") if is_number else ("", _text(value))
-                writer.writerow([table.name, position, *keys, figure, *cells, simulated])
+                name = figure.removeprefix("previous_")
+                period = row.get("period", "this" if name == figure else "previous")
+                writer.writerow([table.name, position, *keys, period, name, *cells, simulated])
     # Without the byte order mark Excel reads the file in a local code page.
     return out.getvalue().encode("utf-8-sig")
 
