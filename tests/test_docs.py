@@ -15,9 +15,7 @@ from tailgauge.model.causes import Cause
 from tailgauge.model.explanations import Explanation, Phase, Split
 from tailgauge.model.health import ReplicaHealth
 from tailgauge.model.incidents import Incident
-from tailgauge.model.summary import Coverage
-from tailgauge.model.summary import DeploymentSummary
-from tailgauge.model.summary import Tail
+from tailgauge.model.summary import Coverage, DeploymentSummary, Tail
 from tailgauge.service.app import build_app
 from tailgauge.service.metrics import Metrics
 from tailgauge.store.tables import metadata

@@ -2,17 +2,21 @@
 
 import gzip
 import json
+import re
 import time
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 from pydantic import BaseModel, ValidationError
 
+from tailgauge.model.alerts import Alerts, Deliveries, NewSilence, Silence, Trial
 from tailgauge.model.baselines import BaselineChange, Baselines
 from tailgauge.model.explanations import Explanations
+from tailgauge.model.sla_report import Format, IssuedReport, Reissue, ReportChoices
+from tailgauge.model.standings import Standings, Verdict
 from tailgauge.model.summary import Catalog, SamplesReply, Summary, Timeline
 from tailgauge.model.times import rfc3339
 from tailgauge_agent.errors import BadPayloadError, TailgaugeError, UnavailableError
@@ -27,6 +31,13 @@ _TIMEOUT_SECONDS = 60
 _RETRY_PAUSES_SECONDS = (1, 2, 4)
 
 Reply = TypeVar("Reply", bound=BaseModel)
+
+
+class ReportFile(NamedTuple):
+    name: str
+    content: bytes
+    verdict: Verdict
+    revision: int | None
 
 
 class Client:
@@ -63,9 +74,41 @@ class Client:
         )
 
     def change_baselines(self, change: BaselineChange) -> Baselines:
-        return self._parse(
-            Baselines, self._checked(self._request("POST", "/api/v1/baselines", json=change.model_dump()))
-        )
+        return self._ask(Baselines, "/api/v1/baselines", change)
+
+    def objectives(self) -> Standings:
+        return self._get(Standings, "/api/v1/objectives", {})
+
+    def alerts(self) -> Alerts:
+        return self._get(Alerts, "/api/v1/alerts", {})
+
+    def deliveries(self, limit: int) -> Deliveries:
+        return self._get(Deliveries, "/api/v1/deliveries", {"limit": str(limit)})
+
+    def trial(self, trial: Trial) -> Deliveries:
+        return self._ask(Deliveries, "/api/v1/alerts/test", trial)
+
+    def silence(self, silence: NewSilence) -> Silence:
+        return self._ask(Silence, "/api/v1/silences", silence)
+
+    def unsilence(self, silence_id: int) -> Silence:
+        return self._parse(Silence, self._checked(self._request("DELETE", f"/api/v1/silences/{silence_id}")))
+
+    def report(self, wanted: dict[str, str], kind: Format) -> ReportFile:
+        response = self._checked(self._request("GET", "/api/v1/report", params=wanted | {"format": kind}))
+        headers = response.headers
+        name = re.search(r'filename="(\w[\w.-]*)"', headers.get("content-disposition", ""))
+        if not name or headers.get("tailgauge-verdict") not in list(Verdict):
+            raise self._not_a_collector(response)
+        revision = headers.get("tailgauge-revision", "")
+        number = int(revision) if revision.isdecimal() else None
+        return ReportFile(name[1], response.content, Verdict(headers["tailgauge-verdict"]), number)
+
+    def reissue(self, wanted: Reissue) -> IssuedReport:
+        return self._ask(IssuedReport, "/api/v1/reports", wanted)
+
+    def report_choices(self) -> ReportChoices:
+        return self._get(ReportChoices, "/api/internal/report-choices", {})
 
     def catalog(self) -> Catalog:
         return self._get(Catalog, "/api/internal/catalog", {})
@@ -90,6 +133,11 @@ class Client:
 
     def _get(self, shape: type[Reply], path: str, parameters: dict[str, str]) -> Reply:
         return self._parse(shape, self._checked(self._request("GET", path, params=parameters)))
+
+    def _ask(self, shape: type[Reply], path: str, body: BaseModel) -> Reply:
+        return self._parse(
+            shape, self._checked(self._request("POST", path, json=body.model_dump(mode="json")))
+        )
 
     def _post(self, path: str, body: bytes, content_type: str) -> httpx.Response:
         options = {

@@ -1,4 +1,4 @@
-"""The pieces that both pages show: verdicts and incidents."""
+"""The pieces that several pages show: verdicts and incidents."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -9,10 +9,10 @@ from tailgauge.model.captions import incident_facts, when
 from tailgauge.model.incidents import Incident
 from tailgauge.model.standings import Verdict
 from tailgauge.model.summary import DeploymentSummary
-from tailgauge_dashboard.markup import Html, badge, muted, notice, tag
+from tailgauge_dashboard.markup import Html, badge, muted, notice, tag, unfolding
 from tailgauge_dashboard.view import SILENT_AFTER, View, between, deployment_link
 
-_VERDICT_SIGNS = {Verdict.MET: "✓", Verdict.BREACHED: "▲", Verdict.TOO_LITTLE_DATA: "?"}
+VERDICT_SIGNS = {Verdict.MET: "✓", Verdict.BREACHED: "▲", Verdict.TOO_LITTLE_DATA: "?"}
 _LEAST_MARGIN = timedelta(minutes=3)
 _MAX_CARDS = 20
 _MAX_REDEPLOYS = 3
@@ -26,7 +26,7 @@ def verdict_badge(deployment: DeploymentSummary, view: View) -> Html:
     verdict = deployment.jitter.verdict
     if verdict is Verdict.MET and is_silent(deployment, view):
         return badge("met until it fell silent")  # No green over missing data.
-    return badge(f"{_VERDICT_SIGNS[verdict]} {verdict.label}", VERDICT_COLOURS[verdict])
+    return badge(f"{VERDICT_SIGNS[verdict]} {verdict.label}", VERDICT_COLOURS[verdict])
 
 
 def simulated_badge(simulated: bool) -> str:
@@ -68,13 +68,9 @@ def _card(incident: Incident, view: View) -> Html:
         simulated_badge(incident.simulated),
         muted(f"{when(incident)}, incident {incident.id}"),
     )
-    facts = [
-        part
-        for heading, lines in incident_facts(incident).items()
-        for part in (tag("dt", heading), tag("dd", *(tag("div", line) for line in lines)))
-    ]
-    facts += [tag("dt", "Bundle"), tag("dd", tag("code", f"tailgauge evidence {incident.id}"))]
+    facts = incident_facts(incident) | {"Bundle": [tag("code", f"tailgauge evidence {incident.id}")]}
     also = [f" It also hurt {', '.join(incident.also_hurt)}."] if incident.also_hurt else []
     body = tag("p", incident.summary, *also, " ", tag("strong", incident.next_step or ""))
-    details = tag("details", tag("summary", "Evidence"), tag("dl", *facts))
-    return tag("div", head, body, details, class_="incident", style=f"--colour: {colour}")
+    return tag(
+        "div", head, body, unfolding("Evidence", facts), class_="incident", style=f"--colour: {colour}"
+    )

@@ -1,6 +1,6 @@
 """HTML in which text stays text. Streamlit's own text calls read Markdown, so users' names never go there."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
@@ -37,6 +37,16 @@ def muted(*children: str) -> Html:
 
 def notice(text: str) -> Html:
     return tag("p", text, class_="notice", role="status")
+
+
+def unfolding(title: str, facts: Mapping[str, Sequence[str]]) -> Html:
+    parts = [
+        part
+        for heading, lines in facts.items()
+        if any(lines)
+        for part in (tag("dt", heading), tag("dd", *(tag("div", line) for line in lines)))
+    ]
+    return tag("details", tag("summary", title), tag("dl", *parts))
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], numeric: range) -> Html:

@@ -58,7 +58,7 @@ def between(start: datetime, end: datetime) -> dict[str, str]:
 
 
 @st.cache_resource
-def _client() -> Client:
+def collector() -> Client:
     return Client(os.environ.get(URL_VARIABLE, DEFAULT_URL))
 
 
@@ -88,7 +88,7 @@ def _range_picker() -> None:
 
 
 def _view(deployment: str | None) -> View:
-    catalog, parameters = _client().catalog(), st.query_params
+    catalog, parameters = collector().catalog(), st.query_params
     now = catalog.now
     if now - catalog.analysed_until > _ANALYSIS_LATE_AFTER:
         behind = format_duration((now - catalog.analysed_until).total_seconds())
@@ -100,11 +100,11 @@ def _view(deployment: str | None) -> View:
             if start >= end:
                 raise TailgaugeError("'from' must be earlier than 'to'")
             kept = {key: parameters[key] for key in ("from", "to") if key in parameters}
-            return View(_client(), catalog, start, end, "to" not in parameters, kept)
+            return View(collector(), catalog, start, end, "to" not in parameters, kept)
         except TailgaugeError as error:
             show(notice(f"The time range in this link was ignored: {error}"))
     if (chosen := parameters.get("last", "")) in _RANGES:
-        return View(_client(), catalog, now - _RANGES[chosen], now, True, {"last": chosen})
+        return View(collector(), catalog, now - _RANGES[chosen], now, True, {"last": chosen})
     return _default_view(catalog, deployment)
 
 
@@ -115,7 +115,7 @@ def _default_view(catalog: Catalog, deployment: str | None) -> View:
     live = not known or any(one.first_request < now and one.last_request > now - length for one in known)
     end = now if live else max(one.last_request for one in known) + timedelta(seconds=1)
     first = min((one.first_request for one in known), default=end - length)
-    view = View(_client(), catalog, max(end - length, first - timedelta(seconds=30)), end, live, {})
+    view = View(collector(), catalog, max(end - length, first - timedelta(seconds=30)), end, live, {})
     if not live:
         show(
             notice(f"No request has ended in the last hour. These are the latest on record, {view.ago(end)}.")

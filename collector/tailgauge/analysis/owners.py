@@ -10,17 +10,21 @@ from tailgauge.model.samples import Series
 
 
 def infer_node(replica: Replica, sightings: Iterable[tuple[str, Mapping[str, str]]]) -> str | None:
-    """From the node and labels of each series: the one node with its pod, or else with its deployment."""
+    nodes = possible_nodes(replica, sightings)
+    return nodes.pop() if len(nodes) == 1 else None
+
+
+def possible_nodes(replica: Replica, sightings: Iterable[tuple[str, Mapping[str, str]]]) -> set[str]:
+    """From the node and labels of each series: those with its pod, or else with its deployment."""
     if replica.node:
-        return replica.node
+        return {replica.node}
     with_pod, with_deployment = set(), set()
     for node, labels in sightings:
         if replica.is_pod_of(labels):
             with_pod.add(node)
         elif _of_deployment(replica, labels):
             with_deployment.add(node)
-    candidates = with_pod or with_deployment
-    return candidates.pop() if len(candidates) == 1 else None
+    return with_pod or with_deployment
 
 
 def is_current(replica: Replica, last_request_us: Mapping[Replica, int]) -> bool:

@@ -52,7 +52,7 @@ def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
     failures = sum(outcomes.get(outcome, 0) for outcome in Outcome if outcome.failed)
     rows = successful(served.requests)
     rollups = [rollup for outcome, rollup in served.rollups if not outcome.failed]
-    latencies = {name: _percentiles(_distribution(name, rows, rollups)) for name in LATENCIES}
+    latencies = {name: percentiles_of(_distribution(name, rows, rollups)) for name in LATENCIES}
     tpot = latencies["tpot_seconds"]
     tail_ratio, verdict = judge(tpot.count, tpot.p50, tpot.p99) if tpot else (None, Verdict.TOO_LITTLE_DATA)
     width_us = _window_width_us(max(ends_us) - min(ends_us), tpot.count if tpot else 0, served.grain_us)
@@ -81,7 +81,7 @@ def _distribution(latency: str, rows: pd.DataFrame, rollups: Sequence[Rollup]) -
     )
 
 
-def _percentiles(distribution: Distribution) -> Percentiles | None:
+def percentiles_of(distribution: Distribution) -> Percentiles | None:
     if not distribution.count:
         return None
     p50, p90, p95, p99 = distribution.percentiles([50, 90, 95, 99])

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 from tailgauge.analysis.recomputed import recomputation
 from tailgauge.analysis.recording import analyze
+from tailgauge.analysis.sla.recorded import judge_recorded
 from tailgauge.cli.printout import print_gpus, print_summary
+from tailgauge.cli.sla_printout import print_standings
+from tailgauge.cli.verdict_codes import exit_code, exit_code_of
+from tailgauge.config.loading import load_config
 from tailgauge.model.bundles import Manifest
 from tailgauge.model.requests import Requests
 from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
-from tailgauge.model.standings import Verdict
 from tailgauge.readers.batches import BatchReader
 from tailgauge.readers.bundles import is_bundle, read_bundle
 from tailgauge.readers.files import read_file
@@ -21,9 +24,6 @@ from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.smi_times import LogFacts
 from tailgauge.readers.spans import SpanReader
 from tailgauge_agent.errors import TailgaugeError
-
-EXIT_BREACH = 1
-EXIT_TOO_LITTLE_DATA = 3
 
 
 class Recorded(NamedTuple):
@@ -56,23 +56,30 @@ def read_recording(paths: Sequence[Path], facts: LogFacts) -> Recorded:
     return Recorded(spans.requests(), batches.series(), skips)
 
 
-def run_analyze(paths: Sequence[Path], facts: LogFacts, as_json: bool, check: bool) -> int:
+def run_analyze(
+    paths: Sequence[Path], facts: LogFacts, as_json: bool, check: bool, config: Path | None = None
+) -> int:
+    terms = load_config(config, with_secrets=False).terms if config else None
     requests, series, skips, manifest = read_recording(paths, facts)
     summary = analyze(requests, series, skips, manifest)
+    if terms:
+        summary.objectives = judge_recorded(terms, requests, series)
     if as_json:
         print(summary.model_dump_json(indent=2))
     else:
         print_summary(summary)
         if not any(deployment.coverage.gpu_counter_seconds for deployment in summary.deployments):
             print_gpus(series)
+        print_standings(summary.objectives)
     if manifest:
         verdict = f"The checksums match. {recomputation(manifest.incident, summary.incidents)}"
         print(verdict, file=sys.stderr if as_json else sys.stdout)
 
-    verdicts = {deployment.jitter.verdict for deployment in summary.deployments}
-    if not check or verdicts == {Verdict.MET}:
+    if not check:
         return 0
-    return EXIT_BREACH if Verdict.BREACHED in verdicts else EXIT_TOO_LITTLE_DATA
+    if terms:
+        return exit_code_of(summary.objectives)
+    return exit_code(deployment.jitter.verdict for deployment in summary.deployments)
 
 
 def warn(problems: Iterable[str]) -> None:

@@ -8,11 +8,12 @@ from typing import Annotated, Literal
 
 import typer
 
+from tailgauge.cli import sla_commands
+from tailgauge.cli.options import DEFAULT_URL, AsJson, Check, Url, command_group
 from tailgauge_agent.errors import run_command
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = command_group()
+app.add_typer(sla_commands.commands)
 
 Files = Annotated[
     list[Path],
@@ -20,10 +21,6 @@ Files = Annotated[
         metavar="FILE...", readable=False, help="OTLP traces, the agent's samples and nvidia-smi logs."
     ),
 ]
-Url = Annotated[str, typer.Option(envvar="TAILGAUGE_URL", help="The collector.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-_DEFAULT_URL = "http://127.0.0.1:4318"
 
 
 def _print_version(wanted: bool) -> None:
@@ -53,7 +50,7 @@ def _server_command(demo: bool) -> Callable[..., None]:
         ] = None,
         config: Annotated[
             Path | None,
-            typer.Option(readable=False, help="A TOML file whose [server] table sets these flags."),
+            typer.Option(readable=False, help="A TOML file with objectives, alerts and these flags."),
         ] = None,
         host: Annotated[
             str | None, typer.Option(help="The collector's address. [default: 127.0.0.1]")
@@ -84,7 +81,7 @@ def _server_command(demo: bool) -> Callable[..., None]:
         with until_stopped("tailgauge"):
             from tailgauge.cli.up import run_up
 
-            run_up(load_settings(config, flags, user_data_folder(folder), demo), demo)
+            run_up(load_settings(config, flags, user_data_folder(folder), demo), config, demo)
 
     return command
 
@@ -111,9 +108,10 @@ LogStart = Annotated[
 def analyze(
     files: Files,
     as_json: AsJson = False,
-    check: Annotated[
-        bool, typer.Option("--check", help="Exit with 1 on a breach, 3 on too little data.")
-    ] = False,
+    check: Check = False,
+    config: Annotated[
+        Path | None, typer.Option(readable=False, help="Also judge them by this file's objectives.")
+    ] = None,
     node: LogNode = None,
     deployment: LogDeployment = None,
     zone: LogZone = None,
@@ -123,13 +121,13 @@ def analyze(
     from tailgauge.cli.analyze import run_analyze
     from tailgauge.cli.log_facts import log_facts
 
-    raise typer.Exit(run_analyze(files, log_facts(node, deployment, zone, start), as_json, check))
+    raise typer.Exit(run_analyze(files, log_facts(node, deployment, zone, start), as_json, check, config))
 
 
 @app.command("import")
 def import_(
     files: Files,
-    url: Url = _DEFAULT_URL,
+    url: Url = DEFAULT_URL,
     node: LogNode = None,
     deployment: LogDeployment = None,
     zone: LogZone = None,
@@ -149,7 +147,7 @@ def explain(
         list[Path] | None,
         typer.Argument(metavar="[FILE...]", readable=False, help="Look here instead of asking a collector."),
     ] = None,
-    url: Url = _DEFAULT_URL,
+    url: Url = DEFAULT_URL,
     as_json: AsJson = False,
 ) -> None:
     """Say where one request's time went."""
@@ -165,7 +163,7 @@ def evidence(
     real_names: Annotated[
         bool, typer.Option("--real-names", help="Keep tenants and request ids instead of pseudonyms.")
     ] = False,
-    url: Url = _DEFAULT_URL,
+    url: Url = DEFAULT_URL,
 ) -> None:
     """Save an incident's evidence bundle, for a provider."""
     from tailgauge.cli.asking import run_evidence
@@ -178,7 +176,7 @@ def baseline(
     action: Annotated[Literal["show", "pin", "unpin", "reset"], typer.Argument()] = "show",
     deployment: Annotated[str | None, typer.Argument(help="Needed for all but show.")] = None,
     replica: Annotated[str | None, typer.Option(help="Only this replica of it.")] = None,
-    url: Url = _DEFAULT_URL,
+    url: Url = DEFAULT_URL,
     as_json: AsJson = False,
 ) -> None:
     """Show what counts as normal, pin it so that it stays, or reset it so that it is learned anew."""

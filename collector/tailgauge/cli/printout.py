@@ -9,27 +9,22 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from tailgauge.cli.terminal import VERDICT_STYLES, print_indented, terminal
 from tailgauge.model.baselines import Baselines, Redeploy
 from tailgauge.model.captions import blind_spots, incident_facts, verdict_sentence, when
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
 from tailgauge.model.samples import Series
-from tailgauge.model.standings import Verdict
 from tailgauge.model.summary import DeploymentSummary, Summary
 from tailgauge.model.times import to_datetime
 from tailgauge.model.units import UNKNOWN, Unit, counted, format_amount, format_duration, format_seconds
 
 _SPLIT_TITLES = ("Queue", "Own prefill", "Own decode", "Waiting on the batch", "Unexplained")
 _BAR_CHARACTERS = 30
-_VERDICT_STYLES = {
-    Verdict.MET: "bold green",
-    Verdict.BREACHED: "bold red",
-    Verdict.TOO_LITTLE_DATA: "bold yellow",
-}
 
 
 def print_summary(summary: Summary) -> None:
-    console = _console()
+    console = terminal()
     if not summary.deployments:
         console.print("No inference requests found, so there is nothing to judge.")
     for deployment in summary.deployments:
@@ -54,7 +49,7 @@ def _print_deployment(
     verdict = deployment.jitter.verdict
     console.print(
         Text.assemble(
-            "Tail ratio ", (verdict.label, _VERDICT_STYLES[verdict]), f". {verdict_sentence(deployment)}"
+            "Tail ratio ", (verdict.label, VERDICT_STYLES[verdict]), f". {verdict_sentence(deployment)}"
         )
     )
     if limits := blind_spots(deployment):
@@ -67,7 +62,7 @@ def _print_deployment(
                 "\n", ("redeploy", "bold"), f" of {redeploy.replica}, {redeploy.at:%Y-%m-%d %H:%M:%S} UTC"
             )
         )
-        _print_indented(console, redeploy.summary)
+        print_indented(console, redeploy.summary)
     for incident in incidents:
         place = f" on {incident.node}" if incident.node else ""
         console.print(
@@ -75,7 +70,7 @@ def _print_deployment(
                 "\n", (incident.cause.value, "bold"), f"{place}, {when(incident)} (incident {incident.id})"
             )
         )
-        _print_indented(console, f"{incident.summary} {incident.next_step or ''}")
+        print_indented(console, f"{incident.summary} {incident.next_step or ''}")
         facts = Table(
             Column(style="dim", no_wrap=True),
             Column(overflow="fold"),
@@ -85,12 +80,12 @@ def _print_deployment(
         )
         for heading, lines in incident_facts(incident).items():
             facts.add_row(heading, "\n".join(lines))
-        _print_indented(console, facts)
+        print_indented(console, facts)
     console.print()
 
 
 def print_explanations(explanations: Explanations) -> None:
-    console = _console()
+    console = terminal()
     for one in explanations.requests:
         name = (one.request_id or one.trace_id) + (" (simulated)" if one.simulated else "")
         whose = f", for {one.tenant}" if one.tenant else ""
@@ -148,11 +143,7 @@ def print_baselines(baselines: Baselines) -> None:
             format_duration(one.clean_seconds),
             one.setup,
         )
-    _console().print(table)
-
-
-def _print_indented(console: Console, content: str | Table) -> None:
-    console.print(Padding(content, (0, 0, 0, 2), expand=False))
+    terminal().print(table)
 
 
 def _latency_table(deployment: DeploymentSummary) -> Table:
@@ -173,7 +164,7 @@ def _latency_table(deployment: DeploymentSummary) -> Table:
 
 def print_gpus(all_series: Sequence[Series]) -> None:
     """What was read of GPUs that no diagnosis used."""
-    console = _console()
+    console = terminal()
     for series in (one for one in all_series if one.key.scope == "gpu"):
         times_ms = series.samples.time_unix_ms
         first, length = to_datetime(times_ms[0] * 1000), format_duration((times_ms[-1] - times_ms[0]) / 1000)
@@ -187,8 +178,3 @@ def print_gpus(all_series: Sequence[Series]) -> None:
                     *(f"{value:,.{2 if value < 10 else 0}f}" for value in (np.median(known), known.max())),
                 )
         console.print(table, "")
-
-
-def _console() -> Console:
-    # Names are users' text, so nothing in them may be taken for markup.
-    return Console(markup=False, emoji=False, highlight=False)

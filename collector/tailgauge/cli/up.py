@@ -5,12 +5,15 @@ import logging
 import socket
 import time
 from contextlib import ExitStack, closing
+from pathlib import Path
 
+from tailgauge.bundled import bundled_folder
 from tailgauge.cli.companions import Companion, agent_companion, dashboard_companion
 from tailgauge.cli.demo import DemoFeed
 from tailgauge.cli.settings import Settings
 from tailgauge.client import Client
 from tailgauge.service.collector import run_collector
+from tailgauge.service.live_config import LiveConfig
 from tailgauge.store.database import Database
 from tailgauge.store.embedded import EmbeddedPostgres, embedded_postgres
 from tailgauge.store.schema import migrate
@@ -25,8 +28,10 @@ _WATCH_SECONDS = 1
 _RESTART_PAUSE_SECONDS = 10
 
 
-def run_up(settings: Settings, demo: bool) -> None:
+def run_up(settings: Settings, config_path: Path | None, demo: bool) -> None:
     serving.log_to_stderr()
+    # A demo's heartbeat would hide that the real collector is down.
+    config = LiveConfig(config_path or (bundled_folder("examples") / "demo.toml" if demo else None), not demo)
     with ExitStack() as stack:
         # Ports first: a taken one should not cost a database start.
         listener = stack.enter_context(serving.listen(settings.host, settings.port, "--port"))
@@ -44,7 +49,10 @@ def run_up(settings: Settings, demo: bool) -> None:
         migrate(database)
         exposed = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         grpc_address = serving.authority(_address_to_dial(listener), grpc_port := serving.release(grpc_claim))
-        stack.enter_context(run_collector(database, listener, settings.host, grpc_port))
+        dashboard_url = settings.dashboard_url or (companions[0].address if settings.dashboard else None)
+        stack.enter_context(
+            run_collector(database, listener, settings.host, grpc_port, config, dashboard_url)
+        )
         if demo:
             print("Simulating the fleet's last hour and loading the real capture...", flush=True)
             feed = DemoFeed(stack.enter_context(closing(Client(collector_url))))

@@ -1,15 +1,19 @@
 """Alerts, the messages that tell of them, and what became of those."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel, Field
 
+from tailgauge.model.names import MAX_NAME_CHARACTERS, clean_name
 from tailgauge.model.sla_report import IssuedReport
+from tailgauge_agent.errors import TailgaugeError
 
 # What routes and silences can match. An alert has those that apply to it.
 LABELS = ("alertname", "severity", "deployment", "model", "tenant", "objective", "node", "simulated")
+
+_LONGEST_SILENCE_DAYS = 366
 
 
 class Severity(StrEnum):
@@ -38,11 +42,7 @@ class AlertName(StrEnum):
     TRIAL = "trial"
 
 
-class Alert(BaseModel):
-    id: str
-    name: AlertName
-    severity: Severity
-    labels: dict[str, str]  # They stay as they were when it fired.
+class Story(BaseModel):
     title: str
     observed: str
     expected: str
@@ -52,6 +52,13 @@ class Alert(BaseModel):
     link: str | None = None
     incidents: list[int] = []
     simulated: bool = False
+
+
+class Alert(Story):
+    id: str
+    name: AlertName
+    severity: Severity
+    labels: dict[str, str]  # They stay as they were when it fired.
     started_at: datetime
     resolved_at: datetime | None = None
     resolution: str | None = None  # Why it ended, which is not always that all is well.
@@ -78,6 +85,14 @@ class Message(BaseModel):
     at: datetime
     alerts: list[Alert] = []
     report: Announcement | None = None
+
+    @property
+    def title(self) -> str:
+        if report := self.report:
+            whose = f" for {report.tenant}" if report.tenant else ""
+            label = "[simulated] " * report.simulated
+            return f"{label}Report of {report.week}{whose}, revision {report.revision}"
+        return self.alerts[0].title + (f", and {len(self.alerts) - 1} more" if len(self.alerts) > 1 else "")
 
 
 class Attempt(BaseModel):
@@ -107,12 +122,32 @@ class Deliveries(BaseModel):
 class NewSilence(BaseModel):
     match: dict[str, str] = Field(min_length=1)
     end: AwareDatetime
-    comment: str = Field("", max_length=1000)
+    comment: str = Field("", max_length=MAX_NAME_CHARACTERS)
 
 
 class Silence(NewSilence):
     id: int
     start: datetime
+
+
+def checked_silence(silence: NewSilence, now: datetime) -> NewSilence:
+    """One with a misspelt label would silence nothing, and its author would not know."""
+    choices: dict[str, list[str]] = {
+        "alertname": list(AlertName),
+        "severity": list(Severity),
+        "simulated": ["true", "false"],
+    }
+    match = {clean_name(label): clean_name(value) for label, value in silence.match.items()}
+    for label, value in match.items():
+        if label not in LABELS:
+            raise TailgaugeError(f"{label!r} is not a label; these are: {', '.join(LABELS)}")
+        if not value:
+            raise TailgaugeError(f"the label {label} needs a value")
+        if value not in choices.get(label, [value]):
+            raise TailgaugeError(f"{value!r} is no {label}; these are: {', '.join(choices[label])}")
+    if not now < silence.end <= now + timedelta(days=_LONGEST_SILENCE_DAYS):
+        raise TailgaugeError(f"a silence must end in the future, within {_LONGEST_SILENCE_DAYS} days")
+    return NewSilence(match=match, end=silence.end, comment=clean_name(silence.comment))
 
 
 class Alerts(BaseModel):

@@ -7,7 +7,9 @@ from enum import StrEnum
 from pydantic import SecretStr
 
 from tailgauge.model.alerts import AlertName, Severity
+from tailgauge.model.names import clean_name
 from tailgauge.model.objectives import Terms
+from tailgauge_agent.errors import NotFoundError, TailgaugeError
 
 # None is off.
 DEFAULT_SEVERITIES: Mapping[AlertName, Severity | None] = {
@@ -89,3 +91,12 @@ class Config:
     routes: tuple[Route, ...] = ()
     heartbeat: Heartbeat | None = None
     schedule: ReportSchedule = ReportSchedule()
+
+    def chosen_destinations(self, name: str | None) -> list[Destination]:
+        """None is all."""
+        if not self.destinations:
+            raise TailgaugeError("no destination is configured; add a [[destination]] to the config file")
+        if chosen := [one for one in self.destinations if name in (None, one.name)]:
+            return chosen
+        known = ", ".join(one.name for one in self.destinations)
+        raise NotFoundError(f"there is no destination {clean_name(name or '')!r}; these are: {known}")

@@ -39,6 +39,9 @@ class Distribution:
     def count(self) -> int:
         return int(self.counts.sum())
 
+    def count_up_to(self, limit: float) -> int:
+        return int(self.counts[self.values <= limit].sum())
+
     def percentiles(self, percents: Sequence[float]) -> list[float]:
         """Linear interpolation between ranks, as NumPy does it. There must be a value."""
         order = np.argsort(self.values)

@@ -1,11 +1,13 @@
 """The SLA report. Every format is drawn from this alone, and an issued one is stored as its JSON."""
 
+import re
 from datetime import date, datetime
 from typing import Literal
 
 from pydantic import BaseModel
 
 from tailgauge.model.causes import Cause, Responsible
+from tailgauge.model.names import stable_id
 from tailgauge.model.requests import Vantage
 from tailgauge.model.standings import SpanCoverage, Standing, Verdict
 from tailgauge.model.summary import Percentiles
@@ -153,6 +155,15 @@ class Report(BaseModel):
     definitions: list[Definition]
 
 
+def file_name(report: Report, kind: Format) -> str:
+    """Safe in a header and on any disk. Tenants whose names differ only in other letters still differ."""
+    tenant = re.sub(r"[^A-Za-z0-9_]+", "-", report.tenant or "").strip("-")[:40]
+    digest = f"{stable_id(report.tenant) % 2**32:08x}" if tenant != (report.tenant or "") else ""
+    when = report.week or f"{report.start:%Y%m%dT%H%M}-{report.end:%Y%m%dT%H%M}"
+    state = f"r{report.revision}" if report.revision else "preview"
+    return "-".join(filter(None, ["sla", tenant, digest, when, state])) + f".{kind}"
+
+
 class IssuedReport(BaseModel):
     week: str
     tenant: str | None
@@ -165,6 +176,11 @@ class IssuedReport(BaseModel):
 
 class IssuedReports(BaseModel):
     reports: list[IssuedReport]
+
+
+class ReportChoices(BaseModel):
+    weeks: list[str]  # From this one back to the first with data.
+    tenants: list[str]
 
 
 class Reissue(BaseModel):

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.incidents import Incident
-from tailgauge.model.standings import Verdict
+from tailgauge.model.standings import Standing, Verdict
 
 
 class Percentiles(BaseModel):
@@ -85,6 +85,7 @@ class Summary(BaseModel):
     deployments: list[DeploymentSummary]
     incidents: list[Incident]
     redeploys: list[Redeploy] = []
+    objectives: list[Standing] = []  # Only from files, where a config was given.
     skipped: dict[str, int]
 
 

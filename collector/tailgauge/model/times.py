@@ -19,6 +19,15 @@ class Range(NamedTuple):
     start_us: int
     end_us: int
 
+    @property
+    def length_us(self) -> int:
+        return self.end_us - self.start_us
+
+    def cut_to(self, other: "Range") -> "Range":
+        """Empty if they do not overlap."""
+        start_us = max(self.start_us, other.start_us)
+        return Range(start_us, max(min(self.end_us, other.end_us), start_us))
+
     def overlaps(self, other: "Range") -> bool:
         return self.start_us < other.end_us and other.start_us < self.end_us
 

@@ -15,9 +15,11 @@ from tailgauge.model.names import clean_name
 from tailgauge.model.summary import Catalog, SamplesReply, Summary, Timeline
 from tailgauge.model.times import PLAUSIBLE, Range, parse_rfc3339, to_unix_us
 from tailgauge.service import lookups, queries
+from tailgauge.service.compliance import Compliance
 from tailgauge.service.evidence import evidence_bundle
 from tailgauge.service.ingest import Ingest, now_us
 from tailgauge.service.metrics import Metrics
+from tailgauge.service.sla_routes import sla_routes
 from tailgauge.service.worker import Worker
 from tailgauge.store.database import Database
 from tailgauge_agent.errors import TailgaugeError
@@ -48,11 +50,14 @@ def _time_range(
 TimeRange = Annotated[Range, Depends(_time_range)]
 
 
-def build_app(database: Database, ingest: Ingest, worker: Worker, metrics: Metrics) -> FastAPI:
+def build_app(
+    database: Database, ingest: Ingest, worker: Worker, metrics: Metrics, compliance: Compliance | None = None
+) -> FastAPI:
     # The interactive pages load their scripts from other sites.
     app = FastAPI(title="tailgauge", docs_url=None, redoc_url=None)
     app.add_route("/v1/traces", traces_endpoint(ingest.delivery), methods=["POST"])
     app.add_route("/metrics", metrics_endpoint(metrics.registry))
+    app.include_router(sla_routes(database, compliance or Compliance(database, ingest, worker, metrics)))
 
     @app.exception_handler(TailgaugeError)
     def refuse(request: Request, error: TailgaugeError) -> JSONResponse:

@@ -2,14 +2,16 @@
 
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tailgauge.model.alert_state import Heard
 from tailgauge.model.summary import SamplesReply
 from tailgauge.model.times import plausible_at
 from tailgauge.readers.batches import BatchReader
 from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.spans import SpanReader
+from tailgauge.service.hearing import Hearing
 from tailgauge.service.metrics import Metrics
 from tailgauge.store.database import Database
 from tailgauge.store.requests import save_requests
@@ -27,6 +29,8 @@ class Ingest:
     def __init__(self, database: Database, metrics: Metrics) -> None:
         self._database = database
         self._metrics = metrics
+        self.hearing = Hearing()
+        self.clock_us: Callable[[], int] = now_us
 
     def delivery(self, delivery: Delivery) -> ExportReply:
         return self.traces(delivery.export)
@@ -35,10 +39,15 @@ class Ingest:
         reader = SpanReader(plausible_at(now_us()))
         with self._measured("traces"):
             reader.read(export)
-            stored = save_requests(self._database, reader.requests())
+            requests = reader.requests()
+            stored = save_requests(self._database, requests)
             if reader.skips:
                 digest = hashlib.blake2b(export.SerializeToString(deterministic=True)).hexdigest()
                 save_skips(self._database, reader.skips, digest, now_us())
+        ends_us, replica_ids = (requests.frame[name].to_numpy() for name in ("end_unix_us", "replica_id"))
+        for key, replica in requests.replicas.items():
+            heard = Heard("deployment", replica.deployment, self.clock_us(), replica.simulated)
+            self.hearing.note(heard, int(ends_us[replica_ids == key].max()))
         rejected = sum(skip.faulty for skip in reader.skips)
         results = {
             "stored": stored,
@@ -61,6 +70,10 @@ class Ingest:
             reader.read(batch)
             series = reader.series()
             stored = save_samples(self._database, series)
+        if series:
+            simulated = any("simulated" in one.labels for one in series)
+            heard = Heard("agent", series[0].key.node, self.clock_us(), simulated)
+            self.hearing.note(heard, max(one.lifetime.end_us for one in series))
         rejected = sum(skip.faulty for skip in reader.skips)
         duplicates = sum(len(one.samples) for one in series) - stored
         for result, count in {

@@ -2,11 +2,15 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from tailgauge.service.gauges import Gauges
+
 
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
+        self.gauges = Gauges()
+        registry.register(self.gauges)
 
         def counter(name: str, help_text: str, label: str, *values: str) -> Counter:
             metric = Counter(f"tailgauge_{name}", help_text, [label], registry=registry)

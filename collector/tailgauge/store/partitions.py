@@ -1,4 +1,4 @@
-"""Time partitions: a UTC day each, or a month for hourly roll-ups. They are made when data needs them."""
+"""Time partitions: a UTC day each, or a month for hourly sums. They are made when data needs them."""
 
 from collections.abc import Iterable
 from datetime import date, timedelta
@@ -7,7 +7,6 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from tailgauge.model.times import DAY_US, floor_to, to_datetime
-from tailgauge.store import tables
 
 
 class Partition(NamedTuple):
@@ -44,7 +43,7 @@ class Partitions:
 
 
 def _partition(table: sa.Table, day: date) -> Partition:
-    if table is tables.rollups_hour:
+    if table.name.endswith("_hour"):
         first = day.replace(day=1)
         return Partition(table.name, first, (first + timedelta(days=31)).replace(day=1))
     return Partition(table.name, day, day + timedelta(days=1))

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tailgauge.model.requests import Outcome
+from tailgauge.model.requests import Outcome, Vantage
 from tailgauge.model.rollups import Rollup, merge_rollups
 from tailgauge.model.times import HOUR_US, MINUTE_US, Range
-from tailgauge.store import tables
+from tailgauge.store import count_queue, tables
 from tailgauge.store.database import Database, lock, upsert
 
 _TABLES = {MINUTE_US: tables.rollups_minute, HOUR_US: tables.rollups_hour}
@@ -51,6 +51,8 @@ def fold_pending(database: Database) -> bool:
                 )
                 stored = [Rollup(*row) for row in connection.execute(query)]
                 upsert(connection, table, _as_rows(merge_rollups([*stored, *fresh], step_us)))
+        touched = [(one.replica_id, Range(one.start_unix_us, one.start_unix_us + MINUTE_US)) for one in taken]
+        count_queue.enqueue(connection, "replica_id", touched)
     return len(chosen) == _FOLD_ROWS
 
 
@@ -76,6 +78,21 @@ def load_activity(connection: sa.Connection, span: Range) -> dict[int, Activity]
     )
     query = sa.select(rows.c.replica_id, *totals).group_by(rows.c.replica_id)
     return {key: Activity(int(count), first, last) for key, count, first, last in connection.execute(query)}
+
+
+def load_served(
+    connection: sa.Connection, replica_ids: list[int], span: Range
+) -> list[tuple[int, int, int, int]]:
+    """Replica, minute, requests and output tokens, as the engines saw them."""
+    rows = _with_pending(MINUTE_US, span)
+    keys = (rows.c.replica_id, rows.c.start_time)
+    query = (
+        sa.select(*keys, sa.func.sum(rows.c.requests), sa.func.sum(rows.c.output_tokens))
+        .join(tables.cohorts, tables.cohorts.c.cohort_id == rows.c.cohort_id)
+        .where(tables.among(rows.c.replica_id, replica_ids), tables.cohorts.c.vantage == Vantage.ENGINE)
+    )
+    found = connection.execute(query.group_by(*keys))
+    return [(key, start_us, int(requests), int(tokens)) for key, start_us, requests, tokens in found]
 
 
 def _with_pending(step_us: int, span: Range) -> sa.Subquery:

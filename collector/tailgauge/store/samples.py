@@ -9,8 +9,8 @@ from sqlalchemy.dialects.postgresql import insert
 from tailgauge.model.names import stable_id
 from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Samples, Series, SeriesKey, merge_samples
-from tailgauge.model.times import Range
-from tailgauge.store import analysis_queue, tables
+from tailgauge.model.times import HOUR_US, Range
+from tailgauge.store import analysis_queue, count_queue, tables
 from tailgauge.store.chunks import CHUNK_MS, decode_chunk, encode_chunk
 from tailgauge.store.database import Database, lock, upsert
 
@@ -52,6 +52,10 @@ def save_samples(database: Database, node_series: Sequence[Series]) -> int:
         if rows:
             analysis_queue.enqueue(
                 connection, "node", [(node, Range(start, start + _CHUNK_US)) for start in starts_us]
+            )
+            metered = (one for one in node_series if one.key.scope in ("engine", "gpu", "process"))
+            count_queue.enqueue(
+                connection, "node", [(node, part) for one in metered for part in _covered(one)]
             )
     return new_samples
 
@@ -98,6 +102,14 @@ def _chunks(connection: sa.Connection, node: str, span: Range) -> Iterator[tuple
         table.c.node_id == stable_id(node), tables.within(table.c.start_time, span)
     )
     return ((row.start_time, row.series_id, row.samples) for row in connection.execute(query))
+
+
+def _covered(series: Series) -> list[Range]:
+    """Sample by sample if they lie far apart, so that one wild time does not queue years."""
+    ends_us = series.samples.time_unix_ms * 1000
+    if ends_us[-1] - ends_us[0] <= HOUR_US:
+        return [series.lifetime]
+    return list(map(Range, (ends_us - series.samples.interval_ms * 1000).tolist(), ends_us.tolist()))
 
 
 def _by_chunk(samples: Samples) -> Iterator[tuple[int, Samples]]:

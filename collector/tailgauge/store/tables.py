@@ -6,6 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
+from tailgauge.model.ledger import Counts, Meter
 from tailgauge.model.times import Range, to_datetime, to_unix_us
 from tailgauge.model.windows import WINDOW_COLUMNS
 
@@ -30,6 +31,10 @@ def within(column: sa.ColumnElement[int], span: Range) -> sa.ColumnElement[bool]
 def among(column: sa.ColumnElement[int], ids: list[int]) -> sa.ColumnElement[bool]:
     """`IN` with one parameter, as Postgres takes no more than 65,535."""
     return column == sa.any_(sa.literal(ids, ARRAY(sa.BigInteger)))
+
+
+def joined_bytes(column: sa.ColumnElement[Any]) -> sa.ColumnElement[bytes]:
+    return sa.func.string_agg(column, sa.literal_column("''::bytea"), type_=sa.LargeBinary)
 
 
 metadata = sa.MetaData()
@@ -158,5 +163,64 @@ baselines = _table(
     facts=JSONB,
     curves=JSONB,
     redeploy=JSONB(none_as_null=True),
+)
+terms = _table("terms", ["id"], id=_Int, since=Instant, document=sa.Text)
+audiences = _table(
+    "audiences", ["audience_id"], audience_id=_Int, model=sa.Text, tenant=sa.Text, vantage=sa.Text
+)
+_TALLY_KEY = {"replica_id": _Int, "start_time": Instant, "rule_id": _Int, "audience_id": _Int}
+tallies_minute, tallies_hour = (
+    _table(f"tallies_{step}", [*_TALLY_KEY], **_TALLY_KEY, **dict.fromkeys(Counts._fields, sa.Integer))
+    for step in ("minute", "hour")
+)
+_METER_KEY = {"node_id": _Int, "start_time": Instant, "deployment": sa.Text}
+meters_minute, meters_hour = (
+    _table(f"meters_{step}", [*_METER_KEY], **_METER_KEY, **dict.fromkeys(Meter._fields, sa.Double))
+    for step in ("minute", "hour")
+)
+count_queue = _table(
+    "count_queue", ["id"], id=_Int, replica_id=_Int, node=sa.Text, start_time=Instant, end_time=Instant
+)
+alerts = _table(
+    "alerts",
+    ["id"],
+    id=sa.Text,
+    key=sa.Text,
+    name=sa.Text,
+    started_at=Instant,
+    resolved_at=Instant,
+    state=sa.Text,
+)
+silences = _table(
+    "silences", ["id"], id=_Int, start_time=Instant, end_time=Instant, match=JSONB, comment=sa.Text
+)
+watched = _table(
+    "watched", ["kind", "name"], kind=sa.Text, name=sa.Text, last_time=Instant, simulated=sa.Boolean
+)
+deliveries = _table(
+    "deliveries",
+    ["id"],
+    id=_Int,
+    destination=sa.Text,
+    group_key=sa.Text,
+    alert_ids=ARRAY(sa.Text),
+    message=sa.Text,
+    state=sa.Text,
+    attempts=sa.Integer,
+    detail=sa.Text,
+    created_at=Instant,
+    last_attempt_at=Instant,
+    next_attempt_at=Instant,
+)
+reports = _table(
+    "reports",
+    ["week", "tenant", "revision"],
+    week=sa.Text,
+    tenant=sa.Text,
+    revision=sa.Integer,
+    terms_id=_Int,
+    fingerprint=_Int,
+    entry=sa.Text,
+    document=sa.Text,
 )
 rollups_pending.c.id.autoincrement = True

@@ -108,7 +108,7 @@ def test_an_unreachable_database_gets_one_line_without_its_password(tmp_path, ur
         ("[server]\nprot = 1", "server.prot is not a setting"),
         ("[server]\nport = 99999", "server.port"),
         ("port = 1", "under [server]"),
-        ("[server\n", "line 1"),
+        ("[server\n", "bad.toml:1: this is not valid TOML"),
     ],
 )
 def test_a_bad_config_gets_one_line(tmp_path, text, words):

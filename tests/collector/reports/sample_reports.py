@@ -73,7 +73,7 @@ def report(names=("chat",), promises=3, incidents=4, days=7, tenant="acme", simu
         "revision_note": None,
         "simulated": simulated,
         "verdict": "breached" if owed else "met" if objectives else "too_little_data",
-        "headline": f"Breached: {len(owed)} of the contractual objectives" if names else "Nothing to judge",
+        "headline": f"Contractual objectives breached: {len(owed)}." if names else "Nothing to judge",
         "reasons": [f"{each.objective} for {each.subject.label}: {each.reason}" for each in owed],
         "caveats": [
             f"{e.objective} is flagged for {e.subject.label}." for e in breached if not e.contractual
@@ -239,7 +239,7 @@ def _deployment(rng, name, dates, tenant, simulated):
 
 
 def _incident(rng, number, names, days, tenant, simulated):
-    start, cause = START + timedelta(seconds=rng.randrange((days - 1) * 86400)), rng.choice(list(Cause))
+    start, cause = START + timedelta(seconds=rng.randrange(days * 86400 - 5000)), rng.choice(list(Cause))
     return model.ReportedIncident(
         id=1000 + number,
         deployment=names[number % len(names)],

@@ -48,6 +48,7 @@ class Grid:
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell]]
     is_matrix: bool = False  # Figures only: on a phone it scrolls, where another is stacked.
+    splits: bool = False  # Between pages, even if it is short.
     kind: str = "grid"
 
 

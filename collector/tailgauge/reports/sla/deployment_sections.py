@@ -11,7 +11,7 @@ MAX_DEPLOYMENTS = 50
 MAX_DEPLOYMENTS_BY_DAY = 4
 MAX_DAY_ROWS = 130  # Of all deployments together.
 _WHICH = "deployments, those with the worst objectives first"
-_NONE = "No deployment served a request in this period."
+_NONE = "No request was recorded in this period."
 
 
 def percentiles_section(report: Report, wording: Wording) -> Section:
@@ -34,7 +34,7 @@ def percentiles_section(report: Report, wording: Wording) -> Section:
     if not lists_days:
         blocks.append(Paragraph("The figures of each day are in the XLSX, CSV and JSON files.", muted=True))
     if len(detailed) < len(deployments):
-        blocks += cut_note(len(detailed), len(deployments), f"{_WHICH}, by day")
+        blocks += cut_note(len(detailed), len(deployments), _WHICH)
         rows = [_beside_previous(each, wording) for each in deployments[:MAX_DEPLOYMENTS]]
         note = (
             f"{wording.this}, with {'' if report.week else 'the '}{wording.previous.lower()} in grey below."
@@ -77,10 +77,8 @@ def coverage_section(report: Report, wording: Wording) -> Section:
 
 def consumption_section(report: Report, wording: Wording) -> Section:
     title = "Energy and cost"
-    if all(
-        each.consumption.energy_kwh is None and each.consumption.gpu_hours is None
-        for each in report.deployments
-    ):
+    amounts = [each.consumption.model_dump(exclude={"metered_ratio"}) for each in report.deployments]
+    if all(amount is None for each in amounts for amount in each.values()):
         return Section(title, [Paragraph("No figures of energy or cost are available for this report.")])
     costs = (f"Cost, {report.currency}", f"{report.currency} per million tokens") if report.currency else ()
     headings = ("Tokens metered", "GPU hours", "Energy, kWh", "kWh per million tokens", *costs)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tailgauge.charts import VERDICT_COLOURS
 from tailgauge.model.sla_report import Report
-from tailgauge.reports.sla import deployment_sections, event_sections, objective_sections
+from tailgauge.reports.sla import deployment_sections, event_sections, figures, objective_sections
 from tailgauge.reports.sla.blocks import (
     Block,
     Bullets,
@@ -28,7 +28,9 @@ MAX_FINDINGS = 60
 # What fits on the first page: lines of findings, and with none of those, rows of objectives.
 _LINE_CHARACTERS = 105
 _LINES_OF_EACH_LIST = 5
-_GLANCE_ROWS = 13
+_GLANCE_ROWS = 14
+_LINES_IN_A_ROW = 2.6
+_CHART_ROWS = 3
 _MIN_GLANCE_ROWS = 3
 _HEADER_CHARACTERS = 48
 # These would be unseen, or turn the text after them around.
@@ -41,10 +43,13 @@ _RIGHT_TO_LEFT = re.compile(
 def document_of(report: Report) -> dict[str, Any]:
     """Plain data, with the charts drawn."""
     wording = Wording(report)
-    overview, is_cut = _overview(report, wording)
+    overview, is_cut, spare_rows = _overview(report, wording)
+    chart = objective_sections.attainment_chart(report, wording)
+    if spare_rows >= _CHART_ROWS * figures.rows_of_panels(len(report.objectives), len(wording.days)) + 1:
+        overview, chart = overview + chart, []
     sections = [
         *([_findings(report)] if is_cut else []),
-        objective_sections.attainment_section(report, wording),
+        objective_sections.attainment_section(report, wording, chart),
         deployment_sections.percentiles_section(report, wording),
         event_sections.incidents_section(report, wording),
         event_sections.exclusions_section(report, wording),
@@ -53,8 +58,9 @@ def document_of(report: Report) -> dict[str, Any]:
         deployment_sections.consumption_section(report, wording),
         _definitions(report),
     ]
-    figures = [block for section in sections for block in section.blocks if isinstance(block, Figure)]
-    for figure, svg in zip(figures, to_svgs([figure.spec for figure in figures]), strict=True):
+    blocks = [*overview, *(block for section in sections for block in section.blocks)]
+    drawn = [block for block in blocks if isinstance(block, Figure)]
+    for figure, svg in zip(drawn, to_svgs([figure.spec for figure in drawn]), strict=True):
         figure.svg, figure.spec = svg, {}
     scope = wording.scope
     short_scope = scope if len(scope) <= _HEADER_CHARACTERS else f"{scope[: _HEADER_CHARACTERS - 1]}…"
@@ -87,8 +93,8 @@ def _facts(report: Report, wording: Wording) -> list[Fact]:
     ]
 
 
-def _overview(report: Report, wording: Wording) -> tuple[list[Block], bool]:
-    """The first page under its verdict, and whether it leaves out a reason or a caveat."""
+def _overview(report: Report, wording: Wording) -> tuple[list[Block], bool, int]:
+    """The first page under its verdict, whether it leaves out a finding, and the rows left free on it."""
     credits = event_sections.credit_lines(report) or ["None is due."] * bool(report.credits)
     lists = (
         ("Why", report.reasons, "Findings"),
@@ -96,7 +102,7 @@ def _overview(report: Report, wording: Wording) -> tuple[list[Block], bool]:
         ("Service credits", credits, "Service credits"),
     )
     blocks: list[Block] = []
-    lines, is_cut = 0, False
+    lines, is_cut = _lines([report.headline, *filter(None, [report.revision_note])]), False
     for title, items, elsewhere in lists:
         if not items:
             continue
@@ -108,12 +114,9 @@ def _overview(report: Report, wording: Wording) -> tuple[list[Block], bool]:
             is_cut |= elsewhere == "Findings"
         blocks += [Heading(title), Bullets(shown)]
         lines += _lines(shown) + 2
-    rows = max(_GLANCE_ROWS - round(lines / 2.3) - bool(report.revision_note), _MIN_GLANCE_ROWS)
-    return [
-        *blocks,
-        Heading("Objectives at a glance"),
-        *objective_sections.at_a_glance(report, wording, rows),
-    ], is_cut
+    rows = max(_GLANCE_ROWS - round(lines / _LINES_IN_A_ROW), _MIN_GLANCE_ROWS)
+    blocks += [Heading("Objectives at a glance"), *objective_sections.at_a_glance(report, wording, rows)]
+    return blocks, is_cut, rows - len(report.objectives)
 
 
 def _lines(items: list[str]) -> int:

@@ -18,10 +18,8 @@ def incidents_section(report: Report, wording: Wording) -> Section:
     blocks: list[Block] = []
     if not report.incidents:
         blocks.append(Paragraph("No incident was recorded in this period."))
-    else:
-        note = (
-            f"{counted(len(report.incidents), 'incident')}. Where some overlap, their time is counted once."
-        )
+    elif len(report.incidents) > 1:
+        note = f"{len(report.incidents):,} incidents. Where some overlap, their time is counted once."
         blocks.append(Paragraph(note, muted=True, leads=True))
     groups = (("cause", report.incidents_by_cause), ("who is responsible", report.incidents_by_responsible))
     for key, totals in groups:
@@ -124,16 +122,19 @@ def _incidents(incidents: Sequence[ReportedIncident], report: Report, wording: W
         Column("Start", 1.35),
         Column("Duration", 1.15, True),
         Column("Deployment", 2.2),
-        Column("Cause", 3.6 if any(each.summary for each in incidents) else 2),
-        Column("Responsible", 1.55),
-        Column("Slowdown", 1.15, True),
+        Column("Cause", 3.6 if any(each.summary for each in incidents) else 2.7),
+        Column("Responsible", 1.7),
+        Column("Slowdown", 1.4, True),
     ]
     rows = [
         row(
             Cell(wording.day_of(each.start), [wording.clock(each.start)]),
-            Cell(lasting(_seconds(each)), ["in maintenance"] * each.in_maintenance),
+            lasting(_seconds(each)),
             Cell(wording.marked(each.deployment, each.simulated), [each.replica] if each.replica else []),
-            Cell(each.cause.label, [f"No. {each.id}" + (f". {each.summary}" if each.summary else "")]),
+            Cell(
+                each.cause.label + ", during maintenance" * each.in_maintenance,
+                [f"No. {each.id}" + (f". {each.summary}" if each.summary else "")],
+            ),
             labels[each.responsible][:1].upper() + labels[each.responsible][1:],
             Cell(
                 UNKNOWN if each.slowdown is None else f"{each.slowdown:.2f}×",

@@ -1,5 +1,6 @@
-"""The report's charts. No name that a user chose enters one: the text around it says whose it is."""
+"""The report's charts. The text around one says whose it is, as only the plainest names enter it."""
 
+import re
 from collections.abc import Sequence
 from datetime import date
 from typing import Any
@@ -21,12 +22,13 @@ LATENCY_LABELS = {
 
 _WIDTH_PIXELS = 720
 _AXIS_PIXELS = 46
-_GAP_PIXELS = 14
+_GAP_PIXELS = 12
 _FONT = "Noto Sans, Liberation Sans, Helvetica, Arial, sans-serif"
 _INK, _MUTED, _RULE = "#1c2127", "#5b636e", "#e3e6ea"
 _PERCENTILE_COLOURS = {"P99": "#0072b2", "P50": "#e69f00"}
 _SHAPES = {Verdict.MET: "circle", Verdict.BREACHED: "triangle-down", Verdict.TOO_LITTLE_DATA: "square"}
 _MANY_DAYS = 21
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9 ._-]{1,24}")  # Sure to fit, and to be in the font.
 
 
 def attainment_by_day(
@@ -37,14 +39,15 @@ def attainment_by_day(
         by_day = {day.day: day for day in objective.days if day.attainment_ratio is not None}
         if not by_day:
             continue
-        panels.append(f"Objective {number}")
+        is_plain = _PLAIN_NAME.fullmatch(objective.objective)
+        panels.append(f"{number}. {objective.objective}" if is_plain else f"Objective {number}")
         for day in days:
             own = by_day.get(day)
             figures = {"value": own and own.attainment_ratio, "verdict": own and own.verdict.label}
             rows.append({"panel": panels[-1], "day": str(day), "target": objective.target_ratio} | figures)
     if not rows:
         return None
-    columns = min(len(panels), 2 if len(panels) == 4 or len(days) > _MANY_DAYS else 3)
+    columns = _columns(len(panels), len(days))
     labels = [verdict.label for verdict in Verdict]
     axis, scale = alt.Axis(format=".4~%", tickCount=3), alt.Scale(zero=False, nice=False, padding=8)
     base = alt.Chart().encode(x=_day_axis(days, columns), y=alt.Y("value:Q", axis=axis, scale=scale))
@@ -85,7 +88,7 @@ def percentiles_by_day(deployment: ReportedDeployment, days: Sequence[date], pre
     columns = min(len(panels), 2 if len(days) > _MANY_DAYS else 4)
     scale_of_lines = alt.Scale(domain=list(_PERCENTILE_COLOURS), range=list(_PERCENTILE_COLOURS.values()))
     coloured = alt.Chart().encode(color=alt.Color("line:N", scale=scale_of_lines))
-    y = alt.Y("value:Q", axis=alt.Axis(tickCount=4))
+    y = alt.Y("value:Q", axis=alt.Axis(tickCount=3), scale=alt.Scale(nice=3))
     base = coloured.encode(x=_day_axis(days, columns), y=y)
     layers = [
         coloured.mark_rule(strokeDash=[4, 3], opacity=0.8).encode(y="max(before):Q"),
@@ -97,6 +100,14 @@ def percentiles_by_day(deployment: ReportedDeployment, days: Sequence[date], pre
     return Figure(
         f"P50 and P99 by day.{compared}", _facets(layers, rows, panels, columns, 88), len(days) <= 7
     )
+
+
+def rows_of_panels(objectives: int, days: int) -> int:
+    return -(-objectives // _columns(objectives, days))
+
+
+def _columns(objectives: int, days: int) -> int:
+    return min(max(objectives, 1), 2 if objectives == 4 or days > _MANY_DAYS else 3)
 
 
 def _day_axis(days: Sequence[date], columns: int) -> alt.X:
@@ -112,7 +123,7 @@ def _day_axis(days: Sequence[date], columns: int) -> alt.X:
 def _facets(
     layers: Sequence[Any], rows: list[dict[str, Any]], panels: list[str], columns: int, height_pixels: int
 ) -> dict[str, Any]:
-    header = alt.Header(title=None, labelAnchor="start", labelFontWeight=600, labelColor=_INK, labelPadding=5)
+    header = alt.Header(title=None, labelAnchor="start", labelFontWeight=600, labelColor=_INK, labelPadding=6)
     width_pixels = (_WIDTH_PIXELS + _GAP_PIXELS) // columns - _AXIS_PIXELS - _GAP_PIXELS
     chart = (
         alt.layer(*layers, data=alt.NamedData("rows"), width=width_pixels, height=height_pixels)
@@ -128,7 +139,13 @@ def _facets(
         "view": {"stroke": None},
         "header": {"labelFontSize": 11.5},
         "axis": text | {"gridColor": _RULE, "domainColor": "#b4bac2", "tickColor": "#b4bac2", "tickSize": 3},
-        "axisY": {"domain": False, "ticks": False, "labelPadding": 5, "minExtent": _AXIS_PIXELS},
+        "axisY": {
+            "domain": False,
+            "ticks": False,
+            "labelFlush": True,
+            "labelPadding": 5,
+            "minExtent": _AXIS_PIXELS,
+        },
         "legend": text | {"orient": "bottom", "offset": 8, "symbolSize": 50},
     }
     # Added here, since Altair would check every row against its schema.

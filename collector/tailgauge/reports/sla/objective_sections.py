@@ -19,13 +19,13 @@ from tailgauge.reports.sla.blocks import (
     cut_note,
     row,
 )
-from tailgauge.reports.sla.wording import UNKNOWN, Wording, day_label, known, number, vantage
+from tailgauge.reports.sla.wording import UNKNOWN, Wording, day_label, known, number
 
 MAX_CARDS = 6
 MAX_OBJECTIVE_ROWS = 120
 _MAX_DAYS_ON_CARD = 8
 _URGENCY = (Verdict.BREACHED, Verdict.TOO_LITTLE_DATA, Verdict.MET)
-_BASES = {latency.value: latency.label for latency in Latency} | {"outcome": "success or failure"}
+_BASES = {latency.value: latency.label for latency in Latency}
 
 
 def ranked(report: Report) -> list[tuple[int, ReportedObjective]]:
@@ -46,14 +46,18 @@ def at_a_glance(report: Report, wording: Wording, max_rows: int) -> list[Block]:
     if not report.objectives:
         return [Paragraph("No objective was judged in this period.")]
     columns = [
-        Column("Objective", 4.6),
-        Column("Verdict", 1.55),
+        Column("Objective", 4.4),
+        Column("Verdict", 1.85),
         *(Column(heading, 1.15, True) for heading in ("Attained", "Target", wording.previous)),
         Column("Error budget", 1.4, True),
     ]
     rows = [
         row(
-            Cell(f"{position}. {each.objective}", [_about(each, wording)], strong=True),
+            Cell(
+                f"{position}. {each.objective}",
+                [_about(each, report, wording), _promise(each, report, wording)],
+                strong=True,
+            ),
             _verdict(each),
             Cell(_attained(each, each), strong=True),
             format_percent(each.target_ratio),
@@ -62,14 +66,19 @@ def at_a_glance(report: Report, wording: Wording, max_rows: int) -> list[Block]:
         )
         for position, each in ranked(report)[:max_rows]
     ]
-    blocks: list[Block] = [Grid(columns, rows)]
+    blocks: list[Block] = [Grid(columns, rows, splits=True)]
     if len(rows) < len(report.objectives):
         note = f"The first {len(rows)} of {len(report.objectives):,}, contractual and worst first."
         blocks.append(Paragraph(f"{note} In all: {_tally(report)}.", muted=True))
     return blocks
 
 
-def attainment_section(report: Report, wording: Wording) -> Section:
+def attainment_chart(report: Report, wording: Wording) -> list[Block]:
+    chart = figures.attainment_by_day(ranked(report)[:MAX_CARDS], wording.days)
+    return [chart] if chart else []
+
+
+def attainment_section(report: Report, wording: Wording, chart: list[Block]) -> Section:
     title, objectives = "Attainment and error budgets", ranked(report)
     if not objectives:
         return Section(title, [Paragraph("No objective was judged in this period.")])
@@ -78,7 +87,7 @@ def attainment_section(report: Report, wording: Wording) -> Section:
         note = f"The first {len(first)} in detail, contractual and worst first. A table of all follows."
         blocks.append(Paragraph(note, muted=True, leads=True))
     blocks += [_card(position, each, report, wording) for position, each in first]
-    blocks += filter(None, [figures.attainment_by_day(first, wording.days)])
+    blocks += chart
     if len(first) < len(objectives):
         shown = objectives[:MAX_OBJECTIVE_ROWS]
         blocks += [Heading("All objectives"), _table(shown, report, wording)]
@@ -95,72 +104,80 @@ def _card(position: int, each: ReportedObjective, report: Report, wording: Wordi
             Cell(_attained(each, each), [f"target {format_percent(each.target_ratio)}"], strong=True),
         ),
         Fact("95% interval", Cell(_interval(each))),
-        Fact(f"Good {each.counted}", Cell(number(each.good), [", ".join([f"of {each.total:,}", *aside])])),
+        Fact(
+            f"Good {each.counted}",
+            _good(each, ", ".join(aside)),
+        ),
         Fact(wording.previous, _previous(each)),
     ]
-    if each.unit:
-        limit = [] if each.limit is None else [f"limit {each.amount(each.limit)}"]
-        facts.append(Fact("Observed", Cell(known(each.amount(each.observed)), limit)))
     budget = _budget(each)
     if each.budget:
         spent = f"{each.budget.bad:,} bad, {int(each.budget.allowed):,} allowed"
         budget.notes = [spent] * bool(each.budget.total) + [each.budget.period]
     facts += [
         Fact("Error budget", budget),
-        Fact("Basis", Cell(_basis(each), [f"measured at: {vantage(each.measured_at)}"])),
+        Fact("Basis", Cell(_basis(each), [_where(each)])),
         Fact("Coverage", Cell(each.coverage.label)),
     ]
-    lines = [f"{each.description}{_in_force(each, report, wording)}.", each.reason]
+    if each.unit:
+        limit = [] if each.limit is None else [f"limit {each.amount(each.limit)}"]
+        facts.append(Fact("Observed", Cell(known(each.amount(each.observed)), limit)))
+    lines = [f"{_promise(each, report, wording)}.", each.reason]
     days = []
     if len(wording.days) <= _MAX_DAYS_ON_CARD:
         by_day = {day.day: day for day in each.days}
         days = [Fact(day_label(day), _day(by_day.get(day), each)) for day in wording.days] if by_day else []
     elif each.days:
         lines.append(f"By day: {_days_tally(each)}.")
-    subtitle = f"{_about(each, wording)} · version {each.version}"
+    subtitle = f"{_about(each, report, wording)} · version {each.version}"
     return Card(f"{position}. {each.objective}", subtitle, _verdict(each), lines, facts, days)
 
 
 def _table(objectives: list[tuple[int, ReportedObjective]], report: Report, wording: Wording) -> Grid:
     columns = [
-        Column("Objective", 3.9),
-        Column("Verdict", 1.5),
-        Column("Attained, 95% interval", 1.75, True),
-        Column("Good", 1.35, True),
+        Column("Objective", 3.6),
+        Column("Verdict", 1.7),
+        Column("Attained, with\n95% interval", 1.75, True),
+        Column("Good", 1.6, True),
         Column(wording.previous, 1.15, True),
         Column("Error budget", 1.35, True),
-        Column("Basis", 1.6),
+        Column("Basis", 1.8),
     ]
     rows = []
     for position, each in objectives:
-        promise = each.description + _in_force(each, report, wording)
+        promise = _promise(each, report, wording)
         version = f", version {each.version}" if each.version > 1 else ""
         verdict, breached = _verdict(each), sum(day.verdict is Verdict.BREACHED for day in each.days)
-        verdict.notes = [f"{counted(breached, 'day')} breached"] if breached and not each.withheld else []
+        verdict.notes = [f"{counted(breached, 'day')} breached"] if breached else []
         observed = [] if each.observed is None else [each.amount(each.observed)]
-        gaps = [each.counted] if each.counted != "requests" else []
         rows.append(
             row(
-                Cell(f"{position}. {each.objective}{version}", [_about(each, wording), promise], strong=True),
+                Cell(
+                    f"{position}. {each.objective}{version}",
+                    [_about(each, report, wording), promise],
+                    strong=True,
+                ),
                 verdict,
                 Cell(_attained(each, each), [_interval(each), *observed], strong=True),
-                Cell(number(each.good), [f"of {each.total:,}", *gaps]),
+                _good(each, "" if each.counted == "requests" else each.counted),
                 _attained(each.previous, each),
                 _budget(each),
-                Cell(_basis(each), [f"at: {vantage(each.measured_at)}", f"coverage {each.coverage.label}"]),
+                Cell(_basis(each), [_where(each), f"coverage {each.coverage.label}"]),
             )
         )
     return Grid(columns, rows)
 
 
-def _about(each: ReportedObjective, wording: Wording) -> str:
-    subject = wording.marked(each.subject.label, each.simulated)
+def _about(each: ReportedObjective, report: Report, wording: Wording) -> str:
+    # A tenant's report has their name at the top of each page.
+    whose = each.subject._replace(tenant=None) if each.tenant == report.tenant else each.subject
+    subject = wording.marked(whose.label, each.simulated)
     return f"{subject} · {'contractual' if each.contractual else 'not contractual'}"
 
 
-def _in_force(each: ReportedObjective, report: Report, wording: Wording) -> str:
+def _promise(each: ReportedObjective, report: Report, wording: Wording) -> str:
     whole = each.start <= report.start and each.end >= report.end
-    return "" if whole else f", from {wording.between(each.start, each.end)}"
+    return each.description + ("" if whole else f", in force {wording.between(each.start, each.end)}")
 
 
 def _verdict(each: ReportedObjective) -> Cell:
@@ -169,6 +186,13 @@ def _verdict(each: ReportedObjective) -> Cell:
 
 def _attained(attainment: Attainment | ReportedObjective | None, each: ReportedObjective) -> str:
     return known(format_attainment(attainment.attainment_ratio if attainment else None, each.target_ratio))
+
+
+def _good(each: ReportedObjective, note: str) -> Cell:
+    notes = [note] if note else []
+    return (
+        Cell(number(each.good), [f"of {each.total:,}", *notes]) if each.total else Cell("none counted", notes)
+    )
 
 
 def _interval(each: ReportedObjective) -> str:
@@ -191,6 +215,10 @@ def _budget(each: ReportedObjective) -> Cell:
 
 def _basis(each: ReportedObjective) -> str:
     return " and ".join(_BASES.get(part, part) for part in each.basis.split("+"))
+
+
+def _where(each: ReportedObjective) -> str:
+    return "not measured" if each.measured_at is None else f"at the {each.measured_at}"
 
 
 def _day(day: Attainment | None, each: ReportedObjective) -> Cell:

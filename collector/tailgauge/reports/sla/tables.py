@@ -54,7 +54,7 @@ def tables_of(report: model.Report) -> list[Table]:
         ]
         return Table(name, list(dict.fromkeys([*keys, *paths])), rows)
 
-    objective_keys = ("objective", "version", "deployment", "model", "tenant", "simulated")
+    objective_keys = ("objective", "version", "deployment", "model", "tenant", "simulated", "unit")
     deployment_keys = ("deployment", "simulated")
     deployments: list[tuple[dict[str, Value], model.ReportedDeployment]] = [
         ({"deployment": each.name, "simulated": each.simulated}, each) for each in report.deployments

@@ -29,7 +29,7 @@ class Wording:
         self.simulated: str | None = None
         if self._is_mixed:
             self.simulated = f"{SIMULATED} in part. What is marked so did not happen on any real machine."
-        elif report.simulated:
+        elif report.simulated or any(simulated):
             self.simulated = f"{SIMULATED}. This did not happen on any real machine."
 
     @property

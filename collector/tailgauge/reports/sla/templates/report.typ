@@ -11,7 +11,7 @@
 #set document(title: doc.title, author: if doc.issuer == none { () } else { doc.issuer })
 #set text(
   // Noto Sans has no ≤, and that of its CJK sibling is as wide as a Chinese character.
-  font: ("Noto Sans", (name: "Libertinus Serif", covers: regex("[≤≥]")), "Noto Sans CJK SC")
+  font: ("Noto Sans", (name: "DejaVu Sans Mono", covers: regex("[≤≥]")), "Noto Sans CJK SC")
     + ("Arabic", "Hebrew", "Devanagari", "Thai").map(script => "Noto Sans " + script)
     + ("Noto Emoji",),
   size: 9pt, fill: ink, lang: "en", number-width: "tabular", ligatures: false,
@@ -58,14 +58,14 @@
 
 #let dot(colour) = box(circle(radius: 0.3em, fill: rgb(colour)), inset: (right: 0.4em), baseline: -0.03em)
 
-#let bar(ratio, width, height) = box(width: width, height: height, fill: rgb("#e3e6ea"),
+#let bar(ratio, width, height, track: none) = box(width: width, height: height, fill: track,
   align(left, box(width: ratio * 100%, height: height, fill: blue)))
 
 #let cell(it) = {
   if it.colour != none { dot(it.colour) }
   if it.strong { text(weight: 600, it.text) } else { it.text }
   if it.bar_ratio != none {
-    if it.text == "" { bar(it.bar_ratio, 100%, 5pt) } else { block(above: 4pt, below: 4pt, bar(it.bar_ratio, 42pt, 2.5pt)) }
+    if it.text == "" { bar(it.bar_ratio, 100%, 5pt) } else { block(above: 4pt, below: 4pt, bar(it.bar_ratio, 42pt, 2.5pt, track: rule)) }
   }
   if it.notes != () {
     if it.bar_ratio == none { linebreak() }
@@ -78,14 +78,19 @@
   cell(it.cell)
 }
 
+// A row stays on one page, unless it might not fit on one.
+#let draw-row(row) = {
+  let tall = row.any(it => (it.text, ..it.notes).join().len() > 700)
+  row.map(it => table.cell(breakable: tall, cell(it)))
+}
+
 #let draw-grid(it) = {
   set text(size: if it.columns.len() > 8 { 7.4pt } else { 8.2pt })
-  set table.cell(breakable: false)
   let last = it.columns.len() - 1
   let gap = if last > 7 { 1.5pt } else { 4pt }
   let follows-figures(x) = x > 0 and it.columns.at(x - 1).numeric and not it.columns.at(x).numeric
   // A short table is not split between pages.
-  block(breakable: it.rows.len() > 9, above: 8pt, below: 8pt, table(
+  block(breakable: it.splits or it.rows.len() > 9, above: 8pt, below: 8pt, table(
     columns: it.columns.map(column => column.width * 1fr),
     align: (x, y) => (if it.columns.at(x).numeric { right } else { left }) + (if y == 0 { bottom } else { top }),
     inset: (x, y) => (
@@ -94,8 +99,8 @@
       y: 4.6pt,
     ),
     stroke: (x, y) => (bottom: if y == 0 { 0.6pt + muted } else { 0.4pt + rule }),
-    table.header(..it.columns.map(column => text(size: small, fill: muted, column.heading))),
-    ..it.rows.flatten().map(cell),
+    table.header(..it.columns.map(column => text(size: 0.88em, fill: muted, column.heading))),
+    ..it.rows.map(draw-row).flatten(),
   ))
 }
 
@@ -127,7 +132,7 @@
   } else if it.kind == "card" {
     draw-card(it)
   } else if it.kind == "figure" {
-    block(breakable: false, sticky: it.leads, above: 10pt, {
+    block(breakable: false, sticky: it.leads, above: if it.leads { 8pt } else { 16pt }, {
       block(below: 6pt, text(size: 8.2pt, fill: muted, it.caption))
       image(bytes(it.svg), format: "svg", width: 100%, alt: it.caption)
     })

@@ -1,0 +1,1 @@
+"""When to alert, in which words, and whom. No database, network or clock."""

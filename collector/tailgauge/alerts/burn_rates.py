@@ -1,0 +1,117 @@
+"""Alerts for an error budget that is spent too fast, by a long and a short window at once."""
+
+from collections.abc import Callable, Iterator, Set
+from typing import NamedTuple
+
+from tailgauge.alerts.suspects import Suspects, subject_labels
+from tailgauge.model.alert_state import Condition, alert_key
+from tailgauge.model.alerts import AlertName
+from tailgauge.model.config import AlertPolicy
+from tailgauge.model.objectives import Objective
+from tailgauge.model.standings import Standing, Subject
+from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, SECOND_US, ceil_to
+from tailgauge.model.units import counted, format_duration, format_percent
+
+_CALENDAR_DAYS = {"week": 7, "month": 30, "quarter": 91}
+_SHORTEST_US = 3 * MINUTE_US
+
+
+class Tier(NamedTuple):
+    name: AlertName
+    long_us: int
+    short_us: int
+    factor: float
+
+
+class Burn(NamedTuple):
+    total: int
+    bad: int
+
+    @property
+    def bad_ratio(self) -> float:
+        return self.bad / self.total if self.total else 0
+
+
+# For 30 days. They fire at 2%, 5%, 10% and 10% of the budget.
+_TIERS = (
+    Tier(AlertName.FAST_BURN, HOUR_US, 5 * MINUTE_US, 14.4),
+    Tier(AlertName.FAST_BURN, 6 * HOUR_US, 30 * MINUTE_US, 6),
+    Tier(AlertName.SLOW_BURN, DAY_US, 2 * HOUR_US, 3),
+    Tier(AlertName.SLOW_BURN, 3 * DAY_US, 6 * HOUR_US, 1),
+)
+
+
+def tiers(objective: Objective) -> list[Tier]:
+    # A shorter period shrinks the windows. Shrinking the factors would alert on a service that is in order.
+    days = objective.period if isinstance(objective.period, int) else _CALENDAR_DAYS[objective.period]
+    # With a low target even total failure burns slowly, so half of it is enough.
+    highest = max(0.5 / (1 - objective.target_ratio), 1)
+
+    def scaled(length_us: int) -> int:
+        return max(ceil_to(length_us * min(days, 30) // 30, MINUTE_US), _SHORTEST_US)
+
+    return [
+        Tier(one.name, scaled(one.long_us), scaled(one.short_us), min(one.factor, highest)) for one in _TIERS
+    ]
+
+
+def burn_conditions(
+    objective: Objective,
+    subject: Subject,
+    burn_over: Callable[[int], Burn],
+    standing_over: Callable[[int], Standing],
+    suspects: Suspects,
+    policy: AlertPolicy,
+    firing: Set[str],
+) -> Iterator[Condition]:
+    """Both callables take a window's length."""
+    allowed_ratio = 1 - objective.target_ratio
+
+    def burns(tier: Tier, was_firing: bool) -> bool:
+        long, short = burn_over(tier.long_us), burn_over(tier.short_us)
+        least = round(tier.factor * allowed_ratio, 12)
+        enough = long.total >= policy.min_requests and long.bad >= policy.min_bad_requests
+        # Silence is no recovery.
+        goes_on = short.bad_ratio > least or (was_firing and not short.total)
+        return enough and long.bad_ratio > least and goes_on
+
+    paged = False
+    for name in (AlertName.FAST_BURN, AlertName.SLOW_BURN):
+        key, own = (
+            alert_key(name, objective.name, *subject),
+            [one for one in tiers(objective) if one.name is name],
+        )
+        tier = next((one for one in own if burns(one, key in firing)), None)
+        if key in firing or (tier and not paged):
+            shown = tier or own[0]
+            long, short = burn_over(shown.long_us), burn_over(shown.short_us)
+            standing = standing_over(shown.short_us)
+            speed = long.bad_ratio / allowed_ratio
+            lately = _share(short, shown.short_us, standing)
+            story = suspects.story(
+                standing,
+                shown.long_us,
+                title=f"{objective.name} for {subject.label} burns its budget {speed:.1f}× too fast",
+                observed=f"{_share(long, shown.long_us, standing)}. {lately}{_figures(standing)}.",
+                expected=f"{objective.description}: at most {format_percent(round(allowed_ratio, 12))} bad",
+                otherwise="Open the dashboard, and compare load and queue with what is usual.",
+            )
+            unknown = "" if short.total else " So recovery is not confirmed."
+            resolution = None if tier else f"{lately}.{unknown}"
+            scopes = subject_labels(objective, standing)
+            yield Condition(key, name, scopes, story, suspects.now_us, resolution=resolution)
+        paged = bool(tier) and policy.severities.get(name) is not None
+
+
+def _share(burn: Burn, length_us: int, standing: Standing) -> str:
+    window = f"In the last {format_duration(length_us / SECOND_US)}"
+    if not burn.total:
+        return f"{window} no request ended"
+    return f"{window} {burn.bad:,} of {burn.total:,} {standing.counted} were bad ({burn.bad_ratio:.1%})"
+
+
+def _figures(standing: Standing) -> str:
+    failed = f", and {counted(standing.errors, 'request')} failed" if standing.errors else ""
+    if standing.observed is None or standing.limit is None:
+        return failed
+    return f", at {standing.amount(standing.observed)} against {standing.amount(standing.limit)}{failed}"

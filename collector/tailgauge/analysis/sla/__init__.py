@@ -1,0 +1,1 @@
+"""Objectives judged, and the SLA report."""

@@ -1,0 +1,227 @@
+"""An objective's standing for each of its subjects, with its budget."""
+
+from functools import cache
+from typing import NamedTuple
+
+from tailgauge.analysis.sla.books import Books
+from tailgauge.analysis.sla.measuring import Measured, Measurer
+from tailgauge.analysis.sla.verdicts import Judged, allowed_bad, interval, judge_counts
+from tailgauge.model.calendars import local, period_ending
+from tailgauge.model.history import Version
+from tailgauge.model.objectives import EACH, Latency, Objective, ObjectiveKind
+from tailgauge.model.requests import Vantage
+from tailgauge.model.standings import Budget, SpanCoverage, Standing, Subject, Unit, Verdict
+from tailgauge.model.times import MINUTE_US, SECOND_US, Range
+from tailgauge.model.units import counted, format_attainment, format_number, format_percent, format_ratio
+
+_NO_GAPS = "No single token gaps were recorded, and TPOT, a request's mean gap, cannot stand in for them."
+
+
+class Outcome(NamedTuple):
+    measured: Measured
+    judged: Judged
+    coverage: SpanCoverage
+    withheld: bool
+
+
+class Assessor:
+    def __init__(self, books: Books, only_tenant: str | None = None) -> None:
+        self._books, self._only_tenant = books, only_tenant
+        self._measurer = Measurer(books, only_tenant)
+        self.measure = cache(self._measurer.measure)
+
+    def subjects(self, version: Version, span: Range, earlier: Range | None = None) -> list[Subject]:
+        """A deployment that had an engine, or requests `earlier`, is judged even if it has none now."""
+        objective, span = version.objective, span.cut_to(version.in_force)
+        names = (objective.deployment, objective.model, objective.tenant)
+        if self._only_tenant and objective.tenant not in (None, EACH, self._only_tenant):
+            return []
+        found = self._measurer.subjects(version, span)
+        if names == (EACH, None, None) and not self._only_tenant:
+            known = {*self._books.meters(span), *self._books.requests_by_deployment(span)}
+            found |= set(map(Subject, known | set(self._books.requests_by_deployment(earlier or span))))
+        # A tenant is told only of what it used, or was promised by name.
+        if not found and (not self._only_tenant or objective.tenant == self._only_tenant):
+            found = {Subject(*(None if name == EACH else name for name in names))}
+        return sorted(found, key=lambda subject: [name or "" for name in subject])
+
+    def standing(self, version: Version, subject: Subject, span: Range) -> Standing:
+        objective, span = version.objective, span.cut_to(version.in_force)
+        measured, judged, coverage, withheld = self._outcome(version, subject, span)
+        observed, limit, unit = self._observed(version, subject, span, measured)
+        good, total = measured.counts.good, measured.total
+        shown = total and not _is_blind(objective, measured, judged)
+        zone = self._books.history.zone
+        return Standing(
+            objective=objective.name,
+            version=version.number,
+            kind=objective.kind,
+            description=objective.description,
+            contractual=objective.contractual,
+            **subject._asdict(),
+            simulated=measured.simulated,
+            start=local(span.start_us, zone),
+            end=local(span.end_us, zone),
+            verdict=judged.verdict,
+            reason=judged.reason,
+            withheld=withheld,
+            basis=measured.basis,
+            measured_at=min(measured.views.values(), key=list(Vantage).index, default=None),
+            coverage=self.told(coverage),
+            counted=measured.counted,
+            total=total,
+            good=good,
+            errors=measured.counts.errors,
+            unmeasured=measured.counts.unmeasured,
+            target_ratio=objective.target_ratio,
+            attainment_ratio=good / total if shown else None,
+            attainment_interval=interval(good, total) if shown else None,
+            observed=observed,
+            limit=limit,
+            unit=unit,
+            threshold_seconds=measured.threshold_seconds,
+        )
+
+    def budget_range(self, version: Version, end_us: int) -> Range:
+        """A new version starts a new budget."""
+        end_us = min(end_us, version.in_force.end_us)
+        period = period_ending(version.objective.period, end_us, self._books.history.zone)
+        return Range(period.outer(MINUTE_US).start_us, end_us).cut_to(version.in_force)
+
+    def budget(self, version: Version, subject: Subject, end_us: int) -> Budget:
+        objective, span = version.objective, self.budget_range(version, end_us)
+        measured, judged, _, _ = self._outcome(version, subject, span)
+        allowed, zone = allowed_bad(objective, measured.total), self._books.history.zone
+        known = judged.verdict is not Verdict.TOO_LITTLE_DATA and allowed
+        return Budget(
+            period=objective.period_label,
+            start=local(span.start_us, zone),
+            end=local(span.end_us, zone),
+            total=measured.total,
+            bad=measured.bad,
+            allowed=allowed,
+            left_ratio=1 - measured.bad / allowed if known else None,
+        )
+
+    def told(self, coverage: SpanCoverage) -> SpanCoverage:
+        hidden = {"spans": None, "finished": None} if self._only_tenant else {}
+        return coverage.model_copy(update=hidden)
+
+    def _outcome(self, version: Version, subject: Subject, span: Range) -> Outcome:
+        objective, measured = version.objective, self.measure(version, subject, span)
+        names = {*measured.views, *filter(None, [subject.deployment])}
+        if subject == Subject() and not self._only_tenant:
+            names |= set(self._books.meters(span))
+        coverage = _worst([self._books.coverage(span, name) for name in sorted(names)])
+        judged = _judged(objective, measured)
+        least = self._books.history.terms_at(max(span.end_us - 1, version.written_us)).min_coverage_ratio
+        if coverage.ratio is None or coverage.ratio >= least:
+            return Outcome(measured, judged, coverage, withheld=False)
+        low = f"Only {coverage.label} of the requests that the engine finished left a span"
+        if objective.contractual:
+            reason = f"{low}, and a contractual verdict needs {format_percent(least)}."
+            return Outcome(measured, Judged(Verdict.TOO_LITTLE_DATA, reason), coverage, withheld=True)
+        return Outcome(measured, judged._replace(reason=f"{judged.reason} {low}."), coverage, withheld=False)
+
+    def _observed(
+        self, version: Version, subject: Subject, span: Range, measured: Measured
+    ) -> tuple[float | None, float | None, Unit | None]:
+        objective, metric = version.objective, version.objective.metric
+        if objective.kind is ObjectiveKind.TAIL_RATIO:
+            return measured.ratio, objective.ratio_limit, "times"
+        if objective.kind is ObjectiveKind.GOODPUT:
+            rate = measured.counts.good * SECOND_US / span.length_us if measured.total else None
+            return rate, None, "requests_per_second"
+        if metric is None:
+            return None, None, None
+        values = self._measurer.distribution(version, subject, span, metric)
+        seconds = values.percentiles([100 * objective.target_ratio])[0] if values.count else None
+        limit_seconds = objective.limits_seconds[metric]
+        if objective.kind is ObjectiveKind.TOKENS_PER_SECOND:
+            return 1 / seconds if seconds else None, round(1 / limit_seconds, 9), "tokens_per_second"
+        # The counts are exact, and the histogram's error must not put the percentile on the other side.
+        successes = measured.counts.good + measured.counts.slow
+        if seconds and measured.counts.slow < allowed_bad(objective, successes) - 1:
+            seconds = min(seconds, limit_seconds)
+        return seconds, limit_seconds, "seconds"
+
+
+def _worst(coverages: list[SpanCoverage]) -> SpanCoverage:
+    """Of deployments judged together, the least covered decides. An hour is watched if any one was."""
+    worst = min(coverages, key=lambda one: 2 if one.ratio is None else one.ratio, default=SpanCoverage())
+    watched = [one.watched_ratio for one in coverages if one.watched_ratio is not None]
+    return worst.model_copy(update={"watched_ratio": max(watched, default=None)})
+
+
+def _is_blind(objective: Objective, measured: Measured, judged: Judged) -> bool:
+    """Whether the counts are of something that cannot show the objective to be met."""
+    if judged.verdict is Verdict.BREACHED:
+        return False
+    if objective.kind is ObjectiveKind.AVAILABILITY:
+        return Vantage.ENGINE in measured.views.values()
+    return objective.metric is Latency.TOKEN_GAP and measured.counted != "token gaps"
+
+
+def _judged(objective: Objective, measured: Measured) -> Judged:
+    counts, unknown = measured.counts, Verdict.TOO_LITTLE_DATA
+    if not measured.views:
+        where = f" at the {objective.measured_at}" if objective.measured_at else ""
+        return Judged(unknown, f"No request was seen{where}.")
+    is_ratio = objective.kind is ObjectiveKind.TAIL_RATIO
+    if objective.metric is Latency.TOKEN_GAP and measured.counted != "token gaps":
+        return _without_gaps(objective, measured)
+    if counts.unmeasured > measured.total and measured.counted == "requests":
+        # The few that can be judged may be just the failures.
+        everyone = measured.total + counts.unmeasured
+        if measured.bad <= allowed_bad(objective, everyone) or everyone < objective.min_requests:
+            return Judged(
+                unknown, f"{counts.unmeasured:,} of {everyone:,} requests lack the figure to judge."
+            )
+    judged = _by_ratio(objective, measured) if is_ratio else _by_counts(objective, measured)
+    if objective.kind is ObjectiveKind.AVAILABILITY and Vantage.ENGINE in measured.views.values():
+        if judged.verdict is not Verdict.BREACHED:
+            seen = f" They show {counted(counts.errors, 'failure')}." if counts.errors else ""
+            return Judged(
+                unknown, f"Only the engine's spans were seen, which miss refused and aborted requests.{seen}"
+            )
+        return judged._replace(reason=f"{judged.reason} The engine's spans miss other failures.")
+    if measured.close_call and judged.verdict is not unknown:
+        close = f"{judged.reason} That is within the histograms' error of the limit."
+        return Judged(unknown if objective.contractual else judged.verdict, close)
+    return judged
+
+
+def _by_counts(objective: Objective, measured: Measured) -> Judged:
+    judged = judge_counts(objective, measured.counts.good, measured.total, measured.counted)
+    if measured.counts.errors and objective.kind is not ObjectiveKind.AVAILABILITY:
+        failed = counted(measured.counts.errors, "request")
+        return judged._replace(reason=f"{judged.reason} The bad include {failed} that failed.")
+    return judged
+
+
+def _by_ratio(objective: Objective, measured: Measured) -> Judged:
+    judged = _by_counts(objective, measured)
+    if judged.verdict is Verdict.TOO_LITTLE_DATA or measured.ratio is None:
+        return judged
+    ratio = format_ratio(measured.ratio, objective.ratio_limit)
+    told = (
+        f"{objective.percentile} of {Latency(measured.basis).label} was"
+        f" {ratio}× its P{format_number(100 * objective.base_ratio)};"
+        f" the limit is {format_number(objective.ratio_limit)}×."
+    )
+    if round(measured.ratio, 9) > objective.ratio_limit:
+        return Judged(Verdict.BREACHED, told)
+    if judged.verdict is Verdict.BREACHED and measured.counts.errors:
+        attained = format_attainment(measured.counts.good / measured.total, objective.target_ratio)
+        failed = counted(measured.counts.errors, "failed request")
+        return Judged(Verdict.BREACHED, f"{told} But with {failed}, only {attained} were good.")
+    return Judged(Verdict.MET, told)
+
+
+def _without_gaps(objective: Objective, measured: Measured) -> Judged:
+    if objective.kind is not ObjectiveKind.TAIL_RATIO or measured.ratio is None:
+        return Judged(Verdict.TOO_LITTLE_DATA, _NO_GAPS)
+    judged = _by_ratio(objective, measured)
+    if judged.verdict is Verdict.BREACHED and not objective.contractual:
+        return judged._replace(reason=f"{judged.reason} No single token gaps were recorded.")
+    return Judged(Verdict.TOO_LITTLE_DATA, f"{judged.reason} {_NO_GAPS}")

@@ -1,0 +1,125 @@
+"""A ledger read in pieces, each only once, and with maintenance left out."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+
+from tailgauge.model.distribution import Distribution
+from tailgauge.model.history import History
+from tailgauge.model.ledger import Cell, Ledger, Meter, Tally
+from tailgauge.model.objectives import MAX_ROLLING_DAYS, Latency
+from tailgauge.model.requests import Vantage
+from tailgauge.model.standings import SpanCoverage
+from tailgauge.model.times import DAY_US, HOUR_US, Range
+
+_MIN_FINISHED = 20  # With fewer, the requests that straddle a minute's edge would decide.
+
+
+class Remembered:
+    """A ledger that answers each question once."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.cells, self.exact_cells = cache(ledger.cells), cache(ledger.exact_cells)
+        self.tallies, self.meters = cache(ledger.tallies), cache(ledger.meters)
+        self.watched_hours = cache(ledger.watched_hours)
+
+
+class Books:
+    def __init__(self, ledger: Ledger, history: History, reach: Range, edges_us: Iterable[int] = ()) -> None:
+        """`edges_us` are where the ranges that will be asked for begin and end, so that they share pieces."""
+        self.history = history
+        self.windows = history.maintenance(
+            Range(reach.start_us - (MAX_ROLLING_DAYS + 1) * DAY_US, reach.end_us)
+        )
+        self._edges_us = sorted({*edges_us, *(edge for window in self.windows for edge in window.span)})
+        self._ledger = Remembered(ledger)
+        self._in_maintenance = cache(self._closed_deployments)
+        self.coverage = cache(self._coverage)
+        self.requests_by_deployment = cache(self._requests_by_deployment)
+
+    def cells(self, span: Range, metric: Latency | None, with_maintenance: bool = False) -> list[Cell]:
+        return [
+            cell
+            for piece, closed in self._pieces(span, with_maintenance)
+            for cell in self._ledger.cells(piece, metric)
+            if cell.audience.deployment not in closed
+        ]
+
+    def exact_cells(self, span: Range, metric: Latency, deployment: str) -> list[Cell]:
+        pieces = (piece for piece, closed in self._pieces(span) if deployment not in closed)
+        return [cell for piece in pieces for cell in self._ledger.exact_cells(piece, metric, deployment)]
+
+    def tallies(self, span: Range, rule_id: int) -> list[Tally]:
+        return [
+            tally
+            for piece, closed in self._pieces(span)
+            for tally in self._ledger.tallies(piece).get(rule_id, ())
+            if tally.audience.deployment not in closed
+        ]
+
+    def meters(self, span: Range, with_maintenance: bool = False) -> dict[str, Meter]:
+        totals: dict[str, Meter] = {}
+        for piece, closed in self._pieces(span, with_maintenance):
+            for name, meter in self._ledger.meters(piece).items():
+                if name not in closed:
+                    totals[name] = meter.plus(totals.get(name, Meter()))
+        return totals
+
+    def _requests_by_deployment(self, span: Range) -> dict[str, int]:
+        """As the engines saw them."""
+        totals: dict[str, int] = {}
+        for cell in self.cells(span, None):
+            if cell.audience.vantage is Vantage.ENGINE:
+                totals[cell.audience.deployment] = totals.get(cell.audience.deployment, 0) + cell.requests
+        return totals
+
+    def _coverage(self, span: Range, deployment: str) -> SpanCoverage:
+        meter, watched = Meter(), set[int]()
+        for piece, closed in self._pieces(span):
+            if deployment not in closed:
+                meter = meter.plus(self._ledger.meters(piece).get(deployment, Meter()))
+                watched.update(self._ledger.watched_hours(piece).get(deployment, ()))
+        open_pieces = (piece for piece, closed in self._pieces(span) if deployment not in closed)
+        hours = {hour for piece in open_pieces for hour in range(*piece.outer(HOUR_US), HOUR_US)}
+        coverage = SpanCoverage(watched_ratio=len(watched & hours) / len(hours) if hours else None)
+        if meter.finished_requests >= _MIN_FINISHED:
+            spans = self.requests_by_deployment(span).get(deployment, 0)
+            coverage.spans, coverage.finished = round(meter.checked_spans), round(meter.finished_requests)
+            coverage.ratio = min(coverage.spans / coverage.finished, 1)
+            coverage.checked_ratio = min(meter.checked_spans / spans, 1) if spans else None
+        return coverage
+
+    def _pieces(self, span: Range, with_maintenance: bool = False) -> Iterator[tuple[Range, frozenset[str]]]:
+        """Each with the deployments that are in maintenance. A piece in which all are is left out."""
+        inside = self._edges_us[
+            bisect_right(self._edges_us, span.start_us) : bisect_left(self._edges_us, span.end_us)
+        ]
+        for piece in map(Range._make, pairwise([span.start_us, *inside, span.end_us])):
+            closed = frozenset[str]() if with_maintenance else self._in_maintenance(piece)
+            if piece.length_us and closed is not None:
+                yield piece, closed
+
+    def _closed_deployments(self, piece: Range) -> frozenset[str] | None:
+        names = {window.deployment for window in self.windows if window.span.overlaps(piece)}
+        return None if None in names else frozenset(filter(None, names))
+
+
+def nearest_view(entries: Sequence[Cell | Tally], wanted: Vantage | None) -> dict[str, Vantage]:
+    """By deployment. Views of the same requests are never pooled, so one is chosen."""
+    order = list(Vantage)
+    chosen: dict[str, Vantage] = {}
+    for deployment, vantage in {(one.audience.deployment, one.audience.vantage) for one in entries}:
+        if wanted in (None, vantage):
+            chosen[deployment] = max(vantage, chosen.get(deployment, vantage), key=order.index)
+    return chosen
+
+
+def distribution_of(cells: Iterable[Cell]) -> Distribution:
+    """Of the successful requests."""
+    values = [cell.values for cell in cells if not cell.outcome.failed]
+    exact = np.concatenate([np.empty(0), *(one for one in values if not isinstance(one, bytes))])
+    histogram = b"".join(one for one in values if isinstance(one, bytes))
+    return Distribution.merged([Distribution.exact(exact), Distribution.from_histogram(histogram)])

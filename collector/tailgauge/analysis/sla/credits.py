@@ -1,0 +1,37 @@
+"""Service credits, from an objective's tiers."""
+
+from typing import Literal
+from zoneinfo import ZoneInfo
+
+from tailgauge.model.calendars import period_ending
+from tailgauge.model.objectives import Objective
+from tailgauge.model.sla_report import Credit
+from tailgauge.model.standings import Standing, Verdict
+from tailgauge.model.times import Range
+from tailgauge.model.units import format_attainment, format_percent
+
+
+def credit_of(objective: Objective, standing: Standing, span: Range, zone: ZoneInfo, is_over: bool) -> Credit:
+    def credit(
+        state: Literal["due", "none", "withheld", "provisional"], ratio: float | None, why: str
+    ) -> Credit:
+        names = {"objective": objective.name, "version": standing.version, "subject": standing.subject.label}
+        return Credit.model_validate(names | {"state": state, "credit_ratio": ratio, "reason": why})
+
+    attained = standing.attainment_ratio
+    if standing.verdict is Verdict.TOO_LITTLE_DATA or attained is None:
+        return credit("withheld", None, standing.reason)
+    if standing.verdict is Verdict.MET:
+        return credit("none", 0, "The objective was met.")
+    told = f"Attainment was {format_attainment(attained, objective.target_ratio)}"
+    if not (reached := [tier for tier in objective.credits if round(attained, 12) < tier.below_ratio]):
+        return credit("none", 0, f"{told}, which is not below any tier.")
+    tier = min(reached, key=lambda tier: tier.below_ratio)
+    told += f", below the tier of {format_percent(tier.below_ratio)}."
+    if not is_over:
+        return credit("provisional", tier.credit_ratio, f"{told} The period is not over.")
+    if isinstance(objective.period, str) and period_ending(objective.period, span.end_us, zone) != span:
+        return credit(
+            "provisional", tier.credit_ratio, f"{told} It is settled by the {objective.period_label}."
+        )
+    return credit("due", tier.credit_ratio, told)

@@ -1,0 +1,127 @@
+"""A report's answer in words: met or not, and why."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tailgauge.analysis.sla.incident_list import totals
+from tailgauge.model.objectives import ObjectiveKind
+from tailgauge.model.sla_report import Credit, ReportedDeployment, ReportedIncident, ReportedObjective
+from tailgauge.model.standings import Verdict
+from tailgauge.model.units import counted, format_duration, format_percent
+
+_MOST_NAMED = 4
+_FULLY_WATCHED = 0.99
+_WORST_DAY_SHARE = 0.4
+
+
+class FirstPage(NamedTuple):
+    verdict: Verdict
+    headline: str
+    reasons: list[str]
+    caveats: list[str]
+
+
+def first_page(
+    objectives: Sequence[ReportedObjective],
+    deployments: Sequence[ReportedDeployment],
+    incidents: Sequence[ReportedIncident],
+    credits: Sequence[Credit],
+    is_over: bool,
+) -> FirstPage:
+    contractual = [one for one in objectives if one.contractual]
+    deciding = contractual or objectives
+    noun = "contractual objective" if contractual else "objective"
+    breached, unknown, met = (
+        [one for one in deciding if one.verdict is verdict]
+        for verdict in (Verdict.BREACHED, Verdict.TOO_LITTLE_DATA, Verdict.MET)
+    )
+    breached.sort(key=lambda one: (one.good - one.total) / (one.total * (1 - one.target_ratio)))
+    of_all = f"of {counted(len(deciding), noun)}"
+    if breached:
+        verdict, headline = Verdict.BREACHED, f"{len(breached)} {of_all} {_was(breached)} breached"
+        headline += f", and {len(unknown)} could not be judged" if unknown else ""
+    elif unknown and met:
+        verdict = Verdict.TOO_LITTLE_DATA
+        headline = f"{len(met)} {of_all} {_was(met)} met, and {len(unknown)} could not be judged"
+    elif not met:
+        verdict = Verdict.TOO_LITTLE_DATA
+        served = any(one.traffic.requests for one in deployments)
+        headline = f"No {noun} could be judged" if served else "No request was seen, so nothing can be judged"
+    else:
+        verdict = Verdict.MET
+        headline = f"The {noun} was met" if len(met) == 1 else f"All {counted(len(met), noun)} were met"
+        watched = min(one.coverage.watched_ratio or 0 for one in met)
+        headline += " in the hours that have data" if watched < _FULLY_WATCHED else ""
+    told = [*breached, *unknown] or met
+    reasons = [f"{_name(one, objectives)}: {one.reason}{_worst_day(one)}" for one in told[:_MOST_NAMED]]
+    if more := len(told) - _MOST_NAMED if len(told) > _MOST_NAMED else 0:
+        reasons.append(f"The table has the other {more}.")
+    reasons += [*_causes(breached, incidents), *_credits(credits)]
+    others = [one for one in objectives if contractual and not one.contractual]
+    return FirstPage(
+        verdict, headline + ("." if is_over else ", so far."), reasons, list(_caveats(others, deployments))
+    )
+
+
+def _was(rows: Sequence[object]) -> str:
+    return "was" if len(rows) == 1 else "were"
+
+
+def _name(row: ReportedObjective, everyone: Sequence[ReportedObjective]) -> str:
+    versions = {one.version for one in everyone if one.objective == row.objective}
+    return f"{row.objective}{f' version {row.version}' * (len(versions) > 1)} ({row.subject.label})"
+
+
+def _worst_day(row: ReportedObjective) -> str:
+    # A tail ratio's threshold moves with each day's median, so its days do not add up.
+    if row.verdict is not Verdict.BREACHED or row.kind is ObjectiveKind.TAIL_RATIO or len(row.days) < 3:
+        return ""
+    worst = max(row.days, key=lambda day: day.total - day.good)
+    share = (worst.total - worst.good) / max(row.total - row.good, 1)
+    when = f"{worst.day:%A} {worst.day.day} {worst.day:%B}"
+    return f" {share:.0%} of the bad ones were on {when}." if share >= _WORST_DAY_SHARE else ""
+
+
+def _causes(breached: Sequence[ReportedObjective], incidents: Sequence[ReportedIncident]) -> Iterator[str]:
+    names = {one.deployment for one in breached}
+    concerned = [one for one in incidents if not one.in_maintenance and names & {None, one.deployment}]
+    by_cause, _ = totals(concerned, None)
+    if by_cause:
+        parts = [f"{one.label} ({one.incidents}, {format_duration(one.seconds)})" for one in by_cause[:3]]
+        rest = f", and {counted(len(by_cause) - 3, 'other cause')}" if len(by_cause) > 3 else ""
+        yield f"Incidents where an objective was breached, longest first: {', '.join(parts)}{rest}."
+    elif breached:
+        yield "No incident was found that would explain it."
+
+
+def _credits(credits: Sequence[Credit]) -> Iterator[str]:
+    for state, wording in (("due", "is due"), ("provisional", "is provisional")):
+        if own := [credit for credit in credits if credit.state == state]:
+            highest = max(own, key=lambda credit: credit.credit_ratio or 0)
+            more = f" It is the highest of {len(own)}." if len(own) > 1 else ""
+            share = format_percent(highest.credit_ratio or 0)
+            yield f"A service credit of {share} {wording} for {highest.objective} ({highest.subject}).{more}"
+
+
+def _caveats(others: Sequence[ReportedObjective], deployments: Sequence[ReportedDeployment]) -> Iterator[str]:
+    for name in dict.fromkeys(one.objective for one in others):
+        if own := [one for one in others if one.objective == name and one.verdict is Verdict.BREACHED]:
+            detail = f" {own[0].reason}" if len(own) == 1 else ""
+            where = _some([one.subject.label for one in own])
+            yield f"{name} is not contractual, and was breached for {where}.{detail}"
+    active = [one for one in deployments if one.traffic.requests]
+    if unchecked := [one.name for one in active if one.coverage.ratio is None]:
+        yield (
+            f"For {_some(unchecked)} there is no count from the engine,"
+            " so it is not known whether every request was seen."
+        )
+    gaps = [(one.name, one.coverage.watched_ratio) for one in deployments]
+    if partial := [
+        f"{name} ({ratio:.0%})" for name, ratio in gaps if ratio is not None and ratio < _FULLY_WATCHED
+    ]:
+        yield f"Only some hours have data for {_some(partial)}. The rest may be idle time or an outage."
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,190 @@
+"""One objective's counts and observed figure for one subject, from tallies or from histograms."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal, TypeVar
+
+from tailgauge.analysis.sla.books import Books, distribution_of, nearest_view
+from tailgauge.analysis.sla.counting import concerns
+from tailgauge.analysis.sla.verdicts import allowed_bad
+from tailgauge.model.distribution import Distribution
+from tailgauge.model.history import Version
+from tailgauge.model.ledger import Audience, Cell, Counts, Tally
+from tailgauge.model.objectives import EACH, Latency, Objective, ObjectiveKind
+from tailgauge.model.requests import Vantage
+from tailgauge.model.standings import Subject
+from tailgauge.model.times import Range
+from tailgauge_agent.protocol import HISTOGRAM_GROWTH
+
+_MAX_EXACT_REQUESTS = 20_000  # Of the deployments concerned. Beyond it, only a close call reads them singly.
+
+Entry = TypeVar("Entry", Cell, Tally)
+
+
+@dataclass(frozen=True)
+class Measured:
+    basis: str
+    views: dict[str, Vantage]  # By deployment.
+    simulated: bool
+    counts: Counts  # In requests, or else in gaps, except for `errors` and `unmeasured`.
+    total: int
+    counted: Literal["requests", "token gaps"] = "requests"
+    ratio: float | None = None
+    threshold_seconds: float | None = None
+    close_call: bool = False  # Within the histograms' error of the limit, with no single values to settle it.
+
+    @property
+    def bad(self) -> int:
+        return self.total - self.counts.good
+
+
+class Measurer:
+    def __init__(self, books: Books, only_tenant: str | None) -> None:
+        self._books, self._only_tenant = books, only_tenant
+        self._tallies, self._cells = cache(self._tallies_by_subject), cache(self._cells_by_subject)
+
+    def subjects(self, version: Version, span: Range) -> set[Subject]:
+        found = (
+            self._tallies(version, span) if version.objective.is_tallied else self._cells(version, span, None)
+        )
+        return set(found)
+
+    def measure(self, version: Version, subject: Subject, span: Range) -> Measured:
+        objective = version.objective
+        if not objective.is_tallied:
+            return self._from_histograms(version, subject, span)
+        views, tallies = _in_view(objective, self._tallies(version, span).get(subject, []))
+        counts = Counts(*map(sum, zip(*(tally.counts for tally in tallies), strict=True)))
+        basis = "+".join(objective.limits_seconds) or "outcome"
+        simulated = any(tally.audience.simulated for tally in tallies)
+        return Measured(basis, views, simulated, counts, counts.good + counts.slow + counts.errors)
+
+    def distribution(self, version: Version, subject: Subject, span: Range, metric: Latency) -> Distribution:
+        return distribution_of(self._own_cells(version, subject, span, metric)[1])
+
+    def _from_histograms(self, version: Version, subject: Subject, span: Range) -> Measured:
+        objective, metric = version.objective, version.objective.metric
+        assert metric
+        views, cells = self._own_cells(version, subject, span, metric)
+        is_ratio = objective.kind is ObjectiveKind.TAIL_RATIO
+        if is_ratio and metric is Latency.TOKEN_GAP and not any(len(cell.values) for cell in cells):
+            metric = Latency.TPOT  # It can show a breach, though never that the gaps are in order.
+            views, cells = self._own_cells(version, subject, span, metric)
+        values = distribution_of(cells)
+        measured = _by_threshold(objective, metric, views, cells, values, exact=False)
+        sizes = self._books.requests_by_deployment(span)
+        if measured.close_call or sum(sizes.get(name, 0) for name in views) <= _MAX_EXACT_REQUESTS:
+            singles = self._single_values(version, subject, span, metric, views)
+            if singles.count == values.count > 0:
+                return _by_threshold(objective, metric, views, cells, singles, exact=True)
+        return measured
+
+    def _single_values(
+        self, version: Version, subject: Subject, span: Range, metric: Latency, views: dict[str, Vantage]
+    ) -> Distribution:
+        names = [] if metric is Latency.TOKEN_GAP else views  # Gaps are never kept singly.
+        cells = [cell for name in names for cell in self._books.exact_cells(span, metric, name)]
+        own = self._grouped(version.objective, _concerning(version.objective, cells)).get(subject, [])
+        return distribution_of(
+            cell for cell in own if views[cell.audience.deployment] is cell.audience.vantage
+        )
+
+    def _own_cells(
+        self, version: Version, subject: Subject, span: Range, metric: Latency
+    ) -> tuple[dict[str, Vantage], list[Cell]]:
+        return _in_view(version.objective, self._cells(version, span, metric).get(subject, []))
+
+    def _tallies_by_subject(self, version: Version, span: Range) -> dict[Subject, list[Tally]]:
+        return self._grouped(version.objective, self._books.tallies(span, version.objective.rule_id))
+
+    def _cells_by_subject(
+        self, version: Version, span: Range, metric: Latency | None
+    ) -> dict[Subject, list[Cell]]:
+        return self._grouped(
+            version.objective, _concerning(version.objective, self._books.cells(span, metric))
+        )
+
+    def _grouped(self, objective: Objective, entries: Sequence[Entry]) -> dict[Subject, list[Entry]]:
+        by_audience: dict[Audience, list[Entry]] = {}
+        for entry in entries:
+            by_audience.setdefault(entry.audience, []).append(entry)
+        groups: dict[Subject, list[Entry]] = {}
+        wanted = (objective.deployment, objective.model, objective.tenant)
+        for audience, own in by_audience.items():
+            names = [name if wish else None for wish, name in zip(wanted, audience[:3], strict=True)]
+            nameless = any(wish == EACH and name is None for wish, name in zip(wanted, names, strict=True))
+            if self._only_tenant in (None, audience.tenant) and not nameless:
+                groups.setdefault(Subject(*names), []).extend(own)
+        return groups
+
+
+def _concerning(objective: Objective, cells: Sequence[Cell]) -> list[Cell]:
+    named = {objective.deployment, objective.model, objective.tenant} - {None, EACH}
+    if not (named or objective.prompt_tokens_from or objective.prompt_tokens_below):
+        return list(cells)
+    return [
+        one for one in cells if concerns(objective, one.audience, one.prompt_band_tokens, one.outcome.failed)
+    ]
+
+
+def _in_view(objective: Objective, entries: list[Entry]) -> tuple[dict[str, Vantage], list[Entry]]:
+    views = nearest_view(entries, objective.measured_at)
+    return views, [one for one in entries if views.get(one.audience.deployment) is one.audience.vantage]
+
+
+def _by_threshold(
+    objective: Objective,
+    metric: Latency,
+    views: dict[str, Vantage],
+    cells: Sequence[Cell],
+    values: Distribution,
+    exact: bool,
+) -> Measured:
+    errors = sum(cell.requests for cell in cells if cell.outcome.failed)
+    served = sum(cell.requests for cell in cells) - errors
+    in_gaps = metric is Latency.TOKEN_GAP
+    measured = Measured(
+        metric,
+        views,
+        any(cell.audience.simulated for cell in cells),
+        Counts(errors=errors, unmeasured=served - values.count),
+        total=errors,
+    )
+    if not values.count:
+        return measured
+    # Among gaps, a failed request weighs as much as an average one would have.
+    total = values.count + (round(errors * values.count / served) if in_gaps else errors)
+    ratio, threshold_seconds = None, objective.limits_seconds.get(metric, 0)
+    if objective.kind is ObjectiveKind.TAIL_RATIO:
+        base, tail = values.percentiles([100 * objective.base_ratio, 100 * objective.target_ratio])
+        if not base:
+            return measured
+        ratio, threshold_seconds = tail / base, base * objective.ratio_limit
+
+    def passes(scale: float) -> bool:
+        return total - values.count_up_to(threshold_seconds * scale) <= allowed_bad(objective, total)
+
+    good = values.count_up_to(threshold_seconds * (1 + 1e-9))
+    close_call = not exact and passes(HISTOGRAM_GROWTH**1.01) != passes(HISTOGRAM_GROWTH**-1.01)
+    unmeasured = (
+        sum(cell.requests for cell in cells if not (cell.outcome.failed or len(cell.values)))
+        if in_gaps
+        else measured.counts.unmeasured
+    )
+    return replace(
+        measured,
+        counts=Counts(good, values.count - good, errors, unmeasured),
+        total=total,
+        counted="token gaps" if in_gaps else "requests",
+        ratio=ratio,
+        threshold_seconds=threshold_seconds if exact else _edge_below(threshold_seconds),
+        close_call=close_call,
+    )
+
+
+def _edge_below(seconds: float) -> float:
+    """The top of the last bucket whose middle is within `seconds`. The counts are exact for it."""
+    middle_to_top = (1 + HISTOGRAM_GROWTH) / 2
+    return float(HISTOGRAM_GROWTH ** math.floor(math.log(seconds * middle_to_top, HISTOGRAM_GROWTH)))

@@ -1,0 +1,73 @@
+"""The sums from which objectives are judged. Ranges are whole minutes."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple, Protocol
+
+from tailgauge.model.arrays import Floats
+from tailgauge.model.objectives import Latency
+from tailgauge.model.requests import Outcome, Vantage
+from tailgauge.model.times import Range
+
+
+class Audience(NamedTuple):
+    deployment: str
+    model: str | None
+    tenant: str | None
+    vantage: Vantage
+    simulated: bool
+
+
+class Cell(NamedTuple):
+    """The requests of one cohort of a deployment."""
+
+    audience: Audience
+    prompt_band_tokens: int | None
+    outcome: Outcome
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    values: bytes | Floats  # Of the latency that was asked for: a histogram, or exact.
+
+
+class Counts(NamedTuple):
+    good: int = 0
+    slow: int = 0
+    errors: int = 0
+    unmeasured: int = 0
+
+
+class Tally(NamedTuple):
+    audience: Audience
+    counts: Counts
+
+
+class Meter(NamedTuple):
+    """What a deployment's engines and GPUs counted. Each pair is over the same minutes."""
+
+    engine_seconds: float = 0  # In which an engine said anything.
+    checked_seconds: float = 0  # In which it counted its requests.
+    finished_requests: float = 0
+    checked_spans: float = 0
+    gpu_seconds: float = 0
+    gpu_output_tokens: float = 0
+    energy_joules: float = 0
+    energy_output_tokens: float = 0
+    metered_span_tokens: float = 0  # The output tokens on spans, in the minutes of `gpu_seconds`.
+
+    def plus(self, other: "Meter") -> "Meter":
+        return Meter._make(ours + theirs for ours, theirs in zip(self, other, strict=True))
+
+
+class Ledger(Protocol):
+    def cells(self, span: Range, metric: Latency | None) -> Sequence[Cell]: ...
+
+    def exact_cells(self, span: Range, metric: Latency, deployment: str) -> Sequence[Cell]:
+        """From single requests, which may be gone."""
+
+    def tallies(self, span: Range) -> Mapping[int, Sequence[Tally]]:
+        """By `Objective.rule_id`."""
+
+    def meters(self, span: Range) -> Mapping[str, Meter]: ...
+
+    def watched_hours(self, span: Range) -> Mapping[str, Set[int]]:
+        """By deployment, the starts of the hours with a span or a word from an engine."""

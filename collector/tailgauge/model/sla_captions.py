@@ -1,0 +1,42 @@
+"""Sentences on objectives and alerts that the terminal and the dashboard share."""
+
+from tailgauge.model.alerts import Alerts, Delivery
+from tailgauge.model.objectives import Latency
+from tailgauge.model.standings import Standing
+from tailgauge.model.units import counted, format_attainment
+
+
+def standing_basis(standing: Standing) -> str:
+    if not standing.measured_at:
+        return f"Coverage: {standing.coverage.label}."
+    metrics = [Latency(name).label for name in standing.basis.split("+") if name != "outcome"]
+    sentences = [f"Judged on {' and '.join(metrics) or 'failures'}, at the {standing.measured_at}."]
+    if standing.attainment_interval:
+        low, high = (format_attainment(end, standing.target_ratio) for end in standing.attainment_interval)
+        sentences.append(f"{standing.good:,} good of {standing.total:,}; 95% interval {low} to {high}.")
+    sentences.append(f"Coverage: {standing.coverage.label}.")
+    if (watched := standing.coverage.watched_ratio) is not None and watched < 0.99:
+        sentences.append(f"{'Under 1%' if watched < 0.01 else f'{watched:.0%}'} of the hours have data.")
+    return " ".join(sentences)
+
+
+def quiet_sentence(alerts: Alerts) -> str:
+    """What the list of alerts does not say by itself."""
+    firing = any(not one.resolved_at for one in alerts.alerts)
+    state = (
+        "" if firing else "No alert is firing." if alerts.checked_at else "Alerts have not been checked yet."
+    )
+    return (
+        f"{state} {'' if alerts.destinations else 'No destination is configured, so nobody is told.'}".strip()
+    )
+
+
+def delivery_outcome(delivery: Delivery) -> str:
+    tries = counted(delivery.attempts, "attempt")
+    if delivery.state == "delivered":
+        return "delivered" + (f" after {tries}" if delivery.attempts > 1 else "")
+    if delivery.state == "failed":
+        return f"failed after {tries}: {delivery.detail}"
+    if not delivery.detail:
+        return "on its way"
+    return f"{delivery.detail}; {tries}, the next at {delivery.next_attempt_at:%H:%M:%S}"

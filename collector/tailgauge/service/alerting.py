@@ -1,0 +1,178 @@
+"""The checks that raise and resolve alerts. Each commits its alerts together with their messages."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+
+import sqlalchemy as sa
+
+from tailgauge.alerts import from_incidents, gone_quiet, tail_ratio
+from tailgauge.alerts.burn_rates import Burn, burn_conditions, tiers
+from tailgauge.alerts.lifecycle import advance
+from tailgauge.alerts.links import Links
+from tailgauge.alerts.messages import new_message
+from tailgauge.alerts.routing import dispatch
+from tailgauge.alerts.suspects import Suspects
+from tailgauge.analysis.sla.assessor import Assessor
+from tailgauge.analysis.sla.books import Books
+from tailgauge.model.alert_state import Condition, Heard, alert_key
+from tailgauge.model.alerts import AlertName, Story
+from tailgauge.model.history import Version
+from tailgauge.model.ledger import Meter
+from tailgauge.model.objectives import Latency, ObjectiveKind
+from tailgauge.model.standings import Subject
+from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, Range, ceil_to, floor_to
+from tailgauge.service.hearing import Hearing
+from tailgauge.service.live_config import LiveConfig
+from tailgauge.store import alerts, outbox
+from tailgauge.store.database import Database, lock
+from tailgauge.store.incidents import load_all_findings, load_finding
+from tailgauge.store.ledger import StoredLedger
+from tailgauge.store.requests import load_replicas
+from tailgauge.store.rollups import load_activity
+from tailgauge.store.terms import load_history
+
+_OF_OBJECTIVES = (AlertName.FAST_BURN, AlertName.SLOW_BURN, AlertName.TAIL_RATIO)
+_LONGEST_WINDOW_US = 3 * DAY_US
+_ENGINE_FRESH_US = 3 * MINUTE_US
+_DEAF_AFTER_US = MINUTE_US
+
+
+class Alerter:
+    def __init__(self, database: Database, config: LiveConfig, hearing: Hearing, links: Links) -> None:
+        self._database, self._config, self._hearing, self._links = database, config, hearing, links
+        self._listening = Range(0, 0)  # The latest stretch in which silence could have been noticed.
+
+    def check_incidents(self, now_us: int) -> None:
+        recent = Range(now_us - from_incidents.RECENT_US, now_us + HOUR_US)
+        with self._database.snapshot() as connection:
+            found = {one.incident.id: (key, one) for key, one in load_all_findings(connection, recent)}
+            firing = alerts.load_alerts(connection, names=from_incidents.NAMES)
+            for wanted in {key for one in firing for key in one.alert.incidents} - found.keys():
+                found |= {wanted: pair} if (pair := load_finding(connection, wanted)) else {}
+            activity = load_activity(connection, recent) if found else {}
+        last_us = {key: activity[own].last_end_unix_us for key, (own, _) in found.items() if own in activity}
+        findings = [finding for _, finding in found.values()]
+        conditions = from_incidents.incident_conditions(findings, last_us, self._links, now_us)
+        self._settle(from_incidents.NAMES, list(conditions), now_us)
+
+    def check_objectives(self, now_us: int) -> None:
+        with self._database.snapshot() as connection:
+            conditions = list(self._of_objectives(connection, now_us))
+        self._settle(_OF_OBJECTIVES, conditions, now_us)
+
+    def check_silence(self, now_us: int) -> None:
+        live, others = self._hearing.take()
+        with self._database.transaction() as connection:
+            alerts.save_heard(connection, live, watch=True)
+            alerts.save_heard(connection, others, watch=False)
+            alerts.forget_heard(connection, now_us - gone_quiet.FORGOTTEN_US - DAY_US)
+        # Nobody is blamed for the time in which the collector or its database was away.
+        unbroken = now_us - self._listening.end_us <= _DEAF_AFTER_US
+        self._listening = Range(self._listening.start_us if unbroken else now_us, now_us)
+        with self._database.snapshot() as connection:
+            conditions = list(self._of_silence(connection, now_us))
+        self._settle(gone_quiet.NAMES.values(), conditions, now_us)
+
+    def check_config(self, now_us: int) -> None:
+        story = Story(
+            title="The config file has a mistake, so the one before it stays in force",
+            observed=self._config.problem or "",
+            expected="A file that `tailgauge config check` accepts",
+            cause="The file was changed, or a secret that it names cannot be read.",
+            next_step="Mend it. A collector that restarts with this file will not come up.",
+            link=self._links.page("sla"),
+        )
+        mended = None if self._config.problem else "The config file is in order again."
+        name = AlertName.CONFIG_ERROR
+        self._settle(
+            [name], [Condition(alert_key(name), name, [{}], story, now_us, resolution=mended)], now_us
+        )
+
+    def _of_objectives(self, connection: sa.Connection, now_us: int) -> Iterator[Condition]:
+        history, policy = load_history(connection), self._config.current.policy
+        firing = {one.key for one in alerts.load_alerts(connection, names=_OF_OBJECTIVES)}
+
+        def window(length_us: int) -> Range:
+            return Range(floor_to(now_us, MINUTE_US) - length_us, ceil_to(now_us + 1, MINUTE_US))
+
+        lengths_us = {*tail_ratio.WINDOWS_US} | {
+            length_us
+            for version in history.current
+            if version.objective.kind is not ObjectiveKind.TAIL_RATIO
+            for tier in tiers(version.objective)
+            for length_us in (tier.long_us, tier.short_us)
+        }
+        whole = window(_LONGEST_WINDOW_US)
+        edges_us = [window(length_us).start_us for length_us in lengths_us]
+        assessor = Assessor(Books(StoredLedger(connection), history, whole, edges_us))
+        suspects = Suspects([one for _, one in load_all_findings(connection, whole)], self._links, now_us)
+
+        def burn_over(version: Version, subject: Subject, length_us: int) -> Burn:
+            measured = assessor.measure(version, subject, window(length_us).cut_to(version.in_force))
+            if version.objective.metric is Latency.TOKEN_GAP:
+                return Burn(measured.total, measured.bad) if measured.counted == "token gaps" else Burn(0, 0)
+            # Where few requests have the figure, the failures among the rest must not pass for all.
+            return Burn(measured.total + measured.counts.unmeasured, measured.bad)
+
+        for version in history.current:
+            objective, is_ratio = version.objective, version.objective.kind is ObjectiveKind.TAIL_RATIO
+            for subject in assessor.subjects(version, window(tail_ratio.LONG_US) if is_ratio else whole):
+                standing_over = cache(
+                    lambda length_us, v=version, s=subject: assessor.standing(v, s, window(length_us))
+                )
+                if is_ratio:
+                    yield from tail_ratio.tail_conditions(objective, subject, standing_over, suspects, firing)
+                else:
+                    burns = partial(burn_over, version, subject)
+                    yield from burn_conditions(
+                        objective, subject, burns, standing_over, suspects, policy, firing
+                    )
+
+    def _of_silence(self, connection: sa.Connection, now_us: int) -> Iterator[Condition]:
+        policy, firing = self._config.current.policy, alerts.load_alerts(connection)
+        keys = {one.key for one in firing}
+
+        def is_overdue(heard: Heard) -> bool:
+            return now_us - max(heard.at_us, self._listening.start_us) > gone_quiet.patience_us(heard, policy)
+
+        quiet = [
+            one for one in alerts.load_heard(connection) if is_overdue(one) or gone_quiet.key_of(one) in keys
+        ]
+        if not quiet:
+            return
+        replicas, meters = load_replicas(connection), cache(StoredLedger(connection).meters)
+        active = load_activity(connection, Range(now_us - 2 * DAY_US, now_us))
+        places = sorted({(one.node or "", one.deployment) for key, one in replicas.items() if key in active})
+        silent_nodes = {one.name for one in quiet if one.kind == "agent" and is_overdue(one)}
+        stalled = {
+            one.alert.labels.get("deployment") for one in firing if one.alert.name is AlertName.ENGINE_STALL
+        }
+        end_us = floor_to(now_us, MINUTE_US)
+        for heard in quiet:
+            if heard.kind == "agent":
+                served = [deployment for node, deployment in places if node == heard.name]
+                yield gone_quiet.silent_agent(heard, served, policy, self._links, now_us)
+            elif heard.name not in stalled or gone_quiet.key_of(heard) in keys:
+                starts_us = (end_us - _ENGINE_FRESH_US, min(ceil_to(heard.at_us, MINUTE_US), end_us))
+                engines = gone_quiet.Engines._make(
+                    meters(Range(start_us, end_us)).get(heard.name, Meter()) for start_us in starts_us
+                )
+                nodes = [node for node, name in places if name == heard.name and node in silent_nodes]
+                yield gone_quiet.silent_deployment(heard, engines, nodes, policy, self._links, now_us)
+
+    def _settle(self, names: Iterable[AlertName], conditions: Sequence[Condition], now_us: int) -> None:
+        config = self._config.current
+        with self._database.transaction() as connection:
+            lock(connection, "alerts")
+            on_record = alerts.load_alerts(connection, now_us - 2 * from_incidents.RECENT_US, names)
+            if not (steps := list(advance(on_record, conditions, config.policy, now_us))):
+                return
+            silences = alerts.load_silences(connection, now_us)
+            windows = load_history(connection).maintenance(Range(now_us, now_us + 1))
+            for tracked, event in steps:
+                tracked, parcels = dispatch(tracked, event, config, silences, windows)
+                if tracked not in on_record:
+                    alerts.save_alert(connection, tracked)
+                for parcel in parcels:
+                    message = new_message(parcel.event, now_us, [tracked.alert])
+                    outbox.enqueue(connection, parcel.destination, message, parcel.group_key, parcel.wait_us)

@@ -1,0 +1,125 @@
+"""Wires up what the config drives: counting, alerts, delivery, reports, gauges and the heartbeat."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from tailgauge.alerts.links import Links
+from tailgauge.model.alerts import Alerts
+from tailgauge.model.config import Config
+from tailgauge.model.times import DAY_US, MINUTE_US, PLAUSIBLE, Range, to_datetime
+from tailgauge.service import gauges, lookups, queries
+from tailgauge.service.alerting import Alerter
+from tailgauge.service.chores import Chore
+from tailgauge.service.counting import count
+from tailgauge.service.couriers import Couriers
+from tailgauge.service.ingest import Ingest
+from tailgauge.service.live_config import LiveConfig
+from tailgauge.service.metrics import Metrics
+from tailgauge.service.reporting import Reporter
+from tailgauge.service.standings import standings
+from tailgauge.service.vitals import PARTS, Vitals
+from tailgauge.service.worker import Worker
+from tailgauge.store import alerts, outbox
+from tailgauge.store.database import Database
+from tailgauge_agent.serving import background
+
+_COUNTING_SECONDS = 3
+_RECENT_US = 5 * MINUTE_US
+_MOST_RESOLVED = 200
+
+
+class Compliance:
+    def __init__(
+        self,
+        database: Database,
+        ingest: Ingest,
+        worker: Worker,
+        metrics: Metrics,
+        config: LiveConfig | None = None,
+        dashboard_url: str | None = None,
+    ) -> None:
+        self._database, self._worker, self._gauges = database, worker, metrics.gauges
+        self.config, self.links = config or LiveConfig(), Links(dashboard_url)
+        self.reporter = Reporter(database, self._current, self.links)
+        self.couriers = Couriers(database, self._current, self.clock_us)
+        alerter = Alerter(database, self.config, ingest.hearing, self.links)
+        # The least and the most rest between two runs, in seconds.
+        self._alerting = [
+            Chore("counting", self._count, self.clock_us, 2, 10),
+            Chore("the check of incidents", alerter.check_incidents, self.clock_us, 2, 5),
+            Chore("the check of objectives", alerter.check_objectives, self.clock_us, 10, 60),
+            Chore("the check for silence", alerter.check_silence, self.clock_us, 2, 10),
+        ]
+        self.vitals = Vitals(database, self._current, ingest.hearing, worker, self._alerting)
+        self.chores = [
+            Chore("reloading", lambda now_us: self._reload(alerter, now_us), self.clock_us, 1, 5),
+            *self._alerting,
+            Chore("the report schedule", self.reporter.keep_schedule, self.clock_us, 10, 300),
+            Chore("the export of traffic", self._export_traffic, self.clock_us, 10, 60),
+            Chore("the export of budgets", self._export_budgets, self.clock_us, 15, 300),
+            Chore("the heartbeat", self.vitals.beat, self.clock_us, 1, 1),
+        ]
+
+    def clock_us(self) -> int:
+        return self._worker.clock_us()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self.config.record(self._database, self.clock_us())
+        loops = [*(chore.run for chore in self.chores), self.couriers.run]
+        with background("compliance", lambda stop: _side_by_side(loops, stop)):
+            yield
+
+    def alerts(self) -> Alerts:
+        now_us = self.clock_us()
+        with self._database.snapshot() as connection:
+            found = [one.alert for one in alerts.load_alerts(connection, now_us - 7 * DAY_US)]
+            silences = alerts.load_silences(connection, now_us)
+        firing = sorted((one for one in found if not one.resolved_at), key=lambda one: -one.severity.rank)
+        checked_us = min(chore.done_us or 0 for chore in self._alerting)
+        mistake = [f"The config file was not reloaded: {self.config.problem}"] if self.config.problem else []
+        return Alerts(
+            checked_at=to_datetime(checked_us) if checked_us else None,
+            destinations=[one.name for one in self._current().destinations],
+            problems=[*mistake, *self.vitals.stalls(now_us).values()],
+            alerts=[*firing, *[one for one in found if one.resolved_at][:_MOST_RESOLVED]],
+            silences=silences,
+        )
+
+    def _current(self) -> Config:
+        return self.config.current
+
+    def _count(self, now_us: int) -> bool:
+        return count(self._database, PLAUSIBLE, now_us, _COUNTING_SECONDS)
+
+    def _reload(self, alerter: Alerter, now_us: int) -> None:
+        self.config.reload(self._database, now_us)
+        alerter.check_config(now_us)
+
+    def _export_traffic(self, now_us: int) -> None:
+        stalls = self.vitals.stalls(now_us)
+        with self._database.snapshot() as connection:
+            firing = [one.alert for one in alerts.load_alerts(connection)]
+            pending = {
+                one.name: outbox.backlog(connection, one.name).pending for one in self._current().destinations
+            }
+        stalled = {part: part in stalls for part in PARTS}
+        readings = list(gauges.of_alerting(firing, pending, stalled, not self.config.problem))
+        summary = queries.summary(self._database, Range(now_us - _RECENT_US, now_us))
+        readings += gauges.of_traffic(summary, lookups.health(self._database, None, None, now_us))
+        self._gauges.publish("traffic", readings, good_for_seconds=180)
+
+    def _export_budgets(self, now_us: int) -> None:
+        self.couriers.give_up_on_removed(now_us)
+        readings = list(gauges.of_objectives(standings(self._database, now_us)))
+        self._gauges.publish("budgets", readings, good_for_seconds=900)
+
+
+def _side_by_side(loops: Sequence[Callable[[threading.Event], None]], stop: threading.Event) -> None:
+    """One signal stops them all, so that their last steps end together and not one after another."""
+    threads = [threading.Thread(target=loop, args=(stop,), daemon=True) for loop in loops]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

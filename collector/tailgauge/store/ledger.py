@@ -1,0 +1,138 @@
+"""The ledger over the stored sums: whole hours in the middle of a range, and minutes at its ends."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import sqlalchemy as sa
+
+from tailgauge.model.ledger import Audience, Cell, Counts, Meter, Tally
+from tailgauge.model.objectives import Latency
+from tailgauge.model.requests import Outcome, Vantage
+from tailgauge.model.times import HOUR_US, Range
+from tailgauge.store import tables
+
+_REPLICAS, _COHORTS = tables.replicas, tables.cohorts
+_SUMS = ("requests", "prompt_tokens", "output_tokens")
+
+
+@lru_cache(maxsize=65536)
+def _audience(
+    deployment: str, model: str | None, tenant: str | None, vantage: str, simulated: bool
+) -> Audience:
+    return Audience(deployment, model, tenant, Vantage(vantage), simulated)
+
+
+class StoredLedger:
+    """Give it a snapshot, so that its answers agree with each other."""
+
+    def __init__(self, connection: sa.Connection) -> None:
+        self._connection = connection
+
+    def cells(self, span: Range, metric: Latency | None) -> list[Cell]:
+        names = ["replica_id", "cohort_id", *_SUMS, *([metric.column] if metric else [])]
+        rows = _rows(tables.rollups_minute, tables.rollups_hour, span, names, tables.rollups_pending)
+        values = tables.joined_bytes(rows.c[metric.column]) if metric else sa.null()
+        found = self._by_cohort(rows, [*(_total(rows.c[name]) for name in _SUMS), values], sa.true())
+        return [cell._replace(values=cell.values or b"") for cell in found]
+
+    def exact_cells(self, span: Range, metric: Latency, deployment: str) -> list[Cell]:
+        table = tables.requests
+        sums = [sa.func.count(), *(sa.func.coalesce(_total(table.c[name]), 0) for name in _SUMS[1:])]
+        own = sa.select(_REPLICAS.c.replica_id).where(_REPLICAS.c.deployment == deployment)
+        chosen = tables.among(table.c.replica_id, list(self._connection.scalars(own)))
+        found = self._by_cohort(
+            table,
+            [*sums, tables.joined_bytes(sa.func.float8send(table.c[metric.column]))],
+            chosen & tables.within(table.c.end_time, span),
+        )
+        return [
+            cell._replace(values=np.frombuffer(cell.values or b"", ">f8").astype(float)) for cell in found
+        ]
+
+    def tallies(self, span: Range) -> dict[int, list[Tally]]:
+        names = ["replica_id", "rule_id", "audience_id", *Counts._fields]
+        rows = _rows(tables.tallies_minute, tables.tallies_hour, span, names)
+        keys = [rows.c.rule_id, *_audience_columns(tables.audiences)]
+        query = (
+            sa.select(*keys, *(_total(rows.c[name]) for name in Counts._fields))
+            .join_from(rows, _REPLICAS, _REPLICAS.c.replica_id == rows.c.replica_id)
+            .join(tables.audiences, tables.audiences.c.audience_id == rows.c.audience_id)
+        )
+        found: dict[int, list[Tally]] = {}
+        for rule_id, *row in self._connection.execute(query.group_by(*keys)):
+            found.setdefault(rule_id, []).append(Tally(_audience(*row[:5]), Counts(*row[5:])))
+        return found
+
+    def meters(self, span: Range) -> dict[str, Meter]:
+        rows = _rows(tables.meters_minute, tables.meters_hour, span, ["deployment", *Meter._fields])
+        query = sa.select(rows.c.deployment, *(sa.func.sum(rows.c[name]) for name in Meter._fields))
+        return {
+            name: Meter(*sums) for name, *sums in self._connection.execute(query.group_by(rows.c.deployment))
+        }
+
+    def watched_hours(self, span: Range) -> dict[str, set[int]]:
+        served = _rows(
+            tables.rollups_minute,
+            tables.rollups_hour,
+            span,
+            ["replica_id", "start_time"],
+            tables.rollups_pending,
+        )
+        served = sa.select(served).distinct().subquery()
+        heard = _rows(
+            tables.meters_minute, tables.meters_hour, span, ["deployment", "start_time", "engine_seconds"]
+        )
+        query = sa.union(
+            sa.select(_REPLICAS.c.deployment, _hour(served.c.start_time)).join_from(
+                served, _REPLICAS, _REPLICAS.c.replica_id == served.c.replica_id
+            ),
+            sa.select(heard.c.deployment, _hour(heard.c.start_time)).where(heard.c.engine_seconds > 0),
+        )
+        found: dict[str, set[int]] = {}
+        for name, hour in self._connection.execute(query):
+            found.setdefault(name, set()).add(hour * HOUR_US)
+        return found
+
+    def _by_cohort(
+        self, rows: sa.FromClause, sums: Sequence[Any], chosen: sa.ColumnElement[bool]
+    ) -> list[Cell]:
+        keys = [*_audience_columns(_COHORTS), _COHORTS.c.prompt_band_tokens, _COHORTS.c.outcome]
+        query = (
+            sa.select(*keys, *sums)
+            .join_from(rows, _REPLICAS, _REPLICAS.c.replica_id == rows.c.replica_id)
+            .join(_COHORTS, _COHORTS.c.cohort_id == rows.c.cohort_id)
+            .where(chosen)
+            .group_by(*keys)
+        )
+        return [
+            Cell(_audience(*row[:5]), row[5], Outcome(row[6]), *row[7:])
+            for row in self._connection.execute(query)
+        ]
+
+
+def _audience_columns(source: sa.Table) -> list[sa.ColumnElement[Any]]:
+    return [_REPLICAS.c.deployment, source.c.model, source.c.tenant, source.c.vantage, _REPLICAS.c.simulated]
+
+
+def _total(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
+    return sa.cast(sa.func.sum(column), sa.BigInteger)
+
+
+def _hour(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
+    return sa.cast(sa.func.floor(sa.func.date_part("epoch", column) / 3600), sa.BigInteger)
+
+
+def _rows(
+    minutes: sa.Table, hours: sa.Table, span: Range, names: Sequence[str], pending: sa.Table | None = None
+) -> sa.Subquery:
+    middle = span.inner(HOUR_US)
+    parts = [(hours, middle), (minutes, Range(span.start_us, middle.start_us))]
+    parts += [(minutes, Range(middle.end_us, span.end_us)), *([] if pending is None else [(pending, span)])]
+    selects = [
+        sa.select(*(table.c[name] for name in names)).where(tables.within(table.c.start_time, part))
+        for table, part in parts
+        if part.length_us or table is hours
+    ]
+    return sa.union_all(*selects).subquery()

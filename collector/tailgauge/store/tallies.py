@@ -1,0 +1,127 @@
+"""Writes the good and bad counts of objectives, and the meters. Both are kept by minute and by hour."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY, insert
+
+from tailgauge.model.ledger import Audience, Counts, Meter
+from tailgauge.model.names import stable_id
+from tailgauge.model.requests import LATENCIES, Cohort, Outcome, Vantage
+from tailgauge.model.times import HOUR_US, Range
+from tailgauge.store import tables
+from tailgauge.store.database import Database, insert_new
+
+_MEASURES = (*LATENCIES, "output_tokens")
+_ROW = np.dtype([("end_unix_us", ">i8"), ("cohort_id", ">i8"), *((name, ">f8") for name in _MEASURES)])
+_POSTGRES_EPOCH_US = 946_684_800 * 10**6
+
+
+def prepare_tallies(database: Database, span: Range) -> None:
+    for table in (tables.tallies_minute, tables.tallies_hour):
+        database.prepare(table, [span.start_us])
+
+
+def prepare_meters(database: Database, span: Range) -> None:
+    for table in (tables.meters_minute, tables.meters_hour):
+        database.prepare(table, [span.start_us])
+
+
+def load_for_counting(
+    connection: sa.Connection, replica_id: int, span: Range
+) -> tuple[pd.DataFrame, dict[int, Cohort]]:
+    """The rows come as one string of bytes, which is ten times as fast."""
+    table = tables.requests
+    unknown: Any = sa.literal_column("'NaN'::float8")
+    parts = [sa.func.timestamptz_send(table.c.end_time), sa.func.int8send(table.c.cohort_id)]
+    parts += [sa.func.float8send(sa.func.coalesce(table.c[name], unknown)) for name in _MEASURES]
+    row: Any = parts[0]
+    for part in parts[1:]:
+        row = row.op("||")(part)
+    chosen = (table.c.replica_id == replica_id) & tables.within(table.c.end_time, span)
+    rows = np.frombuffer(connection.scalar(sa.select(tables.joined_bytes(row)).where(chosen)) or b"", _ROW)
+    frame = pd.DataFrame(rows.astype(_ROW.newbyteorder("=")))
+    frame["end_unix_us"] += _POSTGRES_EPOCH_US
+    query = sa.select(tables.cohorts.c.cohort_id, *(tables.cohorts.c[field.name] for field in fields(Cohort)))
+    found = connection.execute(
+        query.where(tables.among(tables.cohorts.c.cohort_id, frame["cohort_id"].unique().tolist()))
+    )
+    return frame, {
+        key: Cohort(model, tenant, band, Outcome(outcome), Vantage(vantage))
+        for key, model, tenant, band, outcome, vantage in found
+    }
+
+
+def save_tallies(
+    connection: sa.Connection,
+    replica_id: int,
+    span: Range,
+    minutes: Sequence[tuple[int, int, Audience, Counts]],
+) -> None:
+    """The range lies within one hour. Nothing is deleted, so counts outlive their requests."""
+    if not minutes:
+        return
+    ids = {one: stable_id(one.model, one.tenant, one.vantage) for one in {entry[2] for entry in minutes}}
+    insert_new(
+        connection,
+        tables.audiences,
+        [
+            {"audience_id": key, "model": one.model, "tenant": one.tenant, "vantage": one.vantage}
+            for one, key in ids.items()
+        ],
+    )
+    rows = [(start_us, rule_id, ids[audience], *counts) for rule_id, start_us, audience, counts in minutes]
+    names = ["start_time", "rule_id", "audience_id", *Counts._fields]
+    arrays = (sa.cast("{" + ",".join(map(str, cells)) + "}", sa.Text) for cells in zip(*rows, strict=True))
+    given = sa.func.unnest(*(sa.cast(one, ARRAY(sa.BigInteger)) for one in arrays)).table_valued(*names)
+    given = given.render_derived()
+    start_time = sa.func.to_timestamp(given.c.start_time // 10**6)
+    source = sa.select(
+        sa.literal(replica_id, sa.BigInteger), start_time, *(given.c[name] for name in names[1:])
+    )
+    _upsert_from(connection, tables.tallies_minute, ["replica_id", *names], source)
+    _add_up_hour(connection, tables.tallies_minute, tables.tallies_hour, "replica_id", replica_id, span)
+
+
+def save_meters(
+    connection: sa.Connection, node: str, span: Range, minutes: Iterable[tuple[int, str, Meter]]
+) -> None:
+    """Late spans can give a GPU to another deployment, so the range's rows are replaced."""
+    node_id = stable_id(node)
+    rows = [
+        {"node_id": node_id, "start_time": start_us, "deployment": name, **meter._asdict()}
+        for start_us, name, meter in minutes
+    ]
+    if rows:
+        for table, part in ((tables.meters_minute, span), (tables.meters_hour, span.outer(HOUR_US))):
+            connection.execute(
+                sa.delete(table).where(table.c.node_id == node_id, tables.within(table.c.start_time, part))
+            )
+        connection.execute(sa.insert(tables.meters_minute), rows)
+        _add_up_hour(connection, tables.meters_minute, tables.meters_hour, "node_id", node_id, span)
+
+
+def _add_up_hour(
+    connection: sa.Connection, minutes: sa.Table, hours: sa.Table, owner: str, owner_id: int, span: Range
+) -> None:
+    hour = span.outer(HOUR_US)
+    keys = [column for column in minutes.primary_key if column.name != "start_time"]
+    sums = [column for column in minutes.c if not column.primary_key]
+    source = sa.select(sa.literal(hour.start_us, tables.Instant), *keys, *map(sa.func.sum, sums)).where(
+        minutes.c[owner] == owner_id, tables.within(minutes.c.start_time, hour)
+    )
+    names = ["start_time", *(column.name for column in (*keys, *sums))]
+    _upsert_from(connection, hours, names, source.group_by(*keys))
+
+
+def _upsert_from(connection: sa.Connection, table: sa.Table, names: list[str], source: Any) -> None:
+    statement = insert(table).from_select(names, source)
+    changes = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+    changed = sa.tuple_(*(table.c[name] for name in changes)) != sa.tuple_(*changes.values())
+    connection.execute(
+        statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes, where=changed)
+    )
