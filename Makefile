@@ -2,13 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
+# uv cannot read pip's settings, so wherever those choose the index or the way to it, pip installs.
+UV_APPLIES = command -v uv >/dev/null && \
+	! $(PYTHON) -m pip config list 2>/dev/null | grep -Eq '\.(index-url|no-index|proxy|client-cert)='
+# uv leaves bytecode to the first import, which may be forbidden to save it.
+UV_INSTALL = uv pip install --quiet --python $(BIN)/python $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
+PIP_INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Debian ships ensurepip apart from Python, but any pip can seed the environment.
+SEED_PIP = { $(BIN)/python -m ensurepip >/dev/null 2>&1 || $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; }
+install_with = $(1) --require-hashes -r requirements.lock && $(1) --no-deps --no-build-isolation -e .
+
 .PHONY: demo test lint install lock
 
 demo: $(READY)
 	@exec $(BIN)/tailgauge demo $(ARGS)
 
+# Tests start the commands a hundred times, hence the bytecode, and often wait for them, hence a third worker.
 test: $(READY)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest \
+		--numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -21,11 +33,9 @@ install: $(READY)
 $(READY): requirements.lock pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 		"tailgauge needs Python 3.11 or later. Try: make PYTHON=python3.12")'
-	@# Debian ships ensurepip apart from Python, but any pip can seed the environment.
-	$(PYTHON) -m venv .venv || $(PYTHON) -m pip --python $(BIN)/python install --quiet pip
-	@echo "Installing the locked dependencies into .venv. This takes a minute or two, once."
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --require-hashes -r requirements.lock
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --no-build-isolation -e .
+	@echo "Installing the locked dependencies into .venv, once. Without uv this takes a minute or two."
+	@test -x $(BIN)/python || $(PYTHON) -m venv --without-pip .venv
+	@$(UV_APPLIES) && $(call install_with,$(UV_INSTALL)) || { $(SEED_PIP) && $(call install_with,$(PIP_INSTALL)); }
 	@touch $@
 
 # Needs uv. Add ARGS=--upgrade to move to newer releases.

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import threading
@@ -25,6 +26,13 @@ settings.load_profile("seeded")
 os.environ["NO_PROXY"] = "127.0.0.1"
 
 _database_numbers = itertools.count()
+gc.set_threshold(50_000)  # At Python's default, collecting takes much of the time of imports and scenes.
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files first, so that no worker is left alone with one at the end. Each file keeps its order."""
+    with_database = {item.module for item in items if "postgres" in item.fixturenames}
+    items.sort(key=lambda item: (not hasattr(item.module, "running"), item.module not in with_database))
 
 
 @pytest.fixture(scope="session")
@@ -39,23 +47,38 @@ def admin(postgres):
         yield connection
 
 
+def url_of(postgres, name):
+    return postgres.url.replace("/postgres?", f"/{name}?")
+
+
+@pytest.fixture(scope="session")
+def migrated_template(postgres):
+    with psycopg.connect(postgres.url, autocommit=True) as connection:
+        connection.execute("CREATE DATABASE migrated")
+    with closing(Database(url_of(postgres, "migrated"))) as opened:
+        migrate(opened)
+    return "migrated"
+
+
 @pytest.fixture
-def database_name(admin):
+def database_name(request, admin):
+    """Migrated for a test that uses `database`, and otherwise empty."""
     name = f"test_{next(_database_numbers)}"
-    admin.execute(f"CREATE DATABASE {name}")
+    migrated = "database" in request.fixturenames
+    template = request.getfixturevalue("migrated_template") if migrated else "template1"
+    admin.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
     yield name
     admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture
 def database_url(postgres, database_name):
-    return postgres.url.replace("/postgres?", f"/{database_name}?")
+    return url_of(postgres, database_name)
 
 
 @pytest.fixture
 def database(database_url):
     with closing(Database(database_url)) as opened:
-        migrate(opened)
         yield opened
 
 

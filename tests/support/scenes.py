@@ -1,6 +1,8 @@
 """Simulated replicas with one trouble, from 300 s to 420 s unless told otherwise."""
 
+import pickle
 from dataclasses import replace
+from functools import lru_cache
 
 import pytest
 
@@ -32,7 +34,15 @@ def together(*scenes):
 
 
 def scene(seconds=600, **options):
-    return troubled_node(**options).advance(T0 + seconds)
+    """Each caller gets its own copy, and may change it."""
+    if "conditions" in (options.get("spec") or {}):  # A function cannot be a key.
+        return troubled_node(**options).advance(T0 + seconds)
+    return pickle.loads(_pickled_scene(seconds, pickle.dumps(sorted(options.items()))))
+
+
+@lru_cache(maxsize=64)
+def _pickled_scene(seconds, pickled_options):
+    return pickle.dumps(troubled_node(**dict(pickle.loads(pickled_options))).advance(T0 + seconds))
 
 
 def summary_of(export, *batches):

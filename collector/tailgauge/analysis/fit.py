@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy.optimize import nnls
 
 from tailgauge.model.arrays import Floats, Mask
 
@@ -85,6 +84,9 @@ def _of_a_faster_stretch(fit: Fit, terms: Floats, observed: Floats, points: int)
 
 
 def _refine(terms: Floats, observed: Floats, kept: Mask) -> Fit:
+    # SciPy takes half a second to load, and most commands never fit anything.
+    from scipy.optimize import nnls
+
     scales = np.maximum(terms.mean(axis=0), 1e-12)
     # Errors are relative to the last prediction: relative to the observation they pull the fit low.
     floor = float(np.median(observed)) / 10
