@@ -10,11 +10,16 @@ import typer
 
 from tailgauge.cli.main import app as collector_commands
 from tailgauge.cli.settings import Settings, load_settings
+from tailgauge.model import alerts
+from tailgauge.model.alerts import AlertName
 from tailgauge.model.baselines import BaselineStatus, Redeploy
 from tailgauge.model.causes import Cause
 from tailgauge.model.explanations import Explanation, Phase, Split
 from tailgauge.model.health import ReplicaHealth
 from tailgauge.model.incidents import Incident
+from tailgauge.model.objectives import ObjectiveKind
+from tailgauge.model.sla_report import Report
+from tailgauge.model.standings import Budget, SpanCoverage, Standing
 from tailgauge.model.summary import Coverage, DeploymentSummary, Tail
 from tailgauge.service.app import build_app
 from tailgauge.service.metrics import Metrics
@@ -27,10 +32,11 @@ from tests.support.needs import ROOT
 
 
 def flags(app):
-    commands = typer.main.get_command(app).commands.values()
-    return [
-        flag for command in commands for option in command.params for flag in option.opts if flag[0] == "-"
-    ]
+    commands = [typer.main.get_command(app)]
+    for command in commands:
+        commands.extend(getattr(command, "commands", {}).values())
+    found = [flag for command in commands[1:] for option in command.params for flag in option.opts]
+    return [flag for flag in found if flag[0] == "-"]
 
 
 def metric_names(registry):
@@ -44,11 +50,13 @@ def agent_metric_names():
 
 
 def public_routes():
-    paths = [route.path for route in build_app(Mock(), Mock(), Mock(), Metrics()).routes]
+    app = build_app(Mock(), Mock(), Mock(), Metrics())
+    paths = [*app.openapi()["paths"], *(route.path for route in app.routes if hasattr(route, "path"))]
     return [path for path in paths if not path.startswith(("/api/internal/", "/openapi"))]
 
 
 SHAPES = (DeploymentSummary, Coverage, Incident, Tail, Redeploy, BaselineStatus, Explanation, Split, Phase)
+STANDINGS = (Standing, Budget, SpanCoverage)
 NAMES = {
     "commands.md": lambda: flags(collector_commands) + flags(agent_commands),
     "api.md": lambda: [
@@ -59,6 +67,9 @@ NAMES = {
         *(name for shape in SHAPES for name in shape.model_fields),
     ],
     "agent.md": lambda: [*agent_metric_names(), *(field.name for field in fields(EngineRule))],
+    "alerts.md": lambda: [*AlertName, *alerts.LABELS],
+    "objectives.md": lambda: [*ObjectiveKind, *(name for shape in STANDINGS for name in shape.model_fields)],
+    "reports.md": lambda: list(Report.model_fields),
     "causes.md": lambda: list(Cause),
     "baselines.md": lambda: list(ReplicaHealth.model_fields),
     "storage.md": lambda: list(metadata.tables),
@@ -74,7 +85,7 @@ def test_everything_has_an_entry(page):
 
 
 def test_the_example_config_loads_and_shows_every_setting(tmp_path):
-    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/config.md").read_text(), re.DOTALL)[1]
     (tmp_path / "example.toml").write_text(example)
 
     assert load_settings(tmp_path / "example.toml", {}, tmp_path, demo=False).model_fields_set == set(

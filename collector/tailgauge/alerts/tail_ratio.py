@@ -30,13 +30,16 @@ def tail_conditions(
     )
     if breached or key in firing:
         observed = f"Over the last {format_duration(length_us / SECOND_US)}: {standing.reason}"
+        by_errors = breached and (standing.observed or 0) <= objective.ratio_limit
+        state = "breached by failed requests" if by_errors else f"at {standing.amount(standing.observed)}"
+        advice = "Healthy servers break this rule too. See in the dashboard how much is own load."
         story = suspects.story(
             standing,
             length_us,
-            title=f"{objective.name} for {subject.label} is at {standing.amount(standing.observed)}",
+            title=f"{objective.name} for {subject.label} is {state}",
             observed=observed,
             expected=objective.description,
-            otherwise="Healthy servers break this rule too. See in the dashboard how much is own load.",
+            otherwise="Look for the failures in the engine's log." if by_errors else advice,
         )
         scopes, resolution = subject_labels(objective, standing), None if breached else observed
         yield Condition(key, AlertName.TAIL_RATIO, scopes, story, suspects.now_us, resolution=resolution)

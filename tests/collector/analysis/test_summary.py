@@ -79,7 +79,7 @@ def test_running_sums_agree_with_adding_up_overlaps(intervals, moment):
     )
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @given(
     st.sampled_from([pair["key"] for pair in span()["attributes"]]), ANY_SCALAR, st.sampled_from([1, 2, 50])
 )

@@ -1,8 +1,12 @@
+from functools import partial
+
 import pytest
 
 from tailgauge.model.times import PLAUSIBLE, SECOND_US
 from tailgauge.service import queries
+from tests.support.compliance import Watch
 from tests.support.payloads import T0
+from tests.support.receivers import receiver
 
 
 @pytest.fixture
@@ -23,3 +27,15 @@ def live(service):
         service.work()
 
     return advance
+
+
+@pytest.fixture
+def start(database, tmp_path):
+    """Starts a collector with this config. Starting another stands for a restart."""
+    return partial(Watch, database, tmp_path)
+
+
+@pytest.fixture
+def hook():
+    with receiver() as server:
+        yield server

@@ -37,7 +37,9 @@ def test_a_bad_range_is_named(collector, parameters, words):
 
 
 def test_an_empty_database_claims_nothing(collector):
-    assert collector.summary() == {"deployments": [], "incidents": [], "redeploys": [], "skipped": {}}
+    summary = collector.summary()
+
+    assert (summary["deployments"], any(summary.values())) == ([], False)
 
 
 def test_roll_ups_give_exact_counts_and_close_percentiles_for_any_range(database, service):

@@ -8,20 +8,27 @@ from alembic.config import Config
 from tailgauge.bundled import bundled_folder
 from tailgauge.model.times import PLAUSIBLE, SECOND_US
 from tailgauge.service import lookups, queries
+from tailgauge.store import count_queue, rollups
 from tailgauge.store.database import Database
 from tailgauge.store.requests import save_requests
+from tailgauge.store.samples import save_samples
 from tailgauge.store.schema import migrate
-from tests.support.payloads import T0, export, read_spans, span
+from tests.support.compliance import FIRST_TOKEN, Watch
+from tests.support.payloads import T0, batch, export, read_batches, read_spans, series, span
+
+
+def upgrade_to(revision, database):
+    config = Config()
+    config.set_main_option("script_location", str(bundled_folder("migrations")))
+    with database.transaction() as connection:
+        config.attributes["connection"] = connection
+        command.upgrade(config, revision)
 
 
 def test_the_first_schemas_requests_windows_and_incidents(database_url, sql):
-    config = Config()
-    config.set_main_option("script_location", str(bundled_folder("migrations")))
     spans = [span(T0 + n, {"gen_ai.request.id": f"cmpl-{n}"}) for n in range(5)]
     with closing(Database(database_url)) as database:
-        with database.transaction() as connection:
-            config.attributes["connection"] = connection
-            command.upgrade(config, "0001")
+        upgrade_to("0001", database)
         save_requests(database, read_spans(export(spans)).requests())
         sql("CREATE TABLE old_windows PARTITION OF replica_windows DEFAULT")
         sql(
@@ -50,3 +57,23 @@ def test_the_first_schemas_requests_windows_and_incidents(database_url, sql):
     )
     assert (incident.requests, incident.responsible, incident.evidence) == (None, "unknown", [])
     assert (found.end.timestamp() * SECOND_US, found.incidents) == ((T0 + 3) * SECOND_US, [incident])
+
+
+def test_what_the_second_schema_holds_is_counted_and_metered(database_url, tmp_path, monkeypatch):
+    spans = export(
+        [span(T0 + n / 4, ttft=3.0 if n < 9 else 0.2) for n in range(200)], {"host.name": "gpu-07"}
+    )
+    engine = series("engine", "e", range(1, 61), {"deployment": "chat"}, requests_finished_per_second=4)
+    with closing(Database(database_url)) as database:
+        upgrade_to("0002", database)
+        with monkeypatch.context() as patch:
+            patch.setattr(count_queue, "enqueue", lambda *_: None)  # That schema has no such queue.
+            save_requests(database, read_spans(spans).requests())
+            save_samples(database, read_batches(batch(engine)).series())
+            rollups.fold_pending(database)
+
+        migrate(database)
+
+        [standing] = Watch(database, tmp_path, FIRST_TOKEN, T0 + 600).standings("first-token")
+
+    assert (standing.good, standing.total, standing.coverage.finished) == (191, 200, 240)
