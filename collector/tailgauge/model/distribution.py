@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -54,13 +55,23 @@ class Distribution:
 
 
 def histogram_of(seconds: Floats) -> bytes:
-    known = np.maximum(seconds[~np.isnan(seconds)], 1e-12)
-    buckets = np.maximum(np.ceil(np.log(known) / np.log(HISTOGRAM_GROWTH)), HISTOGRAM_ZERO_BUCKET)
-    return _encode(*np.unique(buckets.astype(np.int64), return_counts=True))
+    return histograms_of(seconds, np.zeros(len(seconds), np.int64), 1)[0]
+
+
+def histograms_of(seconds: Floats, group_of: Ints, groups: int) -> list[bytes]:
+    """One for each group, all in one pass."""
+    known = ~np.isnan(seconds)
+    buckets = np.ceil(np.log(np.maximum(seconds[known], 1e-12)) / np.log(HISTOGRAM_GROWTH))
+    places = np.maximum(buckets.astype(np.int64) - HISTOGRAM_ZERO_BUCKET, 0)
+    keys, counts = np.unique(group_of[known] << 16 | places, return_counts=True)
+    whole = _encode((keys & 0xFFFF) + HISTOGRAM_ZERO_BUCKET, counts)
+    edges = np.searchsorted(keys >> 16, np.arange(groups + 1)) * _ENTRY.itemsize
+    return [whole[start:end] for start, end in pairwise(edges.tolist())]
 
 
 def merge_histograms(histograms: Sequence[bytes]) -> bytes:
-    return _encode(*_totals(b"".join(histograms)))
+    filled = [one for one in histograms if one]
+    return _encode(*_totals(b"".join(filled))) if len(filled) > 1 else b"".join(filled)
 
 
 def _totals(histogram: bytes) -> tuple[Ints, Ints]:

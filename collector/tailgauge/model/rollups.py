@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from tailgauge.model.distribution import histogram_of, merge_histograms
+from tailgauge.model.distribution import histograms_of, merge_histograms
 from tailgauge.model.requests import LATENCIES
 from tailgauge.model.times import MINUTE_US, floor_to
 
@@ -27,31 +27,26 @@ class Rollup(NamedTuple):
 
 
 def roll_up_minutes(requests: pd.DataFrame) -> list[Rollup]:
+    """There must be a request."""
     ends_us = requests["end_unix_us"].to_numpy()
-    keys = [
-        requests["replica_id"].to_numpy(),
-        ends_us // MINUTE_US * MINUTE_US,
-        requests["cohort_id"].to_numpy(),
+    keys = np.stack([requests["replica_id"], ends_us // MINUTE_US * MINUTE_US, requests["cohort_id"]])
+    order = np.lexsort(keys[::-1])
+    keys, ends_us = keys[:, order], ends_us[order]
+    is_first = np.append(True, (keys[:, 1:] != keys[:, :-1]).any(axis=0))
+    firsts, group_of = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+    tokens = (np.nan_to_num(requests[name].to_numpy()[order]) for name in ("prompt_tokens", "output_tokens"))
+    numbers = (
+        *keys[:, firsts],
+        np.bincount(group_of),
+        np.minimum.reduceat(ends_us, firsts),
+        np.maximum.reduceat(ends_us, firsts),
+        *(np.add.reduceat(counts.astype(np.int64), firsts) for counts in tokens),
+    )
+    histograms = [
+        histograms_of(requests[name].to_numpy()[order], group_of, len(firsts)) for name in LATENCIES
     ]
-    prompt, output = (np.nan_to_num(requests[name].to_numpy()) for name in ("prompt_tokens", "output_tokens"))
-    ttft, tpot, e2e = (requests[name].to_numpy() for name in LATENCIES)
-    return [
-        Rollup(
-            replica_id=int(keys[0][rows[0]]),
-            start_unix_us=int(keys[1][rows[0]]),
-            cohort_id=int(keys[2][rows[0]]),
-            requests=len(rows),
-            first_end_unix_us=int(ends_us[rows].min()),
-            last_end_unix_us=int(ends_us[rows].max()),
-            prompt_tokens=int(prompt[rows].sum()),
-            output_tokens=int(output[rows].sum()),
-            ttft_seconds=histogram_of(ttft[rows]),
-            tpot_seconds=histogram_of(tpot[rows]),
-            e2e_seconds=histogram_of(e2e[rows]),
-            token_gap_seconds=b"",  # No span that we read has single gaps.
-        )
-        for rows in map(np.asarray, requests.groupby(keys).indices.values())
-    ]
+    gaps = [b""] * len(firsts)  # No span that we read has single gaps.
+    return list(map(Rollup._make, zip(*(one.tolist() for one in numbers), *histograms, gaps, strict=True)))
 
 
 def merge_rollups(rollups: Iterable[Rollup], step_us: int) -> list[Rollup]:
@@ -61,6 +56,9 @@ def merge_rollups(rollups: Iterable[Rollup], step_us: int) -> list[Rollup]:
         groups.setdefault(key, []).append(rollup)
     merged = []
     for key, parts in groups.items():
+        if len(parts) == 1:
+            merged.append(Rollup._make((*key, *parts[0][3:])))
+            continue
         _, _, _, requests, firsts, lasts, prompt, output, *histograms = zip(*parts, strict=True)
         totals = (sum(requests), min(firsts), max(lasts), sum(prompt), sum(output))
         merged.append(Rollup._make((*key, *totals, *map(merge_histograms, histograms))))

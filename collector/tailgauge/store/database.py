@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 import sqlalchemy as sa
@@ -93,6 +93,17 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[st
         }
         statement = statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
         connection.execute(statement, _in_key_order(table, rows))
+
+
+def copy_in(
+    connection: sa.Connection, table: str, types: Mapping[str, str], rows: Iterable[Sequence[Any]]
+) -> None:
+    """The fast way in. `types` are by column, and it cannot skip duplicates."""
+    cursor = cast(psycopg.Connection[Any], connection.connection.driver_connection).cursor()
+    with cursor, cursor.copy(f"COPY {table} ({', '.join(types)}) FROM STDIN (FORMAT binary)") as copy:
+        copy.set_types(list(types.values()))
+        for row in rows:
+            copy.write_row(row)
 
 
 def _in_key_order(table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

@@ -2,19 +2,18 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, fields
-from typing import Any, cast
+from typing import Any
 from uuid import UUID
 
 import numpy as np
 import pandas as pd
-import psycopg
 import sqlalchemy as sa
 
 from tailgauge.model.requests import KEY_COLUMNS, MEASURE_COLUMNS, Replica, Requests, typed_frame
 from tailgauge.model.rollups import roll_up_minutes
 from tailgauge.model.times import Range
 from tailgauge.store import analysis_queue, rollups, tables
-from tailgauge.store.database import Database, insert_new
+from tailgauge.store.database import Database, copy_in, insert_new
 
 _READ_COLUMNS = {
     "replica_id": "int64",
@@ -69,12 +68,10 @@ def _insert(connection: sa.Connection, frame: pd.DataFrame) -> pd.DataFrame:
         "CREATE TEMPORARY TABLE IF NOT EXISTS arriving"
         f" (end_unix_us int8, trace_id bytea, {staged}) ON COMMIT DELETE ROWS"
     )
-    cursor = cast(psycopg.Connection[Any], connection.connection.driver_connection).cursor()
-    with cursor, cursor.copy("COPY arriving FROM STDIN (FORMAT binary)") as copy:
-        copy.set_types(["int8", "bytea", *_WRITTEN.values()])
-        cells = frame[["end_unix_us", "trace_id", *_WRITTEN]]
-        for row in np.where(cells.notna(), cells.astype(object), np.array(None)).tolist():
-            copy.write_row(row)
+    types = {"end_unix_us": "int8", "trace_id": "bytea"} | _WRITTEN
+    cells = frame[list(types)]
+    rows = np.where(cells.notna(), cells.astype(object), np.array(None)).tolist()
+    copy_in(connection, "arriving", types, rows)
     inserted = connection.exec_driver_sql(f"""
         INSERT INTO requests (end_time, trace_id, {columns})
         SELECT timestamptz 'epoch' + end_unix_us * interval '1 microsecond',

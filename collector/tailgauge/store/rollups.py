@@ -4,7 +4,7 @@ Ingest only appends to `rollups_pending`, so writers never wait for each other. 
 those rows into both tables, and every query adds what is still pending.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -13,10 +13,11 @@ from tailgauge.model.requests import Outcome, Vantage
 from tailgauge.model.rollups import Rollup, merge_rollups
 from tailgauge.model.times import HOUR_US, MINUTE_US, Range
 from tailgauge.store import count_queue, tables
-from tailgauge.store.database import Database, lock, upsert
+from tailgauge.store.database import Database, copy_in, lock, upsert
 
 _TABLES = {MINUTE_US: tables.rollups_minute, HOUR_US: tables.rollups_hour}
 _FOLD_ROWS = 5000
+_COPIED = {name: "bytea" if name.endswith("_seconds") else "int8" for name in tables.ROLLUP_COLUMNS}
 
 
 class Activity(NamedTuple):
@@ -26,7 +27,7 @@ class Activity(NamedTuple):
 
 
 def add_pending(connection: sa.Connection, minutes: Sequence[Rollup]) -> None:
-    connection.execute(sa.insert(tables.rollups_pending), _as_rows(minutes))
+    _copy(connection, tables.rollups_pending, minutes)
 
 
 def fold_pending(database: Database) -> bool:
@@ -44,16 +45,35 @@ def fold_pending(database: Database) -> bool:
         taken = [Rollup(*row) for row in connection.execute(take.returning(*_columns(pending)))]
         for step_us, table in _TABLES.items():
             if fresh := merge_rollups(taken, step_us):
-                starts_us = [rollup.start_unix_us for rollup in fresh]
-                query = sa.select(*_columns(table)).where(
-                    tables.within(table.c.start_time, Range(min(starts_us), max(starts_us) + 1)),
-                    sa.tuple_(*table.primary_key).in_([rollup[:3] for rollup in fresh]),
-                )
-                stored = [Rollup(*row) for row in connection.execute(query)]
-                upsert(connection, table, _as_rows(merge_rollups([*stored, *fresh], step_us)))
+                _add(connection, table, step_us, fresh)
         touched = [(one.replica_id, Range(one.start_unix_us, one.start_unix_us + MINUTE_US)) for one in taken]
         count_queue.enqueue(connection, "replica_id", touched)
     return len(chosen) == _FOLD_ROWS
+
+
+def _add(connection: sa.Connection, table: sa.Table, step_us: int, fresh: Sequence[Rollup]) -> None:
+    starts_us = [rollup.start_unix_us for rollup in fresh]
+    keys = tables.unnested(["replica_id", "start_us", "cohort_id"], [rollup[:3] for rollup in fresh])
+    wanted = sa.select(keys.c.replica_id, sa.func.to_timestamp(keys.c.start_us // 10**6), keys.c.cohort_id)
+    query = sa.select(*_columns(table)).where(
+        tables.within(table.c.start_time, Range(min(starts_us), max(starts_us) + 1)),
+        sa.tuple_(*table.primary_key).in_(wanted),
+    )
+    stored = {row[:3]: Rollup(*row) for row in connection.execute(query)}
+    grown = merge_rollups([*stored.values(), *(one for one in fresh if one[:3] in stored)], step_us)
+    upsert(connection, table, [dict(zip(tables.ROLLUP_COLUMNS, one, strict=True)) for one in grown])
+    _copy(connection, table, [one for one in fresh if one[:3] not in stored])
+
+
+def _copy(connection: sa.Connection, table: sa.Table, rollups: Sequence[Rollup]) -> None:
+    # On the wire a time is a count of microseconds, so no datetime need be made.
+    epoch_us = tables.POSTGRES_EPOCH_US
+    rows = (
+        (one[0], one[1] - epoch_us, *one[2:4], one[4] - epoch_us, one[5] - epoch_us, *one[6:])
+        for one in rollups
+    )
+    if rollups:
+        copy_in(connection, table.name, _COPIED, rows)
 
 
 def load_rollups(
@@ -105,7 +125,3 @@ def _with_pending(step_us: int, span: Range) -> sa.Subquery:
 
 def _columns(source: sa.FromClause) -> list[sa.ColumnElement[Any]]:
     return [source.c[name] for name in tables.ROLLUP_COLUMNS]
-
-
-def _as_rows(rollups: Iterable[Rollup]) -> list[dict[str, Any]]:
-    return [dict(zip(tables.ROLLUP_COLUMNS, rollup, strict=True)) for rollup in rollups]

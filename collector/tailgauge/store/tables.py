@@ -1,5 +1,6 @@
 """The tables as queries see them. The migrations define them, and a test keeps the two alike."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -37,6 +38,14 @@ def joined_bytes(column: sa.ColumnElement[Any]) -> sa.ColumnElement[bytes]:
     return sa.func.string_agg(column, sa.literal_column("''::bytea"), type_=sa.LargeBinary)
 
 
+def unnested(names: Sequence[str], rows: Sequence[Sequence[int]]) -> sa.TableValuedAlias:
+    """Rows of whole numbers as a table. Arrays as text are the quickest to send."""
+    arrays = (sa.cast("{" + ",".join(map(str, cells)) + "}", sa.Text) for cells in zip(*rows, strict=True))
+    table = sa.func.unnest(*(sa.cast(one, ARRAY(sa.BigInteger)) for one in arrays))
+    return table.table_valued(*names).render_derived()
+
+
+POSTGRES_EPOCH_US = 946_684_800 * 10**6
 metadata = sa.MetaData()
 
 

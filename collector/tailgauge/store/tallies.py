@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY, insert
+from sqlalchemy.dialects.postgresql import insert
 
 from tailgauge.model.ledger import Audience, Counts, Meter
 from tailgauge.model.names import stable_id
@@ -18,7 +18,6 @@ from tailgauge.store.database import Database, insert_new
 
 _MEASURES = (*LATENCIES, "output_tokens")
 _ROW = np.dtype([("end_unix_us", ">i8"), ("cohort_id", ">i8"), *((name, ">f8") for name in _MEASURES)])
-_POSTGRES_EPOCH_US = 946_684_800 * 10**6
 
 
 def prepare_tallies(database: Database, span: Range) -> None:
@@ -45,7 +44,7 @@ def load_for_counting(
     chosen = (table.c.replica_id == replica_id) & tables.within(table.c.end_time, span)
     rows = np.frombuffer(connection.scalar(sa.select(tables.joined_bytes(row)).where(chosen)) or b"", _ROW)
     frame = pd.DataFrame(rows.astype(_ROW.newbyteorder("=")))
-    frame["end_unix_us"] += _POSTGRES_EPOCH_US
+    frame["end_unix_us"] += tables.POSTGRES_EPOCH_US
     query = sa.select(tables.cohorts.c.cohort_id, *(tables.cohorts.c[field.name] for field in fields(Cohort)))
     found = connection.execute(
         query.where(tables.among(tables.cohorts.c.cohort_id, frame["cohort_id"].unique().tolist()))
@@ -76,9 +75,7 @@ def save_tallies(
     )
     rows = [(start_us, rule_id, ids[audience], *counts) for rule_id, start_us, audience, counts in minutes]
     names = ["start_time", "rule_id", "audience_id", *Counts._fields]
-    arrays = (sa.cast("{" + ",".join(map(str, cells)) + "}", sa.Text) for cells in zip(*rows, strict=True))
-    given = sa.func.unnest(*(sa.cast(one, ARRAY(sa.BigInteger)) for one in arrays)).table_valued(*names)
-    given = given.render_derived()
+    given = tables.unnested(names, rows)
     start_time = sa.func.to_timestamp(given.c.start_time // 10**6)
     source = sa.select(
         sa.literal(replica_id, sa.BigInteger), start_time, *(given.c[name] for name in names[1:])
