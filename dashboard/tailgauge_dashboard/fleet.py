@@ -7,7 +7,6 @@ from datetime import timedelta
 from tailgauge.charts import CAUSE_COLOURS
 from tailgauge.model.captions import blind_spots
 from tailgauge.model.incidents import Incident
-from tailgauge.model.objectives import TAIL_RATIO_LIMIT
 from tailgauge.model.standings import Verdict
 from tailgauge.model.summary import DeploymentSummary, KnownDeployment, Summary
 from tailgauge.model.units import UNKNOWN, counted, format_ratio, format_seconds
@@ -62,14 +61,13 @@ def _draw(view: View) -> None:
     rows += [
         _row_without_data(known, view) for known in view.catalog.deployments if known.name not in incidents
     ]
+    limit = summary.deployments[0].jitter.limit if summary.deployments else None
+    rule = f"The rule is P99 ≤ {limit:g} × P50, judged on" if limit else "Verdicts rest on"
     show(
         view.heading("Fleet"),
         tag("p", _headline(summary, view), class_="lead"),
         table(_HEADINGS, rows, numeric=range(2, 8)),
-        muted(
-            f"The rule is P99 ≤ {TAIL_RATIO_LIMIT:g} × P50,"
-            " judged on TPOT: each request's mean time between tokens."
-        ),
+        muted(f"{rule} TPOT: each request's mean time between tokens."),
         *redeploy_notes(summary.redeploys),
         *([tag("h2", "Incidents")] if summary.incidents else []),
     )

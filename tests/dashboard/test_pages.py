@@ -150,6 +150,7 @@ def test_the_range_picker_goes_into_the_url(fleet, page):
     [
         ("deployment?name=nope", "No deployment is called “nope”"),
         ("deployment?name=retired&last=1h", "No request ended in this range"),
+        ("sla?week=2026-W99", "There is no such report: 2026 has weeks 1 to 53"),
         ("?from=yesterday", "The time range in this link was ignored"),
         ("deployment?name=quiet&from=0001-01-01T00:00:00Z&to=9999-12-31T23:59:59Z", "Percentiles are exact"),
     ],
@@ -158,6 +159,23 @@ def test_an_odd_link_gets_words(fleet, page, path, words):
     page.goto(f"{fleet.dashboard}/{path}")
 
     expect(page.get_by_text(words)).to_be_visible()
+
+
+def test_the_sla_page_tells_of_the_neighbor_and_downloads_a_report(fleet, page):
+    page.goto(f"{fleet.dashboard}/sla")
+
+    expect(page.get_by_text("No destination is configured, so nobody is told")).to_be_visible()
+    expect(page.get_by_role("row", name="onerror").first).to_contain_text(f"{ODD_NAME} simulated")
+    expect(page.get_by_role("row", name="tail-ratio").filter(has_text="quiet")).to_contain_text(
+        "too little data"
+    )
+    with page.expect_download(timeout=60_000) as download:
+        page.get_by_role("button", name="JSON").click()
+
+    assert download.value.suggested_filename.startswith(
+        f"sla-{json.loads(download.value.path().read_text())['week']}"
+    )
+    expect(page.locator(".tg img, .tg b")).to_have_count(0)
 
 
 def test_without_its_database_the_page_says_so(tmp_path, page, database_url, database_name, admin):

@@ -104,7 +104,7 @@ def burn_conditions(
 
 
 def _share(burn: Burn, length_us: int, standing: Standing) -> str:
-    window = f"In the last {format_duration(length_us / SECOND_US)}"
+    window = f"In the last {format_duration(length_us / SECOND_US)},"
     if not burn.total:
         return f"{window} no request ended"
     return f"{window} {burn.bad:,} of {burn.total:,} {standing.counted} were bad ({burn.bad_ratio:.1%})"

@@ -16,6 +16,7 @@ from tailgauge.model.baselines import Redeploy
 from tailgauge.model.bundles import Manifest, Peer
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
+from tailgauge.model.objectives import TAIL_RATIO_LIMIT
 from tailgauge.model.requests import Replica, Requests
 from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
@@ -32,7 +33,11 @@ class Examined:
 
 
 def analyze(
-    requests: Requests, series: Sequence[Series], skips: Sequence[Skip], manifest: Manifest | None = None
+    requests: Requests,
+    series: Sequence[Series],
+    skips: Sequence[Skip],
+    manifest: Manifest | None = None,
+    ratio_limit: float = TAIL_RATIO_LIMIT,
 ) -> Summary:
     deployments = []
     incidents: list[Incident] = []
@@ -46,7 +51,9 @@ def analyze(
             for key, (column, least) in COVERAGE_COLUMNS.items():
                 covered_seconds[key] += int((busy[column] >= least).sum()) * WINDOW_SECONDS
         simulated = any(one.study.replica.simulated for one in replicas)
-        served = Served(name, simulated, pd.concat([one.requests for one in replicas]))
+        served = Served(
+            name, simulated, pd.concat([one.requests for one in replicas]), ratio_limit=ratio_limit
+        )
         slowest = pd.concat(
             [one.diagnosis.windows.assign(replica_id=one.study.replica.id) for one in replicas]
         )

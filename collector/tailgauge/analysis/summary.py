@@ -32,15 +32,16 @@ class Served:
     requests: pd.DataFrame
     rollups: Sequence[tuple[Outcome, Rollup]] = ()
     grain_us: int = MINUTE_US
+    ratio_limit: float = TAIL_RATIO_LIMIT
 
 
-def judge(count: int, p50: float | None, p99: float | None) -> tuple[float | None, Verdict]:
+def judge(count: int, p50: float | None, p99: float | None, limit: float) -> tuple[float | None, Verdict]:
     if not p50 or p99 is None:
         return None, Verdict.TOO_LITTLE_DATA
     if count < MIN_VALUES_TO_JUDGE:
         return p99 / p50, Verdict.TOO_LITTLE_DATA
     # Rounding keeps a ratio of exactly the limit from failing by a float's last bit.
-    return p99 / p50, Verdict.MET if round(p99 / p50, 9) <= TAIL_RATIO_LIMIT else Verdict.BREACHED
+    return p99 / p50, Verdict.MET if round(p99 / p50, 9) <= limit else Verdict.BREACHED
 
 
 def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
@@ -54,7 +55,10 @@ def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
     rollups = [rollup for outcome, rollup in served.rollups if not outcome.failed]
     latencies = {name: percentiles_of(_distribution(name, rows, rollups)) for name in LATENCIES}
     tpot = latencies["tpot_seconds"]
-    tail_ratio, verdict = judge(tpot.count, tpot.p50, tpot.p99) if tpot else (None, Verdict.TOO_LITTLE_DATA)
+    limit = served.ratio_limit
+    tail_ratio, verdict = (
+        judge(tpot.count, tpot.p50, tpot.p99, limit) if tpot else judge(0, None, None, limit)
+    )
     width_us = _window_width_us(max(ends_us) - min(ends_us), tpot.count if tpot else 0, served.grain_us)
     return DeploymentSummary(
         name=served.name,
@@ -68,8 +72,8 @@ def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
         tpot_seconds=tpot,
         token_gap_seconds=None,  # vLLM's spans hold only each request's mean gap.
         e2e_seconds=latencies["e2e_seconds"],
-        jitter=Jitter(basis="tpot", p99_over_p50=tail_ratio, limit=TAIL_RATIO_LIMIT, verdict=verdict),
-        windows=list(_windows(rows, rollups, width_us)),
+        jitter=Jitter(basis="tpot", p99_over_p50=tail_ratio, limit=limit, verdict=verdict),
+        windows=list(_windows(rows, rollups, width_us, limit)),
         coverage=coverage,
     )
 
@@ -93,7 +97,9 @@ def _window_width_us(span_us: int, values: int, grain_us: int) -> int:
     return next((width for width in _WIDTHS_US if width >= needed_us), _WIDTHS_US[-1])
 
 
-def _windows(rows: pd.DataFrame, rollups: Sequence[Rollup], width_us: int) -> Iterator[JitterWindow]:
+def _windows(
+    rows: pd.DataFrame, rollups: Sequence[Rollup], width_us: int, limit: float
+) -> Iterator[JitterWindow]:
     row_starts_us = rows["end_unix_us"].to_numpy() // width_us * width_us
     rollups_at: dict[int, list[Rollup]] = {}
     for rollup in rollups:
@@ -101,7 +107,7 @@ def _windows(rows: pd.DataFrame, rollups: Sequence[Rollup], width_us: int) -> It
     for start_us in sorted({*np.unique(row_starts_us).tolist(), *rollups_at}):
         tpot = _distribution("tpot_seconds", rows[row_starts_us == start_us], rollups_at.get(start_us, []))
         p50, p99 = tpot.percentiles([50, 99]) if tpot.count else (None, None)
-        tail_ratio, verdict = judge(tpot.count, p50, p99)
+        tail_ratio, verdict = judge(tpot.count, p50, p99, limit)
         yield JitterWindow(
             start=to_datetime(start_us),
             end=to_datetime(start_us + width_us),

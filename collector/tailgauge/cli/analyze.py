@@ -13,6 +13,7 @@ from tailgauge.cli.sla_printout import print_standings
 from tailgauge.cli.verdict_codes import exit_code, exit_code_of
 from tailgauge.config.loading import load_config
 from tailgauge.model.bundles import Manifest
+from tailgauge.model.objectives import Terms
 from tailgauge.model.requests import Requests
 from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
@@ -61,7 +62,7 @@ def run_analyze(
 ) -> int:
     terms = load_config(config, with_secrets=False).terms if config else None
     requests, series, skips, manifest = read_recording(paths, facts)
-    summary = analyze(requests, series, skips, manifest)
+    summary = analyze(requests, series, skips, manifest, (terms or Terms()).p99_over_p50_limit)
     if terms:
         summary.objectives = judge_recorded(terms, requests, series)
     if as_json:

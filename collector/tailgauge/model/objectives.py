@@ -168,6 +168,15 @@ class Terms(Frozen):
     issuer: str | None = None
     costs: Costs = Costs()
 
+    @property
+    def p99_over_p50_limit(self) -> float:
+        """For summaries, which always hold P99 against P50 of the time between tokens."""
+        for one in self.objectives:
+            is_alike = (one.target_ratio, one.base_ratio) == (0.99, 0.5)
+            if one.name == TAIL_RATIO_NAME and is_alike and one.metric in (Latency.TOKEN_GAP, Latency.TPOT):
+                return one.ratio_limit
+        return TAIL_RATIO_LIMIT
+
 
 def _exactly(seconds: float) -> str:
     """A promised figure is never rounded."""

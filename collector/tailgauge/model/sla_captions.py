@@ -15,8 +15,8 @@ def standing_basis(standing: Standing) -> str:
         low, high = (format_attainment(end, standing.target_ratio) for end in standing.attainment_interval)
         sentences.append(f"{standing.good:,} good of {standing.total:,}; 95% interval {low} to {high}.")
     sentences.append(f"Coverage: {standing.coverage.label}.")
-    if (watched := standing.coverage.watched_ratio) is not None and watched < 0.99:
-        sentences.append(f"{'Under 1%' if watched < 0.01 else f'{watched:.0%}'} of the hours have data.")
+    if standing.coverage.has_holes:
+        sentences.append(f"{standing.coverage.watched_label.capitalize()} of the hours have data.")
     return " ".join(sentences)
 
 

@@ -12,6 +12,8 @@ from tailgauge.model.requests import Vantage
 from tailgauge.model.standings import SpanCoverage, Standing, Verdict
 from tailgauge.model.summary import Percentiles
 
+CREDIT_OPENING = "A service credit of"  # Of a reason that a page with a list of credits leaves out.
+
 Format = Literal["pdf", "html", "xlsx", "csv", "json"]
 MEDIA_TYPES: dict[Format, str] = {
     "pdf": "application/pdf",

@@ -10,6 +10,8 @@ from tailgauge.model.objectives import ObjectiveKind
 from tailgauge.model.requests import Vantage
 from tailgauge.model.units import UNKNOWN, format_number, format_ratio, format_seconds
 
+_FULLY_WATCHED = 0.99
+
 Unit = Literal["seconds", "times", "tokens_per_second", "requests_per_second"]
 
 
@@ -53,6 +55,16 @@ class SpanCoverage(BaseModel):
     @property
     def label(self) -> str:
         return "unknown" if self.ratio is None else f"{int(round(self.ratio * 100, 6))}%"
+
+    @property
+    def watched_label(self) -> str:
+        if self.watched_ratio is None:
+            return "unknown"
+        return "under 1%" if 0 < self.watched_ratio < 0.01 else f"{int(round(self.watched_ratio * 100, 6))}%"
+
+    @property
+    def has_holes(self) -> bool:
+        return self.watched_ratio is not None and self.watched_ratio < _FULLY_WATCHED
 
 
 class Budget(BaseModel):
@@ -115,6 +127,8 @@ class Standing(BaseModel):
 
     @property
     def verdict_label(self) -> str:
+        if self.verdict is Verdict.MET and self.coverage.has_holes:
+            return "met when watched"
         return "withheld" if self.withheld else self.verdict.label
 
     def amount(self, value: float | None) -> str:

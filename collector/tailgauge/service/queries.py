@@ -29,6 +29,7 @@ from tailgauge.store.incidents import load_all_findings, load_finding
 from tailgauge.store.requests import load_replicas, load_requests
 from tailgauge.store.rollups import Activity, load_activity, load_rollups
 from tailgauge.store.skips import count_skips
+from tailgauge.store.terms import load_history
 from tailgauge.store.windows import load_coverage, load_slowest, load_steps
 from tailgauge_agent.errors import NotFoundError
 
@@ -61,6 +62,7 @@ def summary(
         findings: dict[int, list[Finding]] = {}
         for replica_id, finding in on_record:
             findings.setdefault(replica_id, []).append(finding)
+        limit = load_history(connection).terms_at(span.end_us - 1).p99_over_p50_limit
         deployments = []
         for name, replicas in groups.items():
             ids = [replica.id for replica in replicas]
@@ -68,7 +70,7 @@ def summary(
             own_rollups = [pair for key in ids for pair in rollups_of.get(key, [])]
             if len(own_requests) or own_rollups:
                 served = Served(
-                    name, any(one.simulated for one in replicas), own_requests, own_rollups, grain_us
+                    name, any(one.simulated for one in replicas), own_requests, own_rollups, grain_us, limit
                 )
                 deployment = summarize(served, load_coverage(connection, ids, span))
                 slowest = _slowest(connection, deployment, ids, span)

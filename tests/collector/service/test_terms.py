@@ -1,5 +1,7 @@
 """Changing the config of a running collector."""
 
+from tailgauge.model.times import SECOND_US, Range
+from tailgauge.service import queries
 from tests.support.compliance import FIRST_TOKEN, events, told, webhook
 from tests.support.payloads import T0, span
 
@@ -42,6 +44,18 @@ def test_loosening_an_objective_leaves_past_verdicts_even_for_late_data(start):
     assert verdicts(watch.report(week="2026-W39")) == [(2, "met", 401)]
 
 
+def test_the_summary_goes_by_the_limit_that_was_in_force(start, database):
+    watch = start("")
+    watch.send([span(T0 + n / 10, tpot=0.03 if n < 9 else 0.02) for n in range(200)])
+    watch.now += 60
+    watch.configure('[[objective]]\nname = "tail-ratio"\nkind = "tail_ratio"\nlimit = 2')
+
+    ranges = [Range(T0 * SECOND_US, (T0 + seconds) * SECOND_US) for seconds in (60, 120)]
+    found = [queries.summary(database, one).deployments[0].jitter for one in ranges]
+
+    assert [(one.limit, one.verdict) for one in found] == [(1.15, "breached"), (2, "met")]
+
+
 def test_a_bad_reload_keeps_the_old_config_and_alerts_until_it_is_mended(start, hook):
     watch = start(FIRST_TOKEN + webhook(hook.url))
 
@@ -65,6 +79,14 @@ def test_a_file_that_an_editor_has_just_emptied_is_not_taken(start, tmp_path):
         (tmp_path / "tailgauge.toml").write_text(text)
         watch.run("reloading")
         assert [one.version for one in watch.standings("first-token")] == [1]
+
+
+def test_hours_without_data_qualify_a_verdict_of_met(start):
+    watch = start(LOOSER)
+    slow_minute(watch)
+    watch.now += 86400
+
+    assert watch.standings("first-token")[0].verdict_label == "met when watched"
 
 
 def test_a_restart_without_the_file_keeps_the_objectives(start):

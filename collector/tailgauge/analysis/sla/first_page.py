@@ -5,12 +5,18 @@ from typing import NamedTuple
 
 from tailgauge.analysis.sla.incident_list import totals
 from tailgauge.model.objectives import ObjectiveKind
-from tailgauge.model.sla_report import Credit, ReportedDeployment, ReportedIncident, ReportedObjective
+from tailgauge.model.sla_report import (
+    CREDIT_OPENING,
+    Credit,
+    ReportedDeployment,
+    ReportedIncident,
+    ReportedObjective,
+)
 from tailgauge.model.standings import Verdict
 from tailgauge.model.units import counted, format_duration, format_percent
 
 _MOST_NAMED = 4
-_FULLY_WATCHED = 0.99
+_MOSTLY_CHECKED = 0.9
 _WORST_DAY_SHARE = 0.4
 
 
@@ -50,8 +56,7 @@ def first_page(
     else:
         verdict = Verdict.MET
         headline = f"The {noun} was met" if len(met) == 1 else f"All {counted(len(met), noun)} were met"
-        watched = min(one.coverage.watched_ratio or 0 for one in met)
-        headline += " in the hours that have data" if watched < _FULLY_WATCHED else ""
+        headline += " in the hours that have data" if any(one.coverage.has_holes for one in met) else ""
     told = [*breached, *unknown] or met
     reasons = [f"{_name(one, objectives)}: {one.reason}{_worst_day(one)}" for one in told[:_MOST_NAMED]]
     if more := len(told) - _MOST_NAMED if len(told) > _MOST_NAMED else 0:
@@ -73,10 +78,11 @@ def _name(row: ReportedObjective, everyone: Sequence[ReportedObjective]) -> str:
 
 
 def _worst_day(row: ReportedObjective) -> str:
+    days = [day for day in row.days if day.total]
     # A tail ratio's threshold moves with each day's median, so its days do not add up.
-    if row.verdict is not Verdict.BREACHED or row.kind is ObjectiveKind.TAIL_RATIO or len(row.days) < 3:
+    if row.verdict is not Verdict.BREACHED or row.kind is ObjectiveKind.TAIL_RATIO or len(days) < 3:
         return ""
-    worst = max(row.days, key=lambda day: day.total - day.good)
+    worst = max(days, key=lambda day: day.total - day.good)
     share = (worst.total - worst.good) / max(row.total - row.good, 1)
     when = f"{worst.day:%A} {worst.day.day} {worst.day:%B}"
     return f" {share:.0%} of the bad ones were on {when}." if share >= _WORST_DAY_SHARE else ""
@@ -87,7 +93,7 @@ def _causes(breached: Sequence[ReportedObjective], incidents: Sequence[ReportedI
     concerned = [one for one in incidents if not one.in_maintenance and names & {None, one.deployment}]
     by_cause, _ = totals(concerned, None)
     if by_cause:
-        parts = [f"{one.label} ({one.incidents}, {format_duration(one.seconds)})" for one in by_cause[:3]]
+        parts = [f"{one.label} for {format_duration(one.seconds)}" for one in by_cause[:3]]
         rest = f", and {counted(len(by_cause) - 3, 'other cause')}" if len(by_cause) > 3 else ""
         yield f"Incidents where an objective was breached, longest first: {', '.join(parts)}{rest}."
     elif breached:
@@ -100,7 +106,7 @@ def _credits(credits: Sequence[Credit]) -> Iterator[str]:
             highest = max(own, key=lambda credit: credit.credit_ratio or 0)
             more = f" It is the highest of {len(own)}." if len(own) > 1 else ""
             share = format_percent(highest.credit_ratio or 0)
-            yield f"A service credit of {share} {wording} for {highest.objective} ({highest.subject}).{more}"
+            yield f"{CREDIT_OPENING} {share} {wording} for {highest.objective} ({highest.subject}).{more}"
 
 
 def _caveats(others: Sequence[ReportedObjective], deployments: Sequence[ReportedDeployment]) -> Iterator[str]:
@@ -115,9 +121,10 @@ def _caveats(others: Sequence[ReportedObjective], deployments: Sequence[Reported
             f"For {_some(unchecked)} there is no count from the engine,"
             " so it is not known whether every request was seen."
         )
-    gaps = [(one.name, one.coverage.watched_ratio) for one in deployments]
+    if thin := [one.name for one in active if (one.coverage.checked_ratio or 1) < _MOSTLY_CHECKED]:
+        yield f"For {_some(thin)} the engine's count, and so coverage, is known for only part of the traffic."
     if partial := [
-        f"{name} ({ratio:.0%})" for name, ratio in gaps if ratio is not None and ratio < _FULLY_WATCHED
+        f"{one.name} ({one.coverage.watched_label})" for one in deployments if one.coverage.has_holes
     ]:
         yield f"Only some hours have data for {_some(partial)}. The rest may be idle time or an outage."
 

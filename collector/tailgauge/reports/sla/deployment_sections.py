@@ -63,7 +63,7 @@ def coverage_section(report: Report, wording: Wording) -> Section:
             Cell(each.coverage.label, strong=True),
             *(map(number, (each.coverage.spans, each.coverage.finished)) if counts else ()),
             share(each.coverage.checked_ratio),
-            share(each.coverage.watched_ratio),
+            each.coverage.watched_label,
         )
         for each in least_first[:MAX_DEPLOYMENTS]
     ]

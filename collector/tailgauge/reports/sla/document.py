@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from tailgauge.charts import VERDICT_COLOURS
-from tailgauge.model.sla_report import Report
+from tailgauge.model.sla_report import CREDIT_OPENING, Report
 from tailgauge.reports.sla import deployment_sections, event_sections, figures, objective_sections
 from tailgauge.reports.sla.blocks import (
     Block,
@@ -27,7 +27,7 @@ from tailgauge.reports.svg import to_svgs
 MAX_FINDINGS = 60
 # What fits on the first page: lines of findings, and with none of those, rows of objectives.
 _LINE_CHARACTERS = 105
-_LINES_OF_EACH_LIST = 5
+_LINES_OF_EACH_LIST = 6
 _GLANCE_ROWS = 14
 _LINES_IN_A_ROW = 2.6
 _CHART_ROWS = 3
@@ -97,7 +97,7 @@ def _overview(report: Report, wording: Wording) -> tuple[list[Block], bool, int]
     """The first page under its verdict, whether it leaves out a finding, and the rows left free on it."""
     credits = event_sections.credit_lines(report) or ["None is due."] * bool(report.credits)
     lists = (
-        ("Why", report.reasons, "Findings"),
+        ("Why", [one for one in report.reasons if not one.startswith(CREDIT_OPENING)], "Findings"),
         ("Caveats", report.caveats, "Findings"),
         ("Service credits", credits, "Service credits"),
     )

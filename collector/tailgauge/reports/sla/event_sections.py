@@ -130,7 +130,10 @@ def _incidents(incidents: Sequence[ReportedIncident], report: Report, wording: W
         row(
             Cell(wording.day_of(each.start), [wording.clock(each.start)]),
             lasting(_seconds(each)),
-            Cell(wording.marked(each.deployment, each.simulated), [each.replica] if each.replica else []),
+            Cell(
+                wording.marked(each.deployment, each.simulated),
+                [each.replica] if each.replica and each.replica != each.deployment else [],
+            ),
             Cell(
                 each.cause.label + ", during maintenance" * each.in_maintenance,
                 [f"No. {each.id}" + (f". {each.summary}" if each.summary else "")],

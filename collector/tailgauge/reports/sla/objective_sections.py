@@ -19,7 +19,7 @@ from tailgauge.reports.sla.blocks import (
     cut_note,
     row,
 )
-from tailgauge.reports.sla.wording import UNKNOWN, Wording, day_label, known, number
+from tailgauge.reports.sla.wording import TO_COME, UNKNOWN, Wording, day_label, known, number
 
 MAX_CARDS = 6
 MAX_OBJECTIVE_ROWS = 120
@@ -126,7 +126,17 @@ def _card(position: int, each: ReportedObjective, report: Report, wording: Wordi
     days = []
     if len(wording.days) <= _MAX_DAYS_ON_CARD:
         by_day = {day.day: day for day in each.days}
-        days = [Fact(day_label(day), _day(by_day.get(day), each)) for day in wording.days] if by_day else []
+        days = (
+            [
+                Fact(
+                    day_label(day),
+                    _day(by_day.get(day), each) if day <= report.made_at.date() else Cell(TO_COME),
+                )
+                for day in wording.days
+            ]
+            if by_day
+            else []
+        )
     elif each.days:
         lines.append(f"By day: {_days_tally(each)}.")
     subtitle = f"{_about(each, report, wording)} · version {each.version}"
@@ -176,7 +186,7 @@ def _about(each: ReportedObjective, report: Report, wording: Wording) -> str:
 
 
 def _promise(each: ReportedObjective, report: Report, wording: Wording) -> str:
-    whole = each.start <= report.start and each.end >= report.end
+    whole = each.start <= report.start and each.end >= min(report.end, report.made_at)
     return each.description + ("" if whole else f", in force {wording.between(each.start, each.end)}")
 
 
@@ -190,6 +200,8 @@ def _attained(attainment: Attainment | ReportedObjective | None, each: ReportedO
 
 def _good(each: ReportedObjective, note: str) -> Cell:
     notes = [note] if note else []
+    if each.total and each.attainment_ratio is None:  # "All of them" would read as a promise kept.
+        return Cell(UNKNOWN, [f"{each.total:,} seen", *notes])
     return (
         Cell(number(each.good), [f"of {each.total:,}", *notes]) if each.total else Cell("none counted", notes)
     )
@@ -225,7 +237,7 @@ def _day(day: Attainment | None, each: ReportedObjective) -> Cell:
     if day is None:
         return Cell("not in force")
     if day.attainment_ratio is None:
-        return Cell("no data")
+        return Cell(UNKNOWN if day.total else "no data")
     return Cell(_attained(day, each), [day.verdict.label], VERDICT_COLOURS[day.verdict])
 
 

@@ -8,6 +8,7 @@ from tailgauge.model.requests import Vantage
 from tailgauge.model.sla_report import Report
 
 UNKNOWN = "unknown"
+TO_COME = "to come"
 SIMULATED = "Simulated data"
 
 
