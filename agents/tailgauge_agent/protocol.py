@@ -35,7 +35,17 @@ POD_UID_KEY = "k8s.pod.uid"
 NAMESPACE_KEY = "k8s.namespace.name"
 INSTANCE_KEY = "service.instance.id"
 DEFAULT_DEPLOYMENT = "unknown_service"  # What the OpenTelemetry SDKs call a service without a name.
+VANTAGE_KEY = "tailgauge.vantage"  # "engine", "gateway" or "client".
+SOURCE_KEY = "tailgauge.source"  # What made a `CALL_SPAN`.
+TAP_SOURCE, CANARY_SOURCE, BENCHMARK_SOURCE = "tap", "canary", "benchmark"
+
 VLLM_REQUEST_SPAN = "llm_request"
+CALL_SPAN = "tailgauge.request"  # See `taps.calls`.
+GAPS_SPAN = "tailgauge.token_gaps"  # An engine's gaps of a few seconds, of no one request.
+GAP_HISTOGRAM_KEY = "tailgauge.token_gap_histogram"  # Base64 of `HISTOGRAM_ENTRY`s.
+GAP_LIST_KEY = "tailgauge.token_gap_seconds"  # Base64 of little-endian doubles.
+GAP_TOKENS_KEY = "tailgauge.gap_tokens"  # On a `GAPS_SPAN`: the tokens that ended its gaps, if it is known.
+ABORTED = "aborted"  # The `error.type` of a request whose client left.
 
 
 class Metric(NamedTuple):

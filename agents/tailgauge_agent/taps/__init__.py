@@ -1,0 +1,1 @@
+"""Sources of single token gaps, and of the requests that engines leave out."""
