@@ -15,6 +15,7 @@ from tailgauge_agent.errors import run_command
 from tailgauge_agent.run import run_agent
 from tailgauge_agent.serving import log_to_stderr
 from tailgauge_agent.sources.procfs import Procfs
+from tailgauge_agent.taps.proxy import settings as tapping
 
 EXIT_WRONG_READING = 1
 EXIT_NO_READING = 3
@@ -100,6 +101,58 @@ def record(
     """As run, but into files that `tailgauge analyze` reads. It needs no collector."""
     log_to_stderr()
     recording.record(load_config(config, context.params), output, seconds)
+
+
+@app.command()
+def tap(
+    upstream: Annotated[
+        str, typer.Option(metavar="URL", help="An OpenAI-compatible or Ollama server, or a hosted API.")
+    ],
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port for clients.")] = tapping.PORT,
+    otlp_endpoint: Annotated[
+        str, typer.Option(metavar="URL", help="The agent or collector that takes the spans, over HTTP.")
+    ] = tapping.OTLP_ENDPOINT,
+    deployment: Annotated[
+        str | None, typer.Option(help="[default: the engine's, if it sends spans, or the upstream's address]")
+    ] = None,
+    vantage: Annotated[
+        tapping.Vantage, typer.Option(help="Whether the tap stands beside the server or its callers.")
+    ] = tapping.Vantage.GATEWAY,
+    tenant_header: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The request header that names the tenant.")
+    ] = None,
+    forgive_stops: Annotated[
+        bool,
+        typer.Option(
+            "--forgive-stops", help="A client that leaves while tokens flow is a success, not an abort."
+        ),
+    ] = False,
+    ca_file: Annotated[
+        Path | None, typer.Option(readable=False, help="Trust these PEM certificates for an HTTPS upstream.")
+    ] = None,
+    drain_seconds: Annotated[
+        float, typer.Option(min=0, max=86400, help="How long open streams may go on after a stop.")
+    ] = tapping.DRAIN_SECONDS,
+) -> None:
+    """Pass requests on to a server, and record their token gaps, refusals, errors and aborts."""
+    settings = tapping.Settings(
+        upstream=upstream,
+        host=host,
+        port=port,
+        otlp_endpoint=otlp_endpoint,
+        deployment=deployment,
+        vantage=vantage,
+        tenant_header=tenant_header,
+        forgive_stops=forgive_stops,
+        ca_file=ca_file,
+        drain_seconds=drain_seconds,
+    )
+    # The OpenTelemetry SDK would count against the memory of the other commands.
+    from tailgauge_agent.taps.proxy.running import run_tap
+
+    log_to_stderr()
+    run_tap(settings)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""`tailgauge-agent tap`: a pass-through that times what passes."""

@@ -1,0 +1,234 @@
+"""A client's connection and its own connection to the upstream, which stay open and end together.
+
+With no pool between them, replies pass byte for byte, and no request is ever sent twice.
+"""
+
+import asyncio
+import json
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from time import monotonic
+from typing import Any
+
+from tailgauge_agent import protocol
+from tailgauge_agent.taps.proxy.answering import BadReplyError, ReplyReader
+from tailgauge_agent.taps.proxy.asking import BadRequestError, Exchange, RequestReader
+from tailgauge_agent.taps.proxy.settings import Settings
+from tailgauge_agent.taps.proxy.upstream import UNREACHABLE, UnreachableError, Upstream
+from tailgauge_agent.taps.proxy.watch import Watch
+from tailgauge_agent.taps.streams import CUT_OFF, NO_REPLY, UNREADABLE
+
+TAP_STOPPED = "tap_stopped"
+
+_MOST_UNSENT_BYTES = 2**18
+_FIRST_REQUEST_SECONDS = 60
+_LINGER_SECONDS = 2
+
+
+class Passage(asyncio.Protocol):
+    _client: asyncio.Transport
+
+    def __init__(
+        self,
+        settings: Settings,
+        upstream: Upstream,
+        record: Callable[[Watch], None],
+        all_open: set["Passage"],
+    ) -> None:
+        self._upstream, self._record, self._all_open = upstream, record, all_open
+        self._requests = RequestReader(settings, self._begun)
+        self._replies = ReplyReader(self._answered)
+        self._server: asyncio.Transport | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._unsent = bytearray()
+        self._over = self._draining = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._replies.waiting)
+
+    def drain(self) -> None:
+        self._draining = True
+        if not self.is_busy:
+            self._end(None)
+
+    def cut(self) -> None:
+        self._end(TAP_STOPPED, "the tap is stopping", broken=True)
+        self._client.abort()
+
+    def connection_made(self, transport: Any) -> None:
+        self._client = transport
+        self._all_open.add(self)
+        _set_option(transport, socket.SO_KEEPALIVE, 1)
+        self._closing = asyncio.get_running_loop().call_later(_FIRST_REQUEST_SECONDS, transport.close)
+
+    def data_received(self, data: bytes) -> None:
+        now_seconds = monotonic()
+        try:
+            onward, asked = self._requests.feed(data)
+        except BadRequestError as error:
+            self._end(str(HTTPStatus.BAD_REQUEST.value), str(error), HTTPStatus.BAD_REQUEST)
+            self._client.close()
+            return
+        if self._over:
+            if asked:
+                self._client.close()
+        elif self._server:
+            self._server.write(onward)
+        elif onward:
+            self._unsent += onward
+            self._connecting = self._connecting or asyncio.create_task(self._connect())
+            if len(self._unsent) > _MOST_UNSENT_BYTES:
+                self._client.pause_reading()
+        for exchange in asked:
+            exchange.asked = True
+            if exchange.watch:
+                exchange.watch.request_ended(now_seconds)
+                exchange.watch.read_model()
+            self._settle(exchange)
+
+    def eof_received(self) -> None:
+        self._end(protocol.ABORTED)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._end(protocol.ABORTED)
+        self._closing.cancel()
+        self._all_open.discard(self)
+        if unfinished := self._requests.under_way:
+            unfinished.asked = True
+            self._settle(unfinished)
+
+    def pause_writing(self) -> None:
+        if self._server:
+            self._server.pause_reading()
+        if self.is_busy and (watch := self._replies.waiting[0].watch):
+            watch.held_back = True
+
+    def resume_writing(self) -> None:
+        if self._server:
+            self._server.resume_reading()
+
+    async def _connect(self) -> None:
+        try:
+            await self._upstream.connect(lambda: _ServerSide(self))
+        except UnreachableError as error:
+            self._connecting = None
+            self._end(UNREACHABLE, str(error))
+
+    def server_connected(self, transport: asyncio.Transport) -> None:
+        if self._over:
+            transport.abort()
+            return
+        self._server, self._connecting = transport, None
+        self._client.resume_reading()
+        transport.write(bytes(self._unsent))
+        self._unsent.clear()
+        _set_option(transport, socket.SO_KEEPALIVE, 1)
+
+    def server_sent(self, data: bytes) -> None:
+        now_seconds = monotonic()
+        replies = self._replies
+        if not replies.begun and not (replies.waiting and b"HTTP/".startswith(data[:5])):
+            self._end(UNREADABLE, f"{self._upstream.name} did not answer in HTTP/1")
+            return
+        self._client.write(data)
+        try:
+            replies.feed(data, now_seconds)
+        except BadReplyError:
+            self._end(UNREADABLE, broken=True)
+        if not replies.waiting and (self._draining or not replies.keep_alive):
+            self._end(None)
+
+    def server_left(self, error: Exception | None) -> None:
+        if not self._replies.begun:
+            self._end(NO_REPLY, f"{self._upstream.name} closed the connection without an answer")
+        elif self._replies.ends_with_close and error is None:
+            self._end(None)
+        else:
+            self._end(CUT_OFF, broken=True)
+
+    def server_is_full(self, is_full: bool) -> None:
+        (self._client.pause_reading if is_full else self._client.resume_reading)()
+
+    def _begun(self, exchange: Exchange) -> None:
+        if not self._over:
+            self._closing.cancel()
+            self._replies.expect(exchange)
+
+    def _answered(self, exchange: Exchange) -> None:
+        exchange.answered = True
+        self._settle(exchange)
+
+    def _settle(self, exchange: Exchange) -> None:
+        # A refusal can come before the body that names the model.
+        if exchange.asked and exchange.answered and exchange.watch:
+            self._record(exchange.watch)
+            exchange.watch = None
+
+    def _end(
+        self,
+        error: str | None,
+        message: str = "",
+        status: HTTPStatus = HTTPStatus.BAD_GATEWAY,
+        broken: bool = False,
+    ) -> None:
+        """Close both sides. The client gets `message` if it is waiting and has had nothing yet."""
+        if self._over:
+            return
+        self._over = True
+        replies, now_seconds = self._replies, monotonic()
+        if self._server:
+            self._server.abort()
+        if self._connecting:
+            self._connecting.cancel()
+        answers = bool(message) and not replies.begun and (self.is_busy or status is HTTPStatus.BAD_REQUEST)
+        if answers:
+            self._client.write(_own_reply(status, message, error))
+        elif broken and replies.ends_with_close:  # Here only a reset tells a break from the end.
+            _set_option(self._client, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        while replies.waiting:
+            exchange = replies.waiting.popleft()
+            if exchange.watch:
+                exchange.watch.reply_ended(now_seconds, error, status.value if answers else None)
+            self._answered(exchange)
+            error = error or NO_REPLY  # For any that were sent behind it.
+        self._closing.cancel()
+        if self._requests.under_way:  # Closing on a client that is still sending would lose it the reply.
+            self._client.resume_reading()
+            self._closing = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._client.close)
+        else:
+            self._client.close()
+
+
+class _ServerSide(asyncio.Protocol):
+    def __init__(self, passage: Passage) -> None:
+        self._passage = passage
+
+    def connection_made(self, transport: Any) -> None:
+        self._passage.server_connected(transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._passage.server_sent(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._passage.server_left(error)
+
+    def pause_writing(self) -> None:
+        self._passage.server_is_full(True)
+
+    def resume_writing(self) -> None:
+        self._passage.server_is_full(False)
+
+
+def _set_option(transport: asyncio.Transport, option: int, value: int | bytes) -> None:
+    with suppress(OSError, AttributeError):  # It has already closed.
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, option, value)
+
+
+def _own_reply(status: HTTPStatus, message: str, kind: str | None) -> bytes:
+    body = json.dumps({"error": {"message": f"tailgauge tap: {message}", "type": kind}})
+    head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\nConnection: close"
+    return f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()

@@ -1,0 +1,84 @@
+"""Starting and stopping the tap."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import sys
+from contextlib import suppress
+
+from tailgauge_agent import serving
+from tailgauge_agent.taps.proxy.lag import LagWatch
+from tailgauge_agent.taps.proxy.passage import Passage
+from tailgauge_agent.taps.proxy.recorder import Recorder
+from tailgauge_agent.taps.proxy.settings import Settings
+from tailgauge_agent.taps.proxy.upstream import Upstream
+
+_BACKLOG = 2048
+_POLL_SECONDS = 0.02
+
+
+class Tap:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.upstream = Upstream(settings)
+        self.recorder = Recorder(settings)
+        self._listener = serving.listen(settings.host, settings.port, "--port")
+        self.url = f"http://{serving.authority(settings.host, serving.port_of(self._listener))}"
+        self._passages: set[Passage] = set()
+        self._stopping = asyncio.Event()
+        self._hurried = False
+
+    def stop(self) -> None:
+        """Let open requests finish. A second call cuts them off."""
+        self._hurried = self._stopping.is_set()
+        self._stopping.set()
+
+    async def serve(self) -> None:
+        loop, passages = asyncio.get_running_loop(), self._passages
+        server = await loop.create_server(
+            lambda: Passage(self._settings, self.upstream, self.recorder.record, passages),
+            sock=self._listener,
+            backlog=_BACKLOG,
+        )
+        lag = LagWatch()
+        watching = asyncio.create_task(lag.run(lambda: any(passage.is_busy for passage in passages)))
+        await self._stopping.wait()
+        server.close()
+        deadline_seconds = loop.time() + self._settings.drain_seconds
+        while passages and not self._hurried and loop.time() < deadline_seconds:
+            for passage in passages:
+                passage.drain()
+            await asyncio.sleep(_POLL_SECONDS)
+        for passage in passages:
+            passage.cut()
+        watching.cancel()
+        await asyncio.sleep(0)  # For the connections to close.
+        lag.judge()
+        await asyncio.to_thread(self.recorder.close)
+
+
+def run_tap(settings: Settings) -> None:
+    tap = Tap(settings)
+    _tune_process()
+
+    async def serve() -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+                asyncio.get_running_loop().add_signal_handler(number, tap.stop)
+        print(f"Tap  {tap.url} -> {tap.upstream.name}{settings.base_path.decode()}", flush=True)
+        await tap.serve()
+
+    asyncio.run(serve())
+    print(f"The tap stopped. It delivered {tap.recorder.delivered} of {tap.recorder.recorded} spans.")
+
+
+def _tune_process() -> None:
+    # The exporter's messages can quote a server or a URL's password. The recorder reports losses itself.
+    logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)
+    with suppress(ValueError, OSError):  # Each stream takes two descriptors, and 1,024 is a common limit.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    sys.setswitchinterval(0.00005)  # By default the SDK's threads could keep the loop waiting for 5 ms.
+    gc.freeze()  # A full collection over the imports would stall every stream.
