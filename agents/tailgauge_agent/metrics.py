@@ -1,6 +1,6 @@
 """The agent's Prometheus metrics: its own health, and its latest readings."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -29,6 +29,7 @@ def metrics_endpoint(registry: CollectorRegistry) -> Callable[[Request], Awaitab
 class AgentMetrics(Collector):
     def __init__(self, sampler: Sampler, stamper: Stamper, forwarder: Forwarder | None) -> None:
         self._sampler, self._stamper, self._forwarder = sampler, stamper, forwarder
+        self.decode_steps: Mapping[str, int] = {}
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self.spans = Counter(f"{_PREFIX}spans", "Spans acknowledged.", registry=self.registry)
@@ -54,6 +55,10 @@ class AgentMetrics(Collector):
         for result, count in self._forwarder.spans.items() if self._forwarder else ():
             copies.add_metric([result], count)
         yield copies
+        steps = CounterMetricFamily(f"{_PREFIX}decode_steps", "SGLang's step spans.", labels=["result"])
+        for result, count in self.decode_steps.items():
+            steps.add_metric([result], count)
+        yield steps
         yield from self._readings()
 
     def _readings(self) -> Iterator[Metric]:

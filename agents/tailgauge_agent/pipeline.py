@@ -21,6 +21,7 @@ from tailgauge_agent.relay.spool import Kind
 from tailgauge_agent.relay.stamp import Stamper
 from tailgauge_agent.sampler import Sampler, repeating
 from tailgauge_agent.sources.procfs import Procfs
+from tailgauge_agent.taps.sglang import DecodeFolder
 
 _BATCH_SECONDS = 3
 
@@ -37,7 +38,9 @@ class Pipeline:
         self._config, self._sink = config, sink
         self._stamper = Stamper(config.node, self.sampler.engines)
         self._forwarder = Forwarder(config.forward_to) if config.forward_to else None
+        self._folder = DecodeFolder()
         self.metrics = AgentMetrics(self.sampler, self._stamper, self._forwarder)
+        self.metrics.decode_steps = self._folder.steps
 
     @contextmanager
     def running(self, purpose: str) -> Iterator[None]:
@@ -69,9 +72,11 @@ class Pipeline:
         if count := count_spans(delivery.export):
             if self._forwarder:
                 self._forwarder.offer(delivery)
-            self._stamper.stamp(delivery.export, delivery.peer)
-            scrub(delivery.export)
-            self._sink("traces", count, delivery.export.SerializeToString())
+            self._folder.fold(delivery.export)
+            if kept := count_spans(delivery.export):
+                self._stamper.stamp(delivery.export, delivery.peer)
+                scrub(delivery.export)
+                self._sink("traces", kept, delivery.export.SerializeToString())
             self.metrics.spans.inc(count)
         return ExportReply()
 

@@ -15,6 +15,7 @@ from tailgauge_agent.otlp.messages import (
 )
 from tailgauge_agent.sources.engine_kinds import SGLANG, TENSORRT, TRITON, VLLM, Kind
 from tailgauge_agent.sources.engines import Clues, Engines, Peer, UnboundError
+from tailgauge_agent.taps.sglang import THREAD_MARK
 
 log = logging.getLogger(__name__)
 
@@ -86,12 +87,13 @@ def _shape(resource_spans: ResourceSpans) -> tuple[tuple[Kind, ...], str | None]
             kinds = (SGLANG,)
         for span in scope_spans.spans:
             name = span.name
-            if name == protocol.VLLM_REQUEST_SPAN:
+            if name == protocol.VLLM_REQUEST_SPAN or (name == protocol.GAPS_SPAN and not kinds):
                 return (VLLM, TENSORRT), None
             if name == "InferRequest":
                 return (TRITON,), None
-            if "| pid:" in name:
+            # Its "pid" is a thread's id, which only for a main thread is the process's.
+            if THREAD_MARK in name and ("Scheduler" in name or "Tokenizer" in name):
                 return (SGLANG,), first_text(scalars(span.attributes), "pid")
-            if name.startswith((" Req ", "prefill Req ", "decode Req ")):
+            if THREAD_MARK in name or name.startswith((" Req ", "prefill Req ", "decode Req ")):
                 kinds = (SGLANG,)
     return kinds, None
