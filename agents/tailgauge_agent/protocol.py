@@ -45,6 +45,13 @@ GAPS_SPAN = "tailgauge.token_gaps"  # An engine's gaps of a few seconds, of no o
 GAP_HISTOGRAM_KEY = "tailgauge.token_gap_histogram"  # Base64 of `HISTOGRAM_ENTRY`s.
 GAP_LIST_KEY = "tailgauge.token_gap_seconds"  # Base64 of little-endian doubles.
 GAP_TOKENS_KEY = "tailgauge.gap_tokens"  # On a `GAPS_SPAN`: the tokens that ended its gaps, if it is known.
+# Events whose times are read.
+FIRST_TOKEN_EVENTS = (
+    "First Token Stream Event",
+    "gen_ai.content.completion.chunk",
+    "llm.content.completion.chunk",
+)
+QUEUE_EVENT, COMPUTE_EVENT = "QUEUE_START", "COMPUTE_START"
 ABORTED = "aborted"  # The `error.type` of a request whose client left.
 
 

@@ -23,7 +23,7 @@ def is_silent(deployment: DeploymentSummary, view: View) -> bool:
 
 
 def verdict_badge(deployment: DeploymentSummary, view: View) -> Html:
-    verdict = deployment.jitter.verdict
+    verdict = deployment.verdict
     if verdict is Verdict.MET and is_silent(deployment, view):
         return badge("met until it fell silent")  # No green over missing data.
     return badge(f"{VERDICT_SIGNS[verdict]} {verdict.label}", VERDICT_COLOURS[verdict])

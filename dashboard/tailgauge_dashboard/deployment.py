@@ -94,7 +94,7 @@ def _draw_charts(deployment: DeploymentSummary, incidents: Sequence[Incident], v
     whole = ", all replicas together" if len(labels) > 1 else ""
     tail_axis = charts.TimeAxis(view.start, view.end, incidents)
     _draw_chart(
-        f"Tail ratio of TPOT by window{whole}",
+        f"Tail ratio of {deployment.jitter.label} by window{whole}",
         charts.tail_ratio_chart(deployment, tail_axis),
         "no request has a TPOT",
     )

@@ -23,8 +23,9 @@ from tailgauge_dashboard.view import View, between, deployment_link, run_page
 _HEADINGS = (
     "Deployment",
     "Tail ratio",
-    "TPOT P50",
-    "TPOT P99",
+    "P50",
+    "P99",
+    "Of",
     "P99 ÷ P50",
     "TTFT P99",
     "Requests",
@@ -52,7 +53,7 @@ def _draw(view: View) -> None:
 
     def urgency(deployment: DeploymentSummary) -> tuple[bool, int, float]:
         calm = all(incident.end for incident in incidents[deployment.name])
-        return calm, _VERDICT_ORDER.index(deployment.jitter.verdict), -(deployment.jitter.p99_over_p50 or 0)
+        return calm, _VERDICT_ORDER.index(deployment.verdict), -(deployment.jitter.p99_over_p50 or 0)
 
     rows = [
         _row(deployment, incidents[deployment.name], view)
@@ -66,8 +67,8 @@ def _draw(view: View) -> None:
     show(
         view.heading("Fleet"),
         tag("p", _headline(summary, view), class_="lead"),
-        table(_HEADINGS, rows, numeric=range(2, 8)),
-        muted(f"{rule} TPOT: each request's mean time between tokens."),
+        table(_HEADINGS, rows, numeric=range(2, 9)),
+        muted(f"{rule} token gaps where they are recorded, and otherwise on TPOT: each request's mean gap."),
         *redeploy_notes(summary.redeploys),
         *([tag("h2", "Incidents")] if summary.incidents else []),
     )
@@ -77,7 +78,7 @@ def _draw(view: View) -> None:
 def _headline(summary: Summary, view: View) -> str:
     if not summary.deployments:
         return "No request ended in this range, so nothing can be judged."
-    verdicts = Counter(deployment.jitter.verdict for deployment in summary.deployments)
+    verdicts = Counter(deployment.verdict for deployment in summary.deployments)
     still_open = sum(incident.end is None for incident in summary.incidents)
     silent = sum(is_silent(deployment, view) for deployment in summary.deployments)
     counts = [f"{verdicts[verdict]} {verdict.label}" for verdict in _VERDICT_ORDER if verdicts[verdict]]
@@ -91,7 +92,7 @@ def _headline(summary: Summary, view: View) -> str:
 
 
 def _row(deployment: DeploymentSummary, incidents: Sequence[Incident], view: View) -> list[str]:
-    tpot, ttft = deployment.tpot_seconds, deployment.ttft_seconds
+    tpot, ttft = deployment.jitter_values, deployment.ttft_seconds
     link = deployment_link(
         deployment.name,
         deployment.name,
@@ -109,9 +110,14 @@ def _row(deployment: DeploymentSummary, incidents: Sequence[Incident], view: Vie
         verdict_badge(deployment, view),
         format_seconds(tpot.p50 if tpot else None),
         format_seconds(tpot.p99 if tpot else None),
+        deployment.jitter.label,
         format_ratio(deployment.jitter.p99_over_p50, deployment.jitter.limit),
         format_seconds(ttft.p99 if ttft else None),
-        f"{deployment.requests:,}",
+        tag(
+            "div",
+            f"{deployment.requests:,}",
+            muted(f"{deployment.errors:,} failed" if deployment.errors else ""),
+        ),
         tag("strong", last) if is_silent(deployment, view) else last,
         tag("div", *(found or none_found), muted("; ".join(blind_spots(deployment)))),
     ]
@@ -128,7 +134,7 @@ def _row_without_data(known: KnownDeployment, view: View) -> list[str]:
     return [
         name,
         badge("? no data in this range"),
-        *[UNKNOWN] * 4,
+        *[UNKNOWN] * 5,
         "0",
         view.ago(known.last_request),
         "unknown",

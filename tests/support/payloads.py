@@ -53,6 +53,20 @@ def span(end=T0, extra=None, fields=None, **sizes):
     } | (fields or {})
 
 
+def other_span(name, pairs, start=0, end=1, within=None, **fields):
+    """Any sender's. Times count from T0, and `within` is its parent."""
+    number = next(_numbers)
+    return {
+        "traceId": within["traceId"] if within else f"{number:032x}",
+        "spanId": f"{number:016x}",
+        "parentSpanId": within["spanId"] if within else "",
+        "name": name,
+        "startTimeUnixNano": str(round((T0 + start) * 1e6) * 1000),
+        "endTimeUnixNano": str(round((T0 + end) * 1e6) * 1000),
+        "attributes": attributes(pairs),
+    } | fields
+
+
 def document(spans, resource=None):
     declared = attributes({"service.name": "chat"} | (resource or {}))
     return {"resourceSpans": [{"resource": {"attributes": declared}, "scopeSpans": [{"spans": list(spans)}]}]}

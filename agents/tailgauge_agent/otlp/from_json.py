@@ -57,6 +57,8 @@ def _copy_span(source: dict[str, Any], span: Span) -> None:
     if isinstance(status := source.get("status"), dict):
         span.status.code = _enum(status.get("code"), _STATUS_CODES)
     _copy_attributes(source, span)
+    if "droppedEventsCount" in source:
+        span.dropped_events_count = _integer(source["droppedEventsCount"], 0, 2**32) or 0
     for event in _objects(source, "events"):
         time_unix_nano = _integer(event.get("timeUnixNano"), 0, 2**64) or 0
         span.events.add(name=_text(event.get("name")), time_unix_nano=time_unix_nano)

@@ -20,6 +20,7 @@ from tailgauge.model.incidents import Finding
 from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Series
 from tailgauge.model.times import Range
+from tailgauge.model.views import Depth
 from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_SECONDS
 
 _SETTLED_SECONDS = 300
@@ -48,8 +49,9 @@ class Study:
         node_series: Sequence[Series],
         stored: Sequence[Baseline] = (),
         current: bool = True,
+        depth: Depth = Depth.FULLY,
     ) -> None:
-        self.replica, self.node, self.stored = replica, node, stored
+        self.replica, self.node, self.stored, self.depth = replica, node, stored, depth
         self.baselines = Lineage(stored)
         in_order = requests.sort_values(["end_unix_us", "span_key"], ignore_index=True)
         resets_us = [baseline.since_unix_us for baseline in stored if baseline.from_reset]
@@ -67,7 +69,7 @@ class Study:
         self.compare_setups(peers)
 
     def compare_setups(self, peers: Sequence[Peer]) -> None:
-        for new in self.baselines_in_use():
+        for new in self.baselines_in_use() if self.depth is Depth.FULLY else ():
             redeploy = redeploy_of(
                 self.replica, new, list(self.baselines.values()), comparable(self.replica, peers)
             )
@@ -101,8 +103,9 @@ class Study:
             finding if judgement is judgements[-1] else finding.closed()
             for judgement in judgements
             for finding in judgement.findings(self.node)
+            if self.depth is Depth.FULLY or finding.incident.cause is Cause.RATE_LIMITED
         ]
-        frames = [judgement.windows for judgement in judgements]
+        frames = [judgement.windows for judgement in judgements if self.depth is Depth.FULLY]
         none = pd.DataFrame(
             {"start_unix_us": np.zeros(0, np.int64)} | dict.fromkeys(WINDOW_COLUMNS, np.zeros(0))
         )

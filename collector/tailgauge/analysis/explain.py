@@ -1,6 +1,7 @@
 """Splits one request's time into what it needed, what its company cost it, and the rest."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,18 @@ import pandas as pd
 from tailgauge.analysis.case import Case
 from tailgauge.analysis.curves import predict
 from tailgauge.analysis.diagnosis import Study
+from tailgauge.analysis.legs import SKEW_US
 from tailgauge.analysis.paces import Pace
 from tailgauge.model.baselines import Baseline
 from tailgauge.model.bundles import Peer
-from tailgauge.model.explanations import Explanation, Phase, Split, request_id_spellings, trace_id_in
+from tailgauge.model.explanations import (
+    Explanation,
+    Phase,
+    Sighting,
+    Split,
+    request_id_spellings,
+    trace_id_in,
+)
 from tailgauge.model.incidents import Incident
 from tailgauge.model.requests import Outcome
 from tailgauge.model.times import SECOND_US, to_datetime
@@ -24,6 +33,8 @@ _GPU_METRICS = (
     *("gpu_busy_time_ratio", "memory_busy_time_ratio"),
 )
 _NOTABLE_SHARE = 0.12
+_SKEW = timedelta(microseconds=SKEW_US)
+_FATES = {Outcome.RATE_LIMITED: "was refused with HTTP 429", Outcome.ABORTED: "was aborted by its client"}
 
 
 def matching(requests: pd.DataFrame, given: str) -> pd.DataFrame:
@@ -43,6 +54,25 @@ def explain(
             for place in np.flatnonzero(keys == row["span_key"]):
                 found.append(_explain(study, case, study.judged_by(case, peers), int(place), row, incidents))
     return found
+
+
+def once_each(explained: Sequence[Explanation]) -> list[Explanation]:
+    """A view from further out goes with the request that it holds."""
+    kept: list[Explanation] = []
+    for one in sorted(explained, key=lambda one: one.vantage.nearness):
+        inner = [
+            other
+            for other in kept
+            if other.vantage.nearness < one.vantage.nearness
+            and one.vantage not in {view.vantage for view in other.views}
+            and one.start - _SKEW <= other.start
+            and other.end <= one.end + _SKEW
+        ]
+        if inner:
+            min(inner, key=lambda other: abs(other.end - one.end)).views.append(Sighting(**dict(one)))
+        else:
+            kept.append(one)
+    return sorted(kept, key=lambda one: one.start)
 
 
 def _explain(
@@ -112,6 +142,7 @@ def _explain(
         incidents=during,
         summary=_sentence(row, split, during, baseline.learning),
         simulated=study.replica.simulated,
+        vantage=study.replica.vantage,
         **{name: _known(row[name]) for name in (*measures, "request_id", "tenant")},
     )
 
@@ -152,8 +183,7 @@ def _sentence(row: pd.Series, split: Split | None, incidents: Sequence[Incident]
         else ""
     )
     if Outcome(row["outcome"]).failed:
-        fate = "was refused with HTTP 429" if row["outcome"] == Outcome.RATE_LIMITED else "failed"
-        return f"It {fate}{during}."
+        return f"It {_FATES.get(row['outcome'], 'failed')}{during}."
     took = f"It took {format_seconds(_known(whole))}"
     if split is None:
         why = (

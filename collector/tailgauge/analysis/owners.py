@@ -39,7 +39,7 @@ def is_current(replica: Replica, last_request_us: Mapping[Replica, int]) -> bool
         return not replica.gpus or not other.gpus or bool({*replica.gpus} & {*other.gpus})
 
     return not any(
-        time_us > last_request_us[replica] and other.deployment == replica.deployment and same_place(other)
+        time_us > last_request_us[replica] and other.is_kin_of(replica) and same_place(other)
         for other, time_us in last_request_us.items()
     )
 

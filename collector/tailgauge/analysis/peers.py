@@ -27,7 +27,8 @@ def comparable(replica: Replica, peers: Sequence[Peer]) -> list[Peer]:
     """Engines that never gave their deployment a name need have nothing in common."""
     if replica.deployment.startswith(DEFAULT_DEPLOYMENT):
         return []
-    return [peer for peer in peers if peer.replica != replica and peer.replica.simulated == replica.simulated]
+    kin = (peer for peer in peers if peer.replica.is_kin_of(replica))
+    return [peer for peer in kin if peer.replica != replica and peer.replica.simulated == replica.simulated]
 
 
 def compare(ours: Baseline, theirs: Baseline, names: Sequence[str] = DECODE_CURVES) -> Estimate | None:

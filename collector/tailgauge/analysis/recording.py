@@ -7,20 +7,21 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from tailgauge.analysis.diagnosis import Diagnosis, Study
-from tailgauge.analysis.explain import explain, matching
+from tailgauge.analysis.explain import explain, matching, once_each
 from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.owners import infer_node, is_current
-from tailgauge.analysis.summary import Served, summarize
+from tailgauge.analysis.summary import served_in, summarize
 from tailgauge.analysis.tails import with_tails
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.bundles import Manifest, Peer
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
 from tailgauge.model.objectives import TAIL_RATIO_LIMIT
-from tailgauge.model.requests import Replica, Requests
+from tailgauge.model.requests import JOINED_SOURCE, Replica, Requests
 from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
 from tailgauge.model.summary import Coverage, Summary
+from tailgauge.model.views import Depth, depth_of
 from tailgauge.model.windows import COVERAGE_COLUMNS, WINDOW_SECONDS
 
 
@@ -42,7 +43,9 @@ def analyze(
     deployments = []
     incidents: list[Incident] = []
     redeploys: list[Redeploy] = []
-    for name, replicas in examine(requests, series, manifest):
+    examined = dict(examine(requests, series, manifest))
+    for served in served_in(requests, ratio_limit):
+        replicas = examined.get(served.name, [])
         covered_seconds: Counter[str] = Counter()
         for one in replicas:
             incidents += [finding.incident for finding in one.diagnosis.findings]
@@ -50,15 +53,10 @@ def analyze(
             busy = one.diagnosis.windows[one.diagnosis.windows["decoded_tokens"] > 0]
             for key, (column, least) in COVERAGE_COLUMNS.items():
                 covered_seconds[key] += int((busy[column] >= least).sum()) * WINDOW_SECONDS
-        simulated = any(one.study.replica.simulated for one in replicas)
-        served = Served(
-            name, simulated, pd.concat([one.requests for one in replicas]), ratio_limit=ratio_limit
-        )
-        slowest = pd.concat(
-            [one.diagnosis.windows.assign(replica_id=one.study.replica.id) for one in replicas]
-        )
+        windows = [one.diagnosis.windows.assign(replica_id=one.study.replica.id) for one in replicas]
         findings = {one.study.replica.id: one.diagnosis.findings for one in replicas}
-        deployments.append(with_tails(summarize(served, Coverage(**covered_seconds)), slowest, findings))
+        deployment = summarize(served, Coverage(**covered_seconds))
+        deployments.append(with_tails(deployment, pd.concat(windows), findings) if windows else deployment)
     return Summary(
         deployments=deployments,
         incidents=_numbered(incidents),
@@ -72,14 +70,16 @@ def explain_recorded(
 ) -> Explanations:
     if matching(requests.frame, given).empty:
         return Explanations(requests=[])
-    examined = [one for _, replicas in examine(requests, series, manifest) for one in replicas]
+    examined = [
+        one for _, replicas in examine(requests, series, manifest, explaining=True) for one in replicas
+    ]
     incidents = _numbered([finding.incident for one in examined for finding in one.diagnosis.findings])
     explained = []
     for one in examined:
         replica = one.study.replica
         own = [it for it in incidents if (it.deployment, it.replica) == (replica.deployment, replica.label)]
         explained += explain(one.study, one.peers, matching(one.requests, given), own)
-    return Explanations(requests=sorted(explained, key=lambda one: one.start))
+    return Explanations(requests=once_each(explained))
 
 
 def _numbered(incidents: Sequence[Incident]) -> list[Incident]:
@@ -88,13 +88,14 @@ def _numbered(incidents: Sequence[Incident]) -> list[Incident]:
 
 
 def examine(
-    requests: Requests, series: Sequence[Series], manifest: Manifest | None = None
+    requests: Requests, series: Sequence[Series], manifest: Manifest | None = None, explaining: bool = False
 ) -> Iterator[tuple[str, list[Examined]]]:
     """Each deployment's replicas: first alone, then beside each other."""
     by_deployment: dict[str, dict[Replica, pd.DataFrame]] = {}
     for _, rows in requests.named().groupby("replica_id"):
         replica = requests.replicas[rows["replica_id"].iloc[0]]
-        by_deployment.setdefault(replica.deployment, {})[replica] = rows
+        if replica.is_diagnosed or (explaining and replica.source != JOINED_SOURCE and not replica.role):
+            by_deployment.setdefault(replica.deployment, {})[replica] = rows
     by_node: dict[str | None, list[Series]] = {}
     for sampled in series:
         by_node.setdefault(sampled.key.node, []).append(sampled)
@@ -103,13 +104,17 @@ def examine(
         last_us = {replica: int(rows["end_unix_us"].max()) for replica, rows in replicas.items()}
         examined = []
         for replica, rows in replicas.items():
-            node = infer_node(replica, ((one.key.node, one.labels) for one in series))
+            depth = depth_of(replica, replicas)
+            sightings = ((one.key.node, one.labels) for one in series)
+            node = infer_node(replica, sightings) if depth is Depth.FULLY else None
             if manifest and manifest.replica == replica:
                 study = Study(replica, node, rows, by_node.get(node, []), manifest.baselines)
                 peers = [sibling.as_peer() for sibling in manifest.siblings]
             else:
                 study, peers = (
-                    Study(replica, node, rows, by_node.get(node, []), current=is_current(replica, last_us)),
+                    Study(
+                        replica, node, rows, by_node.get(node, []), (), is_current(replica, last_us), depth
+                    ),
                     [],
                 )
                 study.learn()

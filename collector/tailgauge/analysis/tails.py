@@ -26,6 +26,8 @@ def with_tails(
     deployment: DeploymentSummary, slowest: pd.DataFrame, findings: Mapping[int, Sequence[Finding]]
 ) -> DeploymentSummary:
     """`slowest` are windows with their `replica_id`, and `findings` are by replica."""
+    if deployment.jitter.basis != "tpot" or slowest.empty:
+        return deployment
     times_us, replica_ids = slowest["start_unix_us"].to_numpy(), slowest["replica_id"].to_numpy()
     blamed = {name: np.zeros(len(slowest), bool) for name in ("outside", "own", "swollen")}
     for replica_id, own_findings in findings.items():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tailgauge.analysis.joins import joined
 from tailgauge.analysis.recomputed import recomputation
 from tailgauge.analysis.recording import analyze
 from tailgauge.analysis.sla.recorded import judge_recorded
@@ -54,7 +55,7 @@ def read_recording(paths: Sequence[Path], facts: LogFacts) -> Recorded:
                 spans.read(payload)
     skips += spans.skips + batches.skips
     warn(describe_problems(skips, spans.impossible_fields + batches.impossible_fields))
-    return Recorded(spans.requests(), batches.series(), skips)
+    return Recorded(joined(spans.requests()), batches.series(), skips)
 
 
 def run_analyze(
@@ -80,7 +81,7 @@ def run_analyze(
         return 0
     if terms:
         return exit_code_of(summary.objectives)
-    return exit_code(deployment.jitter.verdict for deployment in summary.deployments)
+    return exit_code(deployment.verdict for deployment in summary.deployments)
 
 
 def warn(problems: Iterable[str]) -> None:

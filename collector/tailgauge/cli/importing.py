@@ -19,7 +19,7 @@ from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.smi_times import LogFacts
 from tailgauge.readers.spans import SpanReader
 from tailgauge_agent.errors import TailgaugeError
-from tailgauge_agent.otlp.messages import Export, spans_of
+from tailgauge_agent.otlp.messages import Export
 from tailgauge_agent.relay.scrub import scrub
 
 _SPANS_PER_POST = 2000
@@ -92,12 +92,13 @@ def regrouped(payloads: Iterable[Payload]) -> Iterator[Payload]:
             yield payload
             continue
         for resource_spans in payload.resource_spans:
-            spans = list(spans_of(resource_spans))
-            for first in range(0, len(spans), _SPANS_PER_POST):
-                part = spans[first : first + _SPANS_PER_POST]
-                export.resource_spans.add(resource=resource_spans.resource).scope_spans.add(spans=part)
-                if (size := size + len(part)) >= _SPANS_PER_POST:
-                    yield export
-                    export, size = Export(), 0
+            for scoped in resource_spans.scope_spans:
+                for first in range(0, len(scoped.spans), _SPANS_PER_POST):
+                    part = scoped.spans[first : first + _SPANS_PER_POST]
+                    added = export.resource_spans.add(resource=resource_spans.resource)
+                    added.scope_spans.add(scope=scoped.scope, spans=part)
+                    if (size := size + len(part)) >= _SPANS_PER_POST:
+                        yield export
+                        export, size = Export(), 0
     if size:
         yield export

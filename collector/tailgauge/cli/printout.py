@@ -15,7 +15,7 @@ from tailgauge.model.captions import blind_spots, incident_facts, verdict_senten
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
 from tailgauge.model.samples import Series
-from tailgauge.model.summary import DeploymentSummary, Summary
+from tailgauge.model.summary import DeploymentSummary, Summary, View
 from tailgauge.model.times import to_datetime
 from tailgauge.model.units import UNKNOWN, Unit, counted, format_amount, format_duration, format_seconds
 
@@ -38,15 +38,15 @@ def print_summary(summary: Summary) -> None:
 def _print_deployment(
     console: Console, deployment: DeploymentSummary, incidents: list[Incident], redeploys: list[Redeploy]
 ) -> None:
-    errors = "errors unknown" if deployment.errors is None else f"{deployment.errors:,} failed"
     label = " (simulated)" if deployment.simulated else ""
-    console.print(
-        Text.assemble(
-            (deployment.name + label, "bold"), f": {counted(deployment.requests, 'request')}, {errors}"
-        )
-    )
+    console.print(Text.assemble((deployment.name + label, "bold"), f": {_counts(deployment)}"))
     console.print(Padding(_latency_table(deployment), (1, 0, 1, 1), expand=False))
-    verdict = deployment.jitter.verdict
+    if deployment.token_gaps_at not in (None, deployment.vantage):
+        console.print(f"Those token gaps are from the {deployment.token_gaps_at}.\n")
+    for view in deployment.views:
+        console.print(f"Also seen, and not counted again: {_counts(view)}")
+        console.print(Padding(_latency_table(view), (1, 0, 1, 1), expand=False))
+    verdict = deployment.verdict
     console.print(
         Text.assemble(
             "Tail ratio ", (verdict.label, VERDICT_STYLES[verdict]), f". {verdict_sentence(deployment)}"
@@ -99,6 +99,9 @@ def print_explanations(explanations: Explanations) -> None:
             batch = f", in a batch of {one.batch_size:.0f}" if one.batch_size else ""
             console.print(f"{one.prompt_tokens:,} tokens in and {one.output_tokens:,} out{batch}")
         console.print(f"\n{one.summary}\n")
+        for view in one.views:
+            times = f"TTFT {format_seconds(view.ttft_seconds)}, {format_seconds(view.e2e_seconds)} in all"
+            console.print(f"At the {view.vantage}: {view.outcome}, {times}.\n")
         if one.split and one.e2e_seconds:
             table = Table(
                 "", Column(justify="right"), Column(justify="right"), "", box=None, show_header=False
@@ -146,11 +149,16 @@ def print_baselines(baselines: Baselines) -> None:
     terminal().print(table)
 
 
-def _latency_table(deployment: DeploymentSummary) -> Table:
+def _counts(view: View) -> str:
+    errors = "errors unknown" if view.errors is None else f"{view.errors:,} failed"
+    return f"{counted(view.requests, 'request')}, {errors}, at the {view.vantage}"
+
+
+def _latency_table(view: View) -> Table:
     table = Table("", box=None)
     for heading in ("count", "P50", "P90", "P95", "P99"):
         table.add_column(heading, justify="right")
-    for name, latency in deployment.latencies().items():
+    for name, latency in view.latencies().items():
         if latency:
             table.add_row(
                 name,

@@ -6,7 +6,7 @@ from tailgauge.model.causes import Responsible
 from tailgauge.model.incidents import Incident
 from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE
 from tailgauge.model.standings import Verdict
-from tailgauge.model.summary import DeploymentSummary
+from tailgauge.model.summary import DeploymentSummary, View
 from tailgauge.model.units import counted, format_duration, format_ratio
 
 RESPONSIBLE = {
@@ -16,19 +16,25 @@ RESPONSIBLE = {
 }
 
 _MOSTLY = 0.8
+SEVERAL_TOKENS = 1.05
 _NAMED_TENANTS = 5
 
 
 def verdict_sentence(deployment: DeploymentSummary) -> str:
     jitter = deployment.jitter
-    if jitter.verdict is Verdict.TOO_LITTLE_DATA:
-        count = deployment.tpot_seconds.count if deployment.tpot_seconds else 0
-        return f"{count} requests have a TPOT, and a verdict needs {MIN_VALUES_TO_JUDGE}."
+    if jitter.verdict is Verdict.TOO_LITTLE_DATA or jitter.p99_over_p50 is None:
+        count = deployment.jitter_values.count if deployment.jitter_values else 0
+        if count >= MIN_VALUES_TO_JUDGE:
+            return f"Most {jitter.label} were zero, so there is no ratio."
+        what = "requests have a TPOT" if jitter.basis == "tpot" else "token gaps were recorded"
+        return f"{count} {what}, and a verdict needs {MIN_VALUES_TO_JUDGE}.{_failures(deployment)}"
     ratio = format_ratio(jitter.p99_over_p50, jitter.limit)
     judged = [
         window.verdict for window in deployment.windows if window.verdict is not Verdict.TOO_LITTLE_DATA
     ]
-    sentence = f"P99 of TPOT is {ratio}× its P50; the limit is {jitter.limit:g}×."
+    its = "its" if jitter.basis == "tpot" else "their"
+    sentence = f"P99 of {jitter.label} is {ratio}× {its} P50; the limit is {jitter.limit:g}×."
+    sentence += _failures(deployment) + chunk_sentence(deployment)
     if tail := jitter.tail:
         sentence += (
             f" Of that tail, {tail.own_load_ratio:.0%} is own load, {tail.outside_ratio:.0%} outside"
@@ -46,12 +52,24 @@ def verdict_sentence(deployment: DeploymentSummary) -> str:
     return f"{sentence} Windows of {width}: {tally}."
 
 
+def _failures(deployment: DeploymentSummary) -> str:
+    if not deployment.errors:
+        return ""
+    return f" {deployment.errors:,} of {deployment.requests:,} requests failed, and they count as bad."
+
+
+def chunk_sentence(view: View) -> str:
+    if (view.tokens_per_chunk or 0) < SEVERAL_TOKENS:
+        return ""
+    return f" A gap is between two chunks, which held {view.tokens_per_chunk:.1f} tokens on average."
+
+
 def blind_spots(deployment: DeploymentSummary) -> list[str]:
     """What limits the search for incidents. Empty if nothing does."""
     coverage = deployment.coverage
     total = coverage.decoding_seconds
     if not total:
-        return ["not analysed yet" if deployment.tpot_seconds else "no decoded tokens to diagnose"]
+        return ["not diagnosed" if deployment.tpot_seconds else "no decoded tokens to diagnose"]
     parts = [
         (coverage.diagnosed_seconds, "learning its baseline", "a baseline"),
         (coverage.gpu_counter_seconds, "no GPU counters", "GPU counters"),

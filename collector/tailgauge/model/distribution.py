@@ -1,6 +1,7 @@
 """Latency distributions: exact values, or the protocol's log histogram."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -11,6 +12,9 @@ from tailgauge_agent.protocol import HISTOGRAM_ERROR, HISTOGRAM_GROWTH, HISTOGRA
 
 _ENTRY = np.dtype([("bucket", "<i2"), ("count", "<u4")])  # protocol.HISTOGRAM_ENTRY
 _MAX_ENTRY_COUNT = 2**32 - 1
+_LAST_BUCKET = math.ceil(math.log(24 * 3600, HISTOGRAM_GROWTH))
+
+Values = bytes | Floats  # A histogram, or exact.
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,13 @@ class Distribution:
         buckets, counts = _totals(histogram)
         values = HISTOGRAM_GROWTH ** buckets.astype(float) * (1 - HISTOGRAM_ERROR)
         return cls(np.where(buckets == HISTOGRAM_ZERO_BUCKET, 0.0, values), counts)
+
+    @classmethod
+    def of(cls, parts: Iterable[Values | None]) -> "Distribution":
+        known = [part for part in parts if isinstance(part, bytes | np.ndarray)]
+        exact = np.concatenate([np.empty(0), *(part for part in known if not isinstance(part, bytes))])
+        histogram = b"".join(part for part in known if isinstance(part, bytes))
+        return cls.merged([cls.exact(exact), cls.from_histogram(histogram)])
 
     @classmethod
     def merged(cls, parts: Sequence["Distribution"]) -> "Distribution":
@@ -67,6 +78,22 @@ def histograms_of(seconds: Floats, group_of: Ints, groups: int) -> list[bytes]:
     whole = _encode((keys & 0xFFFF) + HISTOGRAM_ZERO_BUCKET, counts)
     edges = np.searchsorted(keys >> 16, np.arange(groups + 1)) * _ENTRY.itemsize
     return [whole[start:end] for start, end in pairwise(edges.tolist())]
+
+
+def is_histogram(given: bytes) -> bool:
+    if not given or len(given) % _ENTRY.itemsize:
+        return False
+    entries = np.frombuffer(given, _ENTRY)
+    in_range = entries["bucket"].min() >= HISTOGRAM_ZERO_BUCKET and entries["bucket"].max() <= _LAST_BUCKET
+    return bool(in_range and entries["count"].all())
+
+
+def count_of(values: Values) -> int:
+    return int(np.frombuffer(values, _ENTRY)["count"].sum()) if isinstance(values, bytes) else len(values)
+
+
+def as_histogram(values: Values) -> bytes:
+    return values if isinstance(values, bytes) else histogram_of(values)
 
 
 def merge_histograms(histograms: Sequence[bytes]) -> bytes:

@@ -5,6 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel
 
 from tailgauge.model.incidents import Incident
+from tailgauge.model.requests import Vantage
 
 
 class Split(BaseModel):
@@ -22,6 +23,16 @@ class Phase(BaseModel):
     seconds: float | None
     expected_seconds: float | None
     gpus: dict[str, dict[str, float]]  # Mean counters by UUID. What was not measured is left out.
+
+
+class Sighting(BaseModel):
+    """The same request, as a gateway or client saw it."""
+
+    vantage: Vantage
+    outcome: str
+    e2e_seconds: float | None
+    ttft_seconds: float | None
+    tpot_seconds: float | None
 
 
 class Explanation(BaseModel):
@@ -47,6 +58,8 @@ class Explanation(BaseModel):
     incidents: list[Incident]
     summary: str
     simulated: bool
+    vantage: Vantage
+    views: list[Sighting] = []
 
 
 class Explanations(BaseModel):

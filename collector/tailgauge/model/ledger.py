@@ -26,6 +26,7 @@ class Cell(NamedTuple):
     requests: int
     prompt_tokens: int
     output_tokens: int
+    gap_tokens: int
     values: bytes | Floats  # Of the latency that was asked for: a histogram, or exact.
 
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from tailgauge.model.names import stable_id
+from tailgauge_agent import protocol
 
 # A band is known by its lower edge. Stored roll-ups use these, so edges can only be added.
 PROMPT_BAND_EDGES_TOKENS = (0, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072)
@@ -20,10 +21,11 @@ class Outcome(StrEnum):
     OK = "ok"
     ERROR = "error"
     RATE_LIMITED = "rate_limited"  # Refused with HTTP 429.
+    ABORTED = "aborted"  # Its client left.
 
     @property
     def failed(self) -> bool:
-        return self in (Outcome.ERROR, Outcome.RATE_LIMITED)
+        return self in (Outcome.ERROR, Outcome.RATE_LIMITED, Outcome.ABORTED)
 
 
 class Vantage(StrEnum):
@@ -31,10 +33,27 @@ class Vantage(StrEnum):
     GATEWAY = "gateway"
     CLIENT = "client"
 
+    @property
+    def nearness(self) -> int:
+        """To the user."""
+        return list(Vantage).index(self)
+
+
+class Role(StrEnum):
+    """Why a replica's spans are not counted as requests."""
+
+    PREFILL = "prefill"
+    DECODE = "decode"
+    DUPLICATE = "duplicate"  # Another source at the same vantage says more of the same requests.
+
+
+JOINED_SOURCE = "prefill and decode"
+_UNDIAGNOSED_SOURCES = (JOINED_SOURCE, protocol.BENCHMARK_SOURCE, protocol.CANARY_SOURCE)
+
 
 @dataclass(frozen=True)
 class Replica:
-    """One running copy of a deployment, exactly as its spans declare it."""
+    """One running copy of a deployment as its spans declare it, or one source's view of a model."""
 
     deployment: str
     node: str | None = None
@@ -46,10 +65,29 @@ class Replica:
     pod: str | None = None
     pod_uid: str | None = None
     namespace: str | None = None
+    vantage: Vantage = Vantage.ENGINE
+    source: str | None = None  # None for an engine's own request spans.
+    model: str | None = None  # Only outside an engine, where each may lead to another deployment.
+    # Joins can change these two, and with them `deployment`. They are no part of the id.
+    provisional_name: str | None = field(default=None, compare=False)
+    role: Role | None = field(default=None, compare=False)
 
     @cached_property
     def id(self) -> int:
-        return stable_id(*astuple(self))
+        place = (self.node, self.gpus, self.name, self.instance, self.simulated, self.pod, self.pod_uid)
+        view = (self.vantage, self.source, self.model) if self.source else ()
+        return stable_id(self.provisional_name or self.deployment, *place, self.namespace, *view)
+
+    @property
+    def is_diagnosed(self) -> bool:
+        return self.source not in _UNDIAGNOSED_SOURCES and self.role is not Role.DUPLICATE
+
+    def is_kin_of(self, other: "Replica") -> bool:
+        """Whether one could stand in for the other."""
+        ours, theirs = (
+            (one.deployment, one.vantage, one.source, one.model, one.role) for one in (self, other)
+        )
+        return ours == theirs
 
     def is_pod_of(self, labels: Mapping[str, str]) -> bool:
         """Whether a series with these labels is from this replica's pod."""
@@ -64,6 +102,8 @@ class Replica:
     @property
     def label(self) -> str:
         """The same name on two nodes is two replicas."""
+        if self.vantage is not Vantage.ENGINE or self.source == JOINED_SOURCE:
+            return "/".join(filter(None, [self.source, self.model]))
         if self.name and (self.node or "") in self.name:
             return self.name
         parts = [
@@ -110,13 +150,26 @@ class Measures(NamedTuple):
 
 
 LATENCIES = ("ttft_seconds", "tpot_seconds", "e2e_seconds")
+GAPS = "token_gap_seconds"  # Each cell is a histogram, an array of exact values, or None.
 KEY_COLUMNS = {"replica_id": "int64", "end_unix_us": "int64", "span_key": "int64"}
 MEASURE_COLUMNS = dict.fromkeys(Measures._fields, "float64")  # NaN is unknown.
 FULL_COLUMNS = (
     KEY_COLUMNS
     | {"trace_id": "object", "cohort_id": "int64", "request_id": "object", "outcome": "object"}
     | MEASURE_COLUMNS
+    | {GAPS: "object"}
 )
+
+
+class GapSpan(NamedTuple):
+    """An engine's gaps of a few seconds, of no one request."""
+
+    replica_id: int
+    end_unix_us: int
+    span_key: int
+    cohort_id: int
+    gap_tokens: int
+    token_gap_seconds: bytes
 
 
 def span_key(trace_id: bytes, span_id: bytes) -> int:
@@ -139,6 +192,7 @@ class Requests:
     frame: pd.DataFrame
     replicas: dict[int, Replica]
     cohorts: dict[int, Cohort]
+    gap_spans: Sequence[GapSpan] = ()
 
     def named(self) -> pd.DataFrame:
         """The frame with each request's `model` and `tenant`, as the analysis takes it."""

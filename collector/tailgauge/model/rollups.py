@@ -1,13 +1,15 @@
 """Counts and histograms for one replica, cohort and minute or hour. They merge without loss."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from tailgauge.model.distribution import histograms_of, merge_histograms
-from tailgauge.model.requests import LATENCIES
+from tailgauge.model.arrays import Ints
+from tailgauge.model.distribution import as_histogram, count_of, histograms_of, merge_histograms
+from tailgauge.model.requests import GAPS, LATENCIES, GapSpan
 from tailgauge.model.times import MINUTE_US, floor_to
 
 
@@ -24,6 +26,21 @@ class Rollup(NamedTuple):
     tpot_seconds: bytes
     e2e_seconds: bytes
     token_gap_seconds: bytes
+    gap_tokens: int  # That ended those gaps. Where it is not known, a gap is taken to bring one.
+
+    @classmethod
+    def of_gaps(cls, span: GapSpan) -> "Rollup":
+        key = (span.replica_id, floor_to(span.end_unix_us, MINUTE_US), span.cohort_id)
+        ends_us = (span.end_unix_us, span.end_unix_us)
+        return cls(*key, 0, *ends_us, 0, 0, b"", b"", b"", span.token_gap_seconds, span.gap_tokens)
+
+
+def gap_tokens(requests: pd.DataFrame) -> Ints:
+    """Of each request."""
+    found, timed = np.zeros(len(requests), np.int64), requests[GAPS].notna().to_numpy()
+    counts = [count_of(gaps) for gaps in requests[GAPS][timed]]
+    found[timed] = np.fmax(requests["output_tokens"].to_numpy()[timed] - 1, counts)
+    return found
 
 
 def roll_up_minutes(requests: pd.DataFrame) -> list[Rollup]:
@@ -45,8 +62,13 @@ def roll_up_minutes(requests: pd.DataFrame) -> list[Rollup]:
     histograms = [
         histograms_of(requests[name].to_numpy()[order], group_of, len(firsts)) for name in LATENCIES
     ]
-    gaps = [b""] * len(firsts)  # No span that we read has single gaps.
-    return list(map(Rollup._make, zip(*(one.tolist() for one in numbers), *histograms, gaps, strict=True)))
+    gaps, timed = [b""] * len(firsts), np.flatnonzero(requests[GAPS].notna().to_numpy()[order])
+    cells = requests[GAPS].to_numpy()[order]
+    for group, rows in groupby(timed.tolist(), group_of.__getitem__):
+        gaps[group] = merge_histograms([as_histogram(cells[row]) for row in rows])
+    gap_counts = np.add.reduceat(gap_tokens(requests)[order], firsts).tolist()
+    columns = (*(one.tolist() for one in numbers), *histograms, gaps, gap_counts)
+    return list(map(Rollup._make, zip(*columns, strict=True)))
 
 
 def merge_rollups(rollups: Iterable[Rollup], step_us: int) -> list[Rollup]:
@@ -59,7 +81,7 @@ def merge_rollups(rollups: Iterable[Rollup], step_us: int) -> list[Rollup]:
         if len(parts) == 1:
             merged.append(Rollup._make((*key, *parts[0][3:])))
             continue
-        _, _, _, requests, firsts, lasts, prompt, output, *histograms = zip(*parts, strict=True)
+        _, _, _, requests, firsts, lasts, prompt, output, *histograms, tokens = zip(*parts, strict=True)
         totals = (sum(requests), min(firsts), max(lasts), sum(prompt), sum(output))
-        merged.append(Rollup._make((*key, *totals, *map(merge_histograms, histograms))))
+        merged.append(Rollup._make((*key, *totals, *map(merge_histograms, histograms), sum(tokens))))
     return merged

@@ -8,6 +8,8 @@ from pydantic import BaseModel
 
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.incidents import Incident
+from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE
+from tailgauge.model.requests import Vantage
 from tailgauge.model.standings import Standing, Verdict
 
 
@@ -32,7 +34,11 @@ class Jitter(BaseModel):
     p99_over_p50: float | None
     limit: float
     verdict: Verdict
-    tail: Tail | None = None  # Of a breach, where there was a baseline.
+    tail: Tail | None = None  # Of a breach of TPOT, where there was a baseline.
+
+    @property
+    def label(self) -> str:
+        return "TPOT" if self.basis == "tpot" else "token gaps"
 
 
 class JitterWindow(BaseModel):
@@ -56,21 +62,17 @@ class Coverage(BaseModel):
     shared_gpu_seconds: int = 0  # A foreign process was active on its GPU.
 
 
-class DeploymentSummary(BaseModel):
-    name: str
-    simulated: bool
+class View(BaseModel):
+    """A deployment's requests as they were seen from one vantage."""
+
+    vantage: Vantage
     requests: int
     errors: int | None
-    first_request: datetime
-    last_request: datetime
-    exact: bool  # False if percentiles come from histograms.
     ttft_seconds: Percentiles | None
     tpot_seconds: Percentiles | None
     token_gap_seconds: Percentiles | None
     e2e_seconds: Percentiles | None
-    jitter: Jitter
-    windows: list[JitterWindow]
-    coverage: Coverage
+    tokens_per_chunk: float | None  # At least. Above 1, a gap is between chunks of several tokens.
 
     def latencies(self) -> dict[str, Percentiles | None]:
         return {
@@ -79,6 +81,29 @@ class DeploymentSummary(BaseModel):
             "Token gap": self.token_gap_seconds,
             "End to end": self.e2e_seconds,
         }
+
+
+class DeploymentSummary(View):
+    name: str
+    simulated: bool
+    first_request: datetime
+    last_request: datetime
+    exact: bool  # False if percentiles of requests come from histograms.
+    token_gaps_at: Vantage | None  # Another vantage may have the gaps that this one lacks.
+    jitter: Jitter
+    windows: list[JitterWindow]
+    coverage: Coverage
+    views: list[View]  # The others.
+
+    @property
+    def verdict(self) -> Verdict:
+        """With failures, as refusing the slow requests is no way to meet the tail ratio."""
+        fails = self.requests >= MIN_VALUES_TO_JUDGE and (self.errors or 0) * 100 > self.requests
+        return Verdict.BREACHED if fails else self.jitter.verdict
+
+    @property
+    def jitter_values(self) -> Percentiles | None:
+        return self.tpot_seconds if self.jitter.basis == "tpot" else self.token_gap_seconds
 
 
 class Summary(BaseModel):

@@ -1,15 +1,17 @@
-"""OTLP exports to requests. Only the attributes named here and in the engines' modules are read."""
+"""OTLP exports to requests. Only the attributes named here and under `dialects` are read."""
 
-import re
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from tailgauge.model.distribution import as_histogram, count_of
 from tailgauge.model.names import clean_name
 from tailgauge.model.requests import (
     FULL_COLUMNS,
     KEY_COLUMNS,
     Cohort,
+    GapSpan,
     Outcome,
     Replica,
     Requests,
@@ -20,30 +22,49 @@ from tailgauge.model.requests import (
 )
 from tailgauge.model.skips import Skip
 from tailgauge.model.times import PLAUSIBLE, Range
-from tailgauge.readers import vllm
-from tailgauge.readers.fields import MAX_SECONDS, Fields
+from tailgauge.readers.dialects import calls, dynamo, genai, sglang, triton, vllm
+from tailgauge.readers.dialects.reading import MODEL_KEYS, Reading
+from tailgauge.readers.dialects.stages import Stages
+from tailgauge.readers.fields import Fields
+from tailgauge.readers.resources import engine_replica, name_in, view_of
 from tailgauge_agent import protocol
-from tailgauge_agent.otlp.messages import Export, Span, Status, spans_of
+from tailgauge_agent.otlp.messages import Export, Span
 
 NOT_INFERENCE = "not an inference span"
-UNSUPPORTED_SOURCE = "inference span that is not vLLM's"
+SECOND_SPAN = "second span of one request"
+FROM_CACHE = "request answered from a gateway's cache"
 BAD_IDS = "unreadable span, or no valid trace and span id"
 BAD_END = "span with a missing or implausible end time"
+BAD_GAPS = "span of token gaps that cannot be read"
 
-_STATUS_KEYS = ("http.response.status_code", "http.status_code")
-_RATE_LIMIT_ERROR = re.compile(r"^429$|rate_?limit", re.IGNORECASE)
+_OURS = frozenset({protocol.VLLM_REQUEST_SPAN, protocol.CALL_SPAN, protocol.GAPS_SPAN})
 
 _cohort = lru_cache(maxsize=4096)(Cohort)  # Spares hashing the same id for each span.
 
 
-class SpanReader:
-    """Gathers the requests of one or more exports, judging each span alone."""
+class _Sender(NamedTuple):
+    resource: Fields
+    replica: Replica
+    tenant: str | None
+    model: str | None
 
-    def __init__(self, plausible: Range = PLAUSIBLE) -> None:
+
+class _Found(NamedTuple):
+    span: Span
+    fields: Fields
+    reading: Reading
+    sender: _Sender
+
+
+class SpanReader:
+    """Gathers the requests of one or more exports."""
+
+    def __init__(self, plausible: Range = PLAUSIBLE, stages: Stages | None = None) -> None:
         self.skips: list[Skip] = []
         self.impossible_fields: Counter[str] = Counter()
-        self._plausible = plausible
+        self._plausible, self._stages = plausible, stages or Stages()
         self._rows: list[tuple[Any, ...]] = []
+        self._gap_spans: dict[tuple[int, int, int], GapSpan] = {}
         self._replicas: dict[int, Replica] = {}
         self._cohorts: dict[int, Cohort] = {}
 
@@ -52,87 +73,107 @@ class SpanReader:
         return len(self._rows)
 
     def read(self, export: Export) -> None:
-        position = 0
-        for resource_spans in export.resource_spans:
-            resource = Fields(resource_spans.resource.attributes)
-            replica = _replica(resource)
-            for span in spans_of(resource_spans):
-                position += 1
-                if skip := self._reason_to_skip(span, position):
-                    self.skips.append(skip)
-                else:
-                    self._add(span, resource, replica)
+        others: list[tuple[Span, Fields, _Sender, str]] = []
+        for span, sender, scope in self._with_ids(export):
+            fields = Fields(span.attributes)
+            if span.name not in _OURS:
+                others.append((span, fields, sender, scope))
+                if stage := sglang.stage_of(span) or triton.stage_of(span, fields):
+                    self._stages.add(span.trace_id, stage)
+            elif span.name == protocol.VLLM_REQUEST_SPAN:
+                self._add(span, fields, vllm.read(span, fields), sender)
+            elif span.name == protocol.CALL_SPAN:
+                self._add(span, fields, calls.read(span, fields, sender.resource), sender)
+            else:
+                self._add_gaps(span, fields, sender)
+        # After all their stages are known.
+        found = [one for other in others if (one := self._recognised(*other))]
+        for one in self._once_each(found):
+            self._add(*one)
 
     def requests(self) -> Requests:
         frame = typed_frame(self._rows, FULL_COLUMNS).drop_duplicates(list(KEY_COLUMNS), ignore_index=True)
-        return Requests(frame, self._replicas, self._cohorts)
+        return Requests(frame, self._replicas, self._cohorts, list(self._gap_spans.values()))
 
-    def _reason_to_skip(self, span: Span, position: int) -> Skip | None:
-        end_us = span.end_time_unix_nano // 1000
-        known_end_us = end_us if self._plausible.start_us <= end_us < self._plausible.end_us else None
-        has_span_id = len(span.span_id) == 8 and any(span.span_id)
-        if not (has_span_id and len(span.trace_id) == 16 and any(span.trace_id)):
-            reason, faulty = BAD_IDS, True
-        elif span.name != protocol.VLLM_REQUEST_SPAN:
-            inference = Fields(span.attributes).any_key_starts_with("gen_ai.latency.", "gen_ai.usage.")
-            reason, faulty = UNSUPPORTED_SOURCE if inference else NOT_INFERENCE, False
-        elif known_end_us is None:
-            reason, faulty = BAD_END, True
-        else:
+    def _with_ids(self, export: Export) -> Iterator[tuple[Span, _Sender, str]]:
+        position = 0
+        for resource_spans in export.resource_spans:
+            resource = Fields(resource_spans.resource.attributes)
+            names = (name_in(resource, key) for key in (protocol.TENANT_KEY, protocol.MODEL_KEY))
+            sender = _Sender(resource, engine_replica(resource), *names)
+            for scoped in resource_spans.scope_spans:
+                scope = scoped.scope.name
+                for span in scoped.spans:
+                    position += 1
+                    has_span_id = len(span.span_id) == 8 and any(span.span_id)
+                    if has_span_id and len(span.trace_id) == 16 and any(span.trace_id):
+                        yield span, sender, scope
+                    else:
+                        subject = None if has_span_id else f"span number {position} of the batch"
+                        self._skip(BAD_IDS, span, faulty=True, subject=subject)
+
+    def _recognised(self, span: Span, fields: Fields, sender: _Sender, scope: str) -> _Found | None:
+        reading = (
+            sglang.read(span, fields, self._stages)
+            or triton.read(span, fields, self._stages)
+            or dynamo.read(span, fields)
+            or genai.read(span, fields, f"{scope} {sender.resource.text('service.name')}")
+        )
+        if reading is None or fields.is_true("litellm.cache_hit"):
+            self._skip(FROM_CACHE if reading else NOT_INFERENCE, span, faulty=False)
             return None
-        subject = f"span {span.span_id.hex()}" if has_span_id else f"span number {position} of the batch"
-        return Skip(reason, subject, known_end_us, faulty)
+        return _Found(span, fields, reading, sender)
 
-    def _add(self, span: Span, resource: Fields, replica: Replica) -> None:
-        fields = Fields(span.attributes)
-        duration_seconds = (span.end_time_unix_nano - span.start_time_unix_nano) / 1e9
-        possible = 0 <= duration_seconds <= MAX_SECONDS
-        if not possible:
-            fields.impossible.append("start time")
-        measures = vllm.measure(fields, duration_seconds if possible else None)
+    def _once_each(self, found: list[_Found]) -> list[_Found]:
+        """Where one program wraps a call's span in another, the one with more figures stands."""
+        by_id = {(one.span.trace_id, one.span.span_id): one for one in found}
+        second = set()
+        for child in found:
+            parent = by_id.get((child.span.trace_id, child.span.parent_span_id), child)
+            if parent is not child and _maker(parent) == _maker(child):
+                poorer = min(child, parent, key=lambda one: -one.reading.measures.count(None))
+                second.add((poorer.span.trace_id, poorer.span.span_id))
+        for key in second:
+            self._skip(SECOND_SPAN, by_id[key].span, faulty=False)
+        return [one for one in found if (one.span.trace_id, one.span.span_id) not in second]
+
+    def _add(self, span: Span, fields: Fields, reading: Reading, sender: _Sender) -> None:
+        if not (end_us := self._end_us(span)):
+            return self._skip(BAD_END, span, faulty=True)
         self.impossible_fields.update(fields.impossible)
-        model = _name(fields, "gen_ai.response.model", "gen_ai.request.model") or _name(
-            resource, protocol.MODEL_KEY
+        model = clean_name(reading.model) if reading.model else sender.model
+        replica = (
+            view_of(sender.replica, sender.resource, reading, model) if reading.source else sender.replica
         )
-        tenant = _name(fields, protocol.TENANT_KEY) or _name(resource, protocol.TENANT_KEY)
-        cohort = _cohort(
-            model, tenant, prompt_band(measures.prompt_tokens), _outcome(span, fields), Vantage.ENGINE
-        )
+        tenant = name_in(fields, protocol.TENANT_KEY) or sender.tenant
+        measures = reading.measures
+        cohort = _cohort(model, tenant, prompt_band(measures.prompt_tokens), reading.outcome, replica.vantage)
         self._replicas[replica.id], self._cohorts[cohort.id] = replica, cohort
-        key = (replica.id, span.end_time_unix_nano // 1000, span_key(span.trace_id, span.span_id))
-        self._rows.append(
-            (*key, span.trace_id, cohort.id, _name(fields, "gen_ai.request.id"), cohort.outcome, *measures)
+        key = (replica.id, end_us, span_key(span.trace_id, span.span_id))
+        request_id = reading.request_id and clean_name(reading.request_id)
+        return self._rows.append(
+            (*key, span.trace_id, cohort.id, request_id, cohort.outcome, *measures, reading.gaps)
         )
 
+    def _add_gaps(self, span: Span, fields: Fields, sender: _Sender) -> None:
+        gaps, end_us, replica = fields.gaps(), self._end_us(span), sender.replica
+        if gaps is None or not end_us:
+            return self._skip(BAD_GAPS if end_us else BAD_END, span, faulty=True)
+        model = name_in(fields, *MODEL_KEYS) or sender.model
+        cohort = _cohort(model, sender.tenant, None, Outcome.FINISHED, Vantage.ENGINE)
+        self._replicas[replica.id], self._cohorts[cohort.id] = replica, cohort
+        key = (replica.id, end_us, span_key(span.trace_id, span.span_id))
+        tokens = max(fields.count(protocol.GAP_TOKENS_KEY) or 0, count_of(gaps))
+        self._gap_spans.setdefault(key, GapSpan(*key, cohort.id, tokens, as_histogram(gaps)))
+        return None
 
-def _name(fields: Fields, *keys: str) -> str | None:
-    text = fields.text(*keys)
-    return None if text is None else clean_name(text)
+    def _end_us(self, span: Span) -> int | None:
+        end_us = span.end_time_unix_nano // 1000
+        return end_us if self._plausible.start_us <= end_us < self._plausible.end_us else None
 
-
-def _replica(resource: Fields) -> Replica:
-    node, name = _name(resource, *protocol.NODE_KEYS), _name(resource, protocol.REPLICA_KEY)
-    gpus = tuple(sorted({clean_name(gpu) for gpu in (resource.text(protocol.GPUS_KEY) or "").split()}))
-    pod_keys = (protocol.POD_KEY, protocol.POD_UID_KEY, protocol.NAMESPACE_KEY)
-    pod, pod_uid, namespace = (_name(resource, key) for key in pod_keys)
-    return Replica(
-        deployment=_name(resource, *protocol.DEPLOYMENT_KEYS) or protocol.DEFAULT_DEPLOYMENT,
-        node=None if node == pod else node,  # In a pod, the SDK takes its name for the host's.
-        gpus=gpus,
-        name=name,
-        # The SDK draws a new one at each start, so it is a last resort.
-        instance=None if name or node or gpus or pod or pod_uid else _name(resource, protocol.INSTANCE_KEY),
-        simulated=(resource.text(protocol.SIMULATED_KEY) or "").lower() == "true",
-        pod=pod,
-        pod_uid=pod_uid,
-        namespace=namespace if pod else None,
-    )
+    def _skip(self, reason: str, span: Span, faulty: bool, subject: str | None = None) -> None:
+        self.skips.append(Skip(reason, subject or f"span {span.span_id.hex()}", self._end_us(span), faulty))
 
 
-def _outcome(span: Span, fields: Fields) -> Outcome:
-    error = fields.text("error.type")
-    if fields.text(*_STATUS_KEYS) == "429" or (error and _RATE_LIMIT_ERROR.search(error)):
-        return Outcome.RATE_LIMITED
-    if span.status.code == Status.STATUS_CODE_ERROR or error:
-        return Outcome.ERROR
-    return Outcome.OK if span.status.code == Status.STATUS_CODE_OK else Outcome.FINISHED
+def _maker(found: _Found) -> tuple[Replica, Vantage]:
+    return found.sender.replica, found.reading.vantage

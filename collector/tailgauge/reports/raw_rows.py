@@ -25,7 +25,13 @@ _COUNTS = {
     "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
 }
 _TEXTS = {"request_id": "gen_ai.request.id", "model": "gen_ai.response.model", "tenant": protocol.TENANT_KEY}
-_STATUS_CODES = {Outcome.FINISHED: 0, Outcome.OK: 1, Outcome.ERROR: 2, Outcome.RATE_LIMITED: 2}
+_STATUS_CODES = {
+    Outcome.FINISHED: 0,
+    Outcome.OK: 1,
+    Outcome.ERROR: 2,
+    Outcome.RATE_LIMITED: 2,
+    Outcome.ABORTED: 2,
+}
 
 
 def span_lines(replica: Replica, requests: pd.DataFrame) -> bytes:
@@ -39,8 +45,11 @@ def span_lines(replica: Replica, requests: pd.DataFrame) -> bytes:
         protocol.POD_KEY: replica.pod,
         protocol.POD_UID_KEY: replica.pod_uid,
         protocol.NAMESPACE_KEY: replica.namespace,
+        protocol.SOURCE_KEY: replica.source,
+        protocol.VANTAGE_KEY: replica.source and replica.vantage.value,
     }
-    spans = [_span(row) for row in requests.sort_values("end_unix_us").to_dict("records")]
+    name = protocol.CALL_SPAN if replica.source else protocol.VLLM_REQUEST_SPAN
+    spans = [_span(name, row) for row in requests.sort_values("end_unix_us").to_dict("records")]
     resource = {"attributes": _attributes(declared)}
     return _lines(
         {
@@ -58,13 +67,17 @@ def sample_lines(all_series: Sequence[Series]) -> bytes:
     )
 
 
-def _span(row: Mapping[Hashable, Any]) -> dict[str, Any]:
+def _span(span_name: str, row: Mapping[Hashable, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {key: float(row[name]) for name, key in _SECONDS.items() if pd.notna(row[name])}
     values |= {key: int(row[name]) for name, key in _COUNTS.items() if pd.notna(row[name])}
     values |= {key: row[name] for name, key in _TEXTS.items() if pd.notna(row[name])}
     if row["outcome"] == Outcome.RATE_LIMITED:
         values["http.response.status_code"] = 429
-    if row["tpot_seconds"] > 0:  # One span can stand for several sequences.
+    if row["outcome"] == Outcome.ABORTED:
+        values["error.type"] = protocol.ABORTED
+    if (
+        row["tpot_seconds"] > 0 and row["decode_seconds"] > 0 and row["output_tokens"] > 0
+    ):  # One span can stand for several sequences.
         sequences = round(row["output_tokens"] / (row["decode_seconds"] / row["tpot_seconds"] + 1))
         values |= {"gen_ai.usage.num_sequences": sequences} if sequences > 1 else {}
     end_ns = int(row["end_unix_us"]) * 1000
@@ -74,7 +87,7 @@ def _span(row: Mapping[Hashable, Any]) -> dict[str, Any]:
         "spanId": span_key(row["trace_id"], int(row["span_key"]).to_bytes(8, signed=True))
         .to_bytes(8, signed=True)
         .hex(),
-        "name": protocol.VLLM_REQUEST_SPAN,
+        "name": span_name,
         "startTimeUnixNano": str(end_ns - round(length_seconds * 1e9)),
         "endTimeUnixNano": str(end_ns),
         "attributes": _attributes(values),

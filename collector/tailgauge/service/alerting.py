@@ -148,11 +148,12 @@ class Alerter:
             one.alert.labels.get("deployment") for one in firing if one.alert.name is AlertName.ENGINE_STALL
         }
         end_us = floor_to(now_us, MINUTE_US)
+        deployments = {one.deployment for one in replicas.values()}  # A join may have done away with a name.
         for heard in quiet:
             if heard.kind == "agent":
                 served = [deployment for node, deployment in places if node == heard.name]
                 yield gone_quiet.silent_agent(heard, served, policy, self._links, now_us)
-            elif heard.name not in stalled or gone_quiet.key_of(heard) in keys:
+            elif heard.name in deployments - stalled or gone_quiet.key_of(heard) in keys:
                 starts_us = (end_us - _ENGINE_FRESH_US, min(ceil_to(heard.at_us, MINUTE_US), end_us))
                 engines = gone_quiet.Engines._make(
                     meters(Range(start_us, end_us)).get(heard.name, Meter()) for start_us in starts_us

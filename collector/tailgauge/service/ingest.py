@@ -9,6 +9,7 @@ from tailgauge.model.alert_state import Heard
 from tailgauge.model.summary import SamplesReply
 from tailgauge.model.times import plausible_at
 from tailgauge.readers.batches import BatchReader
+from tailgauge.readers.dialects.stages import Stages
 from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.spans import SpanReader
 from tailgauge.service.hearing import Hearing
@@ -19,6 +20,7 @@ from tailgauge.store.samples import save_samples
 from tailgauge.store.skips import save_skips
 from tailgauge_agent.errors import UnavailableError
 from tailgauge_agent.otlp.messages import Delivery, Export, ExportReply
+from tailgauge_agent.protocol import BENCHMARK_SOURCE
 
 
 def now_us() -> int:
@@ -29,6 +31,7 @@ class Ingest:
     def __init__(self, database: Database, metrics: Metrics) -> None:
         self._database = database
         self._metrics = metrics
+        self._stages = Stages()
         self.hearing = Hearing()
         self.clock_us: Callable[[], int] = now_us
 
@@ -36,7 +39,7 @@ class Ingest:
         return self.traces(delivery.export)
 
     def traces(self, export: Export) -> ExportReply:
-        reader = SpanReader(plausible_at(now_us()))
+        reader = SpanReader(plausible_at(now_us()), self._stages)
         with self._measured("traces"):
             reader.read(export)
             requests = reader.requests()
@@ -46,8 +49,10 @@ class Ingest:
                 save_skips(self._database, reader.skips, digest, now_us())
         ends_us, replica_ids = (requests.frame[name].to_numpy() for name in ("end_unix_us", "replica_id"))
         for key, replica in requests.replicas.items():
-            heard = Heard("deployment", replica.deployment, self.clock_us(), replica.simulated)
-            self.hearing.note(heard, int(ends_us[replica_ids == key].max()))
+            # A benchmark is meant to end.
+            if replica.source != BENCHMARK_SOURCE and (own := replica_ids == key).any():
+                heard = Heard("deployment", replica.deployment, self.clock_us(), replica.simulated)
+                self.hearing.note(heard, int(ends_us[own].max()))
         rejected = sum(skip.faulty for skip in reader.skips)
         results = {
             "stored": stored,

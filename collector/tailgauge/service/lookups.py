@@ -2,14 +2,15 @@
 
 import sqlalchemy as sa
 
-from tailgauge.analysis.explain import explain
+from tailgauge.analysis.explain import explain, once_each
 from tailgauge.analysis.health import LATELY_US, Lately, health_of
 from tailgauge.model.baselines import Action, Baseline, Baselines, BaselineStatus
 from tailgauge.model.explanations import Explanations, request_id_spellings, trace_id_in
 from tailgauge.model.health import Health
 from tailgauge.model.names import clean_name
-from tailgauge.model.requests import Replica
+from tailgauge.model.requests import JOINED_SOURCE, Replica, Role
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, ceil_to
+from tailgauge.model.views import Depth, depth_of
 from tailgauge.model.windows import WINDOW_US
 from tailgauge.service.studies import Fleet
 from tailgauge.store import baselines, incidents
@@ -36,12 +37,14 @@ def explain_requests(database: Database, given: str) -> Explanations:
             )
             fleet = Fleet(connection, span)
             replica = fleet.replicas[rows["replica_id"].iloc[0]]
+            if replica.role is Role.DUPLICATE or replica.source == JOINED_SOURCE:
+                continue
             loaded = fleet.load(connection, replica, span)
             on_record = [
                 one.incident for one in incidents.load_findings(connection, span, replica.id).values()
             ]
             explained += explain(loaded.study, loaded.peers, rows, on_record)
-    return Explanations(requests=sorted(explained, key=lambda one: one.start))
+    return Explanations(requests=once_each(explained))
 
 
 def health(database: Database, deployment: str | None, label: str | None, now_us: int) -> Health:
@@ -57,6 +60,7 @@ def health(database: Database, deployment: str | None, label: str | None, now_us
             if deployment in (None, replica.deployment)
             and (lifetime.end_us > now_us - HOUR_US or replica.id in windows["replica_id"].to_numpy())
             and fleet.is_current(replica)
+            and depth_of(replica, fleet.lifetimes) is Depth.FULLY
         ]
         learned = {
             key

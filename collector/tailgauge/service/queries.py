@@ -26,7 +26,7 @@ from tailgauge.service.ingest import now_us
 from tailgauge.store.baselines import load_redeploys
 from tailgauge.store.database import Database
 from tailgauge.store.incidents import load_all_findings, load_finding
-from tailgauge.store.requests import load_replicas, load_requests
+from tailgauge.store.requests import load_gap_spans, load_replicas, load_requests
 from tailgauge.store.rollups import Activity, load_activity, load_rollups
 from tailgauge.store.skips import count_skips
 from tailgauge.store.terms import load_history
@@ -69,9 +69,7 @@ def summary(
             own_requests = requests[requests["replica_id"].isin(ids)]
             own_rollups = [pair for key in ids for pair in rollups_of.get(key, [])]
             if len(own_requests) or own_rollups:
-                served = Served(
-                    name, any(one.simulated for one in replicas), own_requests, own_rollups, grain_us, limit
-                )
+                served = Served(name, replicas, own_requests, own_rollups, grain_us, limit)
                 deployment = summarize(served, load_coverage(connection, ids, span))
                 slowest = _slowest(connection, deployment, ids, span)
                 deployments.append(
@@ -118,6 +116,10 @@ def _traffic(
         for end in _around(hours, minutes)
         for pair in load_rollups(connection, replica_ids, MINUTE_US, end)
     ]
+    for end in _around(minutes, span):
+        rollups += [
+            (Outcome.FINISHED, Rollup.of_gaps(one)) for one in load_gap_spans(connection, replica_ids, end)
+        ]
     return requests, rollups + load_rollups(connection, replica_ids, HOUR_US, hours)
 
 

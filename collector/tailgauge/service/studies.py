@@ -13,6 +13,7 @@ from tailgauge.model.bundles import Peer
 from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Series
 from tailgauge.model.times import DAY_US, MINUTE_US, Range
+from tailgauge.model.views import Depth, depth_of
 from tailgauge.model.windows import WINDOW_US
 from tailgauge.store.baselines import load_baselines
 from tailgauge.store.requests import load_named_requests, load_replicas
@@ -42,7 +43,7 @@ class Fleet:
         self.lifetimes = {
             self.replicas[key]: Range(active.first_end_unix_us, active.last_end_unix_us + 1)
             for key, active in activity.items()
-            if key in self.replicas
+            if key in self.replicas and self.replicas[key].is_diagnosed
         }
         self._baselines: dict[Replica, list[Baseline]] = {}
 
@@ -55,13 +56,24 @@ class Fleet:
     ) -> Loaded:
         requests = load_named_requests(connection, replica.id, span, with_ids)
         ends_us = requests["end_unix_us"]
-        node = _node_of(
-            connection, replica, Range(int(ends_us.min()), int(ends_us.max())) if len(ends_us) else span
+        depth = depth_of(replica, self.lifetimes)
+        node = (
+            None
+            if depth is not Depth.FULLY
+            else _node_of(
+                connection, replica, Range(int(ends_us.min()), int(ends_us.max())) if len(ends_us) else span
+            )
         )
         found = (series.within(span) for series in (load_samples(connection, node, span) if node else []))
         series = [one for one in found if len(one.samples)]
         study = Study(
-            replica, node, requests, series, load_baselines(connection, replica.id), self.is_current(replica)
+            replica,
+            node,
+            requests,
+            series,
+            load_baselines(connection, replica.id),
+            self.is_current(replica),
+            depth,
         )
         return Loaded(study, requests, series, self._peers(connection, replica, span))
 
@@ -73,7 +85,11 @@ class Fleet:
         return by_deployment
 
     def _peers(self, connection: sa.Connection, replica: Replica, span: Range) -> list[Peer]:
-        others = [other for other in self._last_requests_us.get(replica.deployment, {}) if other != replica]
+        others = [
+            other
+            for other in self._last_requests_us.get(replica.deployment, {})
+            if other != replica and other.is_kin_of(replica)
+        ]
         # Those on other nodes tell more, and those that have run longest have the surest baselines.
         serving = sorted(
             (other for other in others if self.lifetimes[other].overlaps(span)),

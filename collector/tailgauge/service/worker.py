@@ -12,6 +12,7 @@ from tailgauge.model.requests import Replica
 from tailgauge.model.times import HOUR_US, MINUTE_US, Range, join_ranges
 from tailgauge.service.evidence import keep_due_evidence
 from tailgauge.service.ingest import now_us
+from tailgauge.service.joining import join
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.reanalysis import ABANDONED_US, reanalyse
 from tailgauge.service.studies import Fleet
@@ -32,6 +33,7 @@ class Worker:
         self.clock_us = clock_us
         self.analysed_until_us = self.clock_us()
         self._last_problem: str | None = None
+        self._own_jobs: set[int] = set()  # They stay in the queue, and bring nothing new to join.
         self._database = database
         self._metrics = metrics
 
@@ -56,13 +58,18 @@ class Worker:
         began_us = self.clock_us()
         while not stop.is_set() and rollups.fold_pending(self._database):
             pass
+        with self._database.snapshot() as connection:
+            changes = analysis_queue.waiting(connection)
+        self._join([change for change in changes if change.id not in self._own_jobs])
         with self._database.transaction() as connection:
             lock(connection, "queue")
-            changes = analysis_queue.waiting(connection)
+            seen = {change.id for change in changes}
+            changes = [change for change in analysis_queue.waiting(connection) if change.id in seen]
             whole = join_ranges((change.span for change in changes), 2**62)
             fleet = Fleet(connection, whole[0]) if changes else None
             work = list(_jobs(connection, changes, fleet)) if fleet else []
             jobs = sorted(analysis_queue.replace(connection, changes, work), key=lambda job: job.span)
+            self._own_jobs = {job.id for job in jobs}
             latest = baselines.latest_baselines(connection, [job.replica_id for job in jobs])
             settled = {key for key, baseline, _ in latest if is_settled(baseline)}
         # Every replica's newest data comes first, unless its normal has yet to be learned from its oldest.
@@ -86,6 +93,19 @@ class Worker:
         self.analysed_until_us = began_us
         self._metrics.analysed_until.set(began_us / 1e6)
         return True
+
+    def _join(self, changes: Sequence[analysis_queue.Change]) -> None:
+        arrived = join_ranges((change.span for change in changes if change.replica_id), MINUTE_US)
+        hours = [
+            Range(at_us, at_us + HOUR_US).cut_to(one) for one in arrived for at_us in range(*one, HOUR_US)
+        ]
+        try:
+            join(self._database, hours, self.clock_us())
+        except UnavailableError:
+            raise
+        except Exception:
+            log.exception("views of the same requests could not be joined")
+            self._metrics.analyses.labels("failed").inc()
 
     def _do(self, job: analysis_queue.Job, fleet: Fleet) -> None:
         replica = fleet.replicas[job.replica_id]

@@ -35,7 +35,8 @@ def enqueue(
         for owner, own_spans in by_owner.items()
         for span in join_ranges(own_spans, MINUTE_US)
     ]
-    connection.execute(sa.insert(tables.analysis_queue), rows)
+    if rows:
+        connection.execute(sa.insert(tables.analysis_queue), rows)
 
 
 def waiting(connection: sa.Connection) -> list[Change]:

@@ -14,7 +14,8 @@ from tailgauge.model.times import HOUR_US, Range
 from tailgauge.store import tables
 
 _REPLICAS, _COHORTS = tables.replicas, tables.cohorts
-_SUMS = ("requests", "prompt_tokens", "output_tokens")
+_SUMS = ("requests", "prompt_tokens", "output_tokens", "gap_tokens")
+_COUNTED = _REPLICAS.c.role.is_(None)
 
 
 @lru_cache(maxsize=65536)
@@ -34,18 +35,24 @@ class StoredLedger:
         names = ["replica_id", "cohort_id", *_SUMS, *([metric.column] if metric else [])]
         rows = _rows(tables.rollups_minute, tables.rollups_hour, span, names, tables.rollups_pending)
         values = tables.joined_bytes(rows.c[metric.column]) if metric else sa.null()
-        found = self._by_cohort(rows, [*(_total(rows.c[name]) for name in _SUMS), values], sa.true())
+        found = self._by_cohort(
+            rows, [*(_total(rows.c[name]) for name in _SUMS), values], _COUNTED | (rows.c.requests == 0)
+        )
         return [cell._replace(values=cell.values or b"") for cell in found]
 
     def exact_cells(self, span: Range, metric: Latency, deployment: str) -> list[Cell]:
         table = tables.requests
-        sums = [sa.func.count(), *(sa.func.coalesce(_total(table.c[name]), 0) for name in _SUMS[1:])]
+        sums = [
+            sa.func.count(),
+            *(sa.func.coalesce(_total(table.c[name]), 0) for name in _SUMS[1:3]),
+            sa.literal(0),
+        ]
         own = sa.select(_REPLICAS.c.replica_id).where(_REPLICAS.c.deployment == deployment)
         chosen = tables.among(table.c.replica_id, list(self._connection.scalars(own)))
         found = self._by_cohort(
             table,
             [*sums, tables.joined_bytes(sa.func.float8send(table.c[metric.column]))],
-            chosen & tables.within(table.c.end_time, span),
+            _COUNTED & chosen & tables.within(table.c.end_time, span),
         )
         return [
             cell._replace(values=np.frombuffer(cell.values or b"", ">f8").astype(float)) for cell in found
@@ -61,7 +68,7 @@ class StoredLedger:
             .join(tables.audiences, tables.audiences.c.audience_id == rows.c.audience_id)
         )
         found: dict[int, list[Tally]] = {}
-        for rule_id, *row in self._connection.execute(query.group_by(*keys)):
+        for rule_id, *row in self._connection.execute(query.where(_COUNTED).group_by(*keys)):
             found.setdefault(rule_id, []).append(Tally(_audience(*row[:5]), Counts(*row[5:])))
         return found
 

@@ -1,6 +1,6 @@
 """Requests, with the replicas and cohorts that they refer to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 from uuid import UUID
@@ -8,9 +8,19 @@ from uuid import UUID
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
 
-from tailgauge.model.requests import KEY_COLUMNS, MEASURE_COLUMNS, Replica, Requests, typed_frame
-from tailgauge.model.rollups import roll_up_minutes
+from tailgauge.model.distribution import as_histogram
+from tailgauge.model.requests import (
+    GAPS,
+    KEY_COLUMNS,
+    MEASURE_COLUMNS,
+    GapSpan,
+    Replica,
+    Requests,
+    typed_frame,
+)
+from tailgauge.model.rollups import Rollup, roll_up_minutes
 from tailgauge.model.times import Range
 from tailgauge.store import analysis_queue, rollups, tables
 from tailgauge.store.database import Database, copy_in, insert_new
@@ -27,17 +37,25 @@ _IDS: dict[str, sa.ColumnElement[Any]] = {
     "trace_id": sa.func.uuid_send(_TABLE.c.trace_id, type_=sa.LargeBinary),
     "request_id": _TABLE.c.request_id,
 }
-_WRITTEN = {"replica_id": "int8", "span_key": "int8", "cohort_id": "int8", "request_id": "text"}
+_GAPS: dict[str, sa.ColumnElement[Any]] = {GAPS: _TABLE.c[GAPS]}
+_WRITTEN = {
+    "replica_id": "int8",
+    "span_key": "int8",
+    "cohort_id": "int8",
+    "request_id": "text",
+    GAPS: "bytea",
+}
 _WRITTEN |= dict.fromkeys(MEASURE_COLUMNS, "float8")
 REPLICA_COLUMNS = [tables.replicas.c[field.name] for field in fields(Replica)]
 
 
 def save_requests(database: Database, requests: Requests) -> int:
     """Commit the requests that are not there yet, with their roll-ups, and say how many those were."""
-    if requests.frame.empty:
+    if requests.frame.empty and not requests.gap_spans:
         return 0
-    frame = requests.frame
+    frame = requests.frame.assign(**{GAPS: requests.frame[GAPS].map(as_histogram, na_action="ignore")})
     database.prepare(tables.requests, frame["end_unix_us"].tolist())
+    database.prepare(tables.gap_spans, [one.end_unix_us for one in requests.gap_spans])
     with database.transaction() as connection:
         insert_new(
             connection,
@@ -49,7 +67,10 @@ def save_requests(database: Database, requests: Requests) -> int:
             tables.cohorts,
             [{"cohort_id": key, **asdict(one)} for key, one in requests.cohorts.items()],
         )
-        new = _insert(connection, frame)
+        new = _insert(connection, frame) if len(frame) else frame
+        rollups.add_pending(
+            connection, list(map(Rollup.of_gaps, _insert_gaps(connection, requests.gap_spans)))
+        )
         if not new.empty:
             minutes = roll_up_minutes(new)
             rollups.add_pending(connection, minutes)
@@ -86,10 +107,25 @@ def _insert(connection: sa.Connection, frame: pd.DataFrame) -> pd.DataFrame:
     return frame.merge(typed_frame(inserted, KEY_COLUMNS), on=list(KEY_COLUMNS))
 
 
+def _insert_gaps(connection: sa.Connection, spans: Sequence[GapSpan]) -> list[GapSpan]:
+    if not spans:
+        return []
+    table = tables.gap_spans
+    rows = [dict(zip(table.c.keys(), span, strict=True)) for span in sorted(spans)]
+    statement = insert(table).on_conflict_do_nothing().returning(*table.c)
+    return [GapSpan(*row) for row in connection.execute(statement, rows)]
+
+
+def load_gap_spans(connection: sa.Connection, replica_ids: list[int], span: Range) -> list[GapSpan]:
+    table = tables.gap_spans
+    chosen = tables.among(table.c.replica_id, replica_ids) & tables.within(table.c.end_time, span)
+    return [GapSpan(*row) for row in connection.execute(sa.select(table).where(chosen))]
+
+
 def load_requests(connection: sa.Connection, replica_ids: list[int], span: Range) -> pd.DataFrame:
     """What a summary needs of the requests that ended in the range."""
     chosen = tables.among(_TABLE.c.replica_id, replica_ids) & tables.within(_TABLE.c.end_time, span)
-    return _frame(connection, _select({}).where(chosen), {})
+    return _frame(connection, _select(_GAPS).where(chosen), _GAPS)
 
 
 def load_named_requests(
@@ -124,6 +160,15 @@ def count_affected(connection: sa.Connection, replica_id: int, span: Range) -> t
     )
     counts = connection.execute(query.group_by(tenant)).all()
     return sum(count for _, count in counts), sorted(name for name, _ in counts if name is not None)
+
+
+def load_whole(
+    connection: sa.Connection, chosen: sa.ColumnElement[bool], limit: int | None = None
+) -> pd.DataFrame:
+    """With `FULL_COLUMNS`, the earliest first."""
+    more = _IDS | _GAPS | {"cohort_id": _TABLE.c.cohort_id}
+    query = _select(more).where(chosen).order_by(_TABLE.c.end_time).limit(limit)
+    return _frame(connection, query, more).astype({"cohort_id": "int64"})
 
 
 def _select(more: Mapping[str, sa.ColumnElement[Any]]) -> Any:

@@ -100,16 +100,40 @@ def load_activity(connection: sa.Connection, span: Range) -> dict[int, Activity]
     return {key: Activity(int(count), first, last) for key, count, first, last in connection.execute(query)}
 
 
+def load_hours(connection: sa.Connection, replica_id: int, span: Range) -> list[Range]:
+    """In each hour with requests, from the first to the last."""
+    rows = _with_pending(HOUR_US, span)
+    query = sa.select(sa.func.min(rows.c.first_end_time), sa.func.max(rows.c.last_end_time))
+    found = connection.execute(query.where(rows.c.replica_id == replica_id).group_by(rows.c.start_time))
+    return [Range(first_us, last_us + 1) for first_us, last_us in found]
+
+
+def load_reply_lengths(connection: sa.Connection, span: Range) -> dict[int, float]:
+    """By replica, the mean tokens of a successful reply, over the whole hours that the range touches."""
+    rows = _with_pending(HOUR_US, span.outer(HOUR_US))
+    requests = sa.func.sum(rows.c.requests)
+    served = tables.cohorts.c.outcome.in_([Outcome.FINISHED, Outcome.OK])
+    sums = (sa.func.sum(column).filter(served) for column in (rows.c.output_tokens, rows.c.requests))
+    query = sa.select(rows.c.replica_id, *sums).join(
+        tables.cohorts, tables.cohorts.c.cohort_id == rows.c.cohort_id
+    )
+    found = connection.execute(query.group_by(rows.c.replica_id).having(requests > 0))
+    return {key: float(tokens / count) if count else 0 for key, tokens, count in found}
+
+
 def load_served(
     connection: sa.Connection, replica_ids: list[int], span: Range
 ) -> list[tuple[int, int, int, int]]:
-    """Replica, minute, requests and output tokens, as the engines saw them."""
+    """Replica, minute, and the requests and output tokens that an engine would have counted."""
     rows = _with_pending(MINUTE_US, span)
     keys = (rows.c.replica_id, rows.c.start_time)
     query = (
         sa.select(*keys, sa.func.sum(rows.c.requests), sa.func.sum(rows.c.output_tokens))
         .join(tables.cohorts, tables.cohorts.c.cohort_id == rows.c.cohort_id)
-        .where(tables.among(rows.c.replica_id, replica_ids), tables.cohorts.c.vantage == Vantage.ENGINE)
+        .where(
+            tables.among(rows.c.replica_id, replica_ids),
+            (tables.cohorts.c.vantage == Vantage.ENGINE) | (tables.cohorts.c.outcome == Outcome.OK),
+        )
     )
     found = connection.execute(query.group_by(*keys))
     return [(key, start_us, int(requests), int(tokens)) for key, start_us, requests, tokens in found]

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from enum import StrEnum
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
 from tailgauge.model.ledger import Counts, Meter
+from tailgauge.model.requests import Role, Vantage
 from tailgauge.model.times import Range, to_datetime, to_unix_us
 from tailgauge.model.windows import WINDOW_COLUMNS
 
@@ -49,6 +51,10 @@ POSTGRES_EPOCH_US = 946_684_800 * 10**6
 metadata = sa.MetaData()
 
 
+def _values(kind: type[StrEnum]) -> list[str]:
+    return [member.value for member in kind]
+
+
 def _table(name: str, key: list[str], /, **columns: Any) -> sa.Table:
     definitions = (sa.Column(column, kind, primary_key=column in key) for column, kind in columns.items())
     return sa.Table(name, metadata, *definitions)
@@ -67,6 +73,7 @@ ROLLUP_COLUMNS = {
     "prompt_tokens": _Int,
     "output_tokens": _Int,
     **dict.fromkeys(["ttft_seconds", "tpot_seconds", "e2e_seconds", "token_gap_seconds"], sa.LargeBinary),
+    "gap_tokens": _Int,
 }
 
 replicas = _table(
@@ -82,6 +89,21 @@ replicas = _table(
     pod=sa.Text,
     pod_uid=sa.Text,
     namespace=sa.Text,
+    vantage=sa.Enum(Vantage, native_enum=False, length=None, values_callable=_values),
+    source=sa.Text,
+    model=sa.Text,
+    provisional_name=sa.Text,
+    role=sa.Enum(Role, native_enum=False, length=None, values_callable=_values),
+)
+gap_spans = _table(
+    "gap_spans",
+    ["replica_id", "end_time", "span_key"],
+    replica_id=_Int,
+    end_time=Instant,
+    span_key=_Int,
+    cohort_id=_Int,
+    gap_tokens=_Int,
+    token_gap_seconds=sa.LargeBinary,
 )
 cohorts = _table(
     "cohorts",

@@ -45,11 +45,13 @@ def load_for_counting(
     rows = np.frombuffer(connection.scalar(sa.select(tables.joined_bytes(row)).where(chosen)) or b"", _ROW)
     frame = pd.DataFrame(rows.astype(_ROW.newbyteorder("=")))
     frame["end_unix_us"] += tables.POSTGRES_EPOCH_US
+    return frame, load_cohorts(connection, frame["cohort_id"].unique().tolist())
+
+
+def load_cohorts(connection: sa.Connection, ids: list[int]) -> dict[int, Cohort]:
     query = sa.select(tables.cohorts.c.cohort_id, *(tables.cohorts.c[field.name] for field in fields(Cohort)))
-    found = connection.execute(
-        query.where(tables.among(tables.cohorts.c.cohort_id, frame["cohort_id"].unique().tolist()))
-    )
-    return frame, {
+    found = connection.execute(query.where(tables.among(tables.cohorts.c.cohort_id, ids)))
+    return {
         key: Cohort(model, tenant, band, Outcome(outcome), Vantage(vantage))
         for key, model, tenant, band, outcome, vantage in found
     }
@@ -82,6 +84,11 @@ def save_tallies(
     )
     _upsert_from(connection, tables.tallies_minute, ["replica_id", *names], source)
     _add_up_hour(connection, tables.tallies_minute, tables.tallies_hour, "replica_id", replica_id, span)
+
+
+def forget_tallies(connection: sa.Connection, replica_id: int) -> None:
+    for table in (tables.tallies_minute, tables.tallies_hour):
+        connection.execute(sa.delete(table).where(table.c.replica_id == replica_id))
 
 
 def save_meters(

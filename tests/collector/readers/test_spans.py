@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tailgauge.model.requests import Replica
-from tailgauge.readers.spans import BAD_END, BAD_IDS, NOT_INFERENCE, UNSUPPORTED_SOURCE
+from tailgauge.readers.spans import BAD_END, BAD_IDS, NOT_INFERENCE
 from tests.support.payloads import T0, export, read_spans, span
 
 LATENCY = "gen_ai.latency."
@@ -83,7 +83,6 @@ def test_a_request_that_was_never_scheduled_does_not_get_the_hosts_uptime():
         ({"endTimeUnixNano": "0"}, BAD_END, True),
         ({"endTimeUnixNano": str(T0 * 1000)}, BAD_END, True),
         ({"name": "Load model", "attributes": []}, NOT_INFERENCE, False),
-        ({"name": "chat gpt"}, UNSUPPORTED_SOURCE, False),
     ],
 )
 def test_what_is_skipped_is_named(fields, reason, faulty):

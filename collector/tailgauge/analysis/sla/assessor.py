@@ -7,6 +7,7 @@ from tailgauge.analysis.sla.books import Books
 from tailgauge.analysis.sla.measuring import Measured, Measurer
 from tailgauge.analysis.sla.verdicts import Judged, allowed_bad, interval, judge_counts
 from tailgauge.model.calendars import local, period_ending
+from tailgauge.model.captions import SEVERAL_TOKENS
 from tailgauge.model.history import Version
 from tailgauge.model.objectives import EACH, Latency, Objective, ObjectiveKind
 from tailgauge.model.requests import Vantage
@@ -14,6 +15,7 @@ from tailgauge.model.standings import Budget, SpanCoverage, Standing, Subject, U
 from tailgauge.model.times import MINUTE_US, SECOND_US, Range
 from tailgauge.model.units import counted, format_attainment, format_number, format_percent, format_ratio
 
+_MOST_GAPS = 0.9
 _NO_GAPS = "No single token gaps were recorded, and TPOT, a request's mean gap, cannot stand in for them."
 
 
@@ -112,7 +114,9 @@ class Assessor:
         names = {*measured.views, *filter(None, [subject.deployment])}
         if subject == Subject() and not self._only_tenant:
             names |= set(self._books.meters(span))
-        coverage = _worst([self._books.coverage(span, name) for name in sorted(names)])
+        coverage = _worst(
+            [self._books.coverage(span, name, measured.views.get(name)) for name in sorted(names)]
+        )
         judged = _judged(objective, measured)
         least = self._books.history.terms_at(max(span.end_us - 1, version.written_us)).min_coverage_ratio
         if coverage.ratio is None or coverage.ratio >= least:
@@ -185,6 +189,14 @@ def _judged(objective: Objective, measured: Measured) -> Judged:
                 unknown, f"Only the engine's spans were seen, which miss refused and aborted requests.{seen}"
             )
         return judged._replace(reason=f"{judged.reason} The engine's spans miss other failures.")
+    if (measured.tokens_per_chunk or 0) >= SEVERAL_TOKENS:
+        judged = judged._replace(
+            reason=f"{judged.reason} A chunk held {measured.tokens_per_chunk:.1f} tokens on average."
+        )
+    if judged.verdict is Verdict.MET and measured.gap_coverage_ratio < _MOST_GAPS:
+        return Judged(
+            unknown, f"Gaps were recorded for only {measured.gap_coverage_ratio:.0%} of the tokens."
+        )
     if measured.close_call and judged.verdict is not unknown:
         close = f"{judged.reason} That is within the histograms' error of the limit."
         return Judged(unknown if objective.contractual else judged.verdict, close)

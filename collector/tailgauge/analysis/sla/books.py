@@ -1,11 +1,10 @@
 """A ledger read in pieces, each only once, and with maintenance left out."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
-
-import numpy as np
 
 from tailgauge.model.distribution import Distribution
 from tailgauge.model.history import History
@@ -14,6 +13,7 @@ from tailgauge.model.objectives import MAX_ROLLING_DAYS, Latency
 from tailgauge.model.requests import Vantage
 from tailgauge.model.standings import SpanCoverage
 from tailgauge.model.times import DAY_US, HOUR_US, Range
+from tailgauge.model.views import leading
 
 _MIN_FINISHED = 20  # With fewer, the requests that straddle a minute's edge would decide.
 
@@ -38,6 +38,7 @@ class Books:
         self._ledger = Remembered(ledger)
         self._in_maintenance = cache(self._closed_deployments)
         self.coverage = cache(self._coverage)
+        self.served_by_view = cache(self._served_by_view)
         self.requests_by_deployment = cache(self._requests_by_deployment)
 
     def cells(self, span: Range, metric: Latency | None, with_maintenance: bool = False) -> list[Cell]:
@@ -69,14 +70,19 @@ class Books:
         return totals
 
     def _requests_by_deployment(self, span: Range) -> dict[str, int]:
-        """As the engines saw them."""
-        totals: dict[str, int] = {}
+        """In the fullest view of each."""
+        return {name: max(views.values()) for name, views in self.served_by_view(span).items()}
+
+    def _served_by_view(self, span: Range) -> dict[str, Counter[Vantage]]:
+        """The requests that an engine would have counted."""
+        totals: dict[str, Counter[Vantage]] = {}
         for cell in self.cells(span, None):
-            if cell.audience.vantage is Vantage.ENGINE:
-                totals[cell.audience.deployment] = totals.get(cell.audience.deployment, 0) + cell.requests
+            vantage = cell.audience.vantage
+            reached = vantage is Vantage.ENGINE or not cell.outcome.failed
+            totals.setdefault(cell.audience.deployment, Counter())[vantage] += cell.requests * reached
         return totals
 
-    def _coverage(self, span: Range, deployment: str) -> SpanCoverage:
+    def _coverage(self, span: Range, deployment: str, vantage: Vantage | None = None) -> SpanCoverage:
         meter, watched = Meter(), set[int]()
         for piece, closed in self._pieces(span):
             if deployment not in closed:
@@ -87,7 +93,11 @@ class Books:
         coverage = SpanCoverage(watched_ratio=len(watched & hours) / len(hours) if hours else None)
         if meter.finished_requests >= _MIN_FINISHED:
             spans = self.requests_by_deployment(span).get(deployment, 0)
-            coverage.spans, coverage.finished = round(meter.checked_spans), round(meter.finished_requests)
+            share = self.served_by_view(span)[deployment][vantage] / spans if spans and vantage else 1
+            coverage.spans, coverage.finished = (
+                round(meter.checked_spans * share),
+                round(meter.finished_requests),
+            )
             coverage.ratio = min(coverage.spans / coverage.finished, 1)
             coverage.checked_ratio = min(meter.checked_spans / spans, 1) if spans else None
         return coverage
@@ -109,17 +119,26 @@ class Books:
 
 def nearest_view(entries: Sequence[Cell | Tally], wanted: Vantage | None) -> dict[str, Vantage]:
     """By deployment. Views of the same requests are never pooled, so one is chosen."""
-    order = list(Vantage)
-    chosen: dict[str, Vantage] = {}
-    for deployment, vantage in {(one.audience.deployment, one.audience.vantage) for one in entries}:
-        if wanted in (None, vantage):
-            chosen[deployment] = max(vantage, chosen.get(deployment, vantage), key=order.index)
-    return chosen
+    views = {(one.audience.deployment, one.audience.vantage) for one in entries}
+    views = {view for view in views if wanted in (None, view[1])}
+    if len(views) == len(chosen := dict(views)):
+        return chosen
+    requests: dict[str, Counter[Vantage]] = defaultdict(Counter)
+    able: dict[str, set[Vantage]] = defaultdict(set)
+    for one in entries:
+        deployment, vantage = one.audience.deployment, one.audience.vantage
+        requests[deployment][vantage] += sum(one.counts) if isinstance(one, Tally) else one.requests
+        if _has_figure(one):
+            able[deployment].add(vantage)
+    return {deployment: leading(own, able[deployment]) for deployment, own in requests.items()}
+
+
+def _has_figure(entry: Cell | Tally) -> bool:
+    if isinstance(entry, Tally):
+        return bool(entry.counts.good or entry.counts.slow)
+    return bool(len(entry.values)) and not entry.outcome.failed
 
 
 def distribution_of(cells: Iterable[Cell]) -> Distribution:
     """Of the successful requests."""
-    values = [cell.values for cell in cells if not cell.outcome.failed]
-    exact = np.concatenate([np.empty(0), *(one for one in values if not isinstance(one, bytes))])
-    histogram = b"".join(one for one in values if isinstance(one, bytes))
-    return Distribution.merged([Distribution.exact(exact), Distribution.from_histogram(histogram)])
+    return Distribution.of(cell.values for cell in cells if not cell.outcome.failed)

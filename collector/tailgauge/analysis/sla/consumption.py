@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from tailgauge.analysis.sla.books import nearest_view
 from tailgauge.model.ledger import Cell, Meter
 from tailgauge.model.objectives import Costs
-from tailgauge.model.requests import Vantage
 from tailgauge.model.sla_report import Consumption
 
 _JOULES_PER_KWH = 3.6e6
@@ -12,7 +12,8 @@ _JOULES_PER_KWH = 3.6e6
 
 def consumption(meter: Meter, cells: Sequence[Cell], costs: Costs, tenant: str | None) -> Consumption:
     """`cells` are every tenant's. One tenant's share goes by its output tokens."""
-    served = [cell for cell in cells if cell.audience.vantage is Vantage.ENGINE]
+    views = nearest_view(cells, None)
+    served = [cell for cell in cells if cell.audience.vantage is views[cell.audience.deployment]]
     tokens = sum(cell.output_tokens for cell in served)
     own_tokens = sum(cell.output_tokens for cell in served if cell.audience.tenant == tenant)
     share = 1 if tenant is None else own_tokens / tokens if tokens else None

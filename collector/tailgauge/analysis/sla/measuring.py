@@ -34,6 +34,8 @@ class Measured:
     ratio: float | None = None
     threshold_seconds: float | None = None
     close_call: bool = False  # Within the histograms' error of the limit, with no single values to settle it.
+    gap_coverage_ratio: float = 1
+    tokens_per_chunk: float | None = None
 
     @property
     def bad(self) -> int:
@@ -73,7 +75,10 @@ class Measurer:
             metric = Latency.TPOT  # It can show a breach, though never that the gaps are in order.
             views, cells = self._own_cells(version, subject, span, metric)
         values = distribution_of(cells)
-        measured = _by_threshold(objective, metric, views, cells, values, exact=False)
+        exact = not any(isinstance(cell.values, bytes) and cell.values for cell in cells)
+        measured = _by_threshold(objective, metric, views, cells, values, exact)
+        if exact:
+            return measured
         sizes = self._books.requests_by_deployment(span)
         if measured.close_call or sum(sizes.get(name, 0) for name in views) <= _MAX_EXACT_REQUESTS:
             singles = self._single_values(version, subject, span, metric, views)
@@ -155,7 +160,7 @@ def _by_threshold(
     if not values.count:
         return measured
     # Among gaps, a failed request weighs as much as an average one would have.
-    total = values.count + (round(errors * values.count / served) if in_gaps else errors)
+    total = values.count + (round(errors * values.count / max(served, 1)) if in_gaps else errors)
     ratio, threshold_seconds = None, objective.limits_seconds.get(metric, 0)
     if objective.kind is ObjectiveKind.TAIL_RATIO:
         base, tail = values.percentiles([100 * objective.base_ratio, 100 * objective.target_ratio])
@@ -168,11 +173,7 @@ def _by_threshold(
 
     good = values.count_up_to(threshold_seconds * (1 + 1e-9))
     close_call = not exact and passes(HISTOGRAM_GROWTH**1.01) != passes(HISTOGRAM_GROWTH**-1.01)
-    unmeasured = (
-        sum(cell.requests for cell in cells if not (cell.outcome.failed or len(cell.values)))
-        if in_gaps
-        else measured.counts.unmeasured
-    )
+    unmeasured = _without_gaps(cells) if in_gaps else measured.counts.unmeasured
     return replace(
         measured,
         counts=Counts(good, values.count - good, errors, unmeasured),
@@ -181,7 +182,19 @@ def _by_threshold(
         ratio=ratio,
         threshold_seconds=threshold_seconds if exact else _edge_below(threshold_seconds),
         close_call=close_call,
+        gap_coverage_ratio=1 - unmeasured / served if in_gaps and served else 1,
+        tokens_per_chunk=sum(cell.gap_tokens for cell in cells if not cell.outcome.failed) / values.count
+        if in_gaps
+        else None,
     )
+
+
+def _without_gaps(cells: Sequence[Cell]) -> int:
+    """About how many ran on engines that record none. Elsewhere, only an unstreamed request has none."""
+    served = [cell for cell in cells if cell.audience.vantage is Vantage.ENGINE and not cell.outcome.failed]
+    requests = sum(cell.requests for cell in served)
+    due = sum(cell.output_tokens for cell in served) - requests
+    return round(requests * max(1 - sum(cell.gap_tokens for cell in served) / due, 0)) if due > 0 else 0
 
 
 def _edge_below(seconds: float) -> float:

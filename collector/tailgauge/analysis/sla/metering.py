@@ -9,7 +9,7 @@ from tailgauge.analysis.grid import accumulated, first_known
 from tailgauge.analysis.owners import Owners
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.ledger import Meter
-from tailgauge.model.requests import Replica
+from tailgauge.model.requests import JOINED_SOURCE, Replica, Role, Vantage
 from tailgauge.model.samples import Series
 from tailgauge.model.times import MINUTE_US, SECOND_US, Range
 
@@ -26,11 +26,19 @@ class Spans(NamedTuple):
 def meter_minutes(
     span: Range, node_series: Sequence[Series], served: Mapping[Replica, Spans]
 ) -> Iterator[tuple[int, str, Meter]]:
-    engines, gpus = _by_deployment(node_series, list(served))
+    engines, gpus = _by_deployment(node_series, [one for one in served if one.is_diagnosed])
     minutes = _Minutes(span)
     for deployment in sorted({*engines, *gpus}):
-        own = [spans for replica, spans in served.items() if replica.deployment == deployment]
-        requests, span_tokens = (sum((one[at] for one in own), minutes.zeros()) for at in range(2))
+        views: dict[Vantage, Floats] = {}
+        for replica, spans in served.items():
+            if (
+                replica.deployment == deployment
+                and replica.source != JOINED_SOURCE
+                and replica.role is not Role.DUPLICATE
+            ):
+                views[replica.vantage] = views.get(replica.vantage, 0) + np.array(spans)
+        # The fullest view's, so that a gateway's spans can stand in for an engine that sends none.
+        requests, span_tokens = np.max([np.array([minutes.zeros()] * 2), *views.values()], axis=0)
         own_engines = engines.get(deployment, [])
         finished = minutes.added(own_engines, "requests_finished_per_second")
         # Sampled traces would make tokens look dearer than they are.

@@ -10,20 +10,22 @@ from tailgauge.analysis.sla.assessor import Assessor
 from tailgauge.analysis.sla.books import Books
 from tailgauge.analysis.sla.counting import audience_of, tally_minutes
 from tailgauge.analysis.sla.metering import Spans, meter_minutes
+from tailgauge.model.distribution import Values, as_histogram
 from tailgauge.model.history import Change, History
 from tailgauge.model.ledger import Cell, Meter, Tally
 from tailgauge.model.objectives import Latency, Objective, Terms
-from tailgauge.model.requests import Requests, Vantage
+from tailgauge.model.requests import Outcome, Requests, Vantage
+from tailgauge.model.rollups import gap_tokens
 from tailgauge.model.samples import Series
 from tailgauge.model.standings import Standing
 from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, PLAUSIBLE, Range, join_ranges
 
 
 def judge_recorded(terms: Terms, requests: Requests, series: Sequence[Series]) -> list[Standing]:
-    ends_us = requests.frame["end_unix_us"]
-    if ends_us.empty:
+    ends_us = [*requests.frame["end_unix_us"].tolist(), *(one.end_unix_us for one in requests.gap_spans)]
+    if not ends_us:
         return []
-    span = Range(int(ends_us.min()), int(ends_us.max()) + 1).outer(MINUTE_US)
+    span = Range(min(ends_us), max(ends_us) + 1).outer(MINUTE_US)
     history = History([Change(1, PLAUSIBLE.start_us, terms)])
     assessor = Assessor(Books(RecordedLedger(terms.objectives, requests, series), history, span))
     return [
@@ -31,6 +33,14 @@ def judge_recorded(terms: Terms, requests: Requests, series: Sequence[Series]) -
         for version in history.versions
         for subject in assessor.subjects(version, span)
     ]
+
+
+def _values(rows: pd.DataFrame, metric: Latency | None) -> Values:
+    if metric is not Latency.TOKEN_GAP:
+        return rows[metric.column].dropna().to_numpy() if metric else b""
+    parts = rows[metric.column].dropna().tolist()
+    is_exact = parts and not any(isinstance(one, bytes) for one in parts)
+    return np.concatenate(parts) if is_exact else b"".join(map(as_histogram, parts))
 
 
 class RecordedLedger:
@@ -45,10 +55,19 @@ class RecordedLedger:
         for _, rows in self._within(span).groupby(["replica_id", "cohort_id"]):
             replica = self._requests.replicas[rows["replica_id"].iloc[0]]
             cohort = self._requests.cohorts[rows["cohort_id"].iloc[0]]
-            values = rows[metric.column].dropna().to_numpy() if metric and metric.column in rows else b""
-            tokens = (int(rows[name].sum()) for name in ("prompt_tokens", "output_tokens"))
+            tokens = [
+                int(one.sum()) for one in (rows["prompt_tokens"], rows["output_tokens"], gap_tokens(rows))
+            ]
             key = (audience_of(replica, cohort), cohort.prompt_band_tokens, cohort.outcome)
-            cells.append(Cell._make((*key, len(rows), *tokens, values)))
+            if not replica.role:
+                cells.append(Cell._make((*key, len(rows), *tokens, _values(rows, metric))))
+        for one in self._requests.gap_spans:
+            if span.start_us <= one.end_unix_us < span.end_us:
+                audience = audience_of(
+                    self._requests.replicas[one.replica_id], self._requests.cohorts[one.cohort_id]
+                )
+                values = one.token_gap_seconds if metric is Latency.TOKEN_GAP else b""
+                cells.append(Cell(audience, None, Outcome.FINISHED, 0, 0, 0, one.gap_tokens, values))
         return cells
 
     def exact_cells(self, span: Range, metric: Latency, deployment: str) -> list[Cell]:
@@ -59,7 +78,7 @@ class RecordedLedger:
         for _, rows in self._within(span).groupby("replica_id"):
             replica = self._requests.replicas[rows["replica_id"].iloc[0]]
             for rule_id, _, audience, counts in tally_minutes(
-                self._objectives, replica, rows, self._requests.cohorts
+                [] if replica.role else self._objectives, replica, rows, self._requests.cohorts
             ):
                 found.setdefault(rule_id, []).append(Tally(audience, counts))
         return found
@@ -88,7 +107,10 @@ class RecordedLedger:
 
     def _meter(self, node: str, series: Sequence[Series]) -> list[tuple[int, str, Meter]]:
         own = [one for one in series if one.key.node == node]
-        at_engine = [key for key, one in self._requests.cohorts.items() if one.vantage is Vantage.ENGINE]
+        cohorts = self._requests.cohorts.items()
+        at_engine = [
+            key for key, one in cohorts if one.vantage is Vantage.ENGINE or one.outcome is Outcome.OK
+        ]
         entries: list[tuple[int, str, Meter]] = []
         for span in join_ranges((one.lifetime.outer(MINUTE_US) for one in own), DAY_US):
             served, within = {}, self._within(span)

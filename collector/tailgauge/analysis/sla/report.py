@@ -175,7 +175,7 @@ class _Builder:
 
     def _traffic(self, span: Range) -> dict[str, Traffic]:
         latencies: dict[str, dict[str, Any]] = {}
-        for metric in Latency:
+        for metric in Latency:  # Each from the nearest view that has it.
             for name, cells in _by_deployment(self._own_cells(span, metric)).items():
                 latencies.setdefault(name, {})[metric.column] = percentiles_of(distribution_of(cells))
         return {

@@ -1,0 +1,59 @@
+"""The replica that a span's resource declares."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from tailgauge.model.names import clean_name
+from tailgauge.model.requests import Replica, Role, Vantage
+from tailgauge.readers.dialects.reading import Reading
+from tailgauge.readers.fields import Fields
+from tailgauge_agent import protocol
+
+
+def name_in(fields: Fields, *keys: str) -> str | None:
+    text = fields.text(*keys)
+    return None if text is None else clean_name(text)
+
+
+def engine_replica(resource: Fields) -> Replica:
+    node, name = name_in(resource, *protocol.NODE_KEYS), name_in(resource, protocol.REPLICA_KEY)
+    gpus = tuple(sorted({clean_name(gpu) for gpu in (resource.text(protocol.GPUS_KEY) or "").split()}))
+    pod_keys = (protocol.POD_KEY, protocol.POD_UID_KEY, protocol.NAMESPACE_KEY)
+    pod, pod_uid, namespace = (name_in(resource, key) for key in pod_keys)
+    return Replica(
+        deployment=name_in(resource, *protocol.DEPLOYMENT_KEYS) or protocol.DEFAULT_DEPLOYMENT,
+        node=None if node == pod else node,  # In a pod, the SDK takes its name for the host's.
+        gpus=gpus,
+        name=name,
+        # The SDK draws a new one at each start, so it is a last resort.
+        instance=None if name or node or gpus or pod or pod_uid else name_in(resource, protocol.INSTANCE_KEY),
+        simulated=(resource.text(protocol.SIMULATED_KEY) or "").lower() == "true",
+        pod=pod,
+        pod_uid=pod_uid,
+        namespace=namespace if pod else None,
+    )
+
+
+def view_of(engine: Replica, resource: Fields, reading: Reading, model: str | None) -> Replica:
+    """The replica of a span that is not an engine's own."""
+    declared = (resource.text(protocol.VANTAGE_KEY) or "").lower()
+    vantage = next((one for one in Vantage if one == declared), reading.vantage)
+    is_final = bool(resource.text(protocol.DEPLOYMENT_KEY))
+    return _view(engine, vantage, clean_name(reading.source or ""), model, reading.role, is_final)
+
+
+@lru_cache(maxsize=4096)
+def _view(
+    engine: Replica, vantage: Vantage, source: str, model: str | None, role: Role | None, is_final: bool
+) -> Replica:
+    if vantage is Vantage.ENGINE:
+        return replace(engine, source=source, role=role)
+    # A client's or gateway's machine says nothing of the engine's, and must never be searched for a culprit.
+    return Replica(
+        engine.deployment,
+        simulated=engine.simulated,
+        vantage=vantage,
+        source=source,
+        model=model,
+        provisional_name=None if is_final else engine.deployment,
+    )

@@ -1,0 +1,76 @@
+"""Applies the joins to stored requests: files views under their deployments, and puts legs together."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+import sqlalchemy as sa
+
+from tailgauge.analysis.joins import SAMPLE_ROWS, inferred, may_join
+from tailgauge.analysis.legs import LONGEST_HANDOVER_US, id_spellings, joined_legs
+from tailgauge.model.requests import FULL_COLUMNS, Replica, Requests, Role
+from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, SECOND_US, Range
+from tailgauge.store import analysis_queue, count_queue, rollups, tallies, views
+from tailgauge.store.database import Database, lock
+from tailgauge.store.requests import load_replicas, save_requests
+
+_LAG_US = MINUTE_US  # Each sender exports in its own time.
+_PATIENCE_US = 30 * SECOND_US  # For a decode leg's prefill leg.
+_LONGEST_REQUEST_US = HOUR_US
+
+
+def join(database: Database, changed: list[Range], now_us: int) -> None:
+    """`changed` is where requests have arrived. Each range is an hour at most."""
+    for span in changed:
+        span = Range(span.start_us - _LAG_US, span.end_us)
+        with database.transaction() as connection:
+            lock(connection, "joins")
+            replicas, served = load_replicas(connection), rollups.load_reply_lengths(connection, span)
+            _place(connection, replicas, served if len(replicas) > 1 else {}, span)
+        for key in (key for key in served if replicas[key].role in (Role.PREFILL, Role.DECODE)):
+            _put_together(database, replicas, key, span, now_us)
+
+
+def _place(
+    connection: sa.Connection, replicas: dict[int, Replica], served: Mapping[int, float], span: Range
+) -> None:
+    candidates = [replicas[key] for key, tokens in served.items() if may_join(replicas[key], tokens == 1)]
+    for candidate in sorted(candidates, key=lambda one: one.vantage.nearness):
+        sample = views.load_first(connection, candidate.id, span, SAMPLE_ROWS)
+        mates = _mates(connection, sample, span.widened(_LONGEST_REQUEST_US))
+        mates = mates[mates["replica_id"].isin(replicas)]
+        for replica in inferred(replicas[candidate.id], sample, mates, replicas):
+            replicas[replica.id] = replica
+            views.save_placed(connection, replica)
+            # Objectives go by deployment, and its earlier legs have yet to be joined.
+            tallies.forget_tallies(connection, replica.id)
+            hours = [(replica.id, one) for one in rollups.load_hours(connection, replica.id, PLAUSIBLE)]
+            count_queue.enqueue(connection, "replica_id", hours)
+            analysis_queue.enqueue(connection, "replica_id", hours if replica.role is Role.DECODE else [])
+
+
+def _put_together(
+    database: Database, replicas: dict[int, Replica], key: int, span: Range, now_us: int
+) -> None:
+    with database.snapshot() as connection:
+        waiting = views.load_first(connection, key, span, None, unjoined=True)
+        if replicas[key].role is Role.PREFILL:
+            waiting = waiting[[outcome not in ("finished", "ok") for outcome in waiting["outcome"]]]
+        if waiting.empty:
+            return
+        mates = _mates(connection, waiting, span.widened(_LONGEST_REQUEST_US + LONGEST_HANDOVER_US))
+        other = Role.DECODE if replicas[key].role is Role.PREFILL else Role.PREFILL
+        mates = mates[mates["replica_id"].isin([one.id for one in replicas.values() if one.role is other])]
+        frame = pd.concat([waiting, mates], ignore_index=True)[list(FULL_COLUMNS)]
+        cohorts = tallies.load_cohorts(connection, frame["cohort_id"].unique().tolist())
+    whole = joined_legs(Requests(frame, replicas, cohorts), now_us - _PATIENCE_US)
+    save_requests(database, whole)
+    unsettled = waiting["end_unix_us"][~waiting["span_key"].isin(whole.frame["span_key"])]
+    if len(unsettled := unsettled[unsettled.between(now_us - _PATIENCE_US, now_us + _PATIENCE_US)]):
+        with database.transaction() as connection:
+            again = Range(int(unsettled.min()), int(unsettled.max()) + 1)
+            analysis_queue.enqueue(connection, "replica_id", [(key, again)])
+
+
+def _mates(connection: sa.Connection, rows: pd.DataFrame, span: Range) -> pd.DataFrame:
+    ids = {spelling for one in rows["request_id"].dropna() for spelling in id_spellings(one)}
+    return views.load_mates(connection, set(rows["trace_id"]), ids, span)
