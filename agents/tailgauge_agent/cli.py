@@ -148,7 +148,7 @@ def tap(
         ca_file=ca_file,
         drain_seconds=drain_seconds,
     )
-    # The OpenTelemetry SDK would count against the memory of the other commands.
+    # Its imports would count against the memory of the other commands.
     from tailgauge_agent.taps.proxy.running import run_tap
 
     log_to_stderr()

@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -34,6 +35,12 @@ def timed(*reads, content_type=SSE, status=200):
 
 
 WORD = delta(content="é\u2028")
+NEARLY_WORDS = [
+    delta(content=""),
+    delta(1, content="a"),
+    delta(0, "stop", content="a"),
+    delta(content="a", b="c"),
+]
 USAGE = {"prompt_tokens": 9, "completion_tokens": 6, "prompt_tokens_details": {"cached_tokens": 4}}
 CHAT = [
     delta(role="assistant", content=""),
@@ -61,6 +68,22 @@ def test_where_the_network_cuts_makes_no_difference(size, ending, content_type):
     call = timed(*(body[at : at + size] for at in range(0, len(body), size)), content_type=content_type)
 
     assert (len(call.gaps_seconds), call.output_tokens, call.error) == (2, 6, None)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.sampled_from([WORD, WORD * 2, WORD[:70], WORD[70:], *NEARLY_WORDS]), max_size=8))
+def test_recognising_a_chunk_by_its_shape_agrees_with_parsing_it(reads):
+    with mock.patch.object(events.Shape, "fits", return_value=False):
+        expected = timed(WORD, *reads)
+
+    assert timed(WORD, *reads) == expected
+
+
+def test_chunks_of_one_shape_are_not_parsed_again():
+    with mock.patch.object(events, "parsed", wraps=events.parsed) as parse:
+        call = timed(WORD, delta(content='"a\\'), delta(content="b"))
+
+    assert (parse.call_count, call.gaps_seconds) == (1, [1, 1])
 
 
 def test_an_event_may_take_several_lines():

@@ -19,10 +19,11 @@ import pytest
 from tailgauge_agent import protocol
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.otlp.messages import Export, Status, scalars, spans_of
-from tailgauge_agent.taps.proxy import lag, recorder
+from tailgauge_agent.taps.calls import Call
+from tailgauge_agent.taps.proxy import aside, lag, recorder
 from tailgauge_agent.taps.proxy.running import Tap
 from tailgauge_agent.taps.proxy.settings import Settings, Vantage
-from tailgauge_agent.taps.proxy.watch import Watch
+from tailgauge_agent.taps.proxy.watch import Trace, Watch
 from tests.support.needs import need
 from tests.support.programs import eventually, running
 from tests.support.receivers import receiver
@@ -62,7 +63,9 @@ class Rig:
     def __init__(self, stack, upstream, **flags):
         self.sink = stack.enter_context(receiver())
         self.sink.body = b""
-        self.tap = Tap(Settings(upstream, port=0, otlp_endpoint=self.sink.url, **flags))
+        settings = Settings(upstream, port=0, otlp_endpoint=self.sink.url, **flags)
+        self.recorder = recorder.Recorder(settings, lambda count: None)
+        self.tap = Tap(settings, self.recorder.record)
         self.loop = asyncio.new_event_loop()
         self.thread = threading.Thread(target=self.loop.run_until_complete, args=[self.tap.serve()])
         self.thread.start()
@@ -79,6 +82,7 @@ class Rig:
         """Stops the tap."""
         self.loop.call_soon_threadsafe(self.tap.stop)
         self.thread.join()
+        self.recorder.close()
         return spans_at(self.sink)
 
     def errors(self):
@@ -100,7 +104,8 @@ def by_hand(stack, **flags):
     """A tap, a client's socket that has sent a request's head, and the upstream's end of it."""
     listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
     rig = Rig(stack, f"http://127.0.0.1:{listener.getsockname()[1]}", drain_seconds=0)
-    client = rig.connect()
+    listener.settimeout(30)
+    rig.listener, client = listener, rig.connect()
     client.sendall(head(**flags))
     server = stack.enter_context(listener.accept()[0])
     server.settimeout(30)
@@ -269,6 +274,31 @@ def test_odd_replies(stack, reply, seen, errors):
     assert rig.errors() == errors
 
 
+@pytest.mark.parametrize(
+    ("crossing", "path", "status"),
+    [(False, b"/v1/files", 200), (True, b"/v1/files", 502), (True, b"/api/chat", 200)],
+)
+def test_a_used_connection_that_the_upstream_closes_fails_no_inference(stack, crossing, path, status):
+    rig, client, server = by_hand(stack)
+    reply = b'HTTP/1.1 200 OK\r\nContent-Length: 14\r\n\r\n{"done": true}'
+    server.sendall(reply)
+    read_until(client, reply)
+    if not crossing:
+        server.shutdown(socket.SHUT_WR)
+        read_until(server)
+    client.sendall(head(len(BODY)).replace(CHAT.encode(), path) + BODY)
+    if crossing:
+        read_until(server, BODY)
+    server.close()
+    if status == 200:
+        with rig.listener.accept()[0] as second:
+            assert read_until(second, BODY).endswith(b"\r\n\r\n" + BODY)
+            second.sendall(reply)
+
+    assert read_until(client, b"}").startswith(b"HTTP/1.1 %d" % status)
+    assert set(rig.errors()) == {None}
+
+
 def test_a_refusal_before_the_body_still_names_the_model(stack):
     rig, client, server = by_hand(stack, length=len(BODY))
     server.sendall(b"HTTP/1.1 429 No\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
@@ -365,7 +395,7 @@ def test_https_needs_a_trusted_certificate(stack, tmp_path):
     assert trusting.client.post(CHAT, json=ASK).text.endswith("[DONE]\n\n")
     assert trusting.errors() == [None]
     with pytest.raises(TailgaugeError, match="holds none in PEM form"):
-        Tap(Settings(server.url, ca_file=key))
+        Tap(Settings(server.url, ca_file=key), print)
 
 
 def test_telemetry_trouble_fails_no_request_and_is_counted(stack, caplog, monkeypatch):
@@ -378,9 +408,31 @@ def test_telemetry_trouble_fails_no_request_and_is_counted(stack, caplog, monkey
     rig.spans()
 
     assert statuses == [200] * 3
-    assert (rig.tap.recorder.lost, len(rig.sink.requests)) == (3, 1)
+    assert (rig.recorder.losses.count, len(rig.sink.requests)) == (3, 1)
     assert "too many are waiting" in caplog.text
-    assert "3 of 3 requests' spans were lost" in caplog.text
+
+
+def test_a_recorder_that_dies_is_replaced(stack, caplog, monkeypatch):
+    monkeypatch.setattr(aside, "_RESTART_SECONDS", 0)
+    monkeypatch.setattr(aside, "_FLUSH_SECONDS", 90)
+    sink = stack.enter_context(receiver())
+    sender = aside.RecorderProcess(Settings("http://127.0.0.1:1", otlp_endpoint=sink.url))
+    sender.process.kill()
+    sender.process.wait()
+    for model in ("lost", "kept"):
+        sender.record(Call(1, 1, model=model), Trace.under(b""))
+    sender.close()
+
+    assert [span.fields["gen_ai.request.model"] for span in spans_at(sink)] == ["kept"]
+    assert (sender.recorded, sender.delivered) == (2, 1)
+    assert "died" in caplog.text
+
+
+def test_a_disabled_sdk_is_refused(monkeypatch):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+
+    with pytest.raises(TailgaugeError, match="would record nothing"):
+        recorder.Recorder(Settings("http://127.0.0.1:1"), print)
 
 
 def test_a_fault_in_the_timing_fails_no_request(stack, caplog, monkeypatch):

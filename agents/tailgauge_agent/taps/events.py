@@ -1,6 +1,7 @@
 """Cutting a reply's body into JSON events, however the network has cut it."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,8 @@ DONE, FAILED, TOO_LARGE = object(), object(), object()
 
 _SSE_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
 _LEADING_BYTES = b"\xef\xbb\xbf \t\r\n"  # A byte-order mark, and white space.
+_TEXT = re.compile(rb'(?:[^"\\\r\n]++|\\[^\r\n])++')  # The inside of a JSON string, if it is not empty.
+_TEXT_FIELD = re.compile(rb'"(?:content|reasoning|reasoning_content|text)": ?"(%b)"' % _TEXT.pattern)
 _decode = json.JSONDecoder(strict=False).raw_decode
 
 
@@ -18,6 +21,27 @@ def parsed(data: bytes | bytearray) -> Any:
         return _decode(data.decode(errors="replace").lstrip())[0]
     except (ValueError, RecursionError):
         return None
+
+
+class Shape:
+    """Recognises an event that differs from `event` only in its text, far faster than parsing would.
+
+    It keeps hashes, as the rest of an event may repeat the text.
+    """
+
+    def __init__(self, event: bytes, start: int, end: int) -> None:
+        self._start, self._after = start, len(event) - end
+        self._hashes = hash(event[:start]), hash(event[end:])
+
+    @classmethod
+    def of(cls, event: bytes) -> "Shape | None":
+        field = _TEXT_FIELD.search(event)
+        return cls(event, *field.span(1)) if field else None
+
+    def fits(self, data: bytes) -> bool:
+        start, end = self._start, len(data) - self._after
+        same = (hash(data[:start]), hash(data[end:])) == self._hashes
+        return same and _TEXT.fullmatch(data, start, end) is not None
 
 
 class Events:
@@ -30,6 +54,10 @@ class Events:
         self._earlier_lines = bytearray()  # An event's data may take several lines.
         self._skipping = False
         self._after_return = False
+
+    @property
+    def is_between_events(self) -> bool:
+        return not (self._pending or self._earlier_lines or self._skipping or self._after_return)
 
     def feed(self, data: bytes) -> Iterator[Any]:
         if not self._begun:

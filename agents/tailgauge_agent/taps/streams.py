@@ -5,7 +5,7 @@ from array import array
 from typing import Any
 
 from tailgauge_agent.taps.calls import Call
-from tailgauge_agent.taps.events import DONE, FAILED, TOO_LARGE, Events
+from tailgauge_agent.taps.events import DONE, FAILED, TOO_LARGE, Events, Shape
 
 # Kinds of `Call.error`, besides the number of an HTTP status.
 STREAM_ERROR = "stream_error"  # The server reported a failure after HTTP 200.
@@ -15,6 +15,7 @@ NO_REPLY = "no_reply"
 
 MOST_GAPS = 2**20
 _MOST_CHOICES = 1024
+_CHUNKS_TO_LEARN_FROM = 3
 _MOST_NAME_CHARACTERS = 200
 _DELTA_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls", "function_call", "refusal", "audio")
 _OLLAMA_ID = re.compile(r"(chat)?cmpl-\d{1,3}")  # They collide, so they would join strangers.
@@ -50,6 +51,7 @@ class StreamTimer:
         self._gaps_seconds = array("d")
         self._latest_seconds: dict[int, float] = {}  # By choice: each has its own gaps.
         self._finished_choices: set[int] = set()
+        self._shape: Shape | None = None
         self._understood = self._done = self._failed = self._last_was_skipped = False
 
     @property
@@ -58,8 +60,20 @@ class StreamTimer:
         return self._done or self._failed or (bool(finished) and finished >= self._latest_seconds.keys())
 
     def feed(self, data: bytes, now_seconds: float) -> None:
-        for event in self._events.feed(data):
+        data, events, chunks = bytes(data), self._events, self.chunks
+        began_between = events.is_between_events
+        if began_between and self._shape and self._shape.fits(data):
+            self._token(0, now_seconds)
+            return
+        count = 0
+        for event in events.feed(data):
             self._read(event, now_seconds)
+            count += 1
+        # Most reads hold one chunk like the last. With some servers none does, so we seldom try.
+        if self.chunks == chunks + 1 and chunks % 64 < _CHUNKS_TO_LEARN_FROM:
+            is_alone = count == 1 and began_between and events.is_between_events
+            if is_alone and self._latest_seconds.keys() == {0}:
+                self._shape = Shape.of(data)
 
     def finish(self, now_seconds: float, http_status: int | None, error: str | None = None) -> Call:
         if (event := self._events.rest()) is not None:

@@ -23,6 +23,7 @@ class BadRequestError(Exception):
 class Exchange:
     watch: Watch | None  # Only for inference.
     is_head: bool
+    is_repeatable: bool
     keep_alive: bool
     asked: bool = False  # The whole request has come.
     answered: bool = False
@@ -93,7 +94,8 @@ class RequestReader:
         self._out += (b"%b %b HTTP/%b\r\n" % (method, self._upstream_target(), version), _lines(added))
         self._out += (b"%b: %b\r\n" % pair for pair in self._headers if pair[0].lower() not in dropped)
         self._out.append(b"\r\n")
-        self.under_way = Exchange(watch, method == b"HEAD", keep_alive)
+        is_repeatable = watch is not None or method in (b"GET", b"HEAD")
+        self.under_way = Exchange(watch, method == b"HEAD", is_repeatable, keep_alive)
         self._begun(self.under_way)
 
     def on_body(self, part: bytes) -> None:

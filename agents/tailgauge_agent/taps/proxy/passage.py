@@ -1,14 +1,9 @@
-"""A client's connection and its own connection to the upstream, which stay open and end together.
-
-With no pool between them, replies pass byte for byte, and no request is ever sent twice.
-"""
+"""A client's connection and its own one to the upstream. With no pool, replies can pass byte for byte."""
 
 import asyncio
-import json
 import socket
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from http import HTTPStatus
 from time import monotonic
 from typing import Any
@@ -16,15 +11,17 @@ from typing import Any
 from tailgauge_agent import protocol
 from tailgauge_agent.taps.proxy.answering import BadReplyError, ReplyReader
 from tailgauge_agent.taps.proxy.asking import BadRequestError, Exchange, RequestReader
+from tailgauge_agent.taps.proxy.resending import Spare
 from tailgauge_agent.taps.proxy.settings import Settings
 from tailgauge_agent.taps.proxy.upstream import UNREACHABLE, UnreachableError, Upstream
 from tailgauge_agent.taps.proxy.watch import Watch
+from tailgauge_agent.taps.proxy.wire import own_reply, set_option
 from tailgauge_agent.taps.streams import CUT_OFF, NO_REPLY, UNREADABLE
 
 TAP_STOPPED = "tap_stopped"
 
 _MOST_UNSENT_BYTES = 2**18
-_FIRST_REQUEST_SECONDS = 60
+_IDLE_SECONDS = 300
 _LINGER_SECONDS = 2
 
 
@@ -44,7 +41,8 @@ class Passage(asyncio.Protocol):
         self._server: asyncio.Transport | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._unsent = bytearray()
-        self._over = self._draining = False
+        self._spare = Spare()
+        self._over = self._draining = self._client_is_full = False
 
     @property
     def is_busy(self) -> bool:
@@ -62,8 +60,8 @@ class Passage(asyncio.Protocol):
     def connection_made(self, transport: Any) -> None:
         self._client = transport
         self._all_open.add(self)
-        _set_option(transport, socket.SO_KEEPALIVE, 1)
-        self._closing = asyncio.get_running_loop().call_later(_FIRST_REQUEST_SECONDS, transport.close)
+        set_option(transport, socket.SO_KEEPALIVE, 1)
+        self._closing = asyncio.get_running_loop().call_later(_IDLE_SECONDS, transport.close)
 
     def data_received(self, data: bytes) -> None:
         now_seconds = monotonic()
@@ -78,11 +76,9 @@ class Passage(asyncio.Protocol):
                 self._client.close()
         elif self._server:
             self._server.write(onward)
+            self._spare.add(onward, now_seconds)
         elif onward:
-            self._unsent += onward
-            self._connecting = self._connecting or asyncio.create_task(self._connect())
-            if len(self._unsent) > _MOST_UNSENT_BYTES:
-                self._client.pause_reading()
+            self._connect_for(onward)
         for exchange in asked:
             exchange.asked = True
             if exchange.watch:
@@ -102,14 +98,22 @@ class Passage(asyncio.Protocol):
             self._settle(unfinished)
 
     def pause_writing(self) -> None:
+        self._client_is_full = True
         if self._server:
             self._server.pause_reading()
         if self.is_busy and (watch := self._replies.waiting[0].watch):
             watch.held_back = True
 
     def resume_writing(self) -> None:
+        self._client_is_full = False
         if self._server:
             self._server.resume_reading()
+
+    def _connect_for(self, data: bytes) -> None:
+        self._unsent += data
+        self._connecting = self._connecting or asyncio.create_task(self._connect())
+        if len(self._unsent) > _MOST_UNSENT_BYTES:
+            self._client.pause_reading()
 
     async def _connect(self) -> None:
         try:
@@ -126,7 +130,9 @@ class Passage(asyncio.Protocol):
         self._client.resume_reading()
         transport.write(bytes(self._unsent))
         self._unsent.clear()
-        _set_option(transport, socket.SO_KEEPALIVE, 1)
+        if self._client_is_full:
+            transport.pause_reading()
+        set_option(transport, socket.SO_KEEPALIVE, 1)
 
     def server_sent(self, data: bytes) -> None:
         now_seconds = monotonic()
@@ -135,6 +141,7 @@ class Passage(asyncio.Protocol):
             self._end(UNREADABLE, f"{self._upstream.name} did not answer in HTTP/1")
             return
         self._client.write(data)
+        self._spare.drop()
         try:
             replies.feed(data, now_seconds)
         except BadReplyError:
@@ -143,7 +150,14 @@ class Passage(asyncio.Protocol):
             self._end(None)
 
     def server_left(self, error: Exception | None) -> None:
-        if not self._replies.begun:
+        if self._over:
+            return
+        self._server = None
+        if not self.is_busy and not self._requests.under_way:
+            self._closing = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._client.close)
+        elif again := self._spare.take(monotonic()):
+            self._connect_for(again)
+        elif not self._replies.begun:
             self._end(NO_REPLY, f"{self._upstream.name} closed the connection without an answer")
         elif self._replies.ends_with_close and error is None:
             self._end(None)
@@ -156,6 +170,9 @@ class Passage(asyncio.Protocol):
     def _begun(self, exchange: Exchange) -> None:
         if not self._over:
             self._closing.cancel()
+            self._spare.drop()
+            if self._server and not self.is_busy:
+                self._spare.begin(exchange)
             self._replies.expect(exchange)
 
     def _answered(self, exchange: Exchange) -> None:
@@ -186,9 +203,9 @@ class Passage(asyncio.Protocol):
             self._connecting.cancel()
         answers = bool(message) and not replies.begun and (self.is_busy or status is HTTPStatus.BAD_REQUEST)
         if answers:
-            self._client.write(_own_reply(status, message, error))
+            self._client.write(own_reply(status, message, error))
         elif broken and replies.ends_with_close:  # Here only a reset tells a break from the end.
-            _set_option(self._client, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            set_option(self._client, socket.SO_LINGER, struct.pack("ii", 1, 0))
         while replies.waiting:
             exchange = replies.waiting.popleft()
             if exchange.watch:
@@ -221,14 +238,3 @@ class _ServerSide(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._passage.server_is_full(False)
-
-
-def _set_option(transport: asyncio.Transport, option: int, value: int | bytes) -> None:
-    with suppress(OSError, AttributeError):  # It has already closed.
-        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, option, value)
-
-
-def _own_reply(status: HTTPStatus, message: str, kind: str | None) -> bytes:
-    body = json.dumps({"error": {"message": f"tailgauge tap: {message}", "type": kind}})
-    head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\nConnection: close"
-    return f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()

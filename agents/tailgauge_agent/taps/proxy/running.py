@@ -5,25 +5,28 @@ import gc
 import logging
 import resource
 import signal
-import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from tailgauge_agent import serving
+from tailgauge_agent.taps.calls import Call
+from tailgauge_agent.taps.proxy.aside import RecorderProcess
 from tailgauge_agent.taps.proxy.lag import LagWatch
 from tailgauge_agent.taps.proxy.passage import Passage
-from tailgauge_agent.taps.proxy.recorder import Recorder
 from tailgauge_agent.taps.proxy.settings import Settings
 from tailgauge_agent.taps.proxy.upstream import Upstream
+from tailgauge_agent.taps.proxy.watch import Trace, Watch
+
+log = logging.getLogger(__name__)
 
 _BACKLOG = 2048
 _POLL_SECONDS = 0.02
 
 
 class Tap:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, record: Callable[[Call, Trace], None]) -> None:
+        self._settings, self._record = settings, record
         self.upstream = Upstream(settings)
-        self.recorder = Recorder(settings)
         self._listener = serving.listen(settings.host, settings.port, "--port")
         self.url = f"http://{serving.authority(settings.host, serving.port_of(self._listener))}"
         self._passages: set[Passage] = set()
@@ -38,7 +41,7 @@ class Tap:
     async def serve(self) -> None:
         loop, passages = asyncio.get_running_loop(), self._passages
         server = await loop.create_server(
-            lambda: Passage(self._settings, self.upstream, self.recorder.record, passages),
+            lambda: Passage(self._settings, self.upstream, self._watched, passages),
             sock=self._listener,
             backlog=_BACKLOG,
         )
@@ -56,29 +59,31 @@ class Tap:
         watching.cancel()
         await asyncio.sleep(0)  # For the connections to close.
         lag.judge()
-        await asyncio.to_thread(self.recorder.close)
+
+    def _watched(self, watch: Watch) -> None:
+        if call := watch.call():
+            self._record(call, watch.trace)
 
 
 def run_tap(settings: Settings) -> None:
-    tap = Tap(settings)
-    _tune_process()
-
-    async def serve() -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
-                asyncio.get_running_loop().add_signal_handler(number, tap.stop)
-        print(f"Tap  {tap.url} -> {tap.upstream.name}{settings.base_path.decode()}", flush=True)
-        await tap.serve()
-
-    asyncio.run(serve())
-    print(f"The tap stopped. It delivered {tap.recorder.delivered} of {tap.recorder.recorded} spans.")
-
-
-def _tune_process() -> None:
-    # The exporter's messages can quote a server or a URL's password. The recorder reports losses itself.
-    logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)
     with suppress(ValueError, OSError):  # Each stream takes two descriptors, and 1,024 is a common limit.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    sys.setswitchinterval(0.00005)  # By default the SDK's threads could keep the loop waiting for 5 ms.
-    gc.freeze()  # A full collection over the imports would stall every stream.
+    recorder = RecorderProcess(settings)
+
+    async def serve(tap: Tap) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+                asyncio.get_running_loop().add_signal_handler(number, tap.stop)
+        gc.freeze()  # A full collection over the imports would stall every stream.
+        print(f"Tap  {tap.url} -> {tap.upstream.name}{settings.base_path.decode()}", flush=True)
+        await tap.serve()
+        await asyncio.to_thread(recorder.close)  # Inside the loop, whose handlers absorb further signals.
+
+    try:
+        asyncio.run(serve(Tap(settings, recorder.record)))
+    finally:
+        recorder.close()
+    if lost := recorder.recorded - recorder.delivered:
+        log.warning("%d spans were lost", lost)
+    print(f"The tap stopped. It delivered {recorder.delivered} of {recorder.recorded} spans.")
