@@ -1,4 +1,4 @@
-"""The flags that say what an nvidia-smi log does not."""
+"""The flags that say what an nvidia-smi log or a benchmark's results do not."""
 
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 

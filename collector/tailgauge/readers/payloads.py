@@ -7,6 +7,7 @@ from tailgauge.model.skips import Skip
 from tailgauge_agent.otlp.messages import Export
 
 BAD_LINE = "unreadable line or record"
+SUMMARY_ONLY = "summary without single requests"
 
 
 @dataclass(frozen=True)

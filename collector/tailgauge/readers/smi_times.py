@@ -8,6 +8,8 @@ from itertools import count
 
 from tailgauge.model.times import PLAUSIBLE, SECOND_US, rfc3339
 
+ZONE_ASSUMED = "its times have no zone and were read in this machine's; --zone gives another"
+
 _CLOCK = re.compile(r"\d\d?:\d\d:\d\d(\.\d+)?")
 _SECONDS = re.compile(r"\d+(\.\d+)?(e[-+]?\d\d?)?", re.IGNORECASE)
 _DAY_SECONDS = 86400
@@ -15,7 +17,7 @@ _DAY_SECONDS = 86400
 
 @dataclass(frozen=True)
 class LogFacts:
-    """What the user says of a log, as it does not say so itself."""
+    """What the user says of a log or a benchmark's results, as it does not say so itself."""
 
     node: str | None = None
     deployment: str | None = None
@@ -35,10 +37,9 @@ def row_times(
         ]
         moments = [_moment(text) for text in texts]
         zoneless = any(moment and not moment.tzinfo for moment in moments)
-        assumed = "its times have no zone and were read in this machine's; --zone gives another"
         return [
             _unix_seconds(moment, facts.zone) if moment else None for moment in moments
-        ], assumed if zoneless and not facts.zone else None
+        ], ZONE_ASSUMED if zoneless and not facts.zone else None
 
     if "time" in rows[0]:
         offsets = _offsets([row["time"] for row in rows])

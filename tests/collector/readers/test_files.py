@@ -75,7 +75,7 @@ def test_spans_samples_and_other_signals_may_share_a_file(tmp_path):
     ("data", "words"),
     [
         (b"", "is empty"),
-        (b"time,latency\n1,2\n", "line 1: not valid JSON"),
+        (b"name,price\n1,2\n", "line 1: not valid JSON"),
         (b'{"benchmarks": []}', "expected OTLP traces"),
         (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "expected OTLP traces"),
         (b"\x28\xb5\x2f\xfd....", "zstd"),

@@ -1,0 +1,1 @@
+"""Results of benchmarks, and tables of requests: a module for each format."""
