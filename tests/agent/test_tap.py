@@ -260,7 +260,7 @@ def test_a_reset_is_passed_on_where_a_close_would_look_like_the_end(stack):
         (b"HTTP/1.1 200 OK\r\nContent-Encoding: br\r\n\r\n\x01", b"\x01", [None]),
         (b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\n\r\nnot so", b"not so", [None]),
         (b'HTTP/1.1 200 OK\r\n\r\n{"done": true, "done_reason": "load"}', b"load", []),
-        (b"HTTP/1.1 307 Moved\r\nContent-Length: 0\r\n\r\n", b"307", []),
+        (b"HTTP/1.1 307 Moved\r\nConnection: close\r\n\r\n", b"307", []),
         (b"", b"without an answer", ["no_reply"]),
         (b"SSH-2.0\r\n", b"did not answer in HTTP", ["unreadable_reply"]),
     ],

@@ -18,7 +18,7 @@ _MOST_CHOICES = 1024
 _CHUNKS_TO_LEARN_FROM = 3
 _MOST_NAME_CHARACTERS = 200
 _DELTA_KEYS = ("content", "reasoning", "reasoning_content", "tool_calls", "function_call", "refusal", "audio")
-_OLLAMA_ID = re.compile(r"(chat)?cmpl-\d{1,3}")  # They collide, so they would join strangers.
+_OLLAMA_ID = re.compile(r"(chat)?cmpl-\d{1,3}|resp_\d{1,6}")  # They collide, so they would join strangers.
 
 
 def name_or_none(value: object) -> str | None:

@@ -12,6 +12,7 @@ from tailgauge_agent import protocol
 from tailgauge_agent.taps.proxy.answering import BadReplyError, ReplyReader
 from tailgauge_agent.taps.proxy.asking import BadRequestError, Exchange, RequestReader
 from tailgauge_agent.taps.proxy.resending import Spare
+from tailgauge_agent.taps.proxy.server_side import ServerSide
 from tailgauge_agent.taps.proxy.settings import Settings
 from tailgauge_agent.taps.proxy.upstream import UNREACHABLE, UnreachableError, Upstream
 from tailgauge_agent.taps.proxy.watch import Watch
@@ -117,7 +118,7 @@ class Passage(asyncio.Protocol):
 
     async def _connect(self) -> None:
         try:
-            await self._upstream.connect(lambda: _ServerSide(self))
+            await self._upstream.connect(lambda: ServerSide(self))
         except UnreachableError as error:
             self._connecting = None
             self._end(UNREACHABLE, str(error))
@@ -154,6 +155,7 @@ class Passage(asyncio.Protocol):
             return
         self._server = None
         if not self.is_busy and not self._requests.under_way:
+            self._client.resume_reading()
             self._closing = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._client.close)
         elif again := self._spare.take(monotonic()):
             self._connect_for(again)
@@ -218,23 +220,3 @@ class Passage(asyncio.Protocol):
             self._closing = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._client.close)
         else:
             self._client.close()
-
-
-class _ServerSide(asyncio.Protocol):
-    def __init__(self, passage: Passage) -> None:
-        self._passage = passage
-
-    def connection_made(self, transport: Any) -> None:
-        self._passage.server_connected(transport)
-
-    def data_received(self, data: bytes) -> None:
-        self._passage.server_sent(data)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._passage.server_left(error)
-
-    def pause_writing(self) -> None:
-        self._passage.server_is_full(True)
-
-    def resume_writing(self) -> None:
-        self._passage.server_is_full(False)
