@@ -13,6 +13,7 @@ from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, SECOND_US, ceil_to
 from tailgauge.model.units import counted, format_duration, format_percent
 
 _CALENDAR_DAYS = {"week": 7, "month": 30, "quarter": 91}
+_CALM_SHARE = 0.5  # Of a tier's rate. An alert goes on above it, so that it does not flap.
 _SHORTEST_US = 3 * MINUTE_US
 
 
@@ -67,13 +68,23 @@ def burn_conditions(
     """Both callables take a window's length."""
     allowed_ratio = 1 - objective.target_ratio
 
+    lengths_us = sorted(
+        {length_us for tier in tiers(objective) for length_us in (tier.long_us, tier.short_us)}
+    )
+
+    def lately(shortest_us: int, longest_us: int) -> Burn:
+        """Over as long as it takes to have enough requests: a few good ones are no recovery."""
+        burns = (burn_over(one) for one in lengths_us if shortest_us <= one < longest_us)
+        return next((one for one in burns if one.total >= policy.min_requests), burn_over(longest_us))
+
     def burns(tier: Tier, was_firing: bool) -> bool:
-        long, short = burn_over(tier.long_us), burn_over(tier.short_us)
-        least = round(tier.factor * allowed_ratio, 12)
+        long, least = burn_over(tier.long_us), round(tier.factor * allowed_ratio, 12)
+        if was_firing:
+            return min(long.bad_ratio, lately(tier.short_us, tier.long_us).bad_ratio) > least * _CALM_SHARE
         enough = long.total >= policy.min_requests and long.bad >= policy.min_bad_requests
-        # Silence is no recovery.
-        goes_on = short.bad_ratio > least or (was_firing and not short.total)
-        return enough and long.bad_ratio > least and goes_on
+        # Trouble that is over still fills the longer windows, and must not fire again from those.
+        now = (burn_over(tier.short_us), lately(lengths_us[0], tier.long_us))
+        return enough and min(one.bad_ratio for one in (long, *now)) > least
 
     paged = False
     for name in (AlertName.FAST_BURN, AlertName.SLOW_BURN):
@@ -87,17 +98,17 @@ def burn_conditions(
             long, short = burn_over(shown.long_us), burn_over(shown.short_us)
             standing = standing_over(shown.short_us)
             speed = long.bad_ratio / allowed_ratio
-            lately = _share(short, shown.short_us, standing)
+            recent = _share(short, shown.short_us, standing)
             story = suspects.story(
                 standing,
                 shown.long_us,
                 title=f"{objective.name} for {subject.label} burns its budget {speed:.1f}× too fast",
-                observed=f"{_share(long, shown.long_us, standing)}. {lately}{_figures(standing)}.",
+                observed=f"{_share(long, shown.long_us, standing)}. {recent}{_figures(standing)}.",
                 expected=f"{objective.description}: at most {format_percent(round(allowed_ratio, 12))} bad",
                 otherwise="Open the dashboard, and compare load and queue with what is usual.",
             )
             unknown = "" if short.total else " So recovery is not confirmed."
-            resolution = None if tier else f"{lately}.{unknown}"
+            resolution = None if tier else f"{recent}.{unknown}"
             scopes = subject_labels(objective, standing)
             yield Condition(key, name, scopes, story, suspects.now_us, resolution=resolution)
         paged = bool(tier) and policy.severities.get(name) is not None

@@ -62,6 +62,8 @@ def silent_deployment(
     unsent = round(engines.since_last_span.finished_requests)
     resolution = _ending(heard, policy, now_us)
     if unsent >= _LEAST_UNSENT:
+        if engines.lately.finished_requests and now_us - heard.at_us > FORGOTTEN_US:
+            resolution = None  # What still serves is not retired.
         cause = f"Its engine has finished {counted(unsent, 'request')} since, so their traces are being lost."
         next_step = "Check the engine's OTLP endpoint and its trace sampling."
     elif silent_nodes:

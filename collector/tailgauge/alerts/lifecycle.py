@@ -87,9 +87,9 @@ def _carried_on(
         yield _clearing(tracked, condition.resolution, policy, now_us)
     else:
         changes = {"key": condition.key, "scopes": condition.scopes, "blame": condition.blame}
-        tracked = tracked.model_copy(
-            update=changes | {"alert": alert.model_copy(update=_told(condition.story))}
-        )
+        # Simulated traffic may have left its windows, and is no more real for that.
+        story = condition.story.model_copy(update={"simulated": alert.simulated or condition.story.simulated})
+        tracked = tracked.model_copy(update=changes | {"alert": alert.model_copy(update=_told(story))})
         if condition.resolution and not corrected:
             yield _clearing(tracked, condition.resolution, policy, now_us)
         else:

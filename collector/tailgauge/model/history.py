@@ -24,6 +24,7 @@ class Version:
     number: int
     in_force: Range
     written_us: int
+    takes_over_us: int | None = None  # From one that promised the same, whose time and budget it carries on.
 
 
 class Window(NamedTuple):
@@ -61,20 +62,27 @@ class History:
         """An objective's first version also judges all that came before it. A later one does not."""
         by_name: dict[str, list[Version]] = {}
         for _, since_us, terms in self.changes:
-            written = {one.name: one for one in terms.objectives}
+            written, ended = {one.name: one for one in terms.objectives}, []
             for name, versions in by_name.items():
                 last = versions[-1]
                 if last.in_force.end_us == PLAUSIBLE.end_us and not _same(written.get(name), last.objective):
                     versions[-1] = replace(last, in_force=Range(last.in_force.start_us, since_us))
+                    ended.append(versions[-1])
             for name, objective in written.items():
-                earlier = by_name.get(name, [])
+                earlier = by_name.setdefault(name, [])
                 number = earlier[-1].number + 1 if earlier else 1
-                from_the_start = not earlier or objective.replaces_history
+                alike = (
+                    one for one in ended if one.objective.name == name or one.objective.name not in written
+                )
+                before = next((one for one in alike if _promise(one.objective) == _promise(objective)), None)
                 if earlier and earlier[-1].in_force.end_us == PLAUSIBLE.end_us:
-                    if from_the_start:
-                        by_name[name] = [replace(earlier[-1], in_force=PLAUSIBLE)]
-                elif from_the_start:
+                    if objective.replaces_history:
+                        by_name[name] = [replace(earlier[-1], in_force=PLAUSIBLE, takes_over_us=None)]
+                elif objective.replaces_history or not (earlier or before):
                     by_name[name] = [Version(objective, number, PLAUSIBLE, since_us)]
+                elif before:
+                    goes_on = Range(before.in_force.start_us, PLAUSIBLE.end_us)
+                    earlier.append(Version(objective, number, goes_on, since_us, since_us))
                 else:
                     earlier.append(Version(objective, number, Range(since_us, PLAUSIBLE.end_us), since_us))
         order = {one.name: place for place, one in enumerate(self.latest.objectives)}
@@ -86,7 +94,14 @@ class History:
         return [version for version in self.versions if version.in_force.end_us == PLAUSIBLE.end_us]
 
     def during(self, span: Range) -> list[Version]:
-        return [version for version in self.versions if version.in_force.overlaps(span)]
+        """Of versions that promise the same, only the last to begin before the range's end."""
+        begun = [
+            one
+            for one in self.versions
+            if one.in_force.overlaps(span) and (one.takes_over_us or 0) < span.end_us
+        ]
+        taken_over = {(one.takes_over_us, _promise(one.objective)) for one in begun}
+        return [one for one in begun if (one.in_force.end_us, _promise(one.objective)) not in taken_over]
 
     def to_count(self, span: Range) -> list[Objective]:
         """With those that were replaced outright, as issued reports still go by them."""
@@ -97,34 +112,33 @@ class History:
 
     def maintenance(self, span: Range) -> list[Window]:
         """Those that the terms of the time declared, and today's dated ones. Cut to the range."""
-        # The first terms that anybody wrote reach back, as their objectives do.
-        changes = self.changes[1:] if self.changes[0].terms == Terms() else self.changes
-        starts_us = [PLAUSIBLE.start_us, *(change.since_us for change in changes[1:]), PLAUSIBLE.end_us]
+        starts_us = [PLAUSIBLE.start_us, *(change.since_us for change in self.changes[1:]), PLAUSIBLE.end_us]
         declared_us: dict[Maintenance, int] = {}
         reaches: dict[Maintenance, list[Range]] = {}
-        for change, in_force in zip(changes, map(Range, starts_us, starts_us[1:]), strict=False):
-            for entry in change.terms.maintenance:
-                declared_us.setdefault(entry, in_force.start_us)
-                ranges = reaches.setdefault(entry, [])
+        reasons: dict[Maintenance, str] = {}
+        for change, in_force in zip(self.changes, map(Range, starts_us, starts_us[1:]), strict=False):
+            for entry, reason in {_unworded(one): one.reason for one in change.terms.maintenance}.items():
+                declared_us.setdefault(entry, change.since_us)
+                reasons[entry], ranges = reason, reaches.setdefault(entry, [])
                 if ranges and ranges[-1].end_us == in_force.start_us:
                     ranges[-1] = Range(ranges[-1].start_us, in_force.end_us)
                 else:
                     ranges.append(in_force)
-        reaches |= {entry: [PLAUSIBLE] for entry in self.latest.maintenance if not entry.weekly}
+        reaches |= {_unworded(entry): [PLAUSIBLE] for entry in self.latest.maintenance if not entry.weekly}
         windows = []
         for entry, ranges in reaches.items():
             for reach in (cut for one in ranges if (cut := one.cut_to(span)).length_us):
                 for whole in self._occurrences(entry, reach):
                     late = declared_us[entry] > whole.start_us + MINUTE_US
                     if (part := whole.cut_to(reach)).length_us:
-                        windows.append(Window(part, entry.reason, entry.deployment, late))
+                        windows.append(Window(part, reasons[entry], entry.deployment, late))
         return sorted(windows, key=lambda window: window.span)
 
     def _occurrences(self, entry: Maintenance, near: Range) -> Iterator[Range]:
         if entry.start and entry.end:
             yield Range(to_unix_us(entry.start), to_unix_us(entry.end)).outer(MINUTE_US)
         elif weekly := entry.weekly:
-            written = [one.terms for one in self.changes if entry in one.terms.maintenance]
+            written = [one.terms for one in self.changes if entry in map(_unworded, one.terms.maintenance)]
             for day, part in days_in(near.widened(2 * DAY_US), self.zone).items():
                 if day.weekday() in weekly.weekdays:
                     then = self.terms_at(part.start_us)
@@ -136,3 +150,12 @@ class History:
 
 def _same(one: Objective | None, other: Objective) -> bool:
     return one is not None and one.model_copy(update={"replaces_history": other.replaces_history}) == other
+
+
+def _promise(objective: Objective) -> str:
+    details = {"name", "min_requests", "confidence_ratio", "credits", "period", "replaces_history"}
+    return objective.model_dump_json(exclude=details)
+
+
+def _unworded(entry: Maintenance) -> Maintenance:
+    return entry.model_copy(update={"reason": ""})

@@ -33,7 +33,8 @@ from tailgauge.store.terms import load_history
 
 _OF_OBJECTIVES = (AlertName.FAST_BURN, AlertName.SLOW_BURN, AlertName.TAIL_RATIO)
 _LONGEST_WINDOW_US = 3 * DAY_US
-_ENGINE_FRESH_US = 3 * MINUTE_US
+_TOLD_AGAIN_US = 5 * MINUTE_US
+_REMEMBERED_US = 30 * DAY_US
 _DEAF_AFTER_US = MINUTE_US
 
 
@@ -65,7 +66,7 @@ class Alerter:
         with self._database.transaction() as connection:
             alerts.save_heard(connection, live, watch=True)
             alerts.save_heard(connection, others, watch=False)
-            alerts.forget_heard(connection, now_us - gone_quiet.FORGOTTEN_US - DAY_US)
+            alerts.forget_heard(connection, now_us - _REMEMBERED_US)
         # Nobody is blamed for the time in which the collector or its database was away.
         unbroken = now_us - self._listening.end_us <= _DEAF_AFTER_US
         self._listening = Range(self._listening.start_us if unbroken else now_us, now_us)
@@ -154,7 +155,8 @@ class Alerter:
                 served = [deployment for node, deployment in places if node == heard.name]
                 yield gone_quiet.silent_agent(heard, served, policy, self._links, now_us)
             elif heard.name in deployments - stalled or gone_quiet.key_of(heard) in keys:
-                starts_us = (end_us - _ENGINE_FRESH_US, min(ceil_to(heard.at_us, MINUTE_US), end_us))
+                lately_us = max(floor_to(gone_quiet.patience_us(heard, policy), MINUTE_US), 2 * MINUTE_US)
+                starts_us = (end_us - lately_us, min(ceil_to(heard.at_us, MINUTE_US), end_us))
                 engines = gone_quiet.Engines._make(
                     meters(Range(start_us, end_us)).get(heard.name, Meter()) for start_us in starts_us
                 )
@@ -170,7 +172,11 @@ class Alerter:
                 return
             silences = alerts.load_silences(connection, now_us)
             windows = load_history(connection).maintenance(Range(now_us, now_us + 1))
+            lost = outbox.given_up(connection, [one.alert.id for one, _ in steps], now_us - _TOLD_AGAIN_US)
             for tracked, event in steps:
+                if not event:  # Whoever refused it has not been told.
+                    told = [name for name in tracked.told if (tracked.alert.id, name) not in lost]
+                    tracked = tracked.model_copy(update={"told": told})
                 tracked, parcels = dispatch(tracked, event, config, silences, windows)
                 if tracked not in on_record:
                     alerts.save_alert(connection, tracked)

@@ -61,11 +61,10 @@ class Reporter:
                 last = reports.load_issued(connection, scope.week).get(scope.tenant) if scope.week else None
                 zone = history.until(last.terms_id).zone if last else history.zone
                 week = scope.week if wanted.zone is None or scope.zone == zone else None
-                due = week in self._unissued(
-                    connection, history, now_us
-                ) and scope.tenant in self._recipients(connection, scope.span)
-            if week and (last or due) and wanted.revision is None:
-                issue(self._database, week, [scope.tenant], self._config(), self._links, now_us)
+                is_due = week in self._unissued(connection, history, now_us)
+                tenants = self._recipients(connection, scope.span) if is_due else [scope.tenant] * bool(last)
+            if week and scope.tenant in tenants and wanted.revision is None:
+                issue(self._database, week, tenants, self._config(), self._links, now_us)
             return self._issued(week, scope.tenant, wanted.revision) or self._preview(scope, now_us)
 
     def reissue(self, week: str, tenant: str | None, now_us: int) -> IssuedReport:
@@ -98,6 +97,11 @@ class Reporter:
             history = load_history(connection)
             unissued = self._unissued(connection, history, now_us)
         recent = {week_of(now_us - ago * _WEEK_US, history.zone) for ago in range(_WEEKS_WATCHED + 1)}
+        schedule = self._config().schedule
+        latest_us = now_us - round(schedule.delay_seconds * SECOND_US)
+        due = {
+            week for week in recent if schedule.weekly and week_range(week, history.zone).end_us <= latest_us
+        }
         for week in sorted({*unissued, *recent}):
             span = week_range(week, history.zone)
             with self._database.snapshot() as connection:
@@ -105,7 +109,8 @@ class Reporter:
                 if not (issued or week in unissued) or (mark := fingerprint(connection, span)) is None:
                     continue
                 tenants = [tenant for tenant, one in issued.items() if one.fingerprint != mark]
-                if week in unissued:
+                # A tenant's data can be late, and the fleet's report can be asked for before the others.
+                if week in unissued or (week in due and (tenants or week == max(due))):
                     tenants += [one for one in self._recipients(connection, span) if one not in issued]
             before, since_us = self._seen.get(week, (None, now_us))
             self._seen[week] = mark, since_us if before == mark else now_us

@@ -106,6 +106,18 @@ def abandon_others(connection: sa.Connection, destinations: Sequence[str], creat
     )
 
 
+def given_up(connection: sa.Connection, alert_ids: list[str], before_us: int) -> set[tuple[str, str]]:
+    """The alerts and destinations whose latest message failed for good, before that time."""
+    columns = (_TABLE.c.alert_ids, _TABLE.c.destination, _TABLE.c.state, _TABLE.c.last_attempt_at)
+    rows = connection.execute(
+        sa.select(*columns).where(_TABLE.c.alert_ids.overlap(alert_ids)).order_by(_TABLE.c.id)
+    )
+    latest = {(key, row.destination): row for row in rows for key in row.alert_ids}
+    return {
+        key for key, row in latest.items() if row.state == "failed" and (row.last_attempt_at or 0) < before_us
+    }
+
+
 def backlog(connection: sa.Connection, destination: str) -> Backlog:
     own = _TABLE.c.destination == destination
     # One that waits for its group is not late yet.

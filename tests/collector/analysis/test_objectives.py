@@ -120,6 +120,21 @@ def test_requests_that_lack_the_figure_are_neither_good_nor_a_verdict():
     assert (standing.verdict, standing.total, standing.unmeasured) == ("too_little_data", 150, 400)
 
 
+def test_failures_among_requests_without_the_figure_breach_by_the_best_case():
+    [standing] = judged(
+        {"kind": "latency", "limits_seconds": {"tpot": 1}},
+        requests(490, tokens=1) + requests(10, fields=FAILED),
+    )
+
+    assert (standing.verdict, standing.attainment_ratio) == ("breached", 0.98)
+
+
+def test_a_few_requests_over_a_minutes_edge_are_no_loss():
+    [standing] = judged(TTFT, export(requests(17), {"host.name": "gpu-07"}), samples=engine_finishing(20.1))
+
+    assert standing.coverage.ratio is None
+
+
 def test_a_prompt_band_keeps_refusals_of_unknown_length():
     refused = requests(3, extra={"gen_ai.usage.prompt_tokens": None, "error.type": "429"})
     spans = [one for tokens in (511, 512, 2047, 2048) for one in requests(50, prompt=tokens)]

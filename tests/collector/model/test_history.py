@@ -65,11 +65,24 @@ def test_a_new_weekly_window_excuses_nothing_before_it():
     assert [(one.span.start_us - MONDAY_US) // DAY_US for one in found] == [5, 6]
 
 
+def test_a_change_of_details_carries_the_promise_on_and_leaves_earlier_ranges_to_the_old_version():
+    known = history((0, limit(1)), (2, limit(1, min_requests=5)), (4, limit(1, min_requests=9)))
+
+    found = [known.during(Range(MONDAY_US, MONDAY_US + days * DAY_US)) for days in (2, 3, 7)]
+
+    assert [[(one.number, one.in_force.start_us) for one in own] for own in found] == [
+        [(n, PLAUSIBLE.start_us)] for n in (1, 2, 3)
+    ]
+
+
 def test_a_dated_window_says_if_it_was_declared_afterwards_and_outlives_its_entry():
     edges = [datetime.fromisoformat(f"2026-10-21T0{hour}:00Z") for hour in (2, 3)]
     terms = Terms(maintenance=(Maintenance(reason="Driver", start=edges[0], end=edges[1]),))
 
     [early] = history((0, limit(1)), (1, terms), (5, limit(1))).maintenance(PLAUSIBLE)
-    [late] = history((0, limit(1)), (3, terms)).maintenance(PLAUSIBLE)
+    reworded = Terms(maintenance=(terms.maintenance[0].model_copy(update={"reason": "BIOS"}),))
+    [same] = history((1, terms), (5, reworded)).maintenance(PLAUSIBLE)
+    [late] = history((0, Terms()), (3, terms)).maintenance(PLAUSIBLE)
 
     assert (early.declared_afterwards, late.declared_afterwards) == (False, True)
+    assert same == early._replace(reason="BIOS")

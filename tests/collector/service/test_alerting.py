@@ -82,13 +82,12 @@ def test_an_import_of_old_trouble_pages_nobody(start, hook, on_record):
     assert (len(on_record()), told(hook)) == (1, [])
 
 
-def test_a_fast_burn_needs_both_windows_and_resolves_by_the_short_one(start, hook):
-    watch = start(FIRST_TOKEN + webhook(hook.url) + '[alerts.severity]\nslow_burn = "off"')
+def test_a_fast_burn_resolves_by_its_short_windows_and_leaves_no_slow_one_behind(start, hook):
+    watch = start(FIRST_TOKEN + webhook(hook.url))
     minutes(watch, 60)
-    minutes(watch, 2, good=0, bad=20)
     assert told(hook) == []
 
-    minutes(watch, 8, good=0, bad=20)
+    minutes(watch, 10, good=0, bad=20)
     [(_, alert)] = told(hook)
     assert (alert["name"], alert["labels"]["objective"]) == ("fast_burn", "first-token")
     assert "200 of 1,200 requests were bad (16.7%)" in alert["observed"]
@@ -129,6 +128,29 @@ def test_an_outage_that_ends_all_traffic_does_not_resolve_its_burn(start, hook):
     assert events(hook) == ["firing"]
 
 
+def test_a_steady_fault_in_light_traffic_is_one_alert_through_an_edit(start, hook):
+    watch = start(FIRST_TOKEN + 'period = "7d"\n' + webhook(hook.url))
+    minutes(watch, 10, good=1, bad=1)
+
+    for text in ("min_requests = 50", "contractual = true"):
+        watch.configure(f'{FIRST_TOKEN}period = "7d"\n{text}\n{webhook(hook.url)}')
+        for good, bad in ((0, 1), (1, 0), (1, 0), (1, 0)):
+            minutes(watch, 2, good, bad)
+
+    assert events(hook) == ["firing"]
+
+
+def test_a_refused_page_is_offered_again_while_it_fires(start, hook):
+    watch, hook.status = start(FIRST_TOKEN + webhook(hook.url)), 410
+    minutes(watch, 2, good=0, bad=20)
+    hook.status = 200
+
+    for _ in range(4):
+        minutes(watch, 2, good=0, bad=20)
+
+    assert (len(hook.requests), events(hook)) == (2, ["firing"])
+
+
 def test_a_tail_breach_is_a_notice(start, hook):
     watch = start(webhook(hook.url))
 
@@ -157,7 +179,7 @@ def test_a_silent_agent_and_deployment_alert_and_resolve_when_they_are_back(star
     idle(watch, 30, speak)
     idle(watch, 120)
     assert told(hook) == []
-    idle(watch, 510)
+    idle(watch, 570)
     agent, deployment = (alert for _, alert in told(hook))
     assert (agent["name"], agent["labels"]["node"]) == ("silent_agent", "gpu-07")
     assert (deployment["name"], deployment["cause"]) == (

@@ -4,7 +4,7 @@ import pytest
 
 from tailgauge.model.times import SECOND_US, Range
 from tailgauge_agent.errors import TailgaugeError
-from tests.support.compliance import FIRST_TOKEN, unix, webhook
+from tests.support.compliance import FAILED, FIRST_TOKEN, unix, webhook
 from tests.support.payloads import T0, batch, series, span
 from tests.support.scenes import troubled_node
 
@@ -91,6 +91,61 @@ def test_low_coverage_withholds_the_verdict_and_the_credit(start, finished, verd
 
     assert (report.verdict, report.credits[0].state) == (verdict, credit)
     assert report.deployments[0].coverage.ratio == pytest.approx(200 / finished)
+
+
+def test_a_deployment_that_loses_every_span_withholds_its_tenants_verdict(start):
+    watch = start(CONTRACT + 'tenant = "*"', WEEK_END + 60)
+    traffic(watch, T0 - 3 * 86400)
+    watch.send([span(T0 + n, {"tailgauge.tenant": "acme"}) for n in range(200)], service_name="code")
+    metered(watch, 10)
+
+    fleet, own = watch.report(), watch.report(tenant="acme")
+
+    assert [(one.verdict, one.credits[0].state) for one in (fleet, own)] == [
+        ("too_little_data", "withheld")
+    ] * 2
+    assert "Only some of the requests were recorded for chat (0%)." in fleet.caveats
+
+
+def test_the_first_page_tells_of_a_stall_and_of_requests_that_were_not_judged(start):
+    watch = start(CONTRACT.replace('"1s"', '"9m"') + 'tenant = "*"')
+    watch.play([troubled_node(stalled=True, end=600, spec={"tenants": ("acme",)})], 400)
+    watch.send([span(T0 + n, fields=FAILED) for n in range(7)], service_name="code")
+
+    report = watch.report(week=WEEK)
+
+    assert (report.verdict, "there was an outage" in report.headline) == ("met", True)
+    assert report.caveats[0].startswith("Engine stall for")
+    assert "name none: 7, of which 7 failed" in report.caveats[1]
+
+
+def test_reading_the_fleets_report_first_costs_no_tenant_its_own(start, hook):
+    traffic(watch := start(CONTRACT + webhook(hook.url) + '[reports]\ntenants = "*"'))
+    watch.analyse()
+    watch.now = WEEK_END + 3600
+    watch.report()
+
+    traffic(watch, tenant="late")
+    keep_schedule(watch, WEEK_END + 4000)
+
+    assert [one[1:3] for one in announced(hook)] == [("acme", 1), (None, 1), (None, 2), ("late", 1)]
+
+
+def test_last_weeks_simulated_requests_label_this_weeks_report(start):
+    watch = start(FIRST_TOKEN, WEEK_END + 60)
+    watch.send([span(T0 - 3 * 86400)], tailgauge_simulated="true")
+    traffic(watch)
+
+    assert watch.report().simulated
+
+
+def test_a_rolling_objectives_credit_is_not_due_for_a_chosen_minute(start):
+    watch = start(CONTRACT.replace('"week"', '"30d"'), WEEK_END + 60)
+    traffic(watch, ttft=3.0)
+
+    reports = watch.report(), watch.report(span=Range(T0 * SECOND_US, (T0 + 60) * SECOND_US))
+
+    assert [one.credits[0].state for one in reports] == ["due", "provisional"]
 
 
 def test_a_monthly_credit_is_provisional_in_a_weeks_report(start):

@@ -1,5 +1,7 @@
 """Changing the config of a running collector."""
 
+import pytest
+
 from tailgauge.model.times import SECOND_US, Range
 from tailgauge.service import queries
 from tests.support.compliance import FIRST_TOKEN, events, told, webhook
@@ -42,6 +44,20 @@ def test_loosening_an_objective_leaves_past_verdicts_even_for_late_data(start):
 
     watch.configure(LOOSER + "replaces_history = true")
     assert verdicts(watch.report(week="2026-W39")) == [(2, "met", 401)]
+
+
+@pytest.mark.parametrize(
+    "edit", [FIRST_TOKEN + "min_requests = 50", FIRST_TOKEN.replace("first-token", "ttft")]
+)
+def test_an_edit_that_leaves_the_promise_alone_neither_splits_nor_doubles_it(start, edit):
+    watch = start(FIRST_TOKEN)
+    slow_minute(watch)
+    watch.configure(edit)
+    slow_minute(watch)
+
+    [row] = [one for one in watch.report(week="2026-W39").objectives if one.kind == "latency"]
+
+    assert (row.total, row.budget.total) == (400, 400)
 
 
 def test_the_summary_goes_by_the_limit_that_was_in_force(start, database):

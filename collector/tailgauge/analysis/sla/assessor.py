@@ -12,9 +12,10 @@ from tailgauge.model.history import Version
 from tailgauge.model.objectives import EACH, Latency, Objective, ObjectiveKind
 from tailgauge.model.requests import Vantage
 from tailgauge.model.standings import Budget, SpanCoverage, Standing, Subject, Unit, Verdict
-from tailgauge.model.times import MINUTE_US, SECOND_US, Range
+from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range
 from tailgauge.model.units import counted, format_attainment, format_number, format_percent, format_ratio
 
+_LATELY_US = 7 * DAY_US
 _MOST_GAPS = 0.9
 _NO_GAPS = "No single token gaps were recorded, and TPOT, a request's mean gap, cannot stand in for them."
 
@@ -38,7 +39,7 @@ class Assessor:
         names = (objective.deployment, objective.model, objective.tenant)
         if self._only_tenant and objective.tenant not in (None, EACH, self._only_tenant):
             return []
-        found = self._measurer.subjects(version, span)
+        found = self._measurer.subjects(version, span) | set(self._unseen(version, span))
         if names == (EACH, None, None) and not self._only_tenant:
             known = {*self._books.meters(span), *self._books.requests_by_deployment(span)}
             found |= set(map(Subject, known | set(self._books.requests_by_deployment(earlier or span))))
@@ -52,6 +53,8 @@ class Assessor:
         measured, judged, coverage, withheld = self._outcome(version, subject, span)
         observed, limit, unit = self._observed(version, subject, span, measured)
         good, total = measured.counts.good, measured.total
+        # Where most lack the figure, the few that were judged would give a far worse share than is known.
+        benefit = measured.counts.unmeasured if _mostly_unmeasured(measured) else 0
         shown = total and not _is_blind(objective, measured, judged)
         zone = self._books.history.zone
         return Standing(
@@ -76,8 +79,8 @@ class Assessor:
             errors=measured.counts.errors,
             unmeasured=measured.counts.unmeasured,
             target_ratio=objective.target_ratio,
-            attainment_ratio=good / total if shown else None,
-            attainment_interval=interval(good, total) if shown else None,
+            attainment_ratio=(good + benefit) / (total + benefit) if shown else None,
+            attainment_interval=interval(good + benefit, total + benefit) if shown else None,
             observed=observed,
             limit=limit,
             unit=unit,
@@ -105,13 +108,24 @@ class Assessor:
             left_ratio=1 - measured.bad / allowed if known else None,
         )
 
+    def is_simulated(self, version: Version, subject: Subject, *spans: Range) -> bool:
+        return any(self.measure(version, subject, span.cut_to(version.in_force)).simulated for span in spans)
+
     def told(self, coverage: SpanCoverage) -> SpanCoverage:
         hidden = {"spans": None, "finished": None} if self._only_tenant else {}
         return coverage.model_copy(update=hidden)
 
+    def _unseen(self, version: Version, span: Range) -> dict[Subject, set[str]]:
+        """The deployments that each subject used lately, and whose spans are now being lost."""
+        if not (poor := self._books.poorly_covered(span)):
+            return {}
+        used = self._measurer.deployments_used(version, Range(span.start_us - _LATELY_US, span.start_us))
+        return {subject: names & poor for subject, names in used.items() if names & poor}
+
     def _outcome(self, version: Version, subject: Subject, span: Range) -> Outcome:
         objective, measured = version.objective, self.measure(version, subject, span)
         names = {*measured.views, *filter(None, [subject.deployment])}
+        names |= self._unseen(version, span).get(subject, set())
         if subject == Subject() and not self._only_tenant:
             names |= set(self._books.meters(span))
         coverage = _worst(
@@ -157,10 +171,16 @@ def _worst(coverages: list[SpanCoverage]) -> SpanCoverage:
     return worst.model_copy(update={"watched_ratio": max(watched, default=None)})
 
 
+def _mostly_unmeasured(measured: Measured) -> bool:
+    return measured.counts.unmeasured > measured.total and measured.counted == "requests"
+
+
 def _is_blind(objective: Objective, measured: Measured, judged: Judged) -> bool:
     """Whether the counts are of something that cannot show the objective to be met."""
     if judged.verdict is Verdict.BREACHED:
         return False
+    if _mostly_unmeasured(measured):
+        return True
     if objective.kind is ObjectiveKind.AVAILABILITY:
         return Vantage.ENGINE in measured.views.values()
     return objective.metric is Latency.TOKEN_GAP and measured.counted != "token gaps"
@@ -174,13 +194,16 @@ def _judged(objective: Objective, measured: Measured) -> Judged:
     is_ratio = objective.kind is ObjectiveKind.TAIL_RATIO
     if objective.metric is Latency.TOKEN_GAP and measured.counted != "token gaps":
         return _without_gaps(objective, measured)
-    if counts.unmeasured > measured.total and measured.counted == "requests":
+    if _mostly_unmeasured(measured):
         # The few that can be judged may be just the failures.
         everyone = measured.total + counts.unmeasured
         if measured.bad <= allowed_bad(objective, everyone) or everyone < objective.min_requests:
             return Judged(
                 unknown, f"{counts.unmeasured:,} of {everyone:,} requests lack the figure to judge."
             )
+        best = format_attainment(1 - measured.bad / everyone, objective.target_ratio)
+        lacking = f"{counts.unmeasured:,} lack the figure to judge"
+        return Judged(Verdict.BREACHED, f"At best {best} of {everyone:,} requests were good, as {lacking}.")
     judged = _by_ratio(objective, measured) if is_ratio else _by_counts(objective, measured)
     if objective.kind is ObjectiveKind.AVAILABILITY and Vantage.ENGINE in measured.views.values():
         if judged.verdict is not Verdict.BREACHED:

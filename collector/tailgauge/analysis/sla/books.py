@@ -1,5 +1,6 @@
 """A ledger read in pieces, each only once, and with maintenance left out."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,6 +39,7 @@ class Books:
         self._ledger = Remembered(ledger)
         self._in_maintenance = cache(self._closed_deployments)
         self.coverage = cache(self._coverage)
+        self.poorly_covered = cache(self._poorly_covered)
         self.served_by_view = cache(self._served_by_view)
         self.requests_by_deployment = cache(self._requests_by_deployment)
 
@@ -100,7 +102,16 @@ class Books:
             )
             coverage.ratio = min(coverage.spans / coverage.finished, 1)
             coverage.checked_ratio = min(meter.checked_spans / spans, 1) if spans else None
+            # In a small count, a few requests on the wrong side of a minute's edge look like a loss.
+            missing = self.history.latest.min_coverage_ratio * coverage.finished - coverage.spans
+            if 0 < missing < min(math.sqrt(coverage.finished), _MIN_FINISHED):
+                return SpanCoverage(watched_ratio=coverage.watched_ratio)
         return coverage
+
+    def _poorly_covered(self, span: Range) -> set[str]:
+        least = self.history.latest.min_coverage_ratio
+        ratios = {name: self.coverage(span, name).ratio for name in self.meters(span)}
+        return {name for name, ratio in ratios.items() if ratio is not None and ratio < least}
 
     def _pieces(self, span: Range, with_maintenance: bool = False) -> Iterator[tuple[Range, frozenset[str]]]:
         """Each with the deployments that are in maintenance. A piece in which all are is left out."""

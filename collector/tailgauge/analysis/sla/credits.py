@@ -4,10 +4,10 @@ from typing import Literal
 from zoneinfo import ZoneInfo
 
 from tailgauge.model.calendars import period_ending
-from tailgauge.model.objectives import Objective
+from tailgauge.model.objectives import Objective, Period
 from tailgauge.model.sla_report import Credit
 from tailgauge.model.standings import Standing, Verdict
-from tailgauge.model.times import Range
+from tailgauge.model.times import Range, to_unix_us
 from tailgauge.model.units import format_attainment, format_percent
 
 
@@ -30,7 +30,15 @@ def credit_of(objective: Objective, standing: Standing, span: Range, zone: ZoneI
     told += f", below the tier of {format_percent(tier.below_ratio)}."
     if not is_over:
         return credit("provisional", tier.credit_ratio, f"{told} The period is not over.")
-    if isinstance(objective.period, str) and period_ending(objective.period, span.end_us, zone) != span:
+    if to_unix_us(standing.end) - to_unix_us(standing.start) < span.length_us:
+        return credit(
+            "provisional", tier.credit_ratio, f"{told} This version held for only part of the range."
+        )
+    # A rolling period has no end of its own, so any whole week or month settles it too.
+    periods: list[Period] = (
+        [objective.period] if isinstance(objective.period, str) else [objective.period, "week", "month"]
+    )
+    if span not in [period_ending(period, span.end_us, zone) for period in periods]:
         return credit(
             "provisional", tier.credit_ratio, f"{told} It is settled by the {objective.period_label}."
         )

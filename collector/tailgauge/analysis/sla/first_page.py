@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tailgauge.analysis.sla.incident_list import totals
+from tailgauge.analysis.sla.incident_list import OUTAGES, totals
 from tailgauge.model.objectives import ObjectiveKind
 from tailgauge.model.sla_report import (
     CREDIT_OPENING,
@@ -16,6 +16,8 @@ from tailgauge.model.standings import Verdict
 from tailgauge.model.units import counted, format_duration, format_percent
 
 _MOST_NAMED = 4
+_SLIVER_SHARE = 0.1
+_NOTABLE_SHARE = 0.01
 _MOSTLY_CHECKED = 0.9
 _WORST_DAY_SHARE = 0.4
 
@@ -33,9 +35,12 @@ def first_page(
     incidents: Sequence[ReportedIncident],
     credits: Sequence[Credit],
     is_over: bool,
+    least_coverage_ratio: float,
+    more_caveats: Sequence[str],
 ) -> FirstPage:
     contractual = [one for one in objectives if one.contractual]
-    deciding = contractual or objectives
+    deciding = [one for one in contractual or objectives if not _is_sliver(one, objectives)]
+    outages = [one for one in incidents if one.cause in OUTAGES and not one.in_maintenance]
     noun = "contractual objective" if contractual else "objective"
     breached, unknown, met = (
         [one for one in deciding if one.verdict is verdict]
@@ -57,15 +62,47 @@ def first_page(
         verdict = Verdict.MET
         headline = f"The {noun} was met" if len(met) == 1 else f"All {counted(len(met), noun)} were met"
         headline += " in the hours that have data" if any(one.coverage.has_holes for one in met) else ""
+        headline += ", but there was an outage that requests do not show" if outages else ""
     told = [*breached, *unknown] or met
     reasons = [f"{_name(one, objectives)}: {one.reason}{_worst_day(one)}" for one in told[:_MOST_NAMED]]
     if more := len(told) - _MOST_NAMED if len(told) > _MOST_NAMED else 0:
         reasons.append(f"The table has the other {more}.")
     reasons += [*_causes(breached, incidents), *_credits(credits)]
     others = [one for one in objectives if contractual and not one.contractual]
-    return FirstPage(
-        verdict, headline + ("." if is_over else ", so far."), reasons, list(_caveats(others, deployments))
-    )
+    caveats = [*_blind_spots(deciding, deployments, outages, least_coverage_ratio), *more_caveats]
+    caveats += _caveats(others, deployments)
+    return FirstPage(verdict, headline + ("." if is_over else ", so far."), reasons, caveats)
+
+
+def _is_sliver(row: ReportedObjective, everyone: Sequence[ReportedObjective]) -> bool:
+    """A version that held too briefly to be judged must not undo the verdict of the rest."""
+    longest = max(one.end - one.start for one in everyone if one.objective == row.objective)
+    return row.verdict is Verdict.TOO_LITTLE_DATA and row.end - row.start < _SLIVER_SHARE * longest
+
+
+def _blind_spots(
+    deciding: Sequence[ReportedObjective],
+    deployments: Sequence[ReportedDeployment],
+    outages: Sequence[ReportedIncident],
+    least_coverage_ratio: float,
+) -> Iterator[str]:
+    if outages:
+        parts = [f"{one.label} for {format_duration(one.seconds)}" for one in totals(outages, None)[0]]
+        where = _some(sorted({one.deployment for one in outages}))
+        yield f"{', '.join(parts)} in {where}. Requests that never ended then may be missing from the counts."
+    ratios = ((one, one.coverage.ratio) for one in deployments)
+    if poor := [
+        f"{one.name} ({one.coverage.label})"
+        for one, ratio in ratios
+        if ratio is not None and ratio < least_coverage_ratio
+    ]:
+        yield f"Only some of the requests were recorded for {_some(poor)}."
+    lacking = [
+        one for one in deciding if one.verdict is Verdict.MET and one.unmeasured > _NOTABLE_SHARE * one.total
+    ]
+    if lacking := [one for one in lacking if one.counted == "requests"]:
+        counts = [f"{one.unmeasured:,} under {_name(one, deciding)}" for one in lacking]
+        yield f"Some requests lack the figure, and were not judged: {_some(counts)}."
 
 
 def _was(rows: Sequence[object]) -> str:

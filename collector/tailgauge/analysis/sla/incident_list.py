@@ -15,7 +15,7 @@ _RESPONSIBLE = {
     Responsible.PROVIDER: "The infrastructure provider",
     Responsible.UNKNOWN: "Not established",
 }
-_OUTAGES = (Cause.ENGINE_STALL, Cause.GPU_FAULT)
+OUTAGES = (Cause.ENGINE_STALL, Cause.GPU_FAULT)
 
 
 def listed(
@@ -29,7 +29,7 @@ def listed(
     """A tenant gets those that touched its requests, and outages in which no span says whose they were."""
     rows = []
     for incident, seen, _ in findings:
-        outage = incident.cause in _OUTAGES and not incident.tenants and incident.deployment in deployments
+        outage = incident.cause in OUTAGES and not incident.tenants and incident.deployment in deployments
         part = seen.cut_to(span)
         if part.length_us and (tenant is None or tenant in incident.tenants or outage):
             closed = join_ranges((one.span for one in windows if one.applies_to(incident.deployment)), 0)

@@ -53,6 +53,10 @@ class Measurer:
         )
         return set(found)
 
+    def deployments_used(self, version: Version, span: Range) -> dict[Subject, set[str]]:
+        cells = self._cells(version, span, None)
+        return {subject: {cell.audience.deployment for cell in own} for subject, own in cells.items()}
+
     def measure(self, version: Version, subject: Subject, span: Range) -> Measured:
         objective = version.objective
         if not objective.is_tallied:

@@ -18,7 +18,7 @@ from tailgauge.model.calendars import days_in, local
 from tailgauge.model.history import History, Version
 from tailgauge.model.incidents import Finding
 from tailgauge.model.ledger import Cell, Ledger, Meter
-from tailgauge.model.objectives import Latency
+from tailgauge.model.objectives import EACH, Latency
 from tailgauge.model.requests import Outcome
 from tailgauge.model.sla_report import (
     Attainment,
@@ -66,7 +66,15 @@ def build_report(
         for version, row in judged
         if version.objective.credits
     ]
-    page = first_page(objectives, deployments, incidents, credits, is_over=span == scope.span)
+    page = first_page(
+        objectives,
+        deployments,
+        incidents,
+        credits,
+        span == scope.span,
+        terms.min_coverage_ratio,
+        list(builder.nameless()),
+    )
     priced = any(one.consumption.cost is not None for one in deployments)
     return Report(
         issuer=terms.issuer,
@@ -79,7 +87,7 @@ def build_report(
         made_at=local(now_us, scope.zone).replace(microsecond=0),
         revision=None,
         revision_note=None,
-        simulated=any(one.simulated for one in deployments) or any(one.simulated for one in incidents),
+        simulated=any(one.simulated for one in [*deployments, *incidents, *objectives]),
         **page._asdict(),
         objectives=objectives,
         deployments=deployments,
@@ -108,6 +116,10 @@ class _Builder:
             for subject in self._assessor.subjects(version, self.span, self._scope.previous):
                 standing = self._assessor.standing(version, subject, self.span)
                 standing.budget = self._assessor.budget(version, subject, self.span.end_us)
+                lookback = self._assessor.budget_range(version, self.span.end_us)
+                standing.simulated |= self._assessor.is_simulated(
+                    version, subject, lookback, self._scope.previous
+                )
                 standing.start, standing.end = (
                     moment.astimezone(self._scope.zone) for moment in (standing.start, standing.end)
                 )
@@ -128,11 +140,14 @@ class _Builder:
         meters = self.books.meters(self.span, with_maintenance=True)
         everyones = _by_deployment(self.books.cells(self.span, None, with_maintenance=True))
         own = _by_deployment(self._own_cells(self.span, None))
+        earlier = _by_deployment(self._own_cells(self._scope.previous, None))
         costs = self._history.latest.costs
         return [
             ReportedDeployment(
                 name=name,
-                simulated=any(cell.audience.simulated for cell in own.get(name, [])),
+                simulated=any(
+                    cell.audience.simulated for cell in (*own.get(name, []), *earlier.get(name, []))
+                ),
                 measured_at=own[name][0].audience.vantage if name in own else None,
                 traffic=whole.get(name, _NO_TRAFFIC),
                 previous=before.get(name),
@@ -147,6 +162,19 @@ class _Builder:
             )
             for name in sorted(whole if self._scope.tenant else {*whole, *before, *meters})
         ]
+
+    def nameless(self) -> Iterator[str]:
+        """An objective for each tenant or model passes over the requests that name none."""
+        objectives = [version.objective for version in self._history.during(self.span)]
+        for what in ("tenant", "model"):
+            cells = [
+                cell for cell in self._own_cells(self.span, None) if getattr(cell.audience, what) is None
+            ]
+            requests = sum(cell.requests for cell in cells)
+            if requests and any(getattr(one, what) == EACH for one in objectives):
+                failed = sum(cell.requests for cell in cells if cell.outcome.failed)
+                left_out = f"{requests:,}, of which {failed:,} failed"
+                yield f"Objectives for each {what} leave out the requests that name none: {left_out}."
 
     def exclusions(self, deployments: set[str]) -> Iterator[Exclusion]:
         for window in self.books.windows:
