@@ -39,7 +39,7 @@ def capacities(levels: Sequence[Level]) -> list[Capacity]:
 
 def _saturation(levels: Sequence[Level]) -> tuple[Load | None, str]:
     """The lowest load whose throughput no higher one clearly beats."""
-    sound = [one for one in levels if one.client.kept_up and not one.cut_off]
+    sound = [one for one in levels if one.client.held_load and not one.cut_off]
     in_tokens = all(one.output_tokens_per_second is not None for one in sound)
     rates = [
         (one.load, one.output_tokens_per_second if in_tokens else one.requests_per_second) for one in sound

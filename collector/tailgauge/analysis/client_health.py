@@ -22,18 +22,20 @@ def client_health(measured: Measurement, tolerance_seconds: float) -> ClientHeal
     idle_ratio = (
         sum(turnarounds) / (sum(turnarounds) + busy_seconds) if turnarounds and busy_seconds else None
     )
+    fell_behind = (late_seconds or 0) > max(tolerance_seconds, _MOST_IDLE_RATIO * measured.seconds)
 
     problems = []
     if error_seconds > tolerance_seconds:
         problems.append(f"it may have timed tokens {format_seconds(error_seconds)} late")
     if late_seconds and late_seconds > tolerance_seconds:
         problems.append(f"it started requests {format_seconds(late_seconds)} late")
-    if idle_ratio and idle_ratio > _MOST_IDLE_RATIO and np.mean(turnarounds) > tolerance_seconds:
+    if was_idle := (idle_ratio or 0) > _MOST_IDLE_RATIO and np.mean(turnarounds) > tolerance_seconds:
         problems.append(f"it left its streams idle {idle_ratio:.0%} of the time")
     if measured.unsent:
         problems.append(f"it had no socket for {counted(measured.unsent, 'request')}")
     return ClientHealth(
         kept_up=not problems,
+        held_load=not (was_idle or measured.unsent or fell_behind),
         problem=f"The client could not keep up: {', and '.join(problems)}." if problems else None,
         timing_error_p999_seconds=error_seconds,
         timing_error_worst_seconds=float(errors.max()),
@@ -41,7 +43,7 @@ def client_health(measured: Measurement, tolerance_seconds: float) -> ClientHeal
         late_start_worst_seconds=max(measured.late_starts_seconds, default=None),
         idle_ratio=idle_ratio,
         loop_lag_p99_seconds=_percentile(measured.loop_lags_seconds, 99),
-        connect_p50_seconds=_percentile(measured.connects_seconds, 50),
+        fastest_connect_seconds=min(measured.connects_seconds, default=None),
         cpu_ratio=measured.cpu_ratio,
         unsent=measured.unsent,
     )

@@ -1,0 +1,1 @@
+"""The load generator behind `certify`: it sends requests and times their replies, and judges nothing."""
