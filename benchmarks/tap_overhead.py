@@ -155,9 +155,7 @@ def measure(streams: int, seconds: float, gap_seconds: float, server_port: int, 
     first_errors, gap_errors = recorded_errors_seconds(gap_seconds)
     chunks = len(tapped.first_late_seconds) + len(tapped.late_seconds)
     print(f"{streams} streams, {streams / gap_seconds:,.0f} chunks a second at most")
-    print(
-        f"  forwarding took {1e6 * used_seconds / chunks:.0f} µs of CPU a chunk, and {int(peak_kib) // 1024} MiB"
-    )
+    print(f"  forwarding took {1e6 * used_seconds / chunks:.0f} CPU µs a chunk, {int(peak_kib) // 1024} MiB")
     met = [len(first_errors) + len(gap_errors) == chunks]
     print(f"  it recorded {len(first_errors) + len(gap_errors):,} of {chunks:,} chunks")
     for name, without, through in (

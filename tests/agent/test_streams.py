@@ -135,11 +135,16 @@ def test_llama_cpps_prompt_count_gets_its_cached_tokens_back():
 
 
 def test_the_responses_api_is_read():
-    response = {"id": "resp_1", "model": "m", "error": None, "usage": {"input_tokens": 3, "output_tokens": 2}}
+    response = {
+        "id": "resp_a1",
+        "model": "m",
+        "error": None,
+        "usage": {"input_tokens": 3, "output_tokens": 2},
+    }
     word = b"event: response.output_text.delta\n" + sse(type="response.output_text.delta", delta="a")
     call = timed(sse(type="response.created"), word, word, sse(type="response.completed", response=response))
 
-    assert (call.ttft_seconds, call.output_tokens, call.request_id, call.error) == (2, 2, "resp_1", None)
+    assert (call.ttft_seconds, call.output_tokens, call.request_id, call.error) == (2, 2, "resp_a1", None)
 
 
 @pytest.mark.parametrize(
