@@ -144,9 +144,11 @@ def _read_steps(
         start_ns, end_ns = span.start_time_unix_nano, span.end_time_unix_nano
         for pair in span.attributes:
             if pair.key == "decode_ct":
-                if 0 <= end_ns - start_ns < _LONGEST_STEP_NS and pair.value.HasField("int_value"):
+                value = pair.value
+                number = value.int_value
+                if 0 <= end_ns - start_ns < _LONGEST_STEP_NS and (number > 0 or value.HasField("int_value")):
                     stream = ((service, span.trace_id), span.parent_span_id)
-                    streams[stream].append(Step(pair.value.int_value, start_ns, end_ns))
+                    streams[stream].append(Step(number, start_ns, end_ns))
                     ends_ns.append(end_ns)
                 break
     for steps in streams.values():

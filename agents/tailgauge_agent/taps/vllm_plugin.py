@@ -9,7 +9,8 @@ import logging
 import os
 import threading
 import time
-from collections import Counter, deque
+from bisect import bisect_right
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -125,13 +126,13 @@ class TokenGapLogger(_Base):
 
 
 def _count(gaps_seconds: Sequence[float], histogram: GapHistogram) -> None:
-    # The requests of a step share its clock reading, so nearly all its gaps are one number.
-    usual = gaps_seconds[0]
-    if gaps_seconds.count(usual) == len(gaps_seconds):
-        histogram.add(usual, len(gaps_seconds))
-        return
-    for seconds, times in Counter(gaps_seconds).items():
-        histogram.add(seconds, times)
+    # The requests of a step share its clock reading, so its gaps are a few numbers many times over.
+    # Sorting finds them several times faster than hashing does.
+    ordered, at = sorted(gaps_seconds), 0
+    while at < len(ordered):
+        beyond = bisect_right(ordered, ordered[at], at + 1)
+        histogram.add(ordered[at], beyond - at)
+        at = beyond
 
 
 def _engine_tracer() -> Any:
