@@ -31,11 +31,12 @@ from tailgauge_agent.protocol import LABELS, METRICS
 from tests.support.needs import ROOT
 
 
-def flags(app):
+def flags(app, only=None, but=()):
     commands = [typer.main.get_command(app)]
     for command in commands:
         commands.extend(getattr(command, "commands", {}).values())
-    found = [flag for command in commands[1:] for option in command.params for flag in option.opts]
+    commands = [one for one in commands[1:] if only in (None, one.name) and one.name not in but]
+    found = [flag for command in commands for option in command.params for flag in option.opts]
     return [flag for flag in found if flag[0] == "-"]
 
 
@@ -57,8 +58,11 @@ def public_routes():
 
 SHAPES = (DeploymentSummary, Coverage, Incident, Tail, Redeploy, BaselineStatus, Explanation, Split, Phase)
 STANDINGS = (Standing, Budget, SpanCoverage)
+OWN_PAGES = ("certify", "tap")
 NAMES = {
-    "commands.md": lambda: flags(collector_commands) + flags(agent_commands),
+    "commands.md": lambda: flags(collector_commands, but=OWN_PAGES) + flags(agent_commands, but=OWN_PAGES),
+    "certify.md": lambda: flags(collector_commands, only="certify"),
+    "tap.md": lambda: flags(agent_commands, only="tap"),
     "api.md": lambda: [
         *METRICS,
         *(label for labels in LABELS.values() for label in labels),

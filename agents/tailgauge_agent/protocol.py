@@ -38,6 +38,7 @@ DEFAULT_DEPLOYMENT = "unknown_service"  # What the OpenTelemetry SDKs call a ser
 VANTAGE_KEY = "tailgauge.vantage"  # "engine", "gateway" or "client".
 SOURCE_KEY = "tailgauge.source"  # What made a `CALL_SPAN`.
 TAP_SOURCE, CANARY_SOURCE, BENCHMARK_SOURCE = "tap", "canary", "benchmark"
+UNTIMED_SOURCE = "benchmark without times"  # They were made up, and show only the order.
 
 VLLM_REQUEST_SPAN = "llm_request"
 CALL_SPAN = "tailgauge.request"  # See `taps.calls`.
@@ -52,6 +53,7 @@ FIRST_TOKEN_EVENTS = (
     "llm.content.completion.chunk",
 )
 QUEUE_EVENT, COMPUTE_EVENT = "QUEUE_START", "COMPUTE_START"
+TPOT_KEY = "gen_ai.latency.time_per_output_token"  # On a `CALL_SPAN` that has no count of tokens.
 ABORTED = "aborted"  # The `error.type` of a request whose client left.
 
 

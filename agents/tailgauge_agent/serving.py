@@ -61,6 +61,7 @@ def serve_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
         log_config=None,
         access_log=False,
         proxy_headers=False,
+        http="h11",  # It limits the size of headers, and httptools does not.
         ws="none",
         lifespan="off",
         timeout_graceful_shutdown=STOP_GRACE_SECONDS,

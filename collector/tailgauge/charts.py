@@ -235,6 +235,40 @@ def tail_ratio_chart(deployment: DeploymentSummary, axis: TimeAxis) -> Any | Non
     return layers.resolve_scale(color="independent", shape="independent").properties(height=180)
 
 
+def token_gap_chart(deployment: DeploymentSummary, axis: TimeAxis) -> Any | None:
+    """P50 and P99 of each window. Only a verdict on gaps has them."""
+    rows = [
+        {
+            "start": _ms(max(one.start, axis.start)),
+            "end": _ms(min(one.end, axis.end)),
+            "line": line,
+            "value": seconds * 1000,
+        }
+        for one in deployment.windows
+        for line, seconds in (("P99", one.p99), ("P50", one.p50))
+        if seconds is not None and deployment.jitter.basis == "token_gap"
+    ]
+    if not rows:
+        return None
+    colours = alt.Scale(domain=["P99", "P50"], range=_LINE_COLOURS[:2])
+    steps = (
+        alt.Chart(pd.DataFrame(rows))
+        .mark_rule(strokeWidth=2.5, strokeCap="round")
+        .encode(
+            x=axis.x("start"),
+            x2="end:T",
+            y=_y("value", "ms", alt.Scale(zero=True)),
+            color=alt.Color("line:N", scale=colours, legend=_legend()),
+            tooltip=[_utc_tooltip("start"), "line:N", alt.Tooltip("value:Q", format=",.1f", title="ms")],
+        )
+    )
+    return (
+        alt.layer(*axis.marks(labelled=False), steps)
+        .resolve_scale(color="independent")
+        .properties(height=180)
+    )
+
+
 def _y(field: str, title: str, scale: alt.Scale) -> alt.Y:
     axis = alt.Axis(minExtent=_AXIS_PIXELS, maxExtent=_AXIS_PIXELS, tickCount=4, titlePadding=0)
     return alt.Y(field, type="quantitative", title=title, scale=scale, axis=axis)

@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from tailgauge.model.alerts import Alerts, Deliveries, NewSilence, Silence, Trial
 from tailgauge.model.baselines import BaselineChange, Baselines
+from tailgauge.model.comparisons import Evidence
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.sla_report import Format, IssuedReport, Reissue, ReportChoices
 from tailgauge.model.standings import Standings, Verdict
@@ -56,6 +57,9 @@ class Client:
         return self._get(
             Timeline, "/api/internal/timeline", {"deployment": deployment} | _between(start, end)
         )
+
+    def side(self, deployment: str, period: str) -> Evidence:
+        return self._get(Evidence, "/api/internal/side", {"deployment": deployment, "period": period})
 
     def explain(self, given: str) -> Explanations:
         return self._get(Explanations, "/api/v1/requests", {"id": given})

@@ -9,6 +9,7 @@ from tailgauge import charts
 from tailgauge.model.captions import blind_spots, verdict_sentence
 from tailgauge.model.incidents import Incident
 from tailgauge.model.summary import DeploymentSummary
+from tailgauge.model.summary import View as Seen
 from tailgauge.model.units import UNKNOWN, counted, format_seconds
 from tailgauge_dashboard.cards import (
     incident_cards,
@@ -76,7 +77,8 @@ def _findings(deployment: DeploymentSummary, incidents: Sequence[Incident], view
 def _draw_charts(deployment: DeploymentSummary, incidents: Sequence[Incident], view: View) -> None:
     timeline = view.client.timeline(deployment.name, view.start, view.end)
     if not timeline.replicas:
-        show(notice("These requests have not been analysed yet."))
+        show(muted("These requests have not been diagnosed. Those of a benchmark or a canary never are."))
+        _draw_tail(deployment, incidents, view, "")
         return
     labels = [replica.replica for replica in timeline.replicas]
     chosen = _choose_replica(labels, incidents)
@@ -91,15 +93,19 @@ def _draw_charts(deployment: DeploymentSummary, incidents: Sequence[Incident], v
         )
 
     draw_panel(charts.LATENCY)
-    whole = ", all replicas together" if len(labels) > 1 else ""
+    _draw_tail(deployment, incidents, view, ", all replicas together" if len(labels) > 1 else "")
+    for panel in (*charts.COUNTERS, *charts.LOWER_GRADE):
+        draw_panel(panel)
+
+
+def _draw_tail(deployment: DeploymentSummary, incidents: Sequence[Incident], view: View, whole: str) -> None:
     tail_axis = charts.TimeAxis(view.start, view.end, incidents)
+    _draw_chart(f"Token gaps by window{whole}", charts.token_gap_chart(deployment, tail_axis), "")
     _draw_chart(
         f"Tail ratio of {deployment.jitter.label} by window{whole}",
         charts.tail_ratio_chart(deployment, tail_axis),
         "no request has a TPOT",
     )
-    for panel in (*charts.COUNTERS, *charts.LOWER_GRADE):
-        draw_panel(panel)
 
 
 def _choose_replica(labels: list[str], incidents: Sequence[Incident]) -> str:
@@ -130,6 +136,12 @@ def _draw_chart(title: str, chart: Any | None, why_missing: str) -> None:
         show(tag("h3", title), muted(f"Not measured: {why_missing}."))
 
 
+def _other_view(view: Seen) -> Html:
+    ttft, e2e = (format_seconds(one.p99 if one else None) for one in (view.ttft_seconds, view.e2e_seconds))
+    seen = f"Also seen at the {view.vantage}, and not counted again: {counted(view.requests, 'request')}"
+    return muted(f"{seen}, with P99 of {ttft} to the first token and {e2e} in all.")
+
+
 def _percentiles(deployment: DeploymentSummary) -> list[Html]:
     rows = [
         [
@@ -142,12 +154,14 @@ def _percentiles(deployment: DeploymentSummary) -> list[Html]:
         for name, latency in deployment.latencies().items()
     ]
     errors = (
-        "Failures are unknown: vLLM sends no span for them"
+        "Failures are unknown: an engine sends no span for them"
         if deployment.errors is None
         else f"{deployment.errors:,} failed"
     )
-    method = "exact" if deployment.exact else "within 0.5%"
+    method = "exact" if deployment.exact and not deployment.token_gaps_at else "within 0.5%"
+    seen = f"{counted(deployment.requests, 'request')} at the {deployment.vantage}"
     return [
         table(("", "Count", "P50", "P90", "P95", "P99"), rows, numeric=range(1, 6)),
-        muted(f"{counted(deployment.requests, 'request')}. {errors}. Percentiles are {method}."),
+        muted(f"{seen}. {errors}. Percentiles are {method}."),
+        *map(_other_view, deployment.views),
     ]

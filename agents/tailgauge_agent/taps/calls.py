@@ -54,7 +54,7 @@ class Call:
 
 
 def export_of(calls: Iterable[Call], resource: Mapping[str, str], seed: str = "") -> Export:
-    """With exact gaps. Ids come from `seed`, position and content, so that a second import changes nothing."""
+    """With exact gaps. Ids come from `seed`, position and content, so that a replay changes nothing."""
     export = Export()
     resource_spans = export.resource_spans.add()
     for key, text in resource.items():

@@ -19,7 +19,9 @@ app.add_typer(certify_commands.commands)
 Files = Annotated[
     list[Path],
     typer.Argument(
-        metavar="FILE...", readable=False, help="OTLP traces, the agent's samples and nvidia-smi logs."
+        metavar="FILE...",
+        readable=False,
+        help="OTLP traces, samples, benchmark results, CSV or nvidia-smi logs.",
     ),
 ]
 
@@ -94,15 +96,9 @@ app.command("demo", help="Like up, with a simulated fleet and a real capture, in
 
 
 LogNode = Annotated[str | None, typer.Option(help="For nvidia-smi logs: the node that they are from.")]
-LogDeployment = Annotated[
-    str | None, typer.Option(help="For nvidia-smi logs: the deployment that used their GPUs.")
-]
-LogZone = Annotated[
-    str | None, typer.Option(help="For nvidia-smi logs: their time zone. [default: this machine's]")
-]
-LogStart = Annotated[
-    str | None, typer.Option(help="For nvidia-smi logs without dates: when they begin, in RFC 3339.")
-]
+LogDeployment = Annotated[str | None, typer.Option(help="For results and nvidia-smi logs: their deployment.")]
+LogZone = Annotated[str | None, typer.Option(help="For times without a zone. [default: this machine's]")]
+LogStart = Annotated[str | None, typer.Option(help="For files without dates: when they begin, in RFC 3339.")]
 
 
 @app.command()
@@ -139,6 +135,27 @@ def import_(
     from tailgauge.cli.log_facts import log_facts
 
     run_import(files, log_facts(node, deployment, zone, start), url)
+
+
+Operand = Annotated[
+    str, typer.Argument(help="FILE, FILE#NAME, DEPLOYMENT, or DEPLOYMENT#PERIOD, such as chat#2026-W51.")
+]
+
+
+@app.command()
+def compare(
+    a: Operand,
+    b: Operand,
+    url: Url = DEFAULT_URL,
+    as_json: AsJson = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 if B is clearly worse, 3 on too little data.")
+    ] = False,
+) -> None:
+    """Two runs, deployments or periods side by side, with intervals."""
+    from tailgauge.cli.comparing import run_compare
+
+    raise typer.Exit(run_compare(a, b, url, as_json, check))
 
 
 @app.command()

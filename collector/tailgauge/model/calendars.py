@@ -1,11 +1,21 @@
 """Days, weeks and months on a zone's wall clock. Across daylight saving a day has 23 or 25 hours."""
 
 import re
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
 from tailgauge.model.objectives import Period
-from tailgauge.model.times import DAY_US, PLAUSIBLE, Range, to_datetime, to_unix_us
+from tailgauge.model.times import (
+    DAY_US,
+    HOUR_US,
+    MINUTE_US,
+    PLAUSIBLE,
+    Range,
+    parse_rfc3339,
+    to_datetime,
+    to_unix_us,
+)
 from tailgauge_agent.errors import TailgaugeError
 
 
@@ -50,6 +60,26 @@ def month_range(text: str, zone: ZoneInfo) -> Range:
     if not (match := re.fullmatch(r"(20\d\d)-(0[1-9]|1[0-2])", text.strip(), re.ASCII)):
         raise TailgaugeError(f"a month is written like 2026-12, not {text[:60]!r}")
     return _months(date(int(match[1]), int(match[2]), 1), 1, zone)
+
+
+def range_named(text: str, zone: ZoneInfo, now_us: int) -> Range:
+    """A week, month or day, a length up to now, or two times."""
+    first, dots, last = (text := text.strip()).partition("..")
+    if dots:
+        return Range(
+            to_unix_us(parse_rfc3339(first, "its start")), to_unix_us(parse_rfc3339(last, "its end"))
+        )
+    if match := re.fullmatch(r"(\d{1,3})([mhd])", text, re.ASCII):
+        return Range(now_us - int(match[1]) * {"m": MINUTE_US, "h": HOUR_US, "d": DAY_US}[match[2]], now_us)
+    if "W" in text.upper():
+        return week_range(text, zone)
+    with suppress(ValueError, TailgaugeError):
+        if len(text) <= len("2026-12"):
+            return month_range(text, zone)
+        if 2000 < (day := date.fromisoformat(text)).year < 2100:
+            return _between(day, day + timedelta(days=1), zone)
+    forms = "24h, 2026-12-21, 2026-W51, 2026-12 or two RFC 3339 times with .. between them"
+    raise TailgaugeError(f"a period is written like {forms}, not {text[:60]!r}")
 
 
 def period_ending(period: Period, end_us: int, zone: ZoneInfo) -> Range:

@@ -29,6 +29,7 @@ from tailgauge.readers.fields import Fields
 from tailgauge.readers.resources import engine_replica, name_in, view_of
 from tailgauge_agent import protocol
 from tailgauge_agent.otlp.messages import Export, Span
+from tailgauge_agent.taps.sglang import DecodeFolder
 
 NOT_INFERENCE = "not an inference span"
 SECOND_SPAN = "second span of one request"
@@ -59,10 +60,14 @@ class _Found(NamedTuple):
 class SpanReader:
     """Gathers the requests of one or more exports."""
 
-    def __init__(self, plausible: Range = PLAUSIBLE, stages: Stages | None = None) -> None:
+    def __init__(
+        self, plausible: Range = PLAUSIBLE, stages: Stages | None = None, folder: DecodeFolder | None = None
+    ) -> None:
+        """Readers of one stream of exports share `stages` and `folder`."""
         self.skips: list[Skip] = []
         self.impossible_fields: Counter[str] = Counter()
         self._plausible, self._stages = plausible, stages or Stages()
+        self._folder = folder or DecodeFolder()
         self._rows: list[tuple[Any, ...]] = []
         self._gap_spans: dict[tuple[int, int, int], GapSpan] = {}
         self._replicas: dict[int, Replica] = {}
@@ -73,6 +78,7 @@ class SpanReader:
         return len(self._rows)
 
     def read(self, export: Export) -> None:
+        self._folder.fold(export)
         others: list[tuple[Span, Fields, _Sender, str]] = []
         for span, sender, scope in self._with_ids(export):
             fields = Fields(span.attributes)

@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.concurrency import run_in_threadpool
 
 from tailgauge.model.baselines import BaselineChange, Baselines
+from tailgauge.model.comparisons import Evidence
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.health import Health
 from tailgauge.model.incidents import Incident
@@ -116,6 +117,10 @@ def build_app(
     @app.get("/api/internal/timeline")
     def timeline(deployment: str, span: TimeRange) -> Timeline:
         return queries.timeline(database, deployment, span)
+
+    @app.get("/api/internal/side")
+    def side(deployment: str, period: str = "") -> Evidence:
+        return queries.side(database, deployment, period, worker.clock_us())
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str | float]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tailgauge.model.alert_state import Heard
+from tailgauge.model.requests import BENCHMARK_SOURCES
 from tailgauge.model.summary import SamplesReply
 from tailgauge.model.times import plausible_at
 from tailgauge.readers.batches import BatchReader
@@ -20,7 +21,7 @@ from tailgauge.store.samples import save_samples
 from tailgauge.store.skips import save_skips
 from tailgauge_agent.errors import UnavailableError
 from tailgauge_agent.otlp.messages import Delivery, Export, ExportReply
-from tailgauge_agent.protocol import BENCHMARK_SOURCE
+from tailgauge_agent.taps.sglang import DecodeFolder
 
 
 def now_us() -> int:
@@ -31,7 +32,7 @@ class Ingest:
     def __init__(self, database: Database, metrics: Metrics) -> None:
         self._database = database
         self._metrics = metrics
-        self._stages = Stages()
+        self._stages, self._folder = Stages(), DecodeFolder()
         self.hearing = Hearing()
         self.clock_us: Callable[[], int] = now_us
 
@@ -39,7 +40,7 @@ class Ingest:
         return self.traces(delivery.export)
 
     def traces(self, export: Export) -> ExportReply:
-        reader = SpanReader(plausible_at(now_us()), self._stages)
+        reader = SpanReader(plausible_at(now_us()), self._stages, self._folder)
         with self._measured("traces"):
             reader.read(export)
             requests = reader.requests()
@@ -50,7 +51,7 @@ class Ingest:
         ends_us, replica_ids = (requests.frame[name].to_numpy() for name in ("end_unix_us", "replica_id"))
         for key, replica in requests.replicas.items():
             # A benchmark is meant to end.
-            if replica.source != BENCHMARK_SOURCE and (own := replica_ids == key).any():
+            if replica.source not in BENCHMARK_SOURCES and (own := replica_ids == key).any():
                 heard = Heard("deployment", replica.deployment, self.clock_us(), replica.simulated)
                 self.hearing.note(heard, int(ends_us[own].max()))
         rejected = sum(skip.faulty for skip in reader.skips)

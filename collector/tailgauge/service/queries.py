@@ -7,9 +7,13 @@ import pandas as pd
 import sqlalchemy as sa
 
 from tailgauge.analysis.groups import grouped
+from tailgauge.analysis.sides import evidence_of
 from tailgauge.analysis.summary import Served, summarize
 from tailgauge.analysis.tails import with_tails
+from tailgauge.model.calendars import range_named
+from tailgauge.model.comparisons import Evidence
 from tailgauge.model.incidents import Finding
+from tailgauge.model.names import clean_name
 from tailgauge.model.requests import Outcome, Replica
 from tailgauge.model.rollups import Rollup
 from tailgauge.model.summary import (
@@ -50,10 +54,7 @@ def summary(
             if only in (None, name)
         }
         activity = {replica.id: activity[replica.id] for group in groups.values() for replica in group}
-        whole = _total(list(activity.values()))
-        length_us = min(whole.last_end_unix_us, span.end_us) - max(whole.first_end_unix_us, span.start_us)
-        exact = whole.requests <= max_exact_requests
-        grain_us = MINUTE_US if exact or length_us <= _LONGEST_BY_MINUTE_US else HOUR_US
+        exact, grain_us = _grain(list(activity.values()), span, max_exact_requests)
         requests, rollups = _traffic(connection, list(activity), span, None if exact else grain_us)
         rollups_of: dict[int, list[tuple[Outcome, Rollup]]] = {}
         for outcome, rollup in rollups:
@@ -82,6 +83,32 @@ def summary(
             redeploys=load_redeploys(connection, list(activity), span),
             skipped=count_skips(connection, span),
         )
+
+
+def _grain(activity: list[Activity], span: Range, max_exact_requests: int) -> tuple[bool, int]:
+    """Whether to read single requests, and the step of the roll-ups."""
+    whole = _total(activity)
+    length_us = min(whole.last_end_unix_us, span.end_us) - max(whole.first_end_unix_us, span.start_us)
+    exact = whole.requests <= max_exact_requests
+    return exact, MINUTE_US if exact or length_us <= _LONGEST_BY_MINUTE_US else HOUR_US
+
+
+def side(database: Database, deployment: str, period: str, now_us: int) -> Evidence:
+    with database.snapshot() as connection:
+        span = range_named(period or "7d", load_history(connection).zone, now_us)
+        activity = load_activity(connection, span)
+        groups = _by_deployment(connection, activity)
+        replicas = groups.get(deployment, [])
+        exact, grain_us = _grain([activity[one.id] for one in replicas], span, MAX_EXACT_REQUESTS)
+        rows, rollups = _traffic(connection, [one.id for one in replicas], span, None if exact else grain_us)
+    if not (len(rows) or rollups):
+        others = ", ".join([name for name in groups if name != deployment][:10])
+        known = f"; these have some: {others}" if others else ""
+        raise NotFoundError(
+            f"{clean_name(deployment)!r} has no requests in {period or 'the last 7 days'}{known}"
+        )
+    name = f"{deployment}, {period}" if period else deployment
+    return evidence_of(Served(name, replicas, rows, rollups, grain_us))
 
 
 def incident_by_id(connection: sa.Connection, incident_id: int) -> tuple[int, Finding]:

@@ -6,8 +6,8 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from tailgauge.readers.results.table import TOTALS
-from tailgauge.readers.results.table_calls import TPOT_KEY
 from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.protocol import TPOT_KEY
 from tests.support.results import read, saved
 
 START = datetime(2026, 12, 21, 14, tzinfo=UTC)

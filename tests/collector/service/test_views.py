@@ -265,3 +265,26 @@ def test_the_evidence_of_a_providers_refusals_recomputes(start):
     assert [(one.cause, one.replica) for one in analyze(requests, series, [], manifest).incidents] == [
         ("rate_limited", "tap/m")
     ]
+
+
+def test_sglangs_steps_are_folded_where_no_agent_did(seen):
+    pairs = {
+        "module": "sglang::request",
+        "gen_ai.latency.time_to_first_token": 0.2,
+        "gen_ai.usage.completion_tokens": 121,
+    }
+    root = other_span(" Req abcdef12", pairs, 0, 2.6)
+    ranks = [
+        other_span(f"Scheduler [TP {rank}] (host:a | pid:7)", {}, 0, 2.6, within=root) for rank in (0, 1)
+    ]
+    steps = [
+        [
+            other_span("decode_loop", {"decode_ct": n}, 0.2 + n * 0.02, 0.22 + n * 0.02, within=rank)
+            for n in range(120)
+        ]
+        for rank in ranks
+    ]
+
+    chat = seen(*map(export, steps), export([root])).deployments["chat"]
+
+    assert (chat.requests, chat.token_gap_seconds.count, chat.jitter.verdict) == (1, 120, "met")

@@ -87,7 +87,7 @@ def build_report(
         made_at=local(now_us, scope.zone).replace(microsecond=0),
         revision=None,
         revision_note=None,
-        simulated=any(one.simulated for one in [*deployments, *incidents, *objectives]),
+        simulated=any(one.simulated for rows in (deployments, incidents, objectives) for one in rows),
         **page._asdict(),
         objectives=objectives,
         deployments=deployments,

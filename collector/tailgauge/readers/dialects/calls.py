@@ -12,8 +12,9 @@ def read(span: Span, fields: Fields, resource: Fields) -> Reading:
     # A call's length is its e2e, so without one it has none.
     duration_seconds = reading.duration_of(span, fields) if vllm.E2E_KEY in fields else None
     source = resource.text(protocol.SOURCE_KEY) or protocol.TAP_SOURCE
+    measures = vllm.measure(fields, duration_seconds)
     return Reading(
-        vllm.measure(fields, duration_seconds),
+        measures._replace(tpot_seconds=measures.tpot_seconds or fields.seconds(protocol.TPOT_KEY) or None),
         reading.outcome_of(span, fields),
         fields.text(*reading.MODEL_KEYS),
         fields.text("gen_ai.response.id", "gen_ai.request.id"),

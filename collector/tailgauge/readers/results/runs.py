@@ -56,7 +56,7 @@ def load_name(requests_per_second: float | None, streams: int | None) -> str:
 def read_run(calls: Sequence[Call], name: str, origin: Origin, has_times: bool = True) -> Iterator[Payload]:
     identify(calls, has_times)
     yield from emptied(calls, origin)
-    yield from exports(calls, name, origin.facts.deployment)
+    yield from exports(calls, name, origin.facts.deployment, has_times)
 
 
 def identify(calls: Sequence[Call], has_times: bool) -> None:
@@ -90,11 +90,13 @@ def emptied(calls: Iterable[Call], origin: Origin) -> Iterator[Notice]:
         )
 
 
-def exports(calls: Sequence[Call], name: str, deployment: str | None) -> Iterator[Payload]:
+def exports(
+    calls: Sequence[Call], name: str, deployment: str | None, has_times: bool = True
+) -> Iterator[Payload]:
     resource: Mapping[str, str] = {
         "service.name": name,
         protocol.VANTAGE_KEY: "client",
-        protocol.SOURCE_KEY: protocol.BENCHMARK_SOURCE,
+        protocol.SOURCE_KEY: protocol.BENCHMARK_SOURCE if has_times else protocol.UNTIMED_SOURCE,
         **({protocol.DEPLOYMENT_KEY: deployment} if deployment else {}),
     }
     for first in range(0, len(calls), _CALLS_PER_EXPORT):

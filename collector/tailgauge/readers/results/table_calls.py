@@ -13,9 +13,9 @@ from tailgauge.readers.results.table_outcomes import OutcomeError, set_outcome
 from tailgauge.readers.results.table_rows import shown
 from tailgauge.readers.results.table_times import Clock, Time, UnitlessTimeError
 from tailgauge_agent.errors import BadPayloadError
+from tailgauge_agent.protocol import TPOT_KEY
 from tailgauge_agent.taps.calls import Call
 
-TPOT_KEY = "gen_ai.latency.time_per_output_token"
 TIMES = ("start", "end")
 
 Cells = Mapping[str, str]  # By role.

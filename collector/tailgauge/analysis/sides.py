@@ -1,0 +1,88 @@
+"""A deployment's traffic, made ready to be compared."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from tailgauge.analysis.summary import Served, summarize
+from tailgauge.model.comparisons import Block, Evidence, Side
+from tailgauge.model.distribution import as_histogram, histogram_of, merge_histograms
+from tailgauge.model.objectives import Latency
+from tailgauge.model.requests import Outcome, successful
+from tailgauge.model.rollups import Rollup
+from tailgauge.model.summary import Coverage
+from tailgauge.model.times import SECOND_US, to_unix_us
+from tailgauge_agent.protocol import UNTIMED_SOURCE
+
+_BLOCKS = 30
+
+
+def evidence_of(served: Served) -> Evidence:
+    summary, views = summarize(served, Coverage()), served.views()
+    lead = views[summary.vantage]
+    rows, rollups = lead.successes
+    longest_us = (
+        (rows["e2e_seconds"].fillna(0) * SECOND_US - rows["end_unix_us"]).max() if len(rows) else np.nan
+    )
+    start_us = np.fmin(-longest_us, to_unix_us(summary.first_request))
+    seconds = (to_unix_us(summary.last_request) - start_us) / SECOND_US
+    if any(one.source == UNTIMED_SOURCE for one in served.replicas):
+        seconds = 0
+    served_count = summary.requests - (summary.errors or 0)
+    prompt, output = (
+        rows[name].sum() + sum(getattr(one, name) for one in rollups)
+        for name in ("prompt_tokens", "output_tokens")
+    )
+    side = Side(
+        **{name: value for name, value in summary if name in Side.model_fields},
+        requests_per_second=summary.requests / seconds if seconds else None,
+        output_tokens_per_second=output / seconds if seconds and output else None,
+        mean_prompt_tokens=prompt / served_count if prompt else None,
+        mean_output_tokens=output / served_count if output else None,
+    )
+    ends_us = [*rows["end_unix_us"].tolist(), *(one.last_end_unix_us for one in rollups)]
+    edges_us = np.unique(np.quantile(ends_us or [0], np.arange(1, _BLOCKS) / _BLOCKS, method="higher"))
+    own, of_gaps = (
+        _cut(views[vantage], edges_us)
+        for vantage in (summary.vantage, summary.token_gaps_at or summary.vantage)
+    )
+    blocks = [_block(*part, *gap_part) for part, gap_part in zip(own, of_gaps, strict=True)]
+    return Evidence(side=side, blocks=[one for one in blocks if one.requests or any(one.histograms.values())])
+
+
+Part = tuple[pd.DataFrame, Sequence[tuple[Outcome, Rollup]]]
+
+
+def _cut(served: Served, edges_us: np.ndarray) -> list[Part]:
+    of_rows = np.searchsorted(edges_us, served.requests["end_unix_us"].to_numpy(), "right")
+    of_rollups = np.searchsorted(edges_us, [one.last_end_unix_us for _, one in served.rollups], "right")
+    return [
+        (
+            served.requests[of_rows == number],
+            [served.rollups[at] for at in np.flatnonzero(of_rollups == number).tolist()],
+        )
+        for number in range(len(edges_us) + 1)
+    ]
+
+
+def _block(
+    rows: pd.DataFrame,
+    rollups: Sequence[tuple[Outcome, Rollup]],
+    gap_rows: pd.DataFrame,
+    gap_rollups: Sequence[tuple[Outcome, Rollup]],
+) -> Block:
+    histograms = {}
+    for metric in Latency:
+        if metric is Latency.TOKEN_GAP:
+            parts, sums = list(map(as_histogram, successful(gap_rows)[metric.column].dropna())), gap_rollups
+        else:
+            parts, sums = [histogram_of(successful(rows)[metric.column].to_numpy())], rollups
+        parts += [getattr(one, metric.column) for outcome, one in sums if not outcome.failed]
+        histograms[metric] = merge_histograms(parts)
+    errors = (
+        len(rows) - len(successful(rows)) + sum(one.requests for outcome, one in rollups if outcome.failed)
+    )
+    return Block(
+        requests=len(rows) + sum(one.requests for _, one in rollups), errors=errors, histograms=histograms
+    )

@@ -1,0 +1,64 @@
+"""Two runs, deployments or periods side by side."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict
+
+from tailgauge.model.objectives import Latency
+from tailgauge.model.summary import View
+
+
+class Block(BaseModel):
+    """Requests that ended one after another. Slow ones come in runs, so these are what is resampled."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    requests: int
+    errors: int
+    histograms: dict[Latency, bytes]
+
+
+class Side(View):
+    name: str
+    simulated: bool
+    first_request: datetime
+    last_request: datetime
+    requests_per_second: float | None
+    output_tokens_per_second: float | None
+    mean_prompt_tokens: float | None
+    mean_output_tokens: float | None
+
+
+class Evidence(BaseModel):
+    side: Side
+    blocks: list[Block]
+
+
+class Finding(StrEnum):
+    BETTER = "better"
+    WORSE = "worse"
+    UNCLEAR = "no_clear_difference"
+    TOO_LITTLE_DATA = "too_little_data"
+
+
+class Difference(BaseModel):
+    metric: str  # A `Latency`, or "errors".
+    percentile: int | None
+    a: float | None  # Seconds, or the share of requests that failed.
+    b: float | None
+    change: float | None  # B ÷ A. For errors, B less A.
+    interval: tuple[float, float] | None  # 95%
+    finding: Finding  # Of B.
+
+
+class Comparison(BaseModel):
+    a: Side
+    b: Side
+    differences: list[Difference]
+    summary: str
+    caveats: list[str]
+
+
+class Comparisons(BaseModel):
+    comparisons: list[Comparison]  # One for each load level that two sweeps share.
