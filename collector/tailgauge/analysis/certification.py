@@ -19,7 +19,8 @@ from tailgauge.model.summary import Percentiles
 from tailgauge.model.units import counted
 
 _LENGTH_SLACK_RATIO = 0.05
-_MOST_CACHED_RATIO = 0.25  # A chat template is cached, whatever the prompt.
+_MOST_CACHED_RATIO = 0.1
+_TEMPLATE_TOKENS = 100  # A chat template is cached, whatever the prompt.
 _BUSY_CPU_RATIO = 0.9
 _MERGED_TOKENS_PER_CHUNK = 1.1
 
@@ -43,11 +44,10 @@ def judge_level(
     )
     chunks = sum(len(call.gaps_seconds) + 1 for call in streamed)
     chunks_per_second = measured.chunks_per_second
-    rate = _quotient((chunks_per_second or 0) * len(served), chunks)
+    rate = _product(chunks_per_second, _quotient(len(served), chunks))
+    tokens_per_second = _product(chunks_per_second, tokens_per_chunk)
     if measured.calls and not served:
         rate = tokens_per_second = 0.0
-    else:
-        tokens_per_second = _product(chunks_per_second, tokens_per_chunk)
     deciders = {one.objective for one in deciding(standings)}
     good_ratio = _good_ratio(rows, [one for one in objectives if one.name in deciders], load)
     level = Level(
@@ -138,7 +138,7 @@ def _warnings(level: Level) -> Iterator[str]:
     if achieved and asked and abs(achieved / asked - 1) > _LENGTH_SLACK_RATIO:
         yield f"Prompts had {achieved:,.0f} tokens on average, not {asked:,}."
     cached = _mean(call.cached_tokens for call in level.calls)
-    if cached and achieved and cached > achieved * _MOST_CACHED_RATIO:
+    if cached and achieved and cached > _TEMPLATE_TOKENS + achieved * _MOST_CACHED_RATIO:
         yield f"{cached / achieved:.0%} of the prompt tokens came from the server's cache."
     if (level.tokens_per_chunk or 0) > _MERGED_TOKENS_PER_CHUNK:
         yield f"A chunk held {level.tokens_per_chunk:.2f} tokens on average, and gaps are between chunks."

@@ -116,7 +116,9 @@ class _Canary:
         load = Load(concurrency=1, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
         level = self._run.judge("canary", load, measured)
         self._verdict = self._verdict if self._verdict is Verdict.BREACHED else level.verdict
-        ttft, gap = (format_seconds(one and one.p99) for one in (level.ttft_seconds, level.token_gap_seconds))
+        ttft, gap = (
+            format_seconds(one.p99 if one else None) for one in (level.ttft_seconds, level.token_gap_seconds)
+        )
         words = (
             f" over the last {counted(level.requests, 'request')}: {level.failures:,} failed,"
             f" TTFT P99 {ttft}, gap P99 {gap}. {level.reason}"

@@ -26,7 +26,7 @@ class Courier:
         self._waiting: deque[Export] = deque(maxlen=_MOST_WAITING)
         self._batch: list[Export] = []
         self._is_away = False
-        self._dropped = 0
+        self._dropped = self._refused = 0
 
     @contextmanager
     def running(self) -> Iterator[Callable[[Call], None]]:
@@ -34,7 +34,7 @@ class Courier:
             with background("canary spans", self._run):
                 yield self.add
         finally:
-            if left := len(self._batch) + len(self._waiting) + self._dropped:
+            if left := len(self._batch) + len(self._waiting) + self._dropped + self._refused:
                 warn(f"{counted(left, 'span')} did not reach the collector")
 
     def add(self, call: Call) -> None:
@@ -49,8 +49,10 @@ class Courier:
                 self._batch.append(self._waiting.popleft())
             try:
                 self._client.send_spans(Export(resource_spans=[one.resource_spans[0] for one in self._batch]))
-            except BadPayloadError as error:
-                warn(f"the collector refused {counted(len(self._batch), 'span')}: {error}")
+            except BadPayloadError:
+                if not self._refused:
+                    warn(f"{self._client.url} refuses the spans; is it a tailgauge collector?")
+                self._refused += len(self._batch)
             except TailgaugeError as error:
                 if not self._is_away:
                     warn(f"keeping the latest {_MOST_WAITING:,} spans: {error}")

@@ -161,7 +161,10 @@ class Flags(BaseModel):
 
     def plan(self, load: Load, objectives: Sequence[Objective]) -> Plan:
         usual = len(self.arrivals) or max(requests_needed(objectives), 2 * (load.concurrency or 0))
-        return Plan(load, self.requests or usual, self.seconds("level_time"), self.warmup, self.arrivals)
+        spares = 0 if self.requests or self.trace else requests_needed(objectives)
+        return Plan(
+            load, self.requests or usual, self.seconds("level_time"), self.warmup, self.arrivals, spares
+        )
 
     def _text(self, name: str) -> str | None:
         given: str | None = getattr(self, name)

@@ -92,7 +92,10 @@ class Printout:
         columns = (Column(title, justify="right") for title in titles)
         table = Table(Column("level", overflow="fold"), *columns, "verdict", box=None, pad_edge=False)
         for level in certificate.levels:
-            tails = (format_seconds(one and one.p99) for one in (level.ttft_seconds, level.token_gap_seconds))
+            tails = (
+                format_seconds(one.p99 if one else None)
+                for one in (level.ttft_seconds, level.token_gap_seconds)
+            )
             rates = map(rate_label, (level.output_tokens_per_second, level.goodput_per_second))
             table.add_row(level.name, *tails, *rates, f"{level.failures:,}", verdict_text(level.verdict))
         self.say("")

@@ -1,7 +1,7 @@
 """What `certify` asks of an endpoint, what it measures, and the certificate that it writes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from typing import Annotated, Literal
 
@@ -72,7 +72,7 @@ class SavedCall(BaseModel):
 
     def as_call(self, model: str) -> Call:
         trace_id = bytes.fromhex(self.trace_id) if self.trace_id else None
-        return Call(**vars(self) | {"trace_id": trace_id, "model": model})
+        return replace(Call(**vars(self)), trace_id=trace_id, model=model)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class LevelRun:
         self._target, self._plan = target, plan
         self._warmup = self._cold = plan.warmup_requests(target.e2e_seconds)
         self._measured: list[Attempt] = []
+        self._wanted = plan.requests
         self._others: list[Attempt] = []
         self._turnarounds_seconds: list[float] = []
         self._finished = self._failed = self._fillers = 0
@@ -84,7 +85,7 @@ class LevelRun:
     @property
     def _is_full(self) -> bool:
         is_late = time.monotonic() >= self._began_seconds + self._plan.most_seconds
-        return is_late or len(self._measured) >= self._plan.requests
+        return is_late or len(self._measured) >= self._wanted
 
     async def _stream(self, number: int, streams: int) -> None:
         """A closed loop: its next request goes when the last has ended."""
@@ -127,7 +128,7 @@ class LevelRun:
         self, warming: bool, stream: int = -1, due_seconds: float | None = None
     ) -> tuple[Attempt, bool] | None:
         """The next request and whether it is measured, unless enough have been sent."""
-        has_room = stream in self._owed or len(self._measured) + len(self._owed) < self._plan.requests
+        has_room = stream in self._owed or len(self._measured) + len(self._owed) < self._wanted
         attempt, is_measured = Attempt(due_seconds), has_room and not (warming or self._is_full)
         if is_measured:
             self._owed.discard(stream)
@@ -143,6 +144,9 @@ class LevelRun:
     async def _ask(self, arrival: Arrival, attempt: Attempt, is_measured: bool) -> Call:
         call = await self._target.ask(arrival.prompt_tokens, arrival.output_tokens, attempt)
         call.gaps_seconds = array("d", call.gaps_seconds)
+        is_lump = not (call.error or call.decode_seconds) and arrival.output_tokens > 1
+        if is_measured and is_lump and self._fillers < self._plan.most_fillers:  # Or nobody is left to ask.
+            self._wanted = min(self._wanted + 1, self._plan.requests + self._plan.spares)
         self._finished += is_measured
         self._failed += is_measured and call.error is not None
         return call

@@ -23,6 +23,7 @@ class Plan:
     most_seconds: float  # After this, no further request is measured.
     warmup: int | None = None
     trace: Sequence[Arrival] = ()
+    spares: int = 0  # Each stands in for a reply of one chunk, which has no TPOT for a verdict to count.
 
     @property
     def most_fillers(self) -> int:

@@ -23,7 +23,7 @@ _CONFIG = {
     "title": {"anchor": "start", "color": _INK, "fontSize": 12, "fontWeight": 600},
     "axis": _TEXT | {"gridColor": _RULE, "domainColor": _LINE, "tickColor": _LINE},
     "axisY": {"domain": False, "ticks": False, "minExtent": 44, "tickCount": 4},
-    "legend": _TEXT | {"orient": "bottom", "title": None},
+    "legend": _TEXT | {"orient": "bottom", "title": None, "columnPadding": 24, "padding": 6},
 }
 _WIDE_RANGE = 30  # Beyond this ratio, a linear axis would flatten the lower loads.
 
@@ -92,7 +92,7 @@ class _Axes:
             return None
         values = [*(row["value"] for row in rows), *limits]
         is_log = may_be_log and max(values) > _WIDE_RANGE * min(values) > 0
-        y = {"field": "value", "type": "quantitative", "title": None, "axis": {"format": ",~r"}}
+        y: Spec = {"field": "value", "type": "quantitative", "title": None, "axis": {"format": ",~r"}}
         y["scale"] = {"type": "log"} if is_log else {"zero": True}
         x = {
             "field": "x",

@@ -123,10 +123,7 @@ def test_a_preset_decides_over_prompt_lengths(server, monkeypatch):
 
     printed = json.loads(done.stdout)
     assert (done.exit_code, printed["verdict"], len(printed["capacities"])) == (0, "met", 2)
-    assert [(one["mean_prompt_tokens"], one["requests"]) for one in printed["levels"]] == [
-        (64, 100),
-        (1024, 100),
-    ]
+    assert [one["mean_prompt_tokens"] for one in printed["levels"]] == [64, 1024]
     assert printed["levels"][0]["standings"][-1]["observed"] > 1.15
     with pytest.raises(TailgaugeError, match="holds no calls"):
         list(read_certificate(printed, "printed.json"))
@@ -266,6 +263,18 @@ def test_spans_wait_for_the_collector_within_a_bound(sink, monkeypatch, capsys):
     assert first[0] == last[0]
     warnings = capsys.readouterr().err.splitlines()
     assert len(warnings) == 2 and "2 older spans had to be dropped" in warnings[1]
+
+
+def test_a_url_that_is_no_collector_is_named_once(server, capsys):
+    with closing(Client(server.url)) as client, (courier := Courier(client, {})).running() as send:
+        send(Call(1, 1))
+        courier.deliver()
+        send(Call(2, 1))
+
+    assert capsys.readouterr().err.splitlines() == [
+        f"tailgauge: warning: {server.url} refuses the spans; is it a tailgauge collector?",
+        "tailgauge: warning: 2 spans did not reach the collector",
+    ]
 
 
 def test_the_manual_has_every_flag_and_field():

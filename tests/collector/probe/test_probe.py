@@ -33,9 +33,15 @@ def probe(server, path="", timeout_seconds=30, model=None):
     with open_session(endpoint_of(server.url + path, None, None, {}), timeout_seconds) as session:
         target = session.prepare(model, 200, 4)
 
-        def measure(requests, warmup=0, tell=lambda _: None, most_seconds=60, tokens=4, **load):
+        def measure(requests, warmup=0, tell=lambda _: None, most_seconds=60, tokens=4, spares=0, **load):
             server.requests.clear()
-            plan = Plan(Load(prompt_tokens=200, output_tokens=tokens, **load), requests, most_seconds, warmup)
+            plan = Plan(
+                Load(prompt_tokens=200, output_tokens=tokens, **load),
+                requests,
+                most_seconds,
+                warmup,
+                spares=spares,
+            )
             return session.measure(target, plan, tell)
 
         measure.target = target
@@ -164,6 +170,12 @@ def test_streams_that_wait_after_a_refusal_are_not_left_out(server, monkeypatch)
 
     assert len(calls) == 12
     assert any(call.error == "429" for call in calls)
+
+
+def test_replies_without_a_tpot_are_made_up_for_within_a_bound(server):
+    with probe(server) as measure:
+        server.script = Script(**FAST, most_tokens=1)
+        assert len(measure(4, spares=3, concurrency=1).calls) == 7
 
 
 def test_refusals_count_and_are_not_hammered(server, monkeypatch):
