@@ -95,6 +95,21 @@ def test_a_batch_that_the_collector_refuses_is_counted_and_does_not_block_the_ne
     assert collector.summary()["deployments"][0]["requests"] == 1
 
 
+@pytest.mark.parametrize(("damaged", "posts"), [([], 1), ([b"\xff\xff"], 4)])
+def test_waiting_batches_of_spans_go_together_and_a_bad_one_costs_no_other(
+    tmp_path, collector, damaged, posts
+):
+    good = [export([span()]).SerializeToString() for _ in range(5)]
+    with closing(Spool(tmp_path / "spool", 10**6)) as spool:
+        for body in [*good[:2], *damaged, *good[2:]]:
+            spool.put("traces", 1, gzip.compress(body))
+        sender = Sender(spool, collector_session(collector.url, 10))
+
+        assert (len(list(iter(sender.send_one, False))), spool.size_bytes) == (posts, 0)
+
+    assert collector.summary()["deployments"][0]["requests"] == 5
+
+
 @pytest.mark.parametrize("status", [200, 400, 404, 503])
 def test_data_is_kept_when_the_url_is_some_other_server(spool, status):
     spool.put("traces", 1, b"spans")

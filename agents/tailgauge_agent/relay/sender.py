@@ -21,6 +21,7 @@ _HOPELESS_STATUSES = (400, 413)  # The batch itself is at fault, and would block
 _FIRST_RETRY_SECONDS = 0.5
 _LAST_RETRY_SECONDS = 5.0
 _QUIET_SECONDS = 300
+_TOGETHER_BYTES = 256 * 2**10
 
 
 class Sender:
@@ -52,12 +53,25 @@ class Sender:
     def send_one(self) -> bool:
         if (entry := self._spool.oldest()) is None:
             return False
+        if entry.kind == "traces" and self._send_together(self._spool.spans_from(entry, _TOGETHER_BYTES)):
+            return True
         response = self._post(entry)
         if refused := response.status_code in _HOPELESS_STATUSES:
             log.error("the collector refused a batch of %s for good: %r", entry.kind, response.text[:300])
         elif entry.kind == "traces":
             self._log_partial_success(response.content)
         self._spool.remove(entry, "refused" if refused else None)
+        return True
+
+    def _send_together(self, entries: list[Entry]) -> bool:
+        """SGLang's batches come faster than a collector commits. Gzip and protobuf both join end to end."""
+        if len(entries) == 1:
+            return False
+        response = self._post(entries[0]._replace(body=b"".join(one.body for one in entries)))
+        if not response.is_success:
+            return False  # Sent singly, only the batch at fault is lost.
+        self._log_partial_success(response.content)
+        self._spool.remove_sent(entries)
         return True
 
     def _post(self, entry: Entry) -> httpx.Response:

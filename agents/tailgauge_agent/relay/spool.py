@@ -3,8 +3,8 @@
 import logging
 import sqlite3
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -66,6 +66,24 @@ class Spool:
         with self._guard():
             row = self._db.execute(f"SELECT {_COLUMNS} FROM entries ORDER BY id LIMIT 1").fetchone()
         return Entry(*row) if row else None
+
+    def spans_from(self, first: Entry, max_bytes: int) -> list[Entry]:
+        """`first`, and as many of the batches of spans behind it as fit."""
+        query = f"SELECT {_COLUMNS} FROM entries WHERE kind = 'traces' AND id > ? ORDER BY id"
+        entries, size_bytes = [first], len(first.body)
+        with self._guard(), closing(self._db.execute(query, (first.id,))) as rows:
+            for entry in map(Entry._make, rows):
+                if (size_bytes := size_bytes + len(entry.body)) > max_bytes:
+                    break
+                entries.append(entry)
+        return entries
+
+    def remove_sent(self, entries: Sequence[Entry]) -> None:
+        query = "DELETE FROM entries WHERE id = ?"
+        with self._guard():
+            with self._db:
+                freed = sum(self._db.execute(query, (one.id,)).rowcount * len(one.body) for one in entries)
+            self.size_bytes -= freed
 
     def remove(self, entry: Entry, dropped_because: str | None = None) -> None:
         with self._guard():
