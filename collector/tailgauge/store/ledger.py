@@ -30,14 +30,23 @@ class StoredLedger:
 
     def __init__(self, connection: sa.Connection) -> None:
         self._connection = connection
+        # A week's histograms would be sorted on disk, and compiling the queries costs more than it saves.
+        connection.exec_driver_sql("SET LOCAL work_mem = '64MB'; SET LOCAL jit = off")
 
     def cells(self, span: Range, metric: Latency | None) -> list[Cell]:
         names = ["replica_id", "cohort_id", *_SUMS, *([metric.column] if metric else [])]
         rows = _rows(tables.rollups_minute, tables.rollups_hour, span, names, tables.rollups_pending)
-        values = tables.joined_bytes(rows.c[metric.column]) if metric else sa.null()
-        found = self._by_cohort(
-            rows, [*(_total(rows.c[name]) for name in _SUMS), values], _COUNTED | (rows.c.requests == 0)
-        )
+        # Adding up by the two ids comes first, as it is far quicker than by the names.
+        ids = [
+            rows.c.replica_id,
+            rows.c.cohort_id,
+            (rows.c.requests == sa.literal_column("0")).label("only_gaps"),
+        ]
+        sums = [_total(rows.c[name]).label(name) for name in _SUMS]
+        values = tables.joined_bytes(rows.c[metric.column]) if metric else sa.cast(sa.null(), sa.LargeBinary)
+        rows = sa.select(*ids, *sums, values.label("histogram")).group_by(*ids).subquery()
+        totals = [*(_total(rows.c[name]) for name in _SUMS), tables.joined_bytes(rows.c.histogram)]
+        found = self._by_cohort(rows, totals, _COUNTED | rows.c.only_gaps)
         return [cell._replace(values=cell.values or b"") for cell in found]
 
     def exact_cells(self, span: Range, metric: Latency, deployment: str) -> list[Cell]:
