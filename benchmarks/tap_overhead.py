@@ -60,7 +60,9 @@ class Load:
         return self
 
 
-class Stream(asyncio.Protocol):
+class Stream(asyncio.BufferedProtocol):
+    buffer = bytearray(2**16)
+
     def __init__(self, load: Load) -> None:
         self.load, self.closed = load, asyncio.Event()
 
@@ -72,8 +74,11 @@ class Stream(asyncio.Protocol):
         self.chunks, self.due_seconds = 0, time.monotonic() + TTFT_SECONDS
         self.transport.write(REQUEST)
 
-    def data_received(self, data: bytes) -> None:
-        now_seconds, load = time.monotonic(), self.load
+    def get_buffer(self, sizehint: int) -> bytearray:
+        return self.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        now_seconds, load, data = time.monotonic(), self.load, self.buffer[:nbytes]
         for _ in range(data.count(b" word")):
             late = load.late_seconds if self.chunks else load.first_late_seconds
             late.append(now_seconds - self.due_seconds - self.chunks * load.gap_seconds)

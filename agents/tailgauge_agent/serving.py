@@ -62,6 +62,7 @@ def serve_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
         access_log=False,
         proxy_headers=False,
         http="h11",  # It limits the size of headers, and httptools does not.
+        loop="asyncio",
         ws="none",
         lifespan="off",
         timeout_graceful_shutdown=STOP_GRACE_SECONDS,

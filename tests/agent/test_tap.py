@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+import uvloop
 
 from tailgauge_agent import protocol
 from tailgauge_agent.errors import TailgaugeError
@@ -66,7 +67,7 @@ class Rig:
         settings = Settings(upstream, port=0, otlp_endpoint=self.sink.url, **flags)
         self.recorder = recorder.Recorder(settings, lambda count: None)
         self.tap = Tap(settings, self.recorder.record)
-        self.loop = asyncio.new_event_loop()
+        self.loop = uvloop.new_event_loop()
         self.thread = threading.Thread(target=self.loop.run_until_complete, args=[self.tap.serve()])
         self.thread.start()
         stack.callback(self.loop.close)

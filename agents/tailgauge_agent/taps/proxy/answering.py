@@ -24,6 +24,7 @@ class ReplyReader:
         self.ends_with_close = False
         self.keep_alive = True
         self.heads_waiting = 0
+        self.is_in_chunks = False
         self._answered = answered
         self._parser = httptools.HttpResponseParser(self)
         self._headers: dict[bytes, bytes] = {}
@@ -62,6 +63,7 @@ class ReplyReader:
             return
         self.keep_alive &= self._parser.should_keep_alive()
         self.ends_with_close = not self._headers.keys() & {b"content-length", b"transfer-encoding"}
+        self.is_in_chunks = self._headers.get(b"transfer-encoding", b"").lower() == b"chunked"
         self._watch = exchange.watch
         if self._watch:
             self._watch.reply_began(status, self._headers)
@@ -77,7 +79,7 @@ class ReplyReader:
 
     def _end(self) -> None:
         exchange = self.waiting.popleft()
-        self.begun = self.ends_with_close = False
+        self.begun = self.ends_with_close = self.is_in_chunks = False
         self.keep_alive &= exchange.keep_alive
         self._watch = None
         if exchange.watch:

@@ -7,6 +7,7 @@ import logging
 import os
 import pickle
 import queue
+import select
 import signal
 import subprocess
 import sys
@@ -33,15 +34,24 @@ class RecorderProcess:
         self._settings = settings
         self._losses = Losses()
         self._closed = False
-        self._waiting: queue.SimpleQueue[tuple[Call, Trace] | None] = queue.SimpleQueue()
+        self._queued = self._fed = 0  # Each is written by one thread.
+        self._waiting: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._start()
         self._feeding = threading.Thread(target=self._feed, name="feed", daemon=True)
         self._feeding.start()
 
     def record(self, call: Call, ids: Trace) -> None:
         self.recorded += 1
+        rest = pickle.dumps((call, ids))
+        # The thread is only for a full pipe, as streams wait while it holds the interpreter's lock.
+        if self._queued == self._fed:
+            with suppress(OSError, ValueError):
+                rest = rest[os.write(self._pipe.fileno(), rest) :]
+        if not rest:
+            return
         if self._waiting.qsize() < MOST_WAITING_SPANS:
-            self._waiting.put((call, ids))
+            self._queued += 1
+            self._waiting.put(rest)
         else:
             self._losses.add(1, "the process that sends them cannot keep up")
 
@@ -60,16 +70,20 @@ class RecorderProcess:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
         )
         self._pipe, answers = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
-        self._send(self._settings)
+        os.set_blocking(self._pipe.fileno(), False)
+        self._send(pickle.dumps(self._settings))
         if (answer := answers.readline()) != _READY:
             self.process.communicate()
             raise TailgaugeError(answer.decode() or "the process that sends spans did not start")
         self._counting = threading.Thread(target=self._count, args=[answers], name="count", daemon=True)
         self._counting.start()
 
-    def _send(self, item: object) -> None:
-        self._pipe.write(pickle.dumps(item))
-        self._pipe.flush()
+    def _send(self, rest: bytes) -> None:
+        writable = select.poll()
+        writable.register(self._pipe, select.POLLOUT)
+        while rest and writable.poll():
+            with suppress(BlockingIOError):
+                rest = rest[os.write(self._pipe.fileno(), rest) :]
 
     def _feed(self) -> None:
         while item := self._waiting.get():
@@ -81,6 +95,7 @@ class RecorderProcess:
                 time.sleep(_RESTART_SECONDS)
                 with suppress(TailgaugeError, OSError):
                     self._start()
+            self._fed += 1
         self._let_go()
 
     def _let_go(self) -> None:

@@ -8,6 +8,8 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
+import uvloop
+
 from tailgauge_agent import serving
 from tailgauge_agent.taps.calls import Call
 from tailgauge_agent.taps.proxy.aside import RecorderProcess
@@ -81,7 +83,7 @@ def run_tap(settings: Settings) -> None:
         await asyncio.to_thread(recorder.close)  # Inside the loop, whose handlers absorb further signals.
 
     try:
-        asyncio.run(serve(Tap(settings, recorder.record)))
+        uvloop.run(serve(Tap(settings, recorder.record)))
     finally:
         recorder.close()
     if lost := recorder.recorded - recorder.delivered:
