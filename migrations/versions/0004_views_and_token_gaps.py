@@ -11,7 +11,8 @@ ALTER TABLE replicas
     ADD source text,
     ADD model text,
     ADD provisional_name text,
-    ADD role varchar;
+    ADD role varchar,
+    ADD follows boolean NOT NULL DEFAULT false;
 
 ALTER TABLE rollups_pending ADD gap_tokens bigint NOT NULL DEFAULT 0;
 ALTER TABLE rollups_minute ADD gap_tokens bigint NOT NULL DEFAULT 0;

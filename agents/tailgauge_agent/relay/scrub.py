@@ -25,7 +25,7 @@ _TEXT_KEYS = frozenset(
         protocol.GAP_LIST_KEY,
         *("gen_ai.operation.name", "gen_ai.response.id", "llm.model_name", "llm.request.type"),
         *("openinference.span.kind", "triton.model_name", "triton.request_id"),
-        *("module", "rid", "model", "request_id", "x_request_id"),
+        *("module", "rid", "bootstrap_room", "http.route", "model", "request_id", "x_request_id"),
         "error.type",
         "gen_ai.request.id",
         "gen_ai.request.model",

@@ -23,9 +23,10 @@ from tailgauge.model.explanations import (
     trace_id_in,
 )
 from tailgauge.model.incidents import Incident
-from tailgauge.model.requests import Outcome
+from tailgauge.model.requests import Outcome, Vantage
 from tailgauge.model.times import SECOND_US, to_datetime
 from tailgauge.model.units import format_seconds
+from tailgauge.model.views import Depth
 
 _GPU_METRICS = (
     *("hbm_bandwidth_ratio", "sm_active_ratio", "sm_occupancy_ratio", "tensor_active_ratio"),
@@ -56,6 +57,12 @@ def explain(
     return found
 
 
+def only_wraps(study: Study) -> bool:
+    """Whether its spans repeat those of an engine, which explain more."""
+    is_secondary = study.replica.is_joined or study.depth is Depth.REFUSALS
+    return study.replica.vantage is Vantage.ENGINE and is_secondary
+
+
 def once_each(explained: Sequence[Explanation]) -> list[Explanation]:
     """A view from further out goes with the request that it holds."""
     kept: list[Explanation] = []
@@ -63,8 +70,8 @@ def once_each(explained: Sequence[Explanation]) -> list[Explanation]:
         inner = [
             other
             for other in kept
-            if other.vantage.nearness < one.vantage.nearness
-            and one.vantage not in {view.vantage for view in other.views}
+            if one.vantage is not Vantage.ENGINE
+            and other.replica != one.replica
             and one.start - _SKEW <= other.start
             and other.end <= one.end + _SKEW
         ]

@@ -1,26 +1,25 @@
 """Which sources see the same requests. A sample of joined traces decides for the whole of a source."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, replace
 
 import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.legs import SKEW_US, joined_legs, keyed, leg_pairs
-from tailgauge.model.requests import JOINED_SOURCE, Replica, Requests, Role, Vantage, successful
+from tailgauge.model.requests import Replica, Requests, Role, Vantage, successful
 from tailgauge_agent import protocol
 
 SAMPLE_ROWS = 60
 
 _MOST = 0.5
-_NEARLY_ALL = 0.9
 _SOME = 0.1
-_OURS = (protocol.TAP_SOURCE, protocol.BENCHMARK_SOURCE, protocol.CANARY_SOURCE)
 
 
 def may_join(replica: Replica, is_one_token: bool) -> bool:
     """`is_one_token` says that none of its replies is longer."""
-    return replica.source != JOINED_SOURCE and (replica.source is not None or is_one_token)
+    may_be_leg = replica.vantage is Vantage.ENGINE and (is_one_token or replica.role is Role.PREFILL)
+    return bool(replica.provisional_name) or (may_be_leg and not replica.is_joined)
 
 
 def inferred(
@@ -28,85 +27,85 @@ def inferred(
 ) -> list[Replica]:
     """The replicas that change, given some of this one's requests and all that share an id with them."""
     sample = successful(sample)
-    others = {key for key in mates["replica_id"].unique() if replicas[key].source != JOINED_SOURCE} - {
-        replica.id
-    }
+    others = {key for key in mates["replica_id"].unique() if not replicas[key].is_joined} - {replica.id}
     mates = mates[mates["replica_id"].isin(others)]
-    if sample.empty or mates.empty:
+    if sample.empty:
         return []
-    may_be_leg = replica.vantage is Vantage.ENGINE and (
-        replica.role is Role.PREFILL or (sample["output_tokens"] == 1).all()
-    )
-    if may_be_leg and (changed := _as_legs(replica, sample, mates, replicas)):
-        return [one for one in changed if one.role is not replicas[one.id].role]
+    if replica.vantage is Vantage.ENGINE:
+        return [
+            one for one in _as_legs(replica, sample, mates, replicas) if one.role is not replicas[one.id].role
+        ]
     pairs = keyed(sample).merge(keyed(mates), on="key", suffixes=("", "_mate"))
     nested = [
         (pairs[f"start_us{inner}"] >= pairs[f"start_us{outer}"] - SKEW_US)
         & (pairs[f"end_unix_us{inner}"] <= pairs[f"end_unix_us{outer}"] + SKEW_US)
         for outer, inner in (("", "_mate"), ("_mate", ""))
     ]
-    # One trace can hold calls to several models at once.
-    alike = ~((pairs["output_tokens"] - pairs["output_tokens_mate"]).abs() > 1)
+    # One trace can hold calls to several models at once. With n > 1, an engine has a span for each choice.
+    ours = pairs["output_tokens"]
+    choices = pairs.groupby(["span_key", "key", "replica_id_mate"])["output_tokens_mate"].transform("sum")
+    alike = ~((ours - pairs["output_tokens_mate"]).abs() > 1) | (ours == choices)
     pairs = pairs[(nested[0] | nested[1]) & alike]
     seen: dict[Replica, set[int]] = {}
     for key, mate_id in zip(pairs["span_key"], pairs["replica_id_mate"], strict=True):
         seen.setdefault(replicas[mate_id], set()).add(key)
-    timed = set(mates["replica_id"][mates["ttft_seconds"].notna()])
-    timed |= {replica.id} if sample["ttft_seconds"].notna().any() else set()
-    new = _placed(replica, seen, len(sample), timed)
-    is_same = (new.deployment, new.provisional_name, new.role) == (
-        replica.deployment,
-        replica.provisional_name,
-        replica.role,
-    )
-    return [] if is_same else [new]
+    return _if_changed(replica, _placed(replica, seen, len(sample)))
+
+
+def followed(replica: Replica, replicas: Iterable[Replica]) -> list[Replica]:
+    """For a view with only failures, which may lack the model's name or spell it otherwise."""
+    own = (replica.provisional_name, replica.viewpoint)
+    homes = {
+        one.deployment
+        for one in replicas
+        if (one.provisional_name or one.deployment, one.viewpoint) == own
+        and one.id != replica.id
+        and not one.follows
+    }
+    home = homes.pop() if len(homes) == 1 else replica.provisional_name or replica.deployment
+    return _if_changed(replica, replace(replica, deployment=home, follows=True))
+
+
+def _if_changed(old: Replica, new: Replica) -> list[Replica]:
+    return [] if astuple(old) == astuple(new) else [new]
 
 
 def _as_legs(
     replica: Replica, sample: pd.DataFrame, mates: pd.DataFrame, replicas: Mapping[int, Replica]
 ) -> list[Replica]:
-    engines = [
+    # A classifier that runs before another model in the same trace is no leg of it.
+    kin = [
         key
         for key, one in replicas.items()
-        if one.vantage is Vantage.ENGINE and one.role is not Role.DUPLICATE
+        if one.viewpoint == replica.viewpoint and (replica.source or one.deployment == replica.deployment)
     ]
-    same_layer = [
-        key for key in engines if (replicas[key].source is None) == (replica.source in (None, Role.PREFILL))
-    ]
-    pairs = leg_pairs(sample, mates[mates["replica_id"].isin(same_layer) & (mates["output_tokens"] > 1)])
+    pairs = leg_pairs(sample, mates[mates["replica_id"].isin(kin) & ~(mates["output_tokens"] <= 1)])
     if pairs.empty or (replica.role is not Role.PREFILL and len(pairs) < _MOST * len(sample)):
         return []
-    decoders = (replicas[key] for key in pairs["replica_id"].unique())
+    decoders = [
+        replicas[key] for key in pairs["replica_id"].unique() if replicas[key].role is not Role.PREFILL
+    ]
     return [replace(replica, role=Role.PREFILL), *(replace(one, role=Role.DECODE) for one in decoders)]
 
 
-def _placed(replica: Replica, seen: Mapping[Replica, set[int]], total: int, timed: set[int]) -> Replica:
-    def share(others: list[Replica]) -> float:
-        return len(set().union(*(seen[one] for one in others))) / total
+def _placed(replica: Replica, seen: Mapping[Replica, set[int]], total: int) -> Replica:
+    def distance(one: Replica) -> tuple[int, bool, bool, int]:
+        """From the engine. Of two gateways in a row, one has to go with the other."""
+        return one.vantage.nearness, bool(one.provisional_name), one.source != protocol.TAP_SOURCE, one.id
 
-    def richness(one: Replica) -> tuple[bool, bool, bool, int]:
-        return one.source in (None, Role.PREFILL), one.source in _OURS, one.id in timed, one.id
-
-    richer = [one for one in seen if one.vantage is replica.vantage and richness(one) > richness(replica)]
     name = replica.provisional_name or replica.deployment
-    beside = [one for one in richer if name in (one.provisional_name, one.deployment)]
-    if share(richer if replica.vantage is Vantage.ENGINE else beside) >= _NEARLY_ALL:
-        follows = beside[0].deployment if replica.provisional_name else name
-        return replace(replica, role=Role.DUPLICATE, deployment=follows)
-    if not replica.provisional_name:
-        return replica
-    inner = [one for one in seen if one.vantage.nearness < replica.vantage.nearness]
+    inner = [one for one in seen if distance(one) < distance(replica) and one.viewpoint != replica.viewpoint]
     innermost = min((one.vantage.nearness for one in inner), default=0)
     shares = {
-        deployment: share([one for one in inner if one.deployment == deployment])
+        deployment: len(set().union(*(seen[one] for one in inner if one.deployment == deployment))) / total
         for deployment in {one.deployment for one in inner if one.vantage.nearness == innermost}
     }
     targets = [deployment for deployment, ratio in shares.items() if ratio >= _SOME]
     if len(targets) > 1:  # It is no view of either, now or later.
-        return replace(replica, deployment=name, provisional_name=None)
-    if share(richer) >= _SOME:  # It would be pooled with that other source.
-        return replace(replica, deployment=name)
-    return replace(replica, deployment=targets[0]) if targets and shares[targets[0]] >= _MOST else replica
+        return replace(replica, deployment=name, provisional_name=None, follows=False)
+    if targets and shares[targets[0]] >= _MOST:
+        return replace(replica, deployment=targets[0], follows=False)
+    return replace(replica, deployment=name, follows=False) if replica.follows else replica
 
 
 def joined(requests: Requests) -> Requests:
@@ -128,6 +127,10 @@ def joined(requests: Requests) -> Requests:
         sample = rows.sample(min(len(rows), SAMPLE_ROWS), random_state=0)
         mates = frame.loc[by_key.index[by_key.isin(keyed(sample)["key"])].unique()]
         replicas |= {one.id: one for one in inferred(replicas[candidate.id], sample, mates, replicas)}
+    succeeded = set(successful(frame)["replica_id"])
+    failing = [one for one in candidates if one.provisional_name and one.id not in succeeded]
+    replicas |= {one.id: replace(one, follows=True) for one in failing}
+    replicas |= {new.id: new for one in failing for new in followed(replicas[one.id], replicas.values())}
     requests = replace(requests, replicas=replicas)
     whole = joined_legs(requests, settled_us=np.iinfo(np.int64).max)
     if whole.frame.empty:
@@ -137,19 +140,20 @@ def joined(requests: Requests) -> Requests:
 
 
 def _with_legs_apart(requests: Requests) -> Requests:
-    """In a file, a prefill and a decode server can have the very same resource."""
+    """In a file, a prefill server can have the very same resource as another."""
     frame, replicas = requests.frame, dict(requests.replicas)
     plain = frame["replica_id"].isin([key for key, one in replicas.items() if one.source is None])
     short = plain & (frame["output_tokens"] == 1)
     if not short.any():
         return requests
     pairs = leg_pairs(frame[short], frame[plain & (frame["output_tokens"] > 1)])
-    pairs = pairs[pairs["replica_id"] == pairs["replica_id_prefill"]]
+    names = {key: one.deployment for key, one in replicas.items()}
+    pairs = pairs[pairs["replica_id"].map(names) == pairs["replica_id_prefill"].map(names)]
     frame = frame.copy()
-    for key in pairs["replica_id"].unique():
-        own = short & (frame["replica_id"] == key)
-        legs = own & frame["span_key"].isin(pairs["span_key_prefill"])
-        if legs.sum() >= _MOST * (frame["replica_id"] == key).sum() / 2:
-            apart = replace(replicas[key], source=Role.PREFILL, role=Role.PREFILL)
+    for key in pairs["replica_id_prefill"].unique():
+        own = frame["replica_id"] == key
+        legs = own & short & frame["span_key"].isin(pairs["span_key_prefill"])
+        if (own & ~short).any() and legs.sum() >= _MOST * (own & short).sum():
+            apart = replace(replicas[key], source=Role.PREFILL.value, role=Role.PREFILL)
             replicas[apart.id], frame.loc[legs, "replica_id"] = apart, apart.id
     return replace(requests, frame=frame, replicas=replicas)

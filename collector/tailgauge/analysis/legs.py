@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from tailgauge.model.requests import FULL_COLUMNS, JOINED_SOURCE, Replica, Requests, Role, successful
+from tailgauge.model.requests import FULL_COLUMNS, JOINED_SOURCE, Replica, Requests, Role
 from tailgauge.model.times import MINUTE_US, SECOND_US
 
 SKEW_US = 2 * SECOND_US  # Between two machines' clocks.
@@ -56,13 +56,13 @@ def leg_pairs(prefills: pd.DataFrame, decodes: pd.DataFrame) -> pd.DataFrame:
 
 
 def joined_legs(requests: Requests, settled_us: int) -> Requests:
-    """A decode leg that ended before `settled_us` with no prefill leg stands alone, and has no TTFT."""
+    """A leg that ended before `settled_us` with no other stands alone: its server may do both parts."""
     frame = requests.frame
     prefills, decodes = (
         frame[frame["replica_id"].isin([key for key, one in requests.replicas.items() if one.role is role])]
         for role in (Role.PREFILL, Role.DECODE)
     )
-    pairs = leg_pairs(prefills, decodes)
+    pairs = leg_pairs(prefills[~(prefills["output_tokens"] > 1)], decodes)
     lead_seconds = np.maximum(pairs["start_us"] - pairs["start_us_prefill"], 0) / SECOND_US
     whole = pairs.assign(
         **{name: pairs[name] + lead_seconds for name in ("ttft_seconds", "e2e_seconds", "duration_seconds")},
@@ -70,16 +70,20 @@ def joined_legs(requests: Requests, settled_us: int) -> Requests:
         prefill_seconds=pairs["prefill_seconds_prefill"],
         cached_tokens=pairs["cached_tokens_prefill"],
     )
-    failed = prefills.drop(successful(prefills).index)
     lone = pd.concat(
         [
             decodes[~decodes["span_key"].isin(pairs["span_key"])],
-            failed[~failed["span_key"].isin(pairs["span_key_prefill"])],
+            prefills[~prefills["span_key"].isin(pairs["span_key_prefill"])],
         ]
     )
-    lone = lone[lone["end_unix_us"] < settled_us].assign(ttft_seconds=np.nan, e2e_seconds=np.nan)
+    lone = lone[lone["end_unix_us"] < settled_us]
     rows = pd.concat([one[list(FULL_COLUMNS)] for one in (whole, lone)], ignore_index=True)
     legs = (requests.replicas[key] for key in rows["replica_id"].unique())
-    wholes = {one.id: Replica(one.deployment, simulated=one.simulated, source=JOINED_SOURCE) for one in legs}
+    wholes = {
+        one.id: Replica(
+            one.deployment, simulated=one.simulated, source=f"{one.viewpoint.source} {JOINED_SOURCE}".strip()
+        )
+        for one in legs
+    }
     rows["replica_id"] = rows["replica_id"].map({key: one.id for key, one in wholes.items()})
     return Requests(rows.astype(FULL_COLUMNS), {one.id: one for one in wholes.values()}, requests.cohorts)

@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from tailgauge.analysis.diagnosis import Diagnosis, Study
-from tailgauge.analysis.explain import explain, matching, once_each
+from tailgauge.analysis.explain import explain, matching, once_each, only_wraps
 from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.owners import infer_node, is_current
-from tailgauge.analysis.summary import served_in, summarize
+from tailgauge.analysis.served import served_in
+from tailgauge.analysis.summary import summarize
 from tailgauge.analysis.tails import with_tails
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.bundles import Manifest, Peer
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
 from tailgauge.model.objectives import TAIL_RATIO_LIMIT
-from tailgauge.model.requests import JOINED_SOURCE, Replica, Requests
+from tailgauge.model.requests import Replica, Requests
 from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
 from tailgauge.model.summary import Coverage, Summary
@@ -75,7 +76,7 @@ def explain_recorded(
     ]
     incidents = _numbered([finding.incident for one in examined for finding in one.diagnosis.findings])
     explained = []
-    for one in examined:
+    for one in (one for one in examined if not only_wraps(one.study)):
         replica = one.study.replica
         own = [it for it in incidents if (it.deployment, it.replica) == (replica.deployment, replica.label)]
         explained += explain(one.study, one.peers, matching(one.requests, given), own)
@@ -94,7 +95,7 @@ def examine(
     by_deployment: dict[str, dict[Replica, pd.DataFrame]] = {}
     for _, rows in requests.named().groupby("replica_id"):
         replica = requests.replicas[rows["replica_id"].iloc[0]]
-        if replica.is_diagnosed or (explaining and replica.source != JOINED_SOURCE and not replica.role):
+        if replica.is_diagnosed or (explaining and not replica.is_joined):
             by_deployment.setdefault(replica.deployment, {})[replica] = rows
     by_node: dict[str | None, list[Series]] = {}
     for sampled in series:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from tailgauge.analysis.summary import Served, summarize
+from tailgauge.analysis.served import Served
+from tailgauge.analysis.summary import summarize
 from tailgauge.model.comparisons import Block, Evidence, Side
 from tailgauge.model.distribution import as_histogram, histogram_of, merge_histograms
 from tailgauge.model.objectives import Latency
-from tailgauge.model.requests import Outcome, successful
+from tailgauge.model.requests import GAPS, Outcome, successful
 from tailgauge.model.rollups import Rollup
 from tailgauge.model.summary import Coverage
 from tailgauge.model.times import SECOND_US, to_unix_us
@@ -19,8 +20,8 @@ _BLOCKS = 30
 
 
 def evidence_of(served: Served) -> Evidence:
-    summary, views = summarize(served, Coverage()), served.views()
-    lead = views[summary.vantage]
+    summary = summarize(served, Coverage())
+    lead, with_gaps = (served.led_by(latency)[1] for latency in ("ttft_seconds", GAPS))
     rows, rollups = lead.successes
     longest_us = (
         (rows["e2e_seconds"].fillna(0) * SECOND_US - rows["end_unix_us"]).max() if len(rows) else np.nan
@@ -43,10 +44,7 @@ def evidence_of(served: Served) -> Evidence:
     )
     ends_us = [*rows["end_unix_us"].tolist(), *(one.last_end_unix_us for one in rollups)]
     edges_us = np.unique(np.quantile(ends_us or [0], np.arange(1, _BLOCKS) / _BLOCKS, method="higher"))
-    own, of_gaps = (
-        _cut(views[vantage], edges_us)
-        for vantage in (summary.vantage, summary.token_gaps_at or summary.vantage)
-    )
+    own, of_gaps = _cut(lead, edges_us), _cut(with_gaps, edges_us)
     blocks = [_block(*part, *gap_part) for part, gap_part in zip(own, of_gaps, strict=True)]
     return Evidence(side=side, blocks=[one for one in blocks if one.requests or any(one.histograms.values())])
 

@@ -1,21 +1,19 @@
 """Percentiles and the verdict on the tail ratio, overall and per window."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
-import pandas as pd
 
+from tailgauge.analysis.served import Served, distribution_of
 from tailgauge.model.distribution import Distribution
-from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE, TAIL_RATIO_LIMIT
-from tailgauge.model.requests import GAPS, LATENCIES, Outcome, Replica, Requests, Vantage, successful
-from tailgauge.model.rollups import Rollup, gap_tokens
+from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE
+from tailgauge.model.requests import GAPS, LATENCIES, Outcome, Vantage, Viewpoint
+from tailgauge.model.rollups import Rollup
 from tailgauge.model.standings import Verdict
 from tailgauge.model.summary import Coverage, DeploymentSummary, Jitter, JitterWindow, Percentiles, View
 from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, floor_to, to_datetime
-from tailgauge.model.views import leading
+from tailgauge.model.views import MOST_GAPS
 
 _WIDTHS_US = (
     *(minutes * MINUTE_US for minutes in (1, 2, 5, 10, 15, 30)),
@@ -24,52 +22,6 @@ _WIDTHS_US = (
 )
 _MAX_WINDOWS = 120
 _VALUES_PER_WINDOW = 1.3 * MIN_VALUES_TO_JUDGE  # So that most windows can be judged although traffic varies.
-
-
-@dataclass(frozen=True)
-class Served:
-    """A deployment's traffic, each span once: as a row, or inside a roll-up of `grain_us`."""
-
-    name: str
-    replicas: Sequence[Replica]
-    requests: pd.DataFrame
-    rollups: Sequence[tuple[Outcome, Rollup]] = ()
-    grain_us: int = MINUTE_US
-    ratio_limit: float = TAIL_RATIO_LIMIT
-
-    def views(self) -> dict[Vantage, "Served"]:
-        found = {}
-        for vantage in {one.vantage for one in self.replicas}:
-            own = {one.id: one for one in self.replicas if one.vantage is vantage}
-            counted = {key for key, one in own.items() if not one.role}
-            # The gaps of a decode server are the user's, though its requests are only legs.
-            rollups = [
-                (outcome, one)
-                for outcome, one in self.rollups
-                if one.replica_id in counted or (one.replica_id in own and not one.requests)
-            ]
-            rows = self.requests[self.requests["replica_id"].isin(counted)]
-            if len(rows) or rollups:
-                found[vantage] = replace(self, requests=rows, rollups=rollups)
-        return found or {Vantage.ENGINE: replace(self, requests=self.requests[:0], rollups=[])}
-
-    @cached_property
-    def successes(self) -> tuple[pd.DataFrame, list[Rollup]]:
-        return successful(self.requests), [one for outcome, one in self.rollups if not outcome.failed]
-
-    def distribution(self, latency: str) -> Distribution:
-        return _distribution(latency, *self.successes)
-
-
-def served_in(requests: Requests, ratio_limit: float = TAIL_RATIO_LIMIT) -> Iterator[Served]:
-    for name in sorted({one.deployment for one in requests.replicas.values()}):
-        own = {key: one for key, one in requests.replicas.items() if one.deployment == name}
-        rows = requests.frame[requests.frame["replica_id"].isin(own)]
-        gaps = [
-            (Outcome.FINISHED, Rollup.of_gaps(one)) for one in requests.gap_spans if one.replica_id in own
-        ]
-        if len(rows) or gaps:
-            yield Served(name, list(own.values()), rows, gaps, ratio_limit=ratio_limit)
 
 
 def judge(values: Percentiles | None, limit: float) -> tuple[float | None, Verdict]:
@@ -83,20 +35,16 @@ def judge(values: Percentiles | None, limit: float) -> tuple[float | None, Verdi
 
 
 def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
-    parts = served.views()
-    views = {vantage: view_of(vantage, part) for vantage, part in parts.items()}
-    counts = {vantage: view.requests for vantage, view in views.items()}
-    vantage = leading(counts, {key for key, view in views.items() if view.ttft_seconds})
-    with_gaps = {key for key, view in views.items() if view.token_gap_seconds}
-    gaps_at = best if (best := leading(counts, with_gaps)) in with_gaps else None
-    lead = views[vantage]
-    if gaps_at:
-        lead = lead.model_copy(
-            update=views[gaps_at].model_dump(include={"tokens_per_chunk"})
-            | {GAPS: views[gaps_at].token_gap_seconds}
-        )
-    basis: Literal["token_gap", "tpot"] = "token_gap" if gaps_at else "tpot"
-    values = lead.token_gap_seconds if gaps_at else lead.tpot_seconds
+    (viewpoint, part), (gaps_from, gap_part) = served.led_by("ttft_seconds"), served.led_by(GAPS)
+    lead = view_of(viewpoint, part)
+    if gaps_from != viewpoint:
+        gaps = view_of(gaps_from, gap_part)
+        lead.token_gap_seconds, lead.tokens_per_chunk = gaps.token_gap_seconds, gaps.tokens_per_chunk
+    # Some replicas' gaps do not speak for all. Outside an engine, only an unstreamed reply has none.
+    is_whole = gaps_from.vantage is not Vantage.ENGINE or gap_part.reach(GAPS).figure_ratio >= MOST_GAPS
+    on_gaps = bool(lead.token_gap_seconds) and is_whole
+    basis: Literal["token_gap", "tpot"] = "token_gap" if on_gaps else "tpot"
+    values = lead.token_gap_seconds if on_gaps else lead.tpot_seconds
     tail_ratio, verdict = judge(values, served.ratio_limit)
     ends_us = served.requests["end_unix_us"].agg(["min", "max"]).tolist() if len(served.requests) else []
     ends_us += [
@@ -110,34 +58,30 @@ def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
         first_request=to_datetime(min(ends_us)),
         last_request=to_datetime(max(ends_us)),
         exact=not any(one.requests for _, one in served.rollups),
-        token_gaps_at=gaps_at,
+        token_gaps_at=gaps_from.vantage if lead.token_gap_seconds else None,
         jitter=Jitter(basis=basis, p99_over_p50=tail_ratio, limit=served.ratio_limit, verdict=verdict),
-        windows=list(_windows(f"{basis}_seconds", parts[gaps_at or vantage], width_us)),
+        windows=list(_windows(f"{basis}_seconds", gap_part if on_gaps else part, width_us)),
         coverage=coverage,
-        views=[views[other] for other in Vantage if other in views and other is not vantage],
+        views=[view_of(other, own) for other, own in served.views.items() if other != viewpoint],
     )
 
 
-def view_of(vantage: Vantage, served: Served) -> View:
+def view_of(viewpoint: Viewpoint, served: Served) -> View:
     outcomes = served.requests["outcome"].value_counts().to_dict()
     for outcome, rollup in served.rollups:
         outcomes[outcome] = outcomes.get(outcome, 0) + rollup.requests
     failures = sum(outcomes.get(outcome, 0) for outcome in Outcome if outcome.failed)
-    latencies = {name: percentiles_of(served.distribution(name)) for name in (*LATENCIES, GAPS)}
-    rows, rollups = served.successes
-    tokens = int(gap_tokens(rows).sum()) + sum(one.gap_tokens for one in rollups)
+    latencies = {
+        name: percentiles_of(distribution_of(name, *served.successes)) for name in (*LATENCIES, GAPS)
+    }
     return View(
-        vantage=vantage,
+        vantage=viewpoint.vantage,
+        source=viewpoint.source or None,
         requests=sum(outcomes.values()),
         errors=None if outcomes.keys() <= {Outcome.FINISHED} else failures,
-        tokens_per_chunk=tokens / gaps.count if (gaps := latencies[GAPS]) else None,
+        tokens_per_chunk=served.gap_tokens / gaps.count if (gaps := latencies[GAPS]) else None,
         **latencies,
     )
-
-
-def _distribution(latency: str, rows: pd.DataFrame, rollups: Sequence[Rollup]) -> Distribution:
-    singles = rows[latency].dropna() if latency == GAPS else [rows[latency].to_numpy()]
-    return Distribution.of([*singles, *(getattr(rollup, latency) for rollup in rollups)])
 
 
 def percentiles_of(distribution: Distribution) -> Percentiles | None:
@@ -160,7 +104,7 @@ def _windows(latency: str, served: Served, width_us: int) -> Iterator[JitterWind
         rollups_at.setdefault(floor_to(rollup.start_unix_us, width_us), []).append(rollup)
     for start_us in sorted({*np.unique(row_starts_us).tolist(), *rollups_at}):
         values = percentiles_of(
-            _distribution(latency, rows[row_starts_us == start_us], rollups_at.get(start_us, []))
+            distribution_of(latency, rows[row_starts_us == start_us], rollups_at.get(start_us, []))
         )
         tail_ratio, verdict = judge(values, served.ratio_limit)
         yield JitterWindow(

@@ -68,7 +68,9 @@ def _sweep(
     plans = [flags.plan(load, objectives) for load in loads]
     warnings = []
     if min(plan.requests for plan in plans) < (needed := requests_needed(objectives)):
-        warnings.append(f"A verdict on requests takes {needed:,} of them at each level; see --requests.")
+        warnings.append(
+            f"With under {needed:,} requests a level, some objectives may get no verdict; see --requests."
+        )
     printout.beginning(run.settings, len(plans), [*run.notes, *warnings])
     has_lengths = len({load.prompt_tokens for load in loads}) > 1
     for number, plan in enumerate(plans, 1):

@@ -8,8 +8,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tailgauge.analysis.comparing import compare
+from tailgauge.analysis.served import served_in
 from tailgauge.analysis.sides import evidence_of
-from tailgauge.analysis.summary import served_in
 from tailgauge.cli.analyze import read_recording
 from tailgauge.cli.terminal import terminal
 from tailgauge.cli.verdict_codes import EXIT_BREACH, EXIT_TOO_LITTLE_DATA
@@ -28,13 +28,21 @@ _TOLERATED_RATIO = 1.05
 
 
 def run_compare(a: str, b: str, url: str, as_json: bool, check: bool) -> int:
-    pairs = _paired(_sides(a, url), _sides(b, url))
-    found = Comparisons(comparisons=[compare(*pair) for pair in pairs])
+    ours, theirs = _sides(a, url), _sides(b, url)
+    pairs = _paired(ours, theirs)
+    only_a, only_b = (
+        [one.side.name for one in sides if not any(one is pair[place] for pair in pairs)]
+        for place, sides in enumerate((ours, theirs))
+    )
+    found = Comparisons(comparisons=[compare(*pair) for pair in pairs], only_in_a=only_a, only_in_b=only_b)
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
         for comparison in found.comparisons:
             _print(comparison)
+        for letter, names in (("A", only_a), ("B", only_b)):
+            if names:
+                print(f"Not compared, as only {letter} has them: {'; '.join(names)}")
     if not check:
         return 0
     differences = [one for comparison in found.comparisons for one in comparison.differences]
@@ -43,7 +51,8 @@ def run_compare(a: str, b: str, url: str, as_json: bool, check: bool) -> int:
     ):
         return EXIT_BREACH
     judged = (any(one.interval and one.percentile for one in each.differences) for each in found.comparisons)
-    return 0 if all(judged) else EXIT_TOO_LITTLE_DATA
+    lacking = only_a or any(one.a is not None and one.b is None for one in differences)
+    return 0 if all(judged) and not lacking else EXIT_TOO_LITTLE_DATA
 
 
 def _sides(operand: str, url: str) -> list[Evidence]:
@@ -60,7 +69,9 @@ def _sides(operand: str, url: str) -> list[Evidence]:
             ) from None
     everything = list(served_in(read_recording([Path(name)], LogFacts()).requests))
     chosen = [one for one in everything if part in (one.name, _BEFORE_LEVEL.sub("", one.name))]
-    if not (chosen := chosen or [one for one in everything if part in one.name]):
+    if len(chosen := chosen or [one for one in everything if part in one.name]) > 1 and part:
+        raise TailgaugeError(f"{part!r} fits several in {name}: {'; '.join(one.name for one in chosen)}")
+    if not chosen:
         known = "; ".join(one.name for one in everything)
         raise TailgaugeError(
             f"{name} has no {part!r}, only: {known}" if known else f"{name} holds no requests"

@@ -151,7 +151,10 @@ def print_baselines(baselines: Baselines) -> None:
 
 def _counts(view: View) -> str:
     errors = "errors unknown" if view.errors is None else f"{view.errors:,} failed"
-    return f"{counted(view.requests, 'request')}, {errors}, at the {view.vantage}"
+    return (
+        f"{counted(view.requests, 'request')}, {errors}, at the {view.vantage}"
+        + f" ({view.source})" * bool(view.source)
+    )
 
 
 def _latency_table(view: View) -> Table:

@@ -62,3 +62,5 @@ class Comparison(BaseModel):
 
 class Comparisons(BaseModel):
     comparisons: list[Comparison]  # One for each load level that two sweeps share.
+    only_in_a: list[str]
+    only_in_b: list[str]

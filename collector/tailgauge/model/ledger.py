@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from tailgauge.model.arrays import Floats
 from tailgauge.model.objectives import Latency
-from tailgauge.model.requests import Outcome, Vantage
+from tailgauge.model.requests import Outcome, Vantage, Viewpoint
 from tailgauge.model.times import Range
 
 
@@ -15,6 +15,11 @@ class Audience(NamedTuple):
     tenant: str | None
     vantage: Vantage
     simulated: bool
+    source: str = ""
+
+    @property
+    def viewpoint(self) -> Viewpoint:
+        return Viewpoint(self.vantage, self.source)
 
 
 class Cell(NamedTuple):

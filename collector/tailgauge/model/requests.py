@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -40,16 +40,28 @@ class Vantage(StrEnum):
 
 
 class Role(StrEnum):
-    """Why a replica's spans are not counted as requests."""
+    """Its spans are legs, and count only once they are put together."""
 
     PREFILL = "prefill"
     DECODE = "decode"
-    DUPLICATE = "duplicate"  # Another source at the same vantage says more of the same requests.
 
 
 JOINED_SOURCE = "prefill and decode"
 BENCHMARK_SOURCES = (protocol.BENCHMARK_SOURCE, protocol.UNTIMED_SOURCE)
-_UNDIAGNOSED_SOURCES = (JOINED_SOURCE, *BENCHMARK_SOURCES, protocol.CANARY_SOURCE)
+_UNDIAGNOSED_SOURCES = (*BENCHMARK_SOURCES, protocol.CANARY_SOURCE)
+
+
+class Viewpoint(NamedTuple):
+    """Requests are added up within one of these, and never across two."""
+
+    vantage: Vantage
+    source: str = ""  # Empty for an engine's own spans.
+
+
+@lru_cache(maxsize=1024)
+def source_family(source: str | None) -> str:
+    """Without the part that says which leg it is."""
+    return (source or "").removesuffix(JOINED_SOURCE).removesuffix(Role.PREFILL).strip()
 
 
 @dataclass(frozen=True)
@@ -69,9 +81,10 @@ class Replica:
     vantage: Vantage = Vantage.ENGINE
     source: str | None = None  # None for an engine's own request spans.
     model: str | None = None  # Only outside an engine, where each may lead to another deployment.
-    # Joins can change these two, and with them `deployment`. They are no part of the id.
+    # Joins can change these, and with them `deployment`. They are no part of the id.
     provisional_name: str | None = field(default=None, compare=False)
     role: Role | None = field(default=None, compare=False)
+    follows: bool = field(default=False, compare=False)  # It has only failures, and went with its source.
 
     @cached_property
     def id(self) -> int:
@@ -81,7 +94,15 @@ class Replica:
 
     @property
     def is_diagnosed(self) -> bool:
-        return self.source not in _UNDIAGNOSED_SOURCES and self.role is not Role.DUPLICATE
+        return self.source not in _UNDIAGNOSED_SOURCES and not self.is_joined
+
+    @property
+    def is_joined(self) -> bool:
+        return (self.source or "").endswith(JOINED_SOURCE)
+
+    @property
+    def viewpoint(self) -> Viewpoint:
+        return Viewpoint(self.vantage, source_family(self.source))
 
     def is_kin_of(self, other: "Replica") -> bool:
         """Whether one could stand in for the other."""
@@ -103,7 +124,7 @@ class Replica:
     @property
     def label(self) -> str:
         """The same name on two nodes is two replicas."""
-        if self.vantage is not Vantage.ENGINE or self.source == JOINED_SOURCE:
+        if self.vantage is not Vantage.ENGINE or self.is_joined:
             return "/".join(filter(None, [self.source, self.model]))
         if self.name and (self.node or "") in self.name:
             return self.name

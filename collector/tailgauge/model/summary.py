@@ -66,6 +66,7 @@ class View(BaseModel):
     """A deployment's requests as they were seen from one vantage."""
 
     vantage: Vantage
+    source: str | None  # None for an engine's own spans.
     requests: int
     errors: int | None
     ttft_seconds: Percentiles | None

@@ -1,11 +1,15 @@
-"""One deployment can be seen from its engines, a gateway and its clients. Those views are never pooled."""
+"""One deployment can be seen by its engines, gateways and clients. Those views are never added up."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
+from typing import NamedTuple
 
-from tailgauge.model.requests import Replica, Vantage
+from tailgauge.model.requests import Replica, Vantage, Viewpoint
+from tailgauge_agent import protocol
 
-_MOST_OF_THE_TRAFFIC = 0.8
+MOST_GAPS = 0.9  # Of an engine's tokens. With fewer, some of its replicas record none.
+
+_MOST = 0.8
 
 
 class Depth(Enum):
@@ -16,22 +20,50 @@ class Depth(Enum):
     NOT = auto()
 
 
-def leading(requests: Mapping[Vantage, int], able: Container[Vantage]) -> Vantage:
-    """The nearest to the user that has most of the traffic, and if possible is `able` to give the figure."""
-    least = _MOST_OF_THE_TRAFFIC * max(requests.values())
+class Reach(NamedTuple):
+    """What one view holds."""
+
+    requests: int
+    errors: int
+    figure_ratio: float  # The share of its successes that have the figure in question.
+
+
+def leading(views: Mapping[Viewpoint, Reach]) -> Viewpoint:
+    """The nearest to the user that has most of the traffic, and if possible the figure for most of that."""
     # A canary speaks only for itself. An engine's sample speaks for all.
+    real = {key: one for key, one in views.items() if key.source != protocol.CANARY_SOURCE} or views
+    least = _MOST * max(one.requests for one in real.values())
     full = [
-        one for one, count in requests.items() if count >= least or (one is Vantage.ENGINE and one in able)
+        key for key, one in real.items() if one.requests >= least or (not key.source and one.figure_ratio)
     ]
-    return max(full, key=lambda one: (one in able, one.nearness))
+
+    def rank(key: Viewpoint) -> tuple[object, ...]:
+        grade = (views[key].figure_ratio >= _MOST, views[key].figure_ratio > 0)
+        is_direct = key.source in ("", protocol.TAP_SOURCE)
+        return *grade, key.vantage.nearness, is_direct, views[key].requests, key.source
+
+    return max(full, key=rank)
+
+
+def most_failing(views: Mapping[Viewpoint, Reach], lead: Viewpoint) -> Viewpoint:
+    """Its failures count, whichever view gives the latencies: no view may hide what another saw."""
+    return max(sorted(views), key=lambda key: (views[key].errors, key == lead))
+
+
+def gap_coverage(requests: int, output_tokens: float, gap_tokens: float) -> float:
+    """The share of the tokens whose gaps were recorded."""
+    due = output_tokens - requests
+    return min(gap_tokens / due, 1) if due > 0 else float(gap_tokens > 0)
 
 
 def depth_of(replica: Replica, fleet: Iterable[Replica]) -> Depth:
+    def distance(one: Replica) -> tuple[int, bool, str]:
+        source = one.viewpoint.source
+        return one.vantage.nearness, source not in ("", protocol.TAP_SOURCE), source
+
     if not replica.is_diagnosed:
         return Depth.NOT
-    nearness = replica.vantage.nearness
-    is_outer = nearness and any(
-        one.deployment == replica.deployment and one.is_diagnosed and one.vantage.nearness < nearness
-        for one in fleet
-    )
-    return Depth.REFUSALS if is_outer else Depth.FULLY
+    if replica.viewpoint == Viewpoint(Vantage.ENGINE):
+        return Depth.FULLY
+    kin = (one for one in fleet if one.deployment == replica.deployment and one.is_diagnosed)
+    return Depth.REFUSALS if any(distance(one) < distance(replica) for one in kin) else Depth.FULLY

@@ -26,6 +26,7 @@ from tailgauge.readers.dialects import calls, dynamo, genai, sglang, triton, vll
 from tailgauge.readers.dialects.reading import MODEL_KEYS, Reading
 from tailgauge.readers.dialects.stages import Stages
 from tailgauge.readers.fields import Fields
+from tailgauge.readers.nesting import Found, once_each
 from tailgauge.readers.resources import engine_replica, name_in, view_of
 from tailgauge_agent import protocol
 from tailgauge_agent.otlp.messages import Export, Span
@@ -94,8 +95,16 @@ class SpanReader:
                 self._add_gaps(span, fields, sender)
         # After all their stages are known.
         found = [one for other in others if (one := self._recognised(*other))]
-        for one in self._once_each(found):
-            self._add(*one)
+        parents = {(span.trace_id, span.span_id): span.parent_span_id for span, *_ in others} if found else {}
+        makers = [
+            Found(span, reading, (sender.replica, reading.vantage)) for span, _, reading, sender in found
+        ]
+        counted = once_each(makers, parents, self._stages)
+        for span, fields, _, sender in found:
+            if reading := counted.get((span.trace_id, span.span_id)):
+                self._add(span, fields, reading, sender)
+            else:
+                self._skip(SECOND_SPAN, span, faulty=False)
 
     def requests(self) -> Requests:
         frame = typed_frame(self._rows, FULL_COLUMNS).drop_duplicates(list(KEY_COLUMNS), ignore_index=True)
@@ -121,7 +130,8 @@ class SpanReader:
     def _recognised(self, span: Span, fields: Fields, sender: _Sender, scope: str) -> _Found | None:
         reading = (
             sglang.read(span, fields, self._stages)
-            or triton.read(span, fields, self._stages)
+            if sglang.is_root(span, fields)
+            else triton.read(span, fields, self._stages)
             or dynamo.read(span, fields)
             or genai.read(span, fields, f"{scope} {sender.resource.text('service.name')}")
         )
@@ -129,19 +139,6 @@ class SpanReader:
             self._skip(FROM_CACHE if reading else NOT_INFERENCE, span, faulty=False)
             return None
         return _Found(span, fields, reading, sender)
-
-    def _once_each(self, found: list[_Found]) -> list[_Found]:
-        """Where one program wraps a call's span in another, the one with more figures stands."""
-        by_id = {(one.span.trace_id, one.span.span_id): one for one in found}
-        second = set()
-        for child in found:
-            parent = by_id.get((child.span.trace_id, child.span.parent_span_id), child)
-            if parent is not child and _maker(parent) == _maker(child):
-                poorer = min(child, parent, key=lambda one: -one.reading.measures.count(None))
-                second.add((poorer.span.trace_id, poorer.span.span_id))
-        for key in second:
-            self._skip(SECOND_SPAN, by_id[key].span, faulty=False)
-        return [one for one in found if (one.span.trace_id, one.span.span_id) not in second]
 
     def _add(self, span: Span, fields: Fields, reading: Reading, sender: _Sender) -> None:
         if not (end_us := self._end_us(span)):
@@ -179,7 +176,3 @@ class SpanReader:
 
     def _skip(self, reason: str, span: Span, faulty: bool, subject: str | None = None) -> None:
         self.skips.append(Skip(reason, subject or f"span {span.span_id.hex()}", self._end_us(span), faulty))
-
-
-def _maker(found: _Found) -> tuple[Replica, Vantage]:
-    return found.sender.replica, found.reading.vantage

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import pandas as pd
 import sqlalchemy as sa
 
-from tailgauge.analysis.joins import SAMPLE_ROWS, inferred, may_join
+from tailgauge.analysis.joins import SAMPLE_ROWS, followed, inferred, may_join
 from tailgauge.analysis.legs import LONGEST_HANDOVER_US, id_spellings, joined_legs
-from tailgauge.model.requests import FULL_COLUMNS, Replica, Requests, Role
+from tailgauge.model.requests import FULL_COLUMNS, Replica, Requests, Role, Vantage, successful
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, SECOND_US, Range
-from tailgauge.store import analysis_queue, count_queue, rollups, tallies, views
+from tailgauge.store import analysis_queue, count_queue, rollups, tallies, views, windows
 from tailgauge.store.database import Database, lock
 from tailgauge.store.requests import load_replicas, save_requests
 
@@ -34,18 +34,28 @@ def _place(
     connection: sa.Connection, replicas: dict[int, Replica], served: Mapping[int, float], span: Range
 ) -> None:
     candidates = [replicas[key] for key, tokens in served.items() if may_join(replicas[key], tokens == 1)]
-    for candidate in sorted(candidates, key=lambda one: one.vantage.nearness):
+    candidates += [one for one in replicas.values() if one.follows and one.id not in served]
+    for candidate in sorted(candidates, key=lambda one: (one.follows, one.vantage.nearness)):
         sample = views.load_first(connection, candidate.id, span, SAMPLE_ROWS)
         mates = _mates(connection, sample, span.widened(_LONGEST_REQUEST_US))
         mates = mates[mates["replica_id"].isin(replicas)]
-        for replica in inferred(replicas[candidate.id], sample, mates, replicas):
+        changed = inferred(replicas[candidate.id], sample, mates, replicas)
+        if (
+            candidate.provisional_name
+            and successful(sample).empty
+            and not rollups.has_succeeded(connection, candidate.id)
+        ):
+            changed = followed(replicas[candidate.id], replicas.values())
+        for replica in changed:
             replicas[replica.id] = replica
             views.save_placed(connection, replica)
-            # Objectives go by deployment, and its earlier legs have yet to be joined.
+            # Objectives and the diagnosis go by deployment, and its earlier legs have yet to be joined.
+            if replica.vantage is not Vantage.ENGINE:
+                windows.forget_windows(connection, replica.id)
             tallies.forget_tallies(connection, replica.id)
             hours = [(replica.id, one) for one in rollups.load_hours(connection, replica.id, PLAUSIBLE)]
             count_queue.enqueue(connection, "replica_id", hours)
-            analysis_queue.enqueue(connection, "replica_id", hours if replica.role is Role.DECODE else [])
+            analysis_queue.enqueue(connection, "replica_id", hours)
 
 
 def _put_together(
@@ -54,7 +64,8 @@ def _put_together(
     with database.snapshot() as connection:
         waiting = views.load_first(connection, key, span, None, unjoined=True)
         if replicas[key].role is Role.PREFILL:
-            waiting = waiting[[outcome not in ("finished", "ok") for outcome in waiting["outcome"]]]
+            # The decode leg of any other may run for an hour yet.
+            waiting = waiting[~waiting.index.isin(successful(waiting).index) | (waiting["output_tokens"] > 1)]
         if waiting.empty:
             return
         mates = _mates(connection, waiting, span.widened(_LONGEST_REQUEST_US + LONGEST_HANDOVER_US))

@@ -2,13 +2,13 @@
 
 import sqlalchemy as sa
 
-from tailgauge.analysis.explain import explain, once_each
+from tailgauge.analysis.explain import explain, once_each, only_wraps
 from tailgauge.analysis.health import LATELY_US, Lately, health_of
 from tailgauge.model.baselines import Action, Baseline, Baselines, BaselineStatus
 from tailgauge.model.explanations import Explanations, request_id_spellings, trace_id_in
 from tailgauge.model.health import Health
 from tailgauge.model.names import clean_name
-from tailgauge.model.requests import JOINED_SOURCE, Replica, Role
+from tailgauge.model.requests import Replica
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, ceil_to
 from tailgauge.model.views import Depth, depth_of
 from tailgauge.model.windows import WINDOW_US
@@ -37,9 +37,9 @@ def explain_requests(database: Database, given: str) -> Explanations:
             )
             fleet = Fleet(connection, span)
             replica = fleet.replicas[rows["replica_id"].iloc[0]]
-            if replica.role is Role.DUPLICATE or replica.source == JOINED_SOURCE:
-                continue
             loaded = fleet.load(connection, replica, span)
+            if only_wraps(loaded.study):
+                continue
             on_record = [
                 one.incident for one in incidents.load_findings(connection, span, replica.id).values()
             ]

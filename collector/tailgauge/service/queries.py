@@ -7,8 +7,9 @@ import pandas as pd
 import sqlalchemy as sa
 
 from tailgauge.analysis.groups import grouped
+from tailgauge.analysis.served import Served
 from tailgauge.analysis.sides import evidence_of
-from tailgauge.analysis.summary import Served, summarize
+from tailgauge.analysis.summary import summarize
 from tailgauge.analysis.tails import with_tails
 from tailgauge.model.calendars import range_named
 from tailgauge.model.comparisons import Evidence

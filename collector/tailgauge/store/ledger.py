@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from tailgauge.model.ledger import Audience, Cell, Counts, Meter, Tally
 from tailgauge.model.objectives import Latency
-from tailgauge.model.requests import Outcome, Vantage
+from tailgauge.model.requests import Outcome, Vantage, source_family
 from tailgauge.model.times import HOUR_US, Range
 from tailgauge.store import tables
 
@@ -20,9 +20,9 @@ _COUNTED = _REPLICAS.c.role.is_(None)
 
 @lru_cache(maxsize=65536)
 def _audience(
-    deployment: str, model: str | None, tenant: str | None, vantage: str, simulated: bool
+    deployment: str, model: str | None, tenant: str | None, vantage: str, simulated: bool, source: str | None
 ) -> Audience:
-    return Audience(deployment, model, tenant, Vantage(vantage), simulated)
+    return Audience(deployment, model, tenant, Vantage(vantage), simulated, source_family(source))
 
 
 class StoredLedger:
@@ -78,7 +78,7 @@ class StoredLedger:
         )
         found: dict[int, list[Tally]] = {}
         for rule_id, *row in self._connection.execute(query.where(_COUNTED).group_by(*keys)):
-            found.setdefault(rule_id, []).append(Tally(_audience(*row[:5]), Counts(*row[5:])))
+            found.setdefault(rule_id, []).append(Tally(_audience(*row[:6]), Counts(*row[6:])))
         return found
 
     def meters(self, span: Range) -> dict[str, Meter]:
@@ -123,13 +123,20 @@ class StoredLedger:
             .group_by(*keys)
         )
         return [
-            Cell(_audience(*row[:5]), row[5], Outcome(row[6]), *row[7:])
+            Cell(_audience(*row[:6]), row[6], Outcome(row[7]), *row[8:])
             for row in self._connection.execute(query)
         ]
 
 
 def _audience_columns(source: sa.Table) -> list[sa.ColumnElement[Any]]:
-    return [_REPLICAS.c.deployment, source.c.model, source.c.tenant, source.c.vantage, _REPLICAS.c.simulated]
+    return [
+        _REPLICAS.c.deployment,
+        source.c.model,
+        source.c.tenant,
+        source.c.vantage,
+        _REPLICAS.c.simulated,
+        _REPLICAS.c.source,
+    ]
 
 
 def _total(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:

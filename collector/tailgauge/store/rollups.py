@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from tailgauge.model.requests import Outcome, Vantage
 from tailgauge.model.rollups import Rollup, merge_rollups
-from tailgauge.model.times import HOUR_US, MINUTE_US, Range
+from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, Range
 from tailgauge.store import count_queue, tables
 from tailgauge.store.database import Database, copy_in, lock, upsert
 
@@ -119,6 +119,16 @@ def load_reply_lengths(connection: sa.Connection, span: Range) -> dict[int, floa
     )
     found = connection.execute(query.group_by(rows.c.replica_id).having(requests > 0))
     return {key: float(tokens / count) if count else 0 for key, tokens, count in found}
+
+
+def has_succeeded(connection: sa.Connection, replica_id: int) -> bool:
+    rows, cohorts = _with_pending(HOUR_US, PLAUSIBLE), tables.cohorts.c
+    own = (rows.c.replica_id == replica_id) & (rows.c.cohort_id == cohorts.cohort_id)
+    return bool(
+        connection.scalar(
+            sa.select(sa.exists().where(own, cohorts.outcome.in_([Outcome.FINISHED, Outcome.OK])))
+        )
+    )
 
 
 def load_served(

@@ -94,6 +94,7 @@ replicas = _table(
     model=sa.Text,
     provisional_name=sa.Text,
     role=sa.Enum(Role, native_enum=False, length=None, values_callable=_values),
+    follows=sa.Boolean,
 )
 gap_spans = _table(
     "gap_spans",

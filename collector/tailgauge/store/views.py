@@ -22,7 +22,9 @@ def load_first(
     rows = load_whole(connection, (_TABLE.c.replica_id == replica_id) & in_span, limit)
     if not unjoined:
         return rows
-    wholes = connection.scalars(sa.select(_REPLICAS.c.replica_id).where(_REPLICAS.c.source == JOINED_SOURCE))
+    wholes = connection.scalars(
+        sa.select(_REPLICAS.c.replica_id).where(_REPLICAS.c.source.endswith(JOINED_SOURCE))
+    )
     done = sa.select(_TABLE.c.span_key).where(tables.among(_TABLE.c.replica_id, list(wholes)), in_span)
     return rows[~rows["span_key"].isin(list(connection.scalars(done)))]
 
@@ -41,5 +43,5 @@ def load_mates(
 
 
 def save_placed(connection: sa.Connection, replica: Replica) -> None:
-    changes = {name: getattr(replica, name) for name in ("deployment", "provisional_name", "role")}
+    changes = {name: getattr(replica, name) for name in ("deployment", "provisional_name", "role", "follows")}
     connection.execute(sa.update(_REPLICAS).where(_REPLICAS.c.replica_id == replica.id).values(changes))

@@ -27,6 +27,12 @@ def save_windows(connection: sa.Connection, replica_id: int, windows: pd.DataFra
     upsert(connection, tables.replica_windows, rows)
 
 
+def forget_windows(connection: sa.Connection, replica_id: int) -> None:
+    connection.execute(
+        sa.delete(tables.replica_windows).where(tables.replica_windows.c.replica_id == replica_id)
+    )
+
+
 def load_steps(connection: sa.Connection, replica_ids: list[int], span: Range, step_us: int) -> pd.DataFrame:
     """The windows, averaged over each step."""
     table = tables.replica_windows

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tailgauge.analysis.comparing import compare
+from tailgauge.analysis.served import served_in
 from tailgauge.analysis.sides import evidence_of
-from tailgauge.analysis.summary import served_in
 from tailgauge.cli.comparing import run_compare
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.taps.calls import Call, export_of
@@ -84,8 +84,10 @@ def test_sweeps_are_paired_by_level_or_chosen_by_name(tmp_path, capsys):
         for model, levels in (("fp8", (1, 2, 4)), ("bf16", (2, 4, 8)))
     )
 
-    assert run_compare(a, b, "", as_json=True, check=True) == 0
-    found = json.loads(capsys.readouterr().out)["comparisons"]
+    assert run_compare(a, b, "", as_json=True, check=True) == 3
+    printed = json.loads(capsys.readouterr().out)
+    found = printed["comparisons"]
+    assert (printed["only_in_a"], printed["only_in_b"]) == (["fp8@1rps"], ["bf16@8rps"])
     assert [(one["a"]["name"], one["b"]["name"]) for one in found] == [
         ("fp8@2rps", "bf16@2rps"),
         ("fp8@4rps", "bf16@4rps"),

@@ -82,13 +82,54 @@ def test_an_sglang_root_without_e2e_lasts_from_start_to_end_and_its_queue_is_no_
 @pytest.mark.parametrize(
     ("pairs", "outcome"),
     [
-        (SGLANG | {"gen_ai.latency.e2e": 1.0}, "aborted"),
+        (SGLANG | {"gen_ai.latency.e2e": 1.0}, "finished"),
         (SGLANG_DONE | {"gen_ai.response.finish_reasons": '["abort"]'}, "aborted"),
         ({"rid": "abcdef12345"}, "finished"),
     ],
 )
 def test_sglangs_aborts_and_its_oldest_roots(pairs, outcome):
     assert read(other_span(" Req abcdef12", pairs))[0]["outcome"] == outcome
+
+
+def test_sglangs_bare_root_is_an_abort_only_if_it_reached_a_scheduler():
+    waited, fanned_out = (other_span(" Req abcdef12", SGLANG | {"gen_ai.latency.e2e": 1.0}) for _ in range(2))
+    thread = other_span("Scheduler [TP 0] (host:a | pid:7)", {}, within=waited)
+    warm_up = other_span(
+        " Req abcdef13",
+        SGLANG_DONE | {"gen_ai.usage.completion_tokens": 0, "gen_ai.response.finish_reasons": '["length"]'},
+    )
+
+    rows = read(waited, fanned_out, thread, warm_up)
+
+    assert [(row["outcome"], row["e2e_seconds"]) for row in rows] == [("aborted", None), ("finished", None)]
+
+
+def test_a_retry_is_one_request_with_the_outer_time_and_a_chain_is_its_calls():
+    timed = CHAT | {"gen_ai.response.time_to_first_chunk": 0.1}
+    outer, chain = other_span("chat m", CHAT), other_span("chat m", CHAT, 2, 5)
+    between = other_span("POST", {}, within=outer)
+    tries = [
+        other_span("chat m", CHAT | {"error.type": "429"}, 0, 0.1, between),
+        other_span("chat m", timed, 0.5, 1, between),
+    ]
+
+    rows = read(
+        outer, between, *tries, chain, *(other_span("chat m", timed, n, n + 1, chain) for n in (2, 3))
+    )
+
+    assert [(row["outcome"], *figures(row, "ttft", "e2e")) for row in rows] == [
+        ("ok", 0.6, 1),
+        *[("ok", 0.1, 1)] * 2,
+    ]
+
+
+def test_a_wrapper_in_a_later_batch_counts_only_for_a_failure_of_its_own():
+    outers = [other_span("chat m", CHAT), other_span("chat m", CHAT | {"error.type": "Timeout"})]
+    inners = [other_span("chat m", CHAT, within=one) for one in outers]
+
+    frame = read_spans(export(inners), export(outers), export(outers)).requests().frame
+
+    assert frame["outcome"].tolist() == ["ok", "ok", "error"]
 
 
 def test_tritons_tree_is_one_request_named_for_its_ensemble():

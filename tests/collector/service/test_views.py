@@ -155,7 +155,44 @@ def test_a_wrapper_around_the_engine_and_a_second_instrumentation_count_nothing(
     found = seen(export(worker), export(inner), export(around(inner, 0.3) + second, {"service.name": "app"}))
 
     [chat] = found.deployments.values()
-    assert [(one.requests, one.ttft_seconds.p50) for one in (chat, *chat.views)] == [(120, 0.3), (120, 0.2)]
+    assert (chat.requests, chat.vantage, chat.ttft_seconds.p50) == (120, "client", 0.3)
+    assert [(one.source, one.requests) for one in chat.views] == [
+        (None, 120),
+        ("dynamo", 120),
+        ("openinference", 120),
+    ]
+    assert len(found.explain(inner[0]["traceId"])) == 1
+
+
+@pytest.mark.parametrize("pairs", [CHAT, {"http.route": "/v1/chat/completions"}], ids=["named", "nameless"])
+def test_no_view_hides_the_refusals_that_another_saw(seen, pairs):
+    inner = engine_spans()
+    refusal = pairs | {"http.response.status_code": 429}
+    refused = [other_span("Received Proxy Server Request", refusal, n, n + 0.1) for n in range(30)]
+
+    found = seen(
+        export(around(inner, None) + refused, {"service.name": "litellm"}),
+        export(around(inner, 0.3), {"service.name": "app"}),
+        export(inner),
+    )
+
+    [chat] = found.deployments.values()
+    assert (chat.vantage, chat.requests, chat.errors) == ("client", 150, 30)
+    assert [(one.verdict, one.total) for one in map(found.standing, ("up", "first-token"))] == [
+        ("breached", 150)
+    ] * 2
+
+
+def test_a_classifier_before_the_model_is_no_prefill_leg(seen):
+    guards = [span(T0 + 3 * n + 1.2, ttft=1.2, tokens=1) for n in range(120)]
+    chats = [span(T0 + 3 * n + 1.7, fields={"traceId": one["traceId"]}) for n, one in enumerate(guards)]
+
+    found = seen(export(guards, {"service.name": "guard"}), export(chats))
+
+    assert [(one.requests, one.ttft_seconds.p50) for one in found.deployments.values()] == [
+        (120, 0.2),
+        (120, 1.2),
+    ]
 
 
 @pytest.mark.parametrize("by", ["trace", "request id"])
@@ -168,9 +205,9 @@ def test_prefill_and_decode_legs_are_one_request_with_the_users_ttft(seen, by):
     found = seen(export(decodes, {"host.name": "d"}), export(prefills[:-1], {"host.name": "p"}))
 
     chat, standing = found.deployments["chat"], found.standing("first-token")
-    assert (chat.requests, chat.ttft_seconds.count, chat.tpot_seconds.count) == (120, 119, 120)
+    assert (chat.requests, chat.ttft_seconds.count, chat.tpot_seconds.count) == (120, 120, 120)
     assert (chat.ttft_seconds.p50, chat.e2e_seconds.p99) == pytest.approx((1.3, 1.5))
-    assert (standing.verdict, standing.total, standing.unmeasured) == ("breached", 119, 1)
+    assert (standing.verdict, standing.total, standing.unmeasured) == ("breached", 120, 0)
 
 
 def test_legs_with_the_same_resource_are_told_apart_in_a_file():
@@ -196,7 +233,10 @@ def test_an_engines_gaps_decide_what_tpot_hides_if_they_cover_its_tokens(seen, g
 
     chat, standing = found.deployments["chat"], found.standing("tail-ratio")
     assert (chat.requests, chat.errors, chat.token_gap_seconds.count) == (120, None, len(gaps) * each * 10)
-    assert (chat.jitter.basis, chat.jitter.p99_over_p50) == ("token_gap", pytest.approx(ratio, rel=0.01))
+    assert (chat.jitter.basis, chat.jitter.p99_over_p50) == (
+        "token_gap" if each != 60 else "tpot",
+        pytest.approx(ratio, rel=0.01),
+    )
     assert (standing.basis, standing.verdict) == ("token_gap", verdict)
 
 
@@ -217,7 +257,7 @@ def test_chunks_of_several_tokens_keep_their_gaps_and_say_so(seen):
 
 
 def test_a_healthy_canary_does_not_speak_for_the_real_traffic(seen):
-    found = seen(export(engine_spans(400, ttft=3.0)), calls(110, "canary", gaps_seconds=[0.04] * 10))
+    found = seen(export(engine_spans(100, ttft=3.0)), calls(400, "canary", gaps_seconds=[0.04] * 10))
 
     assert (found.deployments["chat"].vantage, found.deployments["chat"].jitter.basis) == ("engine", "tpot")
     assert (found.standing("first-token").verdict, found.standing("first-token").measured_at) == (

@@ -14,9 +14,9 @@ from tailgauge.model.requests import Vantage
 from tailgauge.model.standings import Budget, SpanCoverage, Standing, Subject, Unit, Verdict
 from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range
 from tailgauge.model.units import counted, format_attainment, format_number, format_percent, format_ratio
+from tailgauge.model.views import MOST_GAPS
 
 _LATELY_US = 7 * DAY_US
-_MOST_GAPS = 0.9
 _NO_GAPS = "No single token gaps were recorded, and TPOT, a request's mean gap, cannot stand in for them."
 
 
@@ -71,7 +71,7 @@ class Assessor:
             reason=judged.reason,
             withheld=withheld,
             basis=measured.basis,
-            measured_at=min(measured.views.values(), key=list(Vantage).index, default=None),
+            measured_at=measured.vantage,
             coverage=self.told(coverage),
             counted=measured.counted,
             total=total,
@@ -182,7 +182,7 @@ def _is_blind(objective: Objective, measured: Measured, judged: Judged) -> bool:
     if _mostly_unmeasured(measured):
         return True
     if objective.kind is ObjectiveKind.AVAILABILITY:
-        return Vantage.ENGINE in measured.views.values()
+        return measured.vantage is Vantage.ENGINE
     return objective.metric is Latency.TOKEN_GAP and measured.counted != "token gaps"
 
 
@@ -205,21 +205,22 @@ def _judged(objective: Objective, measured: Measured) -> Judged:
         lacking = f"{counts.unmeasured:,} lack the figure to judge"
         return Judged(Verdict.BREACHED, f"At best {best} of {everyone:,} requests were good, as {lacking}.")
     judged = _by_ratio(objective, measured) if is_ratio else _by_counts(objective, measured)
-    if objective.kind is ObjectiveKind.AVAILABILITY and Vantage.ENGINE in measured.views.values():
+    if objective.kind is ObjectiveKind.AVAILABILITY and measured.vantage is Vantage.ENGINE:
         if judged.verdict is not Verdict.BREACHED:
-            seen = f" They show {counted(counts.errors, 'failure')}." if counts.errors else ""
+            seen = f" Known so far: {counted(counts.errors, 'failure')}." if counts.errors else ""
             return Judged(
-                unknown, f"Only the engine's spans were seen, which miss refused and aborted requests.{seen}"
+                unknown, f"It rests on the engine's spans, which miss refused and aborted requests.{seen}"
             )
         return judged._replace(reason=f"{judged.reason} The engine's spans miss other failures.")
     if (measured.tokens_per_chunk or 0) >= SEVERAL_TOKENS:
         judged = judged._replace(
             reason=f"{judged.reason} A chunk held {measured.tokens_per_chunk:.1f} tokens on average."
         )
-    if judged.verdict is Verdict.MET and measured.gap_coverage_ratio < _MOST_GAPS:
-        return Judged(
-            unknown, f"Gaps were recorded for only {measured.gap_coverage_ratio:.0%} of the tokens."
-        )
+    if judged.verdict is Verdict.MET and measured.gap_coverage_ratio < MOST_GAPS:
+        few = f"Gaps were recorded for only {measured.gap_coverage_ratio:.0%} of the tokens."
+        # Outside an engine, the rest are replies that were not streamed, and have no gaps.
+        at_engine = measured.vantage is Vantage.ENGINE
+        return Judged(unknown, few) if at_engine else judged._replace(reason=f"{judged.reason} {few}")
     if measured.close_call and judged.verdict is not unknown:
         close = f"{judged.reason} That is within the histograms' error of the limit."
         return Judged(unknown if objective.contractual else judged.verdict, close)

@@ -2,8 +2,8 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import pairwise
 
@@ -11,10 +11,9 @@ from tailgauge.model.distribution import Distribution
 from tailgauge.model.history import History
 from tailgauge.model.ledger import Cell, Ledger, Meter, Tally
 from tailgauge.model.objectives import MAX_ROLLING_DAYS, Latency
-from tailgauge.model.requests import Vantage
+from tailgauge.model.requests import Vantage, Viewpoint
 from tailgauge.model.standings import SpanCoverage
 from tailgauge.model.times import DAY_US, HOUR_US, Range
-from tailgauge.model.views import leading
 
 _MIN_FINISHED = 20  # With fewer, the requests that straddle a minute's edge would decide.
 
@@ -75,16 +74,18 @@ class Books:
         """In the fullest view of each."""
         return {name: max(views.values()) for name, views in self.served_by_view(span).items()}
 
-    def _served_by_view(self, span: Range) -> dict[str, Counter[Vantage]]:
+    def _served_by_view(self, span: Range) -> dict[str, Counter[Viewpoint]]:
         """The requests that an engine would have counted."""
-        totals: dict[str, Counter[Vantage]] = {}
+        totals: dict[str, Counter[Viewpoint]] = {}
         for cell in self.cells(span, None):
             vantage = cell.audience.vantage
             reached = vantage is Vantage.ENGINE or not cell.outcome.failed
-            totals.setdefault(cell.audience.deployment, Counter())[vantage] += cell.requests * reached
+            totals.setdefault(cell.audience.deployment, Counter())[cell.audience.viewpoint] += (
+                cell.requests * reached
+            )
         return totals
 
-    def _coverage(self, span: Range, deployment: str, vantage: Vantage | None = None) -> SpanCoverage:
+    def _coverage(self, span: Range, deployment: str, view: Viewpoint | None = None) -> SpanCoverage:
         meter, watched = Meter(), set[int]()
         for piece, closed in self._pieces(span):
             if deployment not in closed:
@@ -95,7 +96,7 @@ class Books:
         coverage = SpanCoverage(watched_ratio=len(watched & hours) / len(hours) if hours else None)
         if meter.finished_requests >= _MIN_FINISHED:
             spans = self.requests_by_deployment(span).get(deployment, 0)
-            share = self.served_by_view(span)[deployment][vantage] / spans if spans and vantage else 1
+            share = self.served_by_view(span)[deployment][view] / spans if spans and view else 1
             coverage.spans, coverage.finished = (
                 round(meter.checked_spans * share),
                 round(meter.finished_requests),
@@ -126,28 +127,6 @@ class Books:
     def _closed_deployments(self, piece: Range) -> frozenset[str] | None:
         names = {window.deployment for window in self.windows if window.span.overlaps(piece)}
         return None if None in names else frozenset(filter(None, names))
-
-
-def nearest_view(entries: Sequence[Cell | Tally], wanted: Vantage | None) -> dict[str, Vantage]:
-    """By deployment. Views of the same requests are never pooled, so one is chosen."""
-    views = {(one.audience.deployment, one.audience.vantage) for one in entries}
-    views = {view for view in views if wanted in (None, view[1])}
-    if len(views) == len(chosen := dict(views)):
-        return chosen
-    requests: dict[str, Counter[Vantage]] = defaultdict(Counter)
-    able: dict[str, set[Vantage]] = defaultdict(set)
-    for one in entries:
-        deployment, vantage = one.audience.deployment, one.audience.vantage
-        requests[deployment][vantage] += sum(one.counts) if isinstance(one, Tally) else one.requests
-        if _has_figure(one):
-            able[deployment].add(vantage)
-    return {deployment: leading(own, able[deployment]) for deployment, own in requests.items()}
-
-
-def _has_figure(entry: Cell | Tally) -> bool:
-    if isinstance(entry, Tally):
-        return bool(entry.counts.good or entry.counts.slow)
-    return bool(len(entry.values)) and not entry.outcome.failed
 
 
 def distribution_of(cells: Iterable[Cell]) -> Distribution:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tailgauge.analysis.sla.books import nearest_view
+from tailgauge.analysis.sla.choosing import one_view
 from tailgauge.model.ledger import Cell, Meter
 from tailgauge.model.objectives import Costs
 from tailgauge.model.sla_report import Consumption
@@ -12,8 +12,7 @@ _JOULES_PER_KWH = 3.6e6
 
 def consumption(meter: Meter, cells: Sequence[Cell], costs: Costs, tenant: str | None) -> Consumption:
     """`cells` are every tenant's. One tenant's share goes by its output tokens."""
-    views = nearest_view(cells, None)
-    served = [cell for cell in cells if cell.audience.vantage is views[cell.audience.deployment]]
+    _, served = one_view(cells, None)
     tokens = sum(cell.output_tokens for cell in served)
     own_tokens = sum(cell.output_tokens for cell in served if cell.audience.tenant == tenant)
     share = 1 if tenant is None else own_tokens / tokens if tokens else None

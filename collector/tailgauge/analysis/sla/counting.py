@@ -17,7 +17,14 @@ _LAST_BITS = 1 + 1e-9
 
 
 def audience_of(replica: Replica, cohort: Cohort) -> Audience:
-    return Audience(replica.deployment, cohort.model, cohort.tenant, cohort.vantage, replica.simulated)
+    return Audience(
+        replica.deployment,
+        cohort.model,
+        cohort.tenant,
+        cohort.vantage,
+        replica.simulated,
+        replica.viewpoint.source,
+    )
 
 
 def concerns(objective: Objective, audience: Audience, band_tokens: int | None, failed: bool) -> bool:

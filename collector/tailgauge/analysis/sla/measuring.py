@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal, TypeVar
+from typing import Literal
 
-from tailgauge.analysis.sla.books import Books, distribution_of, nearest_view
+from tailgauge.analysis.sla.books import Books, distribution_of
+from tailgauge.analysis.sla.choosing import Entry, Views, gaps_covered, one_view
 from tailgauge.analysis.sla.counting import concerns
 from tailgauge.analysis.sla.verdicts import allowed_bad
 from tailgauge.model.distribution import Distribution
@@ -20,13 +21,11 @@ from tailgauge_agent.protocol import HISTOGRAM_GROWTH
 
 _MAX_EXACT_REQUESTS = 20_000  # Of the deployments concerned. Beyond it, only a close call reads them singly.
 
-Entry = TypeVar("Entry", Cell, Tally)
-
 
 @dataclass(frozen=True)
 class Measured:
     basis: str
-    views: dict[str, Vantage]  # By deployment.
+    views: Views
     simulated: bool
     counts: Counts  # In requests, or else in gaps, except for `errors` and `unmeasured`.
     total: int
@@ -36,6 +35,11 @@ class Measured:
     close_call: bool = False  # Within the histograms' error of the limit, with no single values to settle it.
     gap_coverage_ratio: float = 1
     tokens_per_chunk: float | None = None
+
+    @property
+    def vantage(self) -> Vantage | None:
+        """Of several deployments, the furthest from the user."""
+        return min((one.vantage for one in self.views.values()), key=lambda one: one.nearness, default=None)
 
     @property
     def bad(self) -> int:
@@ -61,7 +65,7 @@ class Measurer:
         objective = version.objective
         if not objective.is_tallied:
             return self._from_histograms(version, subject, span)
-        views, tallies = _in_view(objective, self._tallies(version, span).get(subject, []))
+        views, tallies = one_view(self._tallies(version, span).get(subject, []), None, objective.measured_at)
         counts = Counts(*map(sum, zip(*(tally.counts for tally in tallies), strict=True)))
         basis = "+".join(objective.limits_seconds) or "outcome"
         simulated = any(tally.audience.simulated for tally in tallies)
@@ -91,19 +95,21 @@ class Measurer:
         return measured
 
     def _single_values(
-        self, version: Version, subject: Subject, span: Range, metric: Latency, views: dict[str, Vantage]
+        self, version: Version, subject: Subject, span: Range, metric: Latency, views: Views
     ) -> Distribution:
         names = [] if metric is Latency.TOKEN_GAP else views  # Gaps are never kept singly.
         cells = [cell for name in names for cell in self._books.exact_cells(span, metric, name)]
         own = self._grouped(version.objective, _concerning(version.objective, cells)).get(subject, [])
         return distribution_of(
-            cell for cell in own if views[cell.audience.deployment] is cell.audience.vantage
+            cell for cell in own if views[cell.audience.deployment] == cell.audience.viewpoint
         )
 
     def _own_cells(
         self, version: Version, subject: Subject, span: Range, metric: Latency
-    ) -> tuple[dict[str, Vantage], list[Cell]]:
-        return _in_view(version.objective, self._cells(version, span, metric).get(subject, []))
+    ) -> tuple[Views, list[Cell]]:
+        return one_view(
+            self._cells(version, span, metric).get(subject, []), metric, version.objective.measured_at
+        )
 
     def _tallies_by_subject(self, version: Version, span: Range) -> dict[Subject, list[Tally]]:
         return self._grouped(version.objective, self._books.tallies(span, version.objective.rule_id))
@@ -138,15 +144,10 @@ def _concerning(objective: Objective, cells: Sequence[Cell]) -> list[Cell]:
     ]
 
 
-def _in_view(objective: Objective, entries: list[Entry]) -> tuple[dict[str, Vantage], list[Entry]]:
-    views = nearest_view(entries, objective.measured_at)
-    return views, [one for one in entries if views.get(one.audience.deployment) is one.audience.vantage]
-
-
 def _by_threshold(
     objective: Objective,
     metric: Latency,
-    views: dict[str, Vantage],
+    views: Views,
     cells: Sequence[Cell],
     values: Distribution,
     exact: bool,
@@ -177,7 +178,8 @@ def _by_threshold(
 
     good = values.count_up_to(threshold_seconds * (1 + 1e-9))
     close_call = not exact and passes(HISTOGRAM_GROWTH**1.01) != passes(HISTOGRAM_GROWTH**-1.01)
-    unmeasured = _without_gaps(cells) if in_gaps else measured.counts.unmeasured
+    covered = gaps_covered(cells) if in_gaps else 1
+    unmeasured = round(served * (1 - covered)) if in_gaps else measured.counts.unmeasured
     return replace(
         measured,
         counts=Counts(good, values.count - good, errors, unmeasured),
@@ -186,19 +188,11 @@ def _by_threshold(
         ratio=ratio,
         threshold_seconds=threshold_seconds if exact else _edge_below(threshold_seconds),
         close_call=close_call,
-        gap_coverage_ratio=1 - unmeasured / served if in_gaps and served else 1,
+        gap_coverage_ratio=covered,
         tokens_per_chunk=sum(cell.gap_tokens for cell in cells if not cell.outcome.failed) / values.count
         if in_gaps
         else None,
     )
-
-
-def _without_gaps(cells: Sequence[Cell]) -> int:
-    """About how many ran on engines that record none. Elsewhere, only an unstreamed request has none."""
-    served = [cell for cell in cells if cell.audience.vantage is Vantage.ENGINE and not cell.outcome.failed]
-    requests = sum(cell.requests for cell in served)
-    due = sum(cell.output_tokens for cell in served) - requests
-    return round(requests * max(1 - sum(cell.gap_tokens for cell in served) / due, 0)) if due > 0 else 0
 
 
 def _edge_below(seconds: float) -> float:

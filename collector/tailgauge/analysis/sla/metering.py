@@ -9,7 +9,7 @@ from tailgauge.analysis.grid import accumulated, first_known
 from tailgauge.analysis.owners import Owners
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.ledger import Meter
-from tailgauge.model.requests import JOINED_SOURCE, Replica, Role, Vantage
+from tailgauge.model.requests import Replica, Viewpoint
 from tailgauge.model.samples import Series
 from tailgauge.model.times import MINUTE_US, SECOND_US, Range
 
@@ -29,14 +29,10 @@ def meter_minutes(
     engines, gpus = _by_deployment(node_series, [one for one in served if one.is_diagnosed])
     minutes = _Minutes(span)
     for deployment in sorted({*engines, *gpus}):
-        views: dict[Vantage, Floats] = {}
+        views: dict[Viewpoint, Floats] = {}
         for replica, spans in served.items():
-            if (
-                replica.deployment == deployment
-                and replica.source != JOINED_SOURCE
-                and replica.role is not Role.DUPLICATE
-            ):
-                views[replica.vantage] = views.get(replica.vantage, 0) + np.array(spans)
+            if replica.deployment == deployment and not replica.is_joined:
+                views[replica.viewpoint] = views.get(replica.viewpoint, 0) + np.array(spans)
         # The fullest view's, so that a gateway's spans can stand in for an engine that sends none.
         requests, span_tokens = np.max([np.array([minutes.zeros()] * 2), *views.values()], axis=0)
         own_engines = engines.get(deployment, [])

@@ -7,7 +7,8 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from tailgauge.analysis.sla.assessor import Assessor
-from tailgauge.analysis.sla.books import Books, distribution_of, nearest_view
+from tailgauge.analysis.sla.books import Books, distribution_of
+from tailgauge.analysis.sla.choosing import one_view
 from tailgauge.analysis.sla.consumption import consumption
 from tailgauge.analysis.sla.credits import credit_of
 from tailgauge.analysis.sla.definitions import definitions
@@ -198,8 +199,7 @@ class _Builder:
     def _own_cells(self, span: Range, metric: Latency | None) -> list[Cell]:
         cells = self.books.cells(span, metric, with_maintenance=True)
         own = [cell for cell in cells if self._scope.tenant in (None, cell.audience.tenant)]
-        views = nearest_view(own, None)
-        return [cell for cell in own if views[cell.audience.deployment] is cell.audience.vantage]
+        return one_view(own, metric)[1]
 
     def _traffic(self, span: Range) -> dict[str, Traffic]:
         latencies: dict[str, dict[str, Any]] = {}

@@ -25,6 +25,7 @@ _CACHED_KEYS = (
 _TTFT_KEYS = ("gen_ai.response.time_to_first_chunk", "gen_ai.latency.time_to_first_token")
 _STREAM_KEYS = ("gen_ai.request.stream", "gen_ai.is_streaming", "llm.is_streaming")
 _LITELLM_NAMES = ("Received Proxy Server Request", "litellm_request")
+_ROUTES = ("/completions", "/responses", "/embeddings", "/messages")
 _GATEWAY_WORDS = ("litellm", "gateway")
 
 
@@ -37,7 +38,9 @@ def read(span: Span, fields: Fields, sender: str) -> Reading | None:
         # Caches, databases and guards carry a model's name too.
         has_figures = any(key in fields for key in (*_INPUT_KEYS, *_OUTPUT_KEYS, *_TTFT_KEYS))
         is_call = span.name in _LITELLM_NAMES or span.name.startswith(("openai.", "chat "))
-        is_request = has_figures or bool(model and is_call and outcome.failed)
+        # LiteLLM's own refusals name no model.
+        is_inference = model or (fields.text("http.route") or "").endswith(_ROUTES)
+        is_request = has_figures or bool(is_inference and is_call and outcome.failed)
     if not is_request or span.name == "raw_gen_ai_request":
         return None
     e2e = reading.duration_of(span, fields)

@@ -1,6 +1,7 @@
-"""What the child spans of SGLang and Triton add to a request. They may come in an earlier batch."""
+"""What child spans add to a request. They may come in an earlier batch."""
 
 import threading
+from collections.abc import Hashable
 from typing import NamedTuple
 
 _MOST_TRACES = 50_000
@@ -15,6 +16,7 @@ class Stage(NamedTuple):
     request_id: str | None = None
     queued_ns: int | None = None
     scheduled_ns: int | None = None
+    call: tuple[Hashable, bool] | None = None  # If it was itself a request: its maker, and whether it failed.
 
 
 class Stages:
