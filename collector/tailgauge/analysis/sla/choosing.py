@@ -1,7 +1,7 @@
 """One view of each deployment, out of a ledger's entries."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from tailgauge.model.distribution import count_of
@@ -25,13 +25,19 @@ def one_view(
     views: Views = {}
     chosen: list[Entry] = []
     for deployment, own in groups.items():
-        lead = failing = next(iter(own))
-        if len(own) > 1:
-            reaches = {key: _reach(group, metric) for key, group in own.items()}
-            failing = most_failing(reaches, lead := leading(reaches))
-        views[deployment] = lead
-        chosen += own[lead] if failing == lead else [*_part(own[lead], False), *_part(own[failing], True)]
+        views[deployment], kept = _of_deployment(own, metric)
+        chosen += kept
     return views, chosen
+
+
+def _of_deployment(
+    own: Mapping[Viewpoint, list[Entry]], metric: Latency | None
+) -> tuple[Viewpoint, list[Entry]]:
+    if len(own) == 1:
+        return next(iter(own.items()))
+    reaches = {key: _reach(group, metric) for key, group in own.items()}
+    lead = leading(reaches)
+    return lead, [*_part(own[lead], False), *_part(own[most_failing(reaches, lead)], True)]
 
 
 def gaps_covered(cells: Sequence[Cell]) -> float:
