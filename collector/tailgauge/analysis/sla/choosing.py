@@ -37,7 +37,8 @@ def _of_deployment(
         return next(iter(own.items()))
     reaches = {key: _reach(group, metric) for key, group in own.items()}
     lead = leading(reaches)
-    return lead, [*_part(own[lead], False), *_part(own[most_failing(reaches, lead)], True)]
+    failing = most_failing(reaches, lead)
+    return lead, _part(own[lead], False) + _part(own[failing], True)
 
 
 def gaps_covered(cells: Sequence[Cell]) -> float:
