@@ -38,6 +38,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def postgres(tmp_path_factory):
     with embedded_postgres(tmp_path_factory.mktemp("postgres")) as server:
+        # No test crashes this one. Those that do start their own.
+        with psycopg.connect(server.url, autocommit=True) as connection:
+            connection.execute("ALTER SYSTEM SET synchronous_commit = off")
+            connection.execute("SELECT pg_reload_conf()")
         yield server
 
 

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -133,6 +134,15 @@ def until_stopped(name: str) -> Iterator[None]:
         deadline.start()
         raise KeyboardInterrupt
 
+    def not_swallowed(unraisable: "sys.UnraisableHookArgs") -> None:
+        """Python ignores what is raised in a fork handler or a finalizer, so it is raised again."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            signal.signal(signal.SIGTERM, interrupt)
+            threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        else:
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = not_swallowed
     for number in numbers:
         signal.signal(number, interrupt)
     try:

@@ -1,5 +1,7 @@
 """The commands and their flags. Each imports its own machinery, so that `--help` answers at once."""
 
+import atexit
+import gc
 import os
 from collections.abc import Callable
 from importlib.metadata import version
@@ -208,4 +210,7 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     # The fits are small, and more threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # At Python's default, collecting takes a fifth of the start, and as much again at the exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     run_command("tailgauge", lambda: app(prog_name="tailgauge"))

@@ -9,10 +9,7 @@ from pathlib import Path
 
 from tailgauge.bundled import bundled_folder
 from tailgauge.cli.companions import Companion, agent_companion, dashboard_companion
-from tailgauge.cli.demo import DemoFeed
 from tailgauge.cli.settings import Settings
-from tailgauge.client import Client
-from tailgauge.service.collector import run_collector
 from tailgauge.service.live_config import LiveConfig
 from tailgauge.store.database import Database
 from tailgauge.store.embedded import EmbeddedPostgres, embedded_postgres
@@ -47,6 +44,9 @@ def run_up(settings: Settings, config_path: Path | None, demo: bool) -> None:
             closing(Database(postgres.url if postgres else settings.database_url or ""))
         )
         migrate(database)
+        # These take a second to load, which a mistake above need not wait for.
+        from tailgauge.service.collector import run_collector
+
         exposed = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         grpc_address = serving.authority(_address_to_dial(listener), grpc_port := serving.release(grpc_claim))
         dashboard_url = settings.dashboard_url or (companions[0].address if settings.dashboard else None)
@@ -54,6 +54,9 @@ def run_up(settings: Settings, config_path: Path | None, demo: bool) -> None:
             run_collector(database, listener, settings.host, grpc_port, config, dashboard_url)
         )
         if demo:
+            from tailgauge.cli.demo import DemoFeed
+            from tailgauge.client import Client
+
             print("Simulating the fleet's last hour and loading the real capture...", flush=True)
             feed = DemoFeed(stack.enter_context(closing(Client(collector_url))))
             feed.send_history()

@@ -60,10 +60,12 @@ def test_a_bundle_names_the_machine_hides_the_customers_and_gives_the_finding_ag
     assert [text for text in named if text not in files["index.html"]] == []
     assert "<script" not in files["index.html"]
     assert [text for text in private if text in "".join(files.values())] == []
-    assert all(text in files_in(download("?pseudonyms=false"))["spans.otlp.jsonl"] for text in private)
+    real = files_in(download("?pseudonyms=false"))["spans.otlp.jsonl"]
+    assert all(text in real for text in private)
     same = {"cause", "start", "end", "slowdown", "slowdown_interval", "culprit", "requests", "summary"}
-    assert recomputed(bundle).model_dump(include=same) == stated.model_dump(include=same)
-    assert recomputed(bundle).tenants == ["tenant-1", "tenant-2"]
+    again = recomputed(bundle)
+    assert again.model_dump(include=same) == stated.model_dump(include=same)
+    assert again.tenants == ["tenant-1", "tenant-2"]
 
 
 def test_a_bundle_outlives_the_rows_that_it_came_from(download, live, sql):

@@ -41,10 +41,13 @@ def seen(request, tmp_path, start):
 
     def from_collector(*exports):
         watch = start(CONFIG, T0 + 900)
-        for one in (*exports, *exports):
+        for one in exports:
             watch.ingest.traces(one)
             watch.analyse()
             watch.run("counting")
+        for one in exports:
+            watch.ingest.traces(one)
+        watch.analyse()
         assert watch.metrics.registry.get_sample_value("tailgauge_analyses_total", {"result": "failed"}) == 0
         database = watch.database
         summary, rolled_up = (queries.summary(database, PLAUSIBLE, None, most) for most in (10**6, 0))

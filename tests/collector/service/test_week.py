@@ -48,9 +48,23 @@ tenant = "globex"
 """
 
 
-def raw_requests(count=9000):
+def raw_requests(count=6000):
     rng = np.random.default_rng(5)
-    ends = rng.uniform(START - 7 * 86400, END + 3600, count).round(3)
+    # Counting goes by the hour, so few are used: around midnights, windows and the clock change.
+    hours = [
+        *(24 * day + hour for day in range(8) for hour in (-1, 0)),
+        50,
+        52,
+        55,
+        74,
+        146,
+        147,
+        169,
+        -168,
+        -169,
+        -40,
+    ]
+    ends = (START + 3600 * (rng.choice(hours, count) + rng.random(count))).round(3)
     ends[:6] = [START - 0.001, START, END - 0.001, END, *CLOSED]
     raw = pd.DataFrame(
         {

@@ -25,11 +25,25 @@ def upgrade_to(revision, database):
         command.upgrade(config, revision)
 
 
+def as_it_was_written(sql, write):
+    """Today's code writes, to tables that have today's columns only for as long as that takes."""
+    rollups = [f"rollups_{name}" for name in ("pending", "minute", "hour")]
+    newer = {name: {"gap_tokens": "bigint"} for name in rollups}
+    newer["replicas"] = dict.fromkeys(["vantage", "source", "model", "provisional_name", "role"], "text") | {
+        "follows": "boolean"
+    }
+    for table, columns in newer.items():
+        sql(f"ALTER TABLE {table} " + ", ".join(f"ADD {name} {kind}" for name, kind in columns.items()))
+    write()
+    for table, columns in newer.items():
+        sql(f"ALTER TABLE {table} " + ", ".join(f"DROP {name}" for name in columns))
+
+
 def test_the_first_schemas_requests_windows_and_incidents(database_url, sql):
     spans = [span(T0 + n, {"gen_ai.request.id": f"cmpl-{n}"}) for n in range(5)]
     with closing(Database(database_url)) as database:
         upgrade_to("0001", database)
-        save_requests(database, read_spans(export(spans)).requests())
+        as_it_was_written(sql, lambda: save_requests(database, read_spans(export(spans)).requests()))
         sql("CREATE TABLE old_windows PARTITION OF replica_windows DEFAULT")
         sql(
             f"INSERT INTO replica_windows SELECT replica_id, to_timestamp({T0}), 50, 0.02, 0.01 FROM replicas"
@@ -59,7 +73,7 @@ def test_the_first_schemas_requests_windows_and_incidents(database_url, sql):
     assert (found.end.timestamp() * SECOND_US, found.incidents) == ((T0 + 3) * SECOND_US, [incident])
 
 
-def test_what_the_second_schema_holds_is_counted_and_metered(database_url, tmp_path, monkeypatch):
+def test_what_the_second_schema_holds_is_counted_and_metered(database_url, tmp_path, monkeypatch, sql):
     spans = export(
         [span(T0 + n / 4, ttft=3.0 if n < 9 else 0.2) for n in range(200)], {"host.name": "gpu-07"}
     )
@@ -68,9 +82,14 @@ def test_what_the_second_schema_holds_is_counted_and_metered(database_url, tmp_p
         upgrade_to("0002", database)
         with monkeypatch.context() as patch:
             patch.setattr(count_queue, "enqueue", lambda *_: None)  # That schema has no such queue.
-            save_requests(database, read_spans(spans).requests())
             save_samples(database, read_batches(batch(engine)).series())
-            rollups.fold_pending(database)
+            as_it_was_written(
+                sql,
+                lambda: (
+                    save_requests(database, read_spans(spans).requests()),
+                    rollups.fold_pending(database),
+                ),
+            )
 
         migrate(database)
 

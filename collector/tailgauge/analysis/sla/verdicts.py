@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-from scipy.special import betaincinv
-
 from tailgauge.model.objectives import Objective
 from tailgauge.model.standings import Verdict
 from tailgauge.model.units import format_attainment, format_percent
@@ -57,4 +55,6 @@ def judge_counts(objective: Objective, good: int, total: int, counted: str) -> J
 
 def _lower_bound(hits: int, total: int, risk: float) -> float:
     """Clopper-Pearson."""
+    from scipy.special import betaincinv  # It is slow to load, and most commands judge no objective.
+
     return float(betaincinv(hits, total - hits + 1, risk)) if hits else 0.0
