@@ -1,4 +1,5 @@
 PYTHON ?= python3
+MARKS ?= not long
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -12,7 +13,7 @@ PIP_INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SEED_PIP = { $(BIN)/python -m ensurepip >/dev/null 2>&1 || $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; }
 install_with = $(1) --require-hashes -r requirements.lock && $(1) --no-deps --no-build-isolation -e .
 
-.PHONY: demo test lint install lock
+.PHONY: demo test test-long lint install lock
 
 demo: $(READY)
 	@exec $(BIN)/tailgauge demo $(ARGS)
@@ -20,7 +21,10 @@ demo: $(READY)
 # Tests start the commands a hundred times, hence the bytecode, and often wait for them, hence a third worker.
 test: $(READY)
 	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest \
-		--numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+		--numprocesses 3 --dist loadfile --no-loadscope-reorder -m '$(MARKS)' $(ARGS)
+
+test-long:
+	$(MAKE) test MARKS=long
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -118,6 +118,7 @@ def verify(tmp_path, nvml, shown, *flags):
 
 
 @pytest.mark.parametrize(("shown", "status", "verdict"), [(1, 0, "ok"), (0.5, 1, "WRONG")])
+@pytest.mark.long
 def test_verify_compares_each_reading_with_what_was_moved(tmp_path, nvml, shown, status, verdict):
     nvml.set(sm_percent=0)
 

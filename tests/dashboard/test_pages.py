@@ -66,6 +66,7 @@ def fleet(tmp_path_factory):
         yield program
 
 
+@pytest.mark.long
 def test_from_an_empty_page_to_the_imported_captures_culprit(tmp_path, page):
     with up(tmp_path) as program:
         page.goto(program.dashboard)
@@ -178,6 +179,7 @@ def test_the_sla_page_tells_of_the_neighbor_and_downloads_a_report(fleet, page):
     expect(page.locator(".tg img, .tg b")).to_have_count(0)
 
 
+@pytest.mark.long
 def test_without_its_database_the_page_says_so(tmp_path, page, database_url, database_name, admin):
     with up(tmp_path, "--database-url", database_url) as program:
         url = program.dashboard

@@ -57,6 +57,7 @@ def test_a_slower_first_token_is_found_and_equal_gaps_are_not_told_apart():
     assert (found.summary, found.caveats) == ("B is worse in TTFT, end-to-end time.", [])
 
 
+@pytest.mark.long
 def test_intervals_hold_when_slow_requests_come_in_runs():
     findings = [
         compared(run_of(n, moods=0.4), run_of(n + 50, moods=0.4))[1]["ttft", 50].finding for n in range(8)

@@ -22,7 +22,7 @@ def send_span(program):
     return httpx.post(f"{program.collector}/v1/traces", json=document([span()]), timeout=60).status_code
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
 def test_stopping_leaves_no_process_and_the_data_is_there_afterwards(tmp_path, how):
     with running(tmp_path, "tailgauge", "up", *flags(tmp_path)) as program:
         assert send_span(program) == 200
@@ -39,6 +39,7 @@ def test_stopping_leaves_no_process_and_the_data_is_there_afterwards(tmp_path, h
     assert not any(map(alive, children))
 
 
+@pytest.mark.long
 def test_ctrl_c_during_the_first_start_leaves_a_folder_that_works(tmp_path):
     with running(tmp_path, "tailgauge", "up", "--no-dashboard", *flags(tmp_path)) as program:
         eventually((tmp_path / "my data/postgres.password").exists)
@@ -49,6 +50,7 @@ def test_ctrl_c_during_the_first_start_leaves_a_folder_that_works(tmp_path):
         assert send_span(program) == 200
 
 
+@pytest.mark.long
 def test_a_second_start_on_one_folder_is_refused_and_a_dead_postgres_comes_back(tmp_path):
     with running(tmp_path, "tailgauge", "up", "--no-dashboard", *flags(tmp_path)) as program:
         assert send_span(program) == 200
@@ -117,15 +119,22 @@ def test_a_bad_config_gets_one_line(tmp_path, text, words):
     assert words in one_line_error(run("tailgauge", "up", "--config", tmp_path / "bad.toml"))
 
 
-def test_the_demo_starts_with_incidents_goes_on_live_and_repeats_nothing_after_a_restart(tmp_path):
-    def requests(program):
-        return {one["name"]: one["requests"] for one in summary(program)["deployments"]}
+def requests(program):
+    return {one["name"]: one["requests"] for one in summary(program)["deployments"]}
 
-    with running(tmp_path, "tailgauge", "demo", "--no-dashboard", *flags(tmp_path)) as program:
-        first, before = summary(program), requests(program)
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    with running(folder, "tailgauge", "demo", "--no-dashboard", *flags(folder)) as program:
+        first = summary(program)
+        before = {one["name"]: one["requests"] for one in first["deployments"]}
         eventually(lambda: requests(program)["chat"] > before["chat"])
-    with running(tmp_path, "tailgauge", "demo", "--no-dashboard", *flags(tmp_path)) as program:
-        after = requests(program)
+    return folder, first, before
+
+
+def test_the_demo_starts_with_incidents_and_goes_on_live(demo):
+    _, first, _ = demo
 
     found = {(incident["deployment"], incident["cause"]) for incident in first["incidents"]}
     assert found >= {
@@ -134,5 +143,14 @@ def test_the_demo_starts_with_incidents_goes_on_live_and_repeats_nothing_after_a
         (CAPTURE_DEPLOYMENT, "cpu_neighbor"),
     }
     assert [one["name"] for one in first["deployments"] if not one["simulated"]] == [CAPTURE_DEPLOYMENT]
+
+
+@pytest.mark.long
+def test_the_demo_repeats_nothing_after_a_restart(demo):
+    folder, _, before = demo
+
+    with running(folder, "tailgauge", "demo", "--no-dashboard", *flags(folder)) as program:
+        after = requests(program)
+
     assert after[CAPTURE_DEPLOYMENT] == 487
     assert after["chat"] < 1.2 * before["chat"]

@@ -28,6 +28,7 @@ def change(database):
     ("trouble", "cause"),
     [({"gpu_share_lost": 0.35}, "gpu_neighbor"), ({"unseen_slowdown": 1.4}, "unexplained")],
 )
+@pytest.mark.long
 def test_an_incident_of_hours_is_not_learned_and_stays_one(live, on_record, sql, trouble, cause):
     node = troubled_node(start=400, end=9000, spec=LIGHT, **trouble)
     live(node, 380)
@@ -43,6 +44,7 @@ def test_an_incident_of_hours_is_not_learned_and_stays_one(live, on_record, sql,
     assert bool(incident.culprit) == (cause == "gpu_neighbor")
 
 
+@pytest.mark.long
 def test_a_slow_creep_does_not_become_the_normal(live, on_record):
     def conditions(now):
         return Conditions(unseen_slowdown=1 + 0.3 * max(now - T0 - 1200, 0) / 7200)

@@ -80,6 +80,7 @@ def test_a_bundle_outlives_the_rows_that_it_came_from(download, live, sql):
     assert "gives the same finding" in after["index.html"] and "acme-corp" not in "".join(after.values())
 
 
+@pytest.mark.long
 def test_a_provider_can_check_it_with_and_without_our_baseline(download, collector, tmp_path):
     path, folder = tmp_path / "for provider.zip", tmp_path / "unpacked"
     save = ["tailgauge", "evidence", "1", "--output", path, "--url", collector.url]

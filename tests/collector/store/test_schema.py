@@ -58,6 +58,7 @@ def test_requests_land_in_a_partition_per_utc_day_whatever_the_servers_zone(
     ]
 
 
+@pytest.mark.long
 def test_racing_writers_of_the_same_spans_store_and_count_each_once(service, sql):
     spans = [span(T0 + n * 600) for n in range(300)]
 
