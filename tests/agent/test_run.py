@@ -109,6 +109,7 @@ def test_twins_with_no_configuration_get_their_own_gpus_in_spans_and_samples(
     assert nvml.take_shutdown_note() == "0 samples left"
 
 
+@pytest.mark.long
 def test_spans_and_the_host_go_on_while_the_driver_hangs(tmp_path, nvml, collector, database, sql):
     nvml.set(**BUSY)
     with agent(tmp_path, collector.url, nvml) as program:

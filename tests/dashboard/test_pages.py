@@ -137,6 +137,7 @@ def test_missing_data_is_never_green(fleet, page):
     expect(page.get_by_text("✓")).to_have_count(0)
 
 
+@pytest.mark.long
 def test_the_range_picker_goes_into_the_url(fleet, page):
     page.goto(fleet.dashboard)
 
@@ -156,6 +157,7 @@ def test_the_range_picker_goes_into_the_url(fleet, page):
         ("deployment?name=quiet&from=0001-01-01T00:00:00Z&to=9999-12-31T23:59:59Z", "Percentiles are exact"),
     ],
 )
+@pytest.mark.long
 def test_an_odd_link_gets_words(fleet, page, path, words):
     page.goto(f"{fleet.dashboard}/{path}")
 

@@ -56,6 +56,7 @@ def test_decoys_get_nobody_accused(seed):
 
 
 @pytest.mark.parametrize("mess", MESS)
+@pytest.mark.long
 def test_a_neighbor_and_a_burst_are_told_apart_in_a_mess(mess):
     [neighbor], [burst] = (
         incidents_of(*scene(spec=MESS[mess], **it)) for it in (NEIGHBOR, {"load_factor": 4})
@@ -95,6 +96,7 @@ def test_sampled_traces_are_said_to_hide_requests():
         ({"gpu_share_lost": 0.45}, "gpu_neighbor"),
     ],
 )
+@pytest.mark.long
 def test_one_slow_gpu_of_four_is_singled_out(trouble, cause):
     spans, samples = scene(
         visible=False, spec={"hardware": Hardware(tensor_parallel=4)}, troubled_gpu=2, **trouble
@@ -107,6 +109,7 @@ def test_one_slow_gpu_of_four_is_singled_out(trouble, cause):
     assert [gpu in incident.summary for gpu in gpus] == [False, False, True, False]
 
 
+@pytest.mark.long
 def test_a_fault_during_a_burst_is_not_lost_in_it():
     def conditions(now):
         throttled = {"clock_ratio": 0.55, "clock_event": "thermal"} if 340 <= now - T0 < 400 else {}
@@ -120,6 +123,7 @@ def test_a_fault_during_a_burst_is_not_lost_in_it():
     assert len(incidents) > 1
 
 
+@pytest.mark.long
 def test_load_beyond_anything_seen_is_own_load():
     [incident] = incidents_of(*scene(420, load_factor=6, idle_cotenant=True, near_gpu_busy_ratio=0.9))
 
@@ -131,6 +135,7 @@ def test_load_beyond_anything_seen_is_own_load():
     [({"memory_probe": True}, 0, "hidden_contention"), ({}, 1, "hidden_contention"), ({}, 0, "unexplained")],
     ids=["the probe slowed", "a sibling did not", "neither"],
 )
+@pytest.mark.long
 def test_a_culprit_in_another_machine_is_only_ever_suspected(spec, siblings, cause):
     troubled = scene(visible=False, spec=spec, host_memory_share_lost=0.75)
 
@@ -146,6 +151,7 @@ def test_siblings_that_slowed_alike_are_no_evidence():
     assert [one.cause for one in incidents_of(*together(*both))] == ["unexplained"] * 2
 
 
+@pytest.mark.long
 def test_an_unseen_slowdown_for_most_of_a_recording_is_not_the_normal():
     [incident] = incidents_of(*scene(1500, start=200, end=9999, unseen_slowdown=1.35))
 

@@ -121,6 +121,7 @@ def test_a_trial_names_the_destination_that_failed_and_no_secret_shows_anywhere(
         assert "s3cr3tw0rd" not in text and SECRET[6:] not in text
 
 
+@pytest.mark.long
 def test_a_silence_from_start_to_end(live):
     client = Client(live.collector)
 

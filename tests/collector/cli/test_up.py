@@ -64,6 +64,7 @@ def test_a_second_start_on_one_folder_is_refused_and_a_dead_postgres_comes_back(
         assert summary(program)["deployments"][0]["requests"] == 2
 
 
+@pytest.mark.long
 def test_an_outside_database_from_a_config_file(tmp_path, database_url, sql):
     config = tmp_path / "tailgauge.toml"
     config.write_text(
@@ -79,7 +80,10 @@ def test_an_outside_database_from_a_config_file(tmp_path, database_url, sql):
     assert (tmp_path / "here").is_dir()
 
 
-@pytest.mark.parametrize("flag", ["--port", "--grpc-port", "--dashboard-port"])
+@pytest.mark.parametrize(
+    "flag",
+    ["--port", *(pytest.param(flag, marks=pytest.mark.long) for flag in ("--grpc-port", "--dashboard-port"))],
+)
 def test_a_taken_port_gets_one_line(tmp_path, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -108,6 +108,7 @@ def test_a_regression_is_reported_and_no_incident_is_opened_for_it(live, databas
     assert sql("SELECT is_called FROM incidents_id_seq") == [(False,)]
 
 
+@pytest.mark.long
 def test_a_sibling_exposes_a_replica_that_was_slow_from_its_start(live, on_record):
     nodes = [
         troubled_node(start=0, end=400, unseen_slowdown=1.4),
@@ -133,6 +134,7 @@ def test_an_incident_opens_within_half_a_minute(live, on_record, spec, seconds):
     assert [(one.cause, one.end) for one in on_record()] == [("gpu_neighbor", None)]
 
 
+@pytest.mark.long
 def test_a_stall_opens_without_a_span_and_stays_open_as_long_as_it_lasts(live, on_record):
     node = troubled_node(end=9999, spec=LIGHT, stalled=True)
     live(node, 300)

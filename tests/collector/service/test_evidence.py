@@ -68,6 +68,7 @@ def test_a_bundle_names_the_machine_hides_the_customers_and_gives_the_finding_ag
     assert again.tenants == ["tenant-1", "tenant-2"]
 
 
+@pytest.mark.long
 def test_a_bundle_outlives_the_rows_that_it_came_from(download, live, sql):
     before = files_in(download())
     live(None, 1000)
