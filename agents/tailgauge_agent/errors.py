@@ -1,5 +1,6 @@
 """Failures that reach a person as one line, or a sender as a status code."""
 
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -33,6 +34,8 @@ class UnavailableError(TailgaugeError):
 
 def run_command(name: str, command: Callable[[], object]) -> None:
     """Run a command line, ending a `TailgaugeError` with one line instead of a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack "≤", or a name's letters.
     try:
         try:
             command()
