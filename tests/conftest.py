@@ -32,7 +32,10 @@ gc.set_threshold(50_000)  # At Python's default, collecting takes much of the ti
 def pytest_collection_modifyitems(items):
     """Slow files first, so that no worker is left alone with one at the end. Each file keeps its order."""
     with_database = {item.module for item in items if "postgres" in item.fixturenames}
-    items.sort(key=lambda item: (not hasattr(item.module, "running"), item.module not in with_database))
+    with_programs = {
+        item.module for item in items if hasattr(item.module, "running") or "page" in item.fixturenames
+    }
+    items.sort(key=lambda item: (item.module not in with_programs, item.module not in with_database))
 
 
 @pytest.fixture(scope="session")

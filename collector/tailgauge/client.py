@@ -4,6 +4,7 @@ import gzip
 import json
 import re
 import time
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,11 +15,13 @@ from pydantic import BaseModel, ValidationError
 
 from tailgauge.model.alerts import Alerts, Deliveries, NewSilence, Silence, Trial
 from tailgauge.model.baselines import BaselineChange, Baselines
-from tailgauge.model.comparisons import Evidence
+from tailgauge.model.comparisons import Comparisons, Evidence
 from tailgauge.model.explanations import Explanations
-from tailgauge.model.sla_report import Format, IssuedReport, Reissue, ReportChoices
+from tailgauge.model.notes import NewNote, Note
+from tailgauge.model.runs import RUN_MEDIA_TYPE, Run, RunEntry, Runs
+from tailgauge.model.sla_report import Format, IssuedReport, IssuedReports, Reissue, ReportChoices
 from tailgauge.model.standings import Standings, Verdict
-from tailgauge.model.summary import Catalog, SamplesReply, Summary, Timeline
+from tailgauge.model.summary import Catalog, SamplesReply, Summary
 from tailgauge.model.times import rfc3339
 from tailgauge_agent.errors import BadPayloadError, TailgaugeError, UnavailableError
 from tailgauge_agent.otlp.messages import Export, ExportReply
@@ -53,10 +56,31 @@ class Client:
         only = {} if deployment is None else {"deployment": deployment}
         return self._get(Summary, "/api/v1/summary", only | _between(start, end))
 
-    def timeline(self, deployment: str, start: datetime, end: datetime) -> Timeline:
-        return self._get(
-            Timeline, "/api/internal/timeline", {"deployment": deployment} | _between(start, end)
-        )
+    def page(self, shape: type[Reply], name: str, parameters: Mapping[str, str | None]) -> Reply:
+        given = {key: value for key, value in parameters.items() if value}
+        return self._get(shape, f"/api/internal/pages/{name}", given)
+
+    def add_note(self, note: NewNote) -> Note:
+        return self._ask(Note, "/api/internal/notes", note)
+
+    def runs(self) -> Runs:
+        return self._get(Runs, "/api/internal/runs", {})
+
+    def run(self, run_id: int) -> Run:
+        return self._get(Run, f"/api/internal/runs/{run_id}", {})
+
+    def store_run(self, name: str, content: bytes) -> RunEntry:
+        options = {"params": {"name": name}, "headers": {"Content-Type": RUN_MEDIA_TYPE}, "content": content}
+        return self._parse(RunEntry, self._checked(self._request("POST", "/api/internal/runs", **options)))
+
+    def delete_run(self, run_id: int) -> RunEntry:
+        return self._parse(RunEntry, self._checked(self._request("DELETE", f"/api/internal/runs/{run_id}")))
+
+    def certificate(self, run_id: int) -> bytes:
+        return self._checked(self._request("GET", f"/api/internal/runs/{run_id}/certificate")).content
+
+    def comparison(self, operands: dict[str, str]) -> Comparisons:
+        return self._get(Comparisons, "/api/internal/comparison", operands)
 
     def side(self, deployment: str, period: str) -> Evidence:
         return self._get(Evidence, "/api/internal/side", {"deployment": deployment, "period": period})
@@ -111,6 +135,9 @@ class Client:
     def reissue(self, wanted: Reissue) -> IssuedReport:
         return self._ask(IssuedReport, "/api/v1/reports", wanted)
 
+    def issued_reports(self) -> IssuedReports:
+        return self._get(IssuedReports, "/api/v1/reports", {})
+
     def report_choices(self) -> ReportChoices:
         return self._get(ReportChoices, "/api/internal/report-choices", {})
 
@@ -157,6 +184,8 @@ class Client:
     def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
         try:
             return self._session.request(method, path, **options)
+        except httpx.InvalidURL:
+            raise BadPayloadError("what was asked for is too long") from None
         except httpx.HTTPError as error:
             raise UnavailableError(
                 f"cannot reach the collector at {self.url} ({error}); is `tailgauge up` running?"

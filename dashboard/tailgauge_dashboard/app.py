@@ -2,16 +2,18 @@
 
 import streamlit as st
 
-from tailgauge_dashboard.deployment import deployment_page
-from tailgauge_dashboard.fleet import fleet_page
-from tailgauge_dashboard.markup import load_styles
-from tailgauge_dashboard.sla import sla_page
+from tailgauge_dashboard import deployment, fleet, gpus, incident, request, runs, setup, sla
 
 st.set_page_config(page_title="tailgauge", layout="wide")
-load_styles()
 pages = [
-    st.Page(fleet_page, title="Fleet", default=True),
-    st.Page(deployment_page, title="Deployment", url_path="deployment"),
-    st.Page(sla_page, title="SLA", url_path="sla"),
+    st.Page(fleet.page, title="Fleet", default=True),
+    st.Page(deployment.page, title="Deployment", url_path="deployment"),
+    st.Page(incident.page, title="Incident", url_path="incident"),
+    st.Page(request.page, title="Request", url_path="request"),
+    st.Page(gpus.page, title="GPUs", url_path="gpus"),
+    st.Page(sla.page, title="SLA", url_path="sla"),
+    st.Page(runs.page, title="Compare and certify", url_path="runs"),
+    st.Page(setup.page, title="Set-up", url_path="setup"),
 ]
-st.navigation(pages, position="top").run()
+# Streamlit's own menu would drop the range and the zone from the address.
+st.navigation(pages, position="hidden").run()

@@ -1,156 +1,180 @@
-"""The fleet page: every deployment, worst first, and the incidents."""
+"""The fleet page: what is wrong now, and then every deployment, worst first."""
 
-from collections import Counter
-from collections.abc import Sequence
 from datetime import timedelta
 
-from tailgauge.charts import CAUSE_COLOURS
+from tailgauge.charts.latency import sparkline
 from tailgauge.model.captions import blind_spots
-from tailgauge.model.incidents import Incident
-from tailgauge.model.standings import Verdict
-from tailgauge.model.summary import DeploymentSummary, KnownDeployment, Summary
+from tailgauge.model.pages.fleet import FleetPage, FleetRow
+from tailgauge.model.summary import DeploymentSummary
 from tailgauge.model.units import UNKNOWN, counted, format_ratio, format_seconds
-from tailgauge_dashboard.cards import (
-    incident_cards,
-    is_silent,
-    redeploy_notes,
-    simulated_badge,
-    verdict_badge,
-)
-from tailgauge_dashboard.markup import Html, badge, muted, show, show_each, table, tag
-from tailgauge_dashboard.view import View, between, deployment_link, run_page
+from tailgauge_dashboard import setup
+from tailgauge_dashboard.parts import cards
+from tailgauge_dashboard.parts.controls import entry, form, submit
+from tailgauge_dashboard.parts.figures import sparkline_image
+from tailgauge_dashboard.parts.frame import Frame, heading
+from tailgauge_dashboard.parts.markup import Html, badge, lead, link, muted, section, show, tag
+from tailgauge_dashboard.parts.standings import budget_link
+from tailgauge_dashboard.parts.tables import Column, table
+from tailgauge_dashboard.parts.view import View, between
 
-_HEADINGS = (
-    "Deployment",
-    "Tail ratio",
-    "P50",
-    "P99",
-    "Of",
-    "P99 ÷ P50",
-    "TTFT P99",
-    "Requests",
-    "Last request",
-    "Incidents",
-)
-_VERDICT_ORDER = (Verdict.BREACHED, Verdict.TOO_LITTLE_DATA, Verdict.MET)
+_MOST_CARDS = 5
+_SEARCHED_FROM = 10
 
 
-def fleet_page() -> None:
-    run_page(_draw)
+def page() -> None:
+    frame = Frame("")
+    frame.part(_draw, refresh=not frame.address.get("to"))
+
+
+def load_fleet(view: View) -> FleetPage:
+    """An old hour that stands in for this one is judged as of now, or it could look well."""
+    until_now = {"to": None} if view.is_old else {}
+    return view.ask(FleetPage, "fleet", {"search": view.address.get("search")} | until_now)
 
 
 def _draw(view: View) -> None:
     if not view.catalog.deployments:
-        show(*_first_steps(view))
+        setup.draw(view)
         return
-    summary = view.client.summary(view.start, view.end)
-    incidents = {
-        deployment.name: [
-            incident for incident in summary.incidents if incident.deployment == deployment.name
-        ]
-        for deployment in summary.deployments
-    }
-
-    def urgency(deployment: DeploymentSummary) -> tuple[bool, int, float]:
-        calm = all(incident.end for incident in incidents[deployment.name])
-        return calm, _VERDICT_ORDER.index(deployment.verdict), -(deployment.jitter.p99_over_p50 or 0)
-
-    rows = [
-        _row(deployment, incidents[deployment.name], view)
-        for deployment in sorted(summary.deployments, key=urgency)
+    fleet = load_fleet(view)
+    urgent = [cards.incident_card(one, view) for one in fleet.open_incidents]
+    urgent += [cards.alert_card(one, view) for one in fleet.other_alerts]
+    more = [
+        link("All incidents", view.address.to("incident")),
+        " and ",
+        link("all alerts", view.address.to("sla")),
+        f": {len(urgent) - _MOST_CARDS:,} more.",
     ]
-    rows += [
-        _row_without_data(known, view) for known in view.catalog.deployments if known.name not in incidents
-    ]
-    limit = summary.deployments[0].jitter.limit if summary.deployments else None
-    rule = f"The rule is P99 ≤ {limit:g} × P50, judged on" if limit else "Verdicts rest on"
     show(
-        view.heading("Fleet"),
-        tag("p", _headline(summary, view), class_="lead"),
-        table(_HEADINGS, rows, numeric=range(2, 9)),
-        muted(f"{rule} token gaps where they are recorded, and otherwise on TPOT: each request's mean gap."),
-        *redeploy_notes(summary.redeploys),
-        *([tag("h2", "Incidents")] if summary.incidents else []),
+        heading(view, "Fleet"),
+        lead(tag("strong", fleet.headline), " ", fleet.details),
+        *urgent[:_MOST_CARDS],
+        tag("p", *more) if urgent[_MOST_CARDS:] else "",
+        *cards.redeploy_notes(fleet.regressions, view),
     )
-    show_each(incident_cards(summary.incidents, view))
+    draw_deployments(fleet, view)
+    if past := fleet.past_incidents:
+        latest = (
+            muted(f"the latest {len(past):,} of {fleet.past_count:,}") if fleet.past_count > len(past) else ""
+        )
+        show(section("Incidents that have ended", latest), cards.incident_table(past, view))
 
 
-def _headline(summary: Summary, view: View) -> str:
-    if not summary.deployments:
-        return "No request ended in this range, so nothing can be judged."
-    verdicts = Counter(deployment.verdict for deployment in summary.deployments)
-    still_open = sum(incident.end is None for incident in summary.incidents)
-    silent = sum(is_silent(deployment, view) for deployment in summary.deployments)
-    counts = [f"{verdicts[verdict]} {verdict.label}" for verdict in _VERDICT_ORDER if verdicts[verdict]]
-    sentences = [
-        f"{counted(still_open, 'incident')} open now." if still_open else "",
-        f"{counted(len(summary.incidents), 'incident')} in this range." if summary.incidents else "",
-        f"Tail ratio: {', '.join(counts)}.",
-        f"{counted(silent, 'deployment')} fell silent." if silent else "",
-    ]
-    return " ".join(filter(None, sentences))
-
-
-def _row(deployment: DeploymentSummary, incidents: Sequence[Incident], view: View) -> list[str]:
-    tpot, ttft = deployment.jitter_values, deployment.ttft_seconds
-    link = deployment_link(
-        deployment.name,
-        deployment.name,
-        view.range_parameters or ({} if view.live else between(view.start, view.end)),
+def draw_deployments(fleet: FleetPage, view: View) -> None:
+    search = view.address.get("search")
+    is_large = search or len(view.catalog.deployments) >= _SEARCHED_FROM
+    # Apart from the table, so that a refresh leaves what is being typed.
+    show(
+        form(view.address, entry("Name contains", "search", search, type="search"), submit("Filter"))
+        if is_large
+        else ""
     )
-    kinds = Counter((incident.cause, incident.end is None) for incident in incidents)
-    found = [
-        badge(cause.label + f" ×{count}" * (count > 1) + ", open" * is_open, CAUSE_COLOURS[cause])
-        for (cause, is_open), count in kinds.items()
+    columns: list[Column[FleetRow]] = [
+        Column("Deployment", lambda row: _name(row, view)),
+        Column("Tail ratio", lambda row: _verdict(row)),
+        Column("P50", lambda row: format_seconds(_percentile(row, "p50")), True),
+        Column("P99", lambda row: format_seconds(_percentile(row, "p99")), True),
+        Column("P99 ÷ P50", lambda row: _ratio(row.summary), True),
+        Column("P50 to P99 over time", lambda row: _sparkline(row.summary, view)),
+        Column("Budget", lambda row: _budget(row, view)),
+        Column("Incidents", lambda row: _incidents(row, view)),
+        Column("Last request", lambda row: _freshness(row, view)),
     ]
-    none_found: list[str] = ["none found" if deployment.coverage.diagnosed_seconds else "unknown"]
-    last = view.ago(deployment.last_request)
-    return [
-        tag("div", link, " ", simulated_badge(deployment.simulated)),
-        verdict_badge(deployment, view),
-        format_seconds(tpot.p50 if tpot else None),
-        format_seconds(tpot.p99 if tpot else None),
-        deployment.jitter.label,
-        format_ratio(deployment.jitter.p99_over_p50, deployment.jitter.limit),
-        format_seconds(ttft.p99 if ttft else None),
-        tag(
-            "div",
-            f"{deployment.requests:,}",
-            muted(f"{deployment.errors:,} failed" if deployment.errors else ""),
+    as_of = f"as of {view.time(fleet.budgets_as_of)}" if fleet.budgets_as_of else "still being worked out"
+    show(
+        table("deployments", fleet.rows, columns, _record)
+        if fleet.rows
+        else tag("p", "No deployment's name has that."),
+        muted(
+            "Verdicts rest on token gaps where they are recorded, and otherwise on TPOT: each request's mean"
+            " gap. Percentiles are within 0.5%."
+            f" Budgets are over their objectives' own periods, and {as_of}."
         ),
-        tag("strong", last) if is_silent(deployment, view) else last,
-        tag("div", *(found or none_found), muted("; ".join(blind_spots(deployment)))),
-    ]
-
-
-def _row_without_data(known: KnownDeployment, view: View) -> list[str]:
-    last_hour = between(
-        max(known.last_request - timedelta(hours=1), known.first_request),
-        known.last_request + timedelta(seconds=2),
     )
-    name = tag(
-        "div", deployment_link(known.name, known.name, last_hour), " ", simulated_badge(known.simulated)
+
+
+def _name(row: FleetRow, view: View) -> Html:
+    known, moment = row.known, {}
+    if not row.summary:
+        start = max(known.last_request - timedelta(hours=1), known.first_request)
+        moment = between(start, known.last_request + timedelta(seconds=2))
+    size = counted(row.summary.requests, "request") if row.summary else ""
+    failed = f", {row.summary.errors:,} failed" if row.summary and row.summary.errors else ""
+    name = link(known.name, view.address.to("deployment", {"name": known.name} | moment))
+    return tag("div", name, " ", cards.simulated_badge(known.simulated), muted(size + failed))
+
+
+def _verdict(row: FleetRow) -> Html:
+    if not row.summary:
+        return badge("? no data in this range")
+    return tag("div", cards.tail_badge(row.summary, row.silent), muted(f"on {row.summary.jitter.label}"))
+
+
+def _percentile(row: FleetRow, name: str) -> float | None:
+    return getattr(row.summary.jitter_values, name, None) if row.summary else None
+
+
+def _ratio(summary: DeploymentSummary | None) -> str:
+    if not summary:
+        return UNKNOWN
+    jitter = summary.jitter
+    return tag("div", format_ratio(jitter.p99_over_p50, jitter.limit), muted(f"limit {jitter.limit:g}"))
+
+
+def _sparkline(summary: DeploymentSummary | None, view: View) -> str:
+    if not summary or not summary.jitter_values:
+        return ""
+    peak = format_seconds(max(one.p99 or 0 for one in summary.windows))
+    return sparkline_image(sparkline(summary.windows, view.axis()), f"P99 peaked at {peak}")
+
+
+def _budget(row: FleetRow, view: View) -> Html:
+    if not (standing := row.tightest) or not standing.budget:
+        return tag("div", "unknown")
+    return tag(
+        "div", budget_link(standing, view), muted(standing.objective + ", shared" * (not standing.deployment))
     )
-    return [
-        name,
-        badge("? no data in this range"),
-        *[UNKNOWN] * 5,
-        "0",
-        view.ago(known.last_request),
-        "unknown",
-    ]
 
 
-def _first_steps(view: View) -> list[Html]:
-    engine = "OTEL_SERVICE_NAME=chat OTEL_EXPORTER_OTLP_TRACES_INSECURE=true \\\n"
-    engine += "  vllm serve MODEL --otlp-traces-endpoint grpc://127.0.0.1:14317"
-    return [
-        tag("h1", "Fleet"),
-        tag("p", "No requests have arrived yet, so nothing can be judged.", class_="lead"),
-        tag("p", "Start an agent on the engine's node (not needed after tailgauge up --agent):"),
-        tag("pre", f"tailgauge-agent run --collector {view.client.url}"),
-        tag("p", "Point vLLM at the agent, and send it a request:"),
-        tag("pre", engine),
-        tag("p", "Or load a recording:"),
-        tag("pre", f"tailgauge import FILE... --url {view.client.url}"),
+def _incidents(row: FleetRow, view: View) -> Html:
+    found = [
+        cards.incident_link(cards.cause_badge(one.cause, ", open"), one, view)
+        for one in row.open_incidents[:3]
     ]
+    more = len(row.open_incidents) - len(found)
+    past = ", ".join(cause.label + f" ×{count}" * (count > 1) for cause, count in row.past_incidents.items())
+    is_diagnosed = row.summary and row.summary.coverage.diagnosed_seconds
+    none = ("none open" if past else "none found") if is_diagnosed else "unknown"
+    limits = blind_spots(row.summary) if row.summary else []
+    details = [f"{more} more open"] * bool(more) + [f"ended: {past}"] * bool(past) + limits
+    return tag("div", *found, "" if found else none, muted("; ".join(details)))
+
+
+def _freshness(row: FleetRow, view: View) -> Html:
+    last = view.ago(row.known.last_request)
+    counters = f"counters {view.ago(row.last_sample)}" if row.last_sample and view.live else ""
+    if row.quiet_node and row.last_sample:
+        counters = tag("strong", f"{row.quiet_node} silent since {view.time(row.last_sample)}")
+    return tag("div", tag("strong", f"{last}: silent") if row.silent else last, muted(counters))
+
+
+def _record(row: FleetRow) -> dict[str, object]:
+    summary, budget = row.summary, row.tightest and row.tightest.budget
+    return {
+        "deployment": row.known.name,
+        "verdict": summary.verdict if summary else "no_data",
+        "basis": summary and summary.jitter.basis,
+        "p50_seconds": _percentile(row, "p50"),
+        "p99_seconds": _percentile(row, "p99"),
+        "p99_over_p50": summary and summary.jitter.p99_over_p50,
+        "limit": summary and summary.jitter.limit,
+        "requests": summary.requests if summary else 0,
+        "errors": summary and summary.errors,
+        "objective": row.tightest and row.tightest.objective,
+        "budget_left_ratio": budget and budget.left_ratio,
+        "open_incidents": len(row.open_incidents),
+        "ended_incidents": sum(row.past_incidents.values()),
+        "last_request": row.known.last_request,
+        "silent": row.silent,
+        "simulated": row.known.simulated,
+    }

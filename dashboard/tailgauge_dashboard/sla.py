@@ -1,132 +1,141 @@
-"""The SLA page: objectives and their budgets, alerts, reports, and what became of each message."""
+"""The SLA page: objectives and their budgets, alerts, silences, deliveries and reports."""
 
 from collections.abc import Sequence
 
 import streamlit as st
 
-from tailgauge.charts import VERDICT_COLOURS
-from tailgauge.client import Client
-from tailgauge.model.alerts import Alert, Alerts, Delivery, Severity
-from tailgauge.model.sla_captions import delivery_outcome, quiet_sentence, standing_basis
-from tailgauge.model.standings import Standing, Verdict
-from tailgauge.model.units import format_attainment, format_percent
-from tailgauge_agent.errors import TailgaugeError
-from tailgauge_dashboard.cards import VERDICT_SIGNS, simulated_badge
-from tailgauge_dashboard.markup import Html, badge, muted, notice, show, show_each, table, tag, unfolding
-from tailgauge_dashboard.report_picker import report_picker
-from tailgauge_dashboard.view import collector
+from tailgauge.charts.burn_down import burn_down_figure
+from tailgauge.charts.time_axis import TimeAxis
+from tailgauge.model.alerts import Alert, AlertName, Alerts, Delivery
+from tailgauge.model.pages.sla import SlaPage
+from tailgauge.model.sla_captions import delivery_outcome, quiet_sentence
+from tailgauge_dashboard.parts import actions, cards
+from tailgauge_dashboard.parts.figures import draw_figure
+from tailgauge_dashboard.parts.frame import Frame
+from tailgauge_dashboard.parts.markup import Html, lead, muted, notice, section, show, tag, unfolding
+from tailgauge_dashboard.parts.standings import standing_table
+from tailgauge_dashboard.parts.tables import Column, table
+from tailgauge_dashboard.parts.view import View
+from tailgauge_dashboard.report_picker import draw_report
 
-_SEVERITY_COLOURS = {Severity.CRITICAL: "#d55e00", Severity.WARNING: "#e69f00", Severity.NOTICE: "#8a8f98"}
-_VERDICT_ORDER = (Verdict.BREACHED, Verdict.TOO_LITTLE_DATA, Verdict.MET)
-_REFRESH_SECONDS = 30
-_MOST_ALERTS = 20
-_MOST_OBJECTIVES = 200
-_MOST_DELIVERIES = 20
-
-
-def sla_page() -> None:
-    try:
-        # An announcement's link is about its report, so that comes first.
-        first = "week" in st.query_params
-        show(tag("h1", "SLA"))
-        if first:
-            report_picker(collector())
-        _standing_now()
-        if not first:
-            report_picker(collector())
-        _log()
-    except TailgaugeError as error:
-        show(notice(f"Nothing can be judged right now: {error}"))
+_MOST_CARDS = 4
+_MOST_ROWS = 8
+_MOST_DELIVERIES = 200
+_ANY = "Any"
 
 
-@st.fragment(run_every=_REFRESH_SECONDS)
-def _standing_now() -> None:
-    try:
-        _draw_alerts(collector().alerts())
-        _draw_objectives(collector())
-    except TailgaugeError as error:
-        show(notice(f"Nothing can be judged right now: {error}"))
+def page() -> None:
+    frame = Frame("sla", ranged=False)
+    # An announcement's link is about its report, so that comes first.
+    is_of_report = bool(frame.address.get("week"))
+    if is_of_report:
+        frame.part(_draw_report_first, refresh=False)
+    frame.part(_draw_standing, first=not is_of_report)
+    if not is_of_report:
+        frame.part(draw_report, refresh=False, first=False)
 
 
-@st.fragment(run_every=_REFRESH_SECONDS)
-def _log() -> None:
-    try:
-        deliveries = collector().deliveries(_MOST_DELIVERIES).deliveries
-    except TailgaugeError:
-        return  # It is said above.
+def _draw_report_first(view: View) -> None:
+    show(tag("h1", "SLA"))
+    draw_report(view)
+
+
+def _draw_standing(view: View) -> None:
+    wanted = {key: view.address.get(key) for key in ("objective", "name", "model", "of")}
+    found, alerts = view.client.page(SlaPage, "sla", wanted), view.client.alerts()
+    as_of = muted(f"As of {view.time(found.as_of)}, each over its own period.")
+    title = section("Objectives") if view.address.get("week") else tag("h1", "SLA")
+    show(title, as_of, lead(found.headline), *map(notice, alerts.problems))
+    with st.container():
+        if burn := found.burn_down:
+            times = [at for at, _ in burn.points] or [found.as_of]
+            draw_figure(burn_down_figure(burn, TimeAxis(times[0], times[-1], zone=view.zone)), burn.finding)
+        elif wanted["objective"]:
+            show(notice(f"No objective “{wanted['objective']}” is judged for that subject."))
     show(
-        tag("h2", "Deliveries"), _deliveries(deliveries) if deliveries else muted("No message has been sent.")
+        standing_table(found.standings, view, with_budgets=True), *_alerts(alerts, view), section("Silences")
     )
-
-
-def _draw_alerts(alerts: Alerts) -> None:
-    firing = [one for one in alerts.alerts if not one.resolved_at]
-    silences = [
-        muted(
-            f"Silence {one.id}: {', '.join(f'{label} = {value}' for label, value in one.match.items())},"
-            f" until {one.end:%Y-%m-%d %H:%M} UTC. {one.comment}"
-        )
-        for one in alerts.silences
-    ]
-    show(*map(notice, alerts.problems), tag("h2", "Alerts"), muted(quiet_sentence(alerts)), *silences)
-    show_each(map(_card, firing[:_MOST_ALERTS]))
-    if len(firing) > _MOST_ALERTS:
-        show(muted(f"{len(firing) - _MOST_ALERTS} more are firing. `tailgauge alerts list` has them all."))
-
-
-def _card(alert: Alert) -> Html:
-    colour = _SEVERITY_COLOURS[alert.severity]
-    title = (
-        tag("a", alert.title, href=alert.link, target="_self") if alert.link else tag("strong", alert.title)
-    )
-    held = f", held back by {alert.silenced_by}" if alert.silenced_by else ""
-    head = tag(
-        "div",
-        badge(alert.severity, colour),
-        title,
-        " ",
-        muted(f"since {alert.started_at:%Y-%m-%d %H:%M} UTC{held}"),
-    )
-    facts = {"Expected": [alert.expected], "Cause": [alert.cause or ""], "Evidence": alert.evidence}
-    body = tag("p", f"{alert.observed.removesuffix('.')}. ", tag("strong", alert.next_step))
-    return tag("div", head, body, unfolding("Details", facts), class_="incident", style=f"--colour: {colour}")
-
-
-def _draw_objectives(client: Client) -> None:
-    standings = sorted(
-        client.objectives().objectives,
-        key=lambda one: (not one.contractual, _VERDICT_ORDER.index(one.verdict)),
-    )
-    headings = ("Objective", "For", "Verdict", "Attained", "Target", "Error budget", "Why")
-    more = len(standings) - _MOST_OBJECTIVES
+    _draw_silences(alerts, view)
+    deliveries = view.client.deliveries(_MOST_DELIVERIES).deliveries
     show(
-        tag("h2", "Objectives"),
-        table(headings, map(_row, standings[:_MOST_OBJECTIVES]), numeric=range(3, 6)),
-        muted(f"{more} more. `tailgauge objectives` has them all." if more > 0 else ""),
+        section("Deliveries"),
+        _deliveries(deliveries, view) if deliveries else muted("No message has been sent."),
     )
 
 
-def _row(one: Standing) -> list[str]:
-    return [
-        tag(
+def _alerts(alerts: Alerts, view: View) -> list[str]:
+    def state(one: Alert) -> str:
+        if one.resolved_at:
+            return tag("div", f"resolved {view.time(one.resolved_at)}", muted(one.resolution or ""))
+        return tag(
             "div",
-            tag("strong", one.objective),
-            " ",
-            badge("contractual") if one.contractual else "",
-            muted(one.description),
-        ),
-        tag("div", one.subject.label, " ", simulated_badge(one.simulated)),
-        badge(f"{VERDICT_SIGNS[one.verdict]} {one.verdict_label}", VERDICT_COLOURS[one.verdict]),
-        format_attainment(one.attainment_ratio, one.target_ratio),
-        format_percent(one.target_ratio),
-        tag("div", one.budget.label, muted(one.budget.period)) if one.budget else "",
-        tag("div", one.reason, muted(standing_basis(one))),
+            tag("strong", "firing"),
+            muted(f"held back by {one.silenced_by}" if one.silenced_by else ""),
+        )
+
+    columns: list[Column[Alert]] = [
+        Column("Alert", lambda one: cards.alert_link(one, view)),
+        Column("Severity", lambda one: one.severity),
+        Column("Began", lambda one: view.time(one.started_at)),
+        Column("State", state),
+    ]
+    fields = (
+        "id",
+        "name",
+        "severity",
+        "title",
+        "observed",
+        "started_at",
+        "resolved_at",
+        "silenced_by",
+        "simulated",
+    )
+    firing = [one for one in alerts.alerts if not one.resolved_at]
+    listed = table(
+        "alerts",
+        alerts.alerts,
+        columns,
+        lambda one: {key: getattr(one, key) for key in fields},
+        (_MOST_ROWS, view.address),
+    )
+    return [
+        section("Alerts", muted(f"{len(firing):,} firing" if firing else "")),
+        muted(quiet_sentence(alerts)),
+        *(cards.alert_card(one, view) for one in firing[:_MOST_CARDS]),
+        unfolding(f"All {len(alerts.alerts):,} of the last week", "all alerts", listed)
+        if alerts.alerts
+        else "",
     ]
 
 
-def _deliveries(deliveries: Sequence[Delivery]) -> Html:
-    rows = [
-        [f"{one.created_at:%m-%d %H:%M:%S}", one.destination, one.event, one.title, delivery_outcome(one)]
-        for one in deliveries
+def _draw_silences(alerts: Alerts, view: View) -> None:
+    def match() -> dict[str, str]:
+        chosen = {
+            label: st.session_state[f"silence-{label}"] for label in ("alertname", "deployment", "node")
+        }
+        return {label: value.strip() for label, value in chosen.items() if value and value.strip()}
+
+    with st.container():
+        for silence in alerts.silences:
+            actions.draw_silence(silence, view)
+        show(muted("" if alerts.silences else "None is in force."))
+    actions.show_outcome("silence")
+    with st.expander("Add a silence"), st.form("silence", border=False):
+        names = [one.value for one in AlertName if one not in (AlertName.TRIAL, AlertName.WEEKLY_REPORT)]
+        deployments = [one.name for one in view.catalog.deployments]
+        with st.container(horizontal=True):
+            st.selectbox("Alert", names, None, key="silence-alertname", placeholder=_ANY)
+            st.selectbox("Deployment", deployments, None, key="silence-deployment", placeholder=_ANY)
+            st.text_input("Node", key="silence-node", placeholder=_ANY)
+        actions.silence_fields(view, match)
+
+
+def _deliveries(deliveries: Sequence[Delivery], view: View) -> Html:
+    columns: list[Column[Delivery]] = [
+        Column("About", lambda one: one.title),
+        Column("Event", lambda one: one.event),
+        Column("To", lambda one: one.destination),
+        Column("Made", lambda one: view.time(one.created_at)),
+        Column("Outcome", lambda one: delivery_outcome(one, view.time)),
     ]
-    return table(("Made (UTC)", "To", "Event", "About", "Outcome"), rows, numeric=range(0))
+    return table("deliveries", deliveries, columns, Delivery.model_dump, (_MOST_ROWS, view.address))

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+from datetime import UTC, datetime
 
 from tailgauge.readers.batches import BatchReader
 from tailgauge.readers.spans import SpanReader
@@ -112,3 +113,8 @@ def json_lines(path):
 def write_lines(path, documents):
     path.write_text("".join(json.dumps(one) + "\n" for one in documents))
     return path
+
+
+def at(second):
+    """So long after T0, in RFC 3339."""
+    return datetime.fromtimestamp(T0 + second, UTC).isoformat().replace("+00:00", "Z")

@@ -105,7 +105,7 @@ def burn_conditions(
                 title=f"{objective.name} for {subject.label} burns its budget {speed:.1f}× too fast",
                 observed=f"{_share(long, shown.long_us, standing)}. {recent}{_figures(standing)}.",
                 expected=f"{objective.description}: at most {format_percent(round(allowed_ratio, 12))} bad",
-                otherwise="Open the dashboard, and compare load and queue with what is usual.",
+                otherwise="Compare load and queue with what is usual.",
             )
             unknown = "" if short.total else " So recovery is not confirmed."
             resolution = None if tier else f"{recent}.{unknown}"

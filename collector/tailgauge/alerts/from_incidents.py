@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from tailgauge.alerts.links import Links
-from tailgauge.model.alert_state import Blame, Condition, alert_key, labels_of
+from tailgauge.model.alert_state import Blame, Condition, Labels, alert_key, labels_of
 from tailgauge.model.alerts import AlertName, Story
 from tailgauge.model.captions import RESPONSIBLE, affected, slowdown_in_words
 from tailgauge.model.causes import Cause, Kind
@@ -37,9 +37,7 @@ def incident_conditions(
         current = still_open or [one for one in members if one.seen.end_us > end_us - MINUTE_US]
         lead = max(current, key=lambda one: one.incident.slowdown or 0)
         start_us = min(one.seen.start_us for one in current)
-        link = links.moment(
-            lead.incident.deployment, start_us, None if still_open else end_us, lead.incident.replica
-        )
+        link = links.incident(lead.incident, start_us, None if still_open else end_us)
         yield Condition(
             key,
             _name(lead.incident),
@@ -60,6 +58,13 @@ def evidence_of(incident: Incident) -> list[str]:
     lines += [f"Ruled out: {'; '.join(incident.ruled_out)}"] if incident.ruled_out else []
     lines += [f"Not seen: {'; '.join(incident.unseen)}"] if incident.unseen else []
     return [*lines, f"Responsible: {RESPONSIBLE[incident.responsible]}"]
+
+
+def silence_match(incident: Incident) -> Labels:
+    """A neighbor's alert is one for its whole node, and is held back only if all that it hurts are."""
+    is_of_node = incident.node and incident.cause.kind in (Kind.NEIGHBOR, Kind.SUSPECTED)
+    deployment = None if is_of_node else incident.deployment
+    return labels_of(alertname=_name(incident), deployment=deployment, node=incident.node)
 
 
 def _name(incident: Incident) -> AlertName:

@@ -1,8 +1,8 @@
 """Splits one request's time into what it needed, what its company cost it, and the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -38,6 +38,12 @@ _SKEW = timedelta(microseconds=SKEW_US)
 _FATES = {Outcome.RATE_LIMITED: "was refused with HTTP 429", Outcome.ABORTED: "was aborted by its client"}
 
 
+class Explained(NamedTuple):
+    explanation: Explanation
+    case: Case
+    span_key: int
+
+
 def matching(requests: pd.DataFrame, given: str) -> pd.DataFrame:
     trace_id = trace_id_in(given)
     by_trace = requests["trace_id"].map(lambda one: one == trace_id).astype(bool)
@@ -46,15 +52,14 @@ def matching(requests: pd.DataFrame, given: str) -> pd.DataFrame:
 
 def explain(
     study: Study, peers: Sequence[Peer], wanted: pd.DataFrame, incidents: Sequence[Incident]
-) -> list[Explanation]:
+) -> Iterator[Explained]:
     """`wanted` are some of the study's requests, with their ids. `incidents` are its replica's."""
-    found = []
     for case in study.cases:
         keys = case.stretch.requests["span_key"].to_numpy()
         for _, row in wanted.iterrows():
             for place in np.flatnonzero(keys == row["span_key"]):
-                found.append(_explain(study, case, study.judged_by(case, peers), int(place), row, incidents))
-    return found
+                told = _explain(study, case, study.judged_by(case, peers), int(place), row, incidents)
+                yield Explained(told, case, row["span_key"])
 
 
 def only_wraps(study: Study) -> bool:

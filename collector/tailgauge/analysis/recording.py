@@ -79,7 +79,9 @@ def explain_recorded(
     for one in (one for one in examined if not only_wraps(one.study)):
         replica = one.study.replica
         own = [it for it in incidents if (it.deployment, it.replica) == (replica.deployment, replica.label)]
-        explained += explain(one.study, one.peers, matching(one.requests, given), own)
+        explained += [
+            it.explanation for it in explain(one.study, one.peers, matching(one.requests, given), own)
+        ]
     return Explanations(requests=once_each(explained))
 
 

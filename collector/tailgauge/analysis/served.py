@@ -4,14 +4,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import pandas as pd
 
-from tailgauge.model.distribution import Distribution, count_of
+from tailgauge.model.distribution import Distribution, Values, count_of
 from tailgauge.model.objectives import TAIL_RATIO_LIMIT
-from tailgauge.model.requests import GAPS, Outcome, Replica, Requests, Vantage, Viewpoint, successful
+from tailgauge.model.requests import (
+    GAPS,
+    SUCCESSES,
+    Outcome,
+    Replica,
+    Requests,
+    Vantage,
+    Viewpoint,
+    successful,
+)
 from tailgauge.model.rollups import Rollup, gap_tokens
-from tailgauge.model.times import MINUTE_US
-from tailgauge.model.views import Reach, gap_coverage, leading, most_failing
+from tailgauge.model.times import MINUTE_US, Range, floor_to
+from tailgauge.model.views import Depth, Reach, depth_of, gap_coverage, leading, most_failing
 
 
 @dataclass(frozen=True)
@@ -27,10 +37,11 @@ class Served:
 
     @cached_property
     def views(self) -> dict[Viewpoint, "Served"]:
+        viewpoints = {one.viewpoint for one in self.replicas}
+        if len(viewpoints) == 1 and not any(one.role for one in self.replicas):
+            return {viewpoints.pop(): self}
         found = {}
-        for viewpoint in sorted(
-            {one.viewpoint for one in self.replicas}, key=lambda one: (one.vantage.nearness, one)
-        ):
+        for viewpoint in sorted(viewpoints, key=lambda one: (one.vantage.nearness, one)):
             own = {one.id: one for one in self.replicas if one.viewpoint == viewpoint}
             counted = {key for key, one in own.items() if not one.role}
             # The gaps of a decode server are the user's, though its requests are only legs.
@@ -51,10 +62,20 @@ class Served:
         reaches = {key: view.reach(latency) for key, view in self.views.items()}
         lead = leading(reaches)
         ours, failing = self.views[lead], self.views[most_failing(reaches, lead)]
-        failed = failing.requests[~failing.requests["outcome"].isin([Outcome.FINISHED, Outcome.OK])]
+        failed = failing.requests[~failing.requests["outcome"].isin(SUCCESSES)]
         rollups = [pair for pair in ours.rollups if not pair[0].failed]
         rollups += [pair for pair in failing.rollups if pair[0].failed]
         return lead, replace(ours, requests=pd.concat([ours.successes[0], failed]), rollups=rollups)
+
+    def leading(self, latency: str) -> "Served":
+        viewpoint, part = self.led_by(latency)
+        return replace(part, replicas=[one for one in self.replicas if one.viewpoint == viewpoint])
+
+    def nearest_to_engine(self) -> "Served":
+        """The replicas that are diagnosed, each leg apart, or else the leading view."""
+        if own := [one for one in self.replicas if depth_of(one, self.replicas) is Depth.FULLY]:
+            return replace(self, replicas=own)
+        return self.leading("ttft_seconds")
 
     @cached_property
     def successes(self) -> tuple[pd.DataFrame, list[Rollup]]:
@@ -64,6 +85,28 @@ class Served:
     def gap_tokens(self) -> int:
         rows, rollups = self.successes
         return int(gap_tokens(rows).sum()) + sum(one.gap_tokens for one in rollups)
+
+    @cached_property
+    def ends(self) -> Range:
+        """When its first and its last request ended."""
+        ends_us = self.requests["end_unix_us"].to_numpy()
+        known_us = [int(ends_us.min()), int(ends_us.max())] if len(ends_us) else []
+        known_us += [
+            at_us for _, one in self.rollups for at_us in (one.first_end_unix_us, one.last_end_unix_us)
+        ]
+        return Range(min(known_us), max(known_us))
+
+    def by_window(self, latency: str, width_us: int) -> dict[int, Distribution]:
+        """Of the successes, in order, by the start of each window that has some."""
+        rows, rollups = self.successes
+        starts_us, values = rows["end_unix_us"].to_numpy() // width_us * width_us, rows[latency].to_numpy()
+        parts: dict[int, list[Values]] = {}
+        for start_us in np.unique(starts_us).tolist():
+            own = values[starts_us == start_us]
+            parts[start_us] = list(own) if latency == GAPS else [own]
+        for rollup in rollups:
+            parts.setdefault(floor_to(rollup.start_unix_us, width_us), []).append(getattr(rollup, latency))
+        return {start_us: Distribution.of(parts[start_us]) for start_us in sorted(parts)}
 
     def reach(self, latency: str) -> Reach:
         rows, rollups = self.successes
@@ -88,5 +131,5 @@ def served_in(requests: Requests, ratio_limit: float = TAIL_RATIO_LIMIT) -> Iter
 
 
 def distribution_of(latency: str, rows: pd.DataFrame, rollups: Sequence[Rollup]) -> Distribution:
-    singles = rows[latency].dropna() if latency == GAPS else [rows[latency].to_numpy()]
+    singles = rows[latency].to_numpy() if latency == GAPS else [rows[latency].to_numpy()]
     return Distribution.of([*singles, *(getattr(rollup, latency) for rollup in rollups)])

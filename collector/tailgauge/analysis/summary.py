@@ -1,26 +1,25 @@
 """Percentiles and the verdict on the tail ratio, overall and per window."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
-
-import numpy as np
 
 from tailgauge.analysis.served import Served, distribution_of
 from tailgauge.model.distribution import Distribution
 from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE
 from tailgauge.model.requests import GAPS, LATENCIES, Outcome, Vantage, Viewpoint
-from tailgauge.model.rollups import Rollup
 from tailgauge.model.standings import Verdict
 from tailgauge.model.summary import Coverage, DeploymentSummary, Jitter, JitterWindow, Percentiles, View
-from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, floor_to, to_datetime
+from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, to_datetime
 from tailgauge.model.views import MOST_GAPS
+
+MAX_WINDOWS = 120
 
 _WIDTHS_US = (
     *(minutes * MINUTE_US for minutes in (1, 2, 5, 10, 15, 30)),
     *(hours * HOUR_US for hours in (1, 2, 3, 6, 12)),
     *(days * DAY_US for days in (1, 7, 28, 364)),
 )
-_MAX_WINDOWS = 120
 _VALUES_PER_WINDOW = 1.3 * MIN_VALUES_TO_JUDGE  # So that most windows can be judged although traffic varies.
 
 
@@ -34,7 +33,7 @@ def judge(values: Percentiles | None, limit: float) -> tuple[float | None, Verdi
     return ratio, Verdict.MET if round(ratio, 9) <= limit else Verdict.BREACHED
 
 
-def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
+def summarize(served: Served, coverage: Coverage, max_windows: int = MAX_WINDOWS) -> DeploymentSummary:
     (viewpoint, part), (gaps_from, gap_part) = served.led_by("ttft_seconds"), served.led_by(GAPS)
     lead = view_of(viewpoint, part)
     if gaps_from != viewpoint:
@@ -46,31 +45,27 @@ def summarize(served: Served, coverage: Coverage) -> DeploymentSummary:
     basis: Literal["token_gap", "tpot"] = "token_gap" if on_gaps else "tpot"
     values = lead.token_gap_seconds if on_gaps else lead.tpot_seconds
     tail_ratio, verdict = judge(values, served.ratio_limit)
-    ends_us = served.requests["end_unix_us"].agg(["min", "max"]).tolist() if len(served.requests) else []
-    ends_us += [
-        end_us for _, one in served.rollups for end_us in (one.first_end_unix_us, one.last_end_unix_us)
-    ]
-    width_us = _window_width_us(max(ends_us) - min(ends_us), values.count if values else 0, served.grain_us)
+    width_us = judging_width_us(served, values.count if values else 0, max_windows)
     return DeploymentSummary(
         **dict(lead),
         name=served.name,
         simulated=any(one.simulated for one in served.replicas),
-        first_request=to_datetime(min(ends_us)),
-        last_request=to_datetime(max(ends_us)),
+        first_request=to_datetime(served.ends.start_us),
+        last_request=to_datetime(served.ends.end_us),
         exact=not any(one.requests for _, one in served.rollups),
         token_gaps_at=gaps_from.vantage if lead.token_gap_seconds else None,
         jitter=Jitter(basis=basis, p99_over_p50=tail_ratio, limit=served.ratio_limit, verdict=verdict),
-        windows=list(_windows(f"{basis}_seconds", gap_part if on_gaps else part, width_us)),
+        windows=list(windows_of(f"{basis}_seconds", gap_part if on_gaps else part, width_us)),
         coverage=coverage,
         views=[view_of(other, own) for other, own in served.views.items() if other != viewpoint],
     )
 
 
 def view_of(viewpoint: Viewpoint, served: Served) -> View:
-    outcomes = served.requests["outcome"].value_counts().to_dict()
+    outcomes = Counter(served.requests["outcome"].to_numpy())
     for outcome, rollup in served.rollups:
-        outcomes[outcome] = outcomes.get(outcome, 0) + rollup.requests
-    failures = sum(outcomes.get(outcome, 0) for outcome in Outcome if outcome.failed)
+        outcomes[outcome] += rollup.requests
+    failures = sum(outcomes[outcome] for outcome in Outcome if outcome.failed)
     latencies = {
         name: percentiles_of(distribution_of(name, *served.successes)) for name in (*LATENCIES, GAPS)
     }
@@ -91,21 +86,20 @@ def percentiles_of(distribution: Distribution) -> Percentiles | None:
     return Percentiles(count=distribution.count, p50=p50, p90=p90, p95=p95, p99=p99)
 
 
-def _window_width_us(span_us: int, values: int, grain_us: int) -> int:
-    needed_us = max(grain_us, span_us / _MAX_WINDOWS, span_us * min(_VALUES_PER_WINDOW / max(values, 1), 1))
-    return next((width for width in _WIDTHS_US if width >= needed_us), _WIDTHS_US[-1])
+def judging_width_us(served: Served, values: int, max_windows: int) -> int:
+    share = max(1 / max_windows, min(_VALUES_PER_WINDOW / max(values, 1), 1))
+    return window_width_us(served.ends.length_us * share, served.grain_us)
 
 
-def _windows(latency: str, served: Served, width_us: int) -> Iterator[JitterWindow]:
-    rows, rollups = served.successes
-    row_starts_us = rows["end_unix_us"].to_numpy() // width_us * width_us
-    rollups_at: dict[int, list[Rollup]] = {}
-    for rollup in rollups:
-        rollups_at.setdefault(floor_to(rollup.start_unix_us, width_us), []).append(rollup)
-    for start_us in sorted({*np.unique(row_starts_us).tolist(), *rollups_at}):
-        values = percentiles_of(
-            distribution_of(latency, rows[row_starts_us == start_us], rollups_at.get(start_us, []))
-        )
+def window_width_us(needed_us: float, grain_us: int) -> int:
+    """A round length that is made of whole grains."""
+    fitting = [width_us for width_us in _WIDTHS_US if width_us % grain_us == 0]
+    return next((width_us for width_us in fitting if width_us >= needed_us), fitting[-1])
+
+
+def windows_of(latency: str, served: Served, width_us: int) -> Iterator[JitterWindow]:
+    for start_us, distribution in served.by_window(latency, width_us).items():
+        values = percentiles_of(distribution)
         tail_ratio, verdict = judge(values, served.ratio_limit)
         yield JitterWindow(
             start=to_datetime(start_us),

@@ -18,13 +18,10 @@ from tailgauge.model.objectives import Terms
 from tailgauge.model.requests import Requests
 from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
-from tailgauge.readers.batches import BatchReader
 from tailgauge.readers.bundles import is_bundle, read_bundle
 from tailgauge.readers.files import read_file
-from tailgauge.readers.payloads import Batch, Notice
-from tailgauge.readers.problems import describe_problems
+from tailgauge.readers.recordings import gathered
 from tailgauge.readers.smi_times import LogFacts
-from tailgauge.readers.spans import SpanReader
 from tailgauge_agent.errors import TailgaugeError
 
 
@@ -41,21 +38,9 @@ def read_recording(paths: Sequence[Path], facts: LogFacts) -> Recorded:
             raise TailgaugeError(f"{bundles[0]} is an evidence bundle, which is read alone")
         manifest, requests, series = read_bundle(bundles[0])
         return Recorded(requests, series, [], manifest)
-    spans, batches = SpanReader(), BatchReader()
-    skips: list[Skip] = []
-    for path in paths:
-        for payload in read_file(path, facts):
-            if isinstance(payload, Skip):
-                skips.append(payload)
-            elif isinstance(payload, Notice):
-                warn([payload.text])
-            elif isinstance(payload, Batch):
-                batches.read(payload.document)
-            else:
-                spans.read(payload)
-    skips += spans.skips + batches.skips
-    warn(describe_problems(skips, spans.impossible_fields + batches.impossible_fields))
-    return Recorded(joined(spans.requests()), batches.series(), skips)
+    requests, series, skips, warnings = gathered(one for path in paths for one in read_file(path, facts))
+    warn(warnings)
+    return Recorded(joined(requests), series, skips)
 
 
 def run_analyze(

@@ -64,7 +64,7 @@ def certify(
     ] = None,
     verdict_every: Annotated[str | None, _option("TIME", "For --canary. [default: 10m]")] = None,
     url: Annotated[
-        str | None, _option("URL", "For --canary: also send its spans to this collector.", "--url")
+        str | None, _option("URL", "Also give this collector the certificate, or a canary's spans.", "--url")
     ] = None,
 ) -> None:
     """Sweep an endpoint with rising load, and judge each level by the objectives."""

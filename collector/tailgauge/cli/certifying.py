@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from contextlib import closing
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +16,7 @@ from tailgauge.cli.certifying_flags import Flags
 from tailgauge.cli.certifying_printout import Printout
 from tailgauge.cli.certifying_setup import Prepared, prepared
 from tailgauge.cli.verdict_codes import EXIT_TOO_LITTLE_DATA, exit_code
+from tailgauge.client import Client
 from tailgauge.model.certificates import Certificate, Level, Load
 from tailgauge.model.standings import Verdict
 from tailgauge_agent.errors import TailgaugeError
@@ -28,6 +30,9 @@ def run_certify(flags: Flags) -> int:
         return run_canary(flags)
     start, loads, printout = datetime.now(UTC), flags.loads(), Printout(flags.as_json)
     json_path, html_path = _paths(flags.output, start)
+    if flags.url is not None:
+        with closing(Client(flags.url)) as client:
+            client.runs()  # A wrong address should not cost a sweep.
     with prepared(flags, max(load.concurrency or 1 for load in loads)) as run:
         if not run:
             print("tailgauge: stopped before any load, so there is nothing to judge", file=sys.stderr)
@@ -58,7 +63,17 @@ def run_certify(flags: Flags) -> int:
     except TailgaugeError as error:
         raise TailgaugeError(f"{error}; the results are in {json_path}") from None
     printout.say(f"Wrote {json_path} and {html_path}.")
+    if flags.url is not None:
+        printout.say(_stored(json_path, flags.url))
     return exit_code([certificate.verdict])
+
+
+def _stored(path: Path, url: str) -> str:
+    try:
+        with closing(Client(url)) as client:
+            return f"The collector keeps it as run {client.store_run(path.name, path.read_bytes()).id}."
+    except TailgaugeError as error:
+        raise TailgaugeError(f"{error}; upload {path} on the dashboard's Runs page") from None
 
 
 def _sweep(

@@ -69,10 +69,8 @@ class Flags(BaseModel):
         for name, others in _CLASHES.items():
             if name in given and (other := next((one for one in others if one in given), None)):
                 raise TailgaugeError(f"{_flag(name)} and {_flag(other)} do not go together")
-        if "canary" not in given and (lone := given & {"url", "verdict_every"}):
-            raise TailgaugeError(
-                f"{_flag(min(lone))} is for --canary; `tailgauge import` takes a sweep's JSON"
-            )
+        if "verdict_every" in given and "canary" not in given:
+            raise TailgaugeError("--verdict-every is for --canary")
         for name, least in (("requests", 1), ("warmup", 0)):
             if name in given and not least <= getattr(self, name) <= _MOST_REQUESTS:
                 raise TailgaugeError(f"{_flag(name)} must be from {least} to {_MOST_REQUESTS:,}")

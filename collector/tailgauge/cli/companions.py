@@ -70,7 +70,7 @@ def dashboard_companion(claim: socket.socket, collector_url: str, data_dir: Path
         "server.headless": "true",
         "server.fileWatcherType": "none",
         "browser.gatherUsageStats": "false",
-        "client.toolbarMode": "minimal",
+        "client.toolbarMode": "viewer",
         "client.showErrorDetails": "none",
         "runner.magicEnabled": "false",
         "theme.light.primaryColor": "#0072b2",

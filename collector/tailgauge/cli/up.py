@@ -51,7 +51,9 @@ def run_up(settings: Settings, config_path: Path | None, demo: bool) -> None:
         grpc_address = serving.authority(_address_to_dial(listener), grpc_port := serving.release(grpc_claim))
         dashboard_url = settings.dashboard_url or (companions[0].address if settings.dashboard else None)
         stack.enter_context(
-            run_collector(database, listener, settings.host, grpc_port, config, dashboard_url)
+            run_collector(
+                database, listener, settings.host, grpc_port, config, dashboard_url, settings.trace_url
+            )
         )
         if demo:
             from tailgauge.cli.demo import DemoFeed

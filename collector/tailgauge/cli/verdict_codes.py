@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tailgauge.model.standings import Standing, Verdict
+from tailgauge.model.standings import Standing, Verdict, deciding
 
 EXIT_BREACH = 1
 EXIT_TOO_LITTLE_DATA = 3
@@ -16,5 +16,4 @@ def exit_code(verdicts: Iterable[Verdict]) -> int:
 
 
 def exit_code_of(standings: Sequence[Standing]) -> int:
-    """As in a report: the contractual ones decide, if there are any."""
-    return exit_code(one.verdict for one in [one for one in standings if one.contractual] or standings)
+    return exit_code(one.verdict for one in deciding(standings))

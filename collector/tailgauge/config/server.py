@@ -44,6 +44,9 @@ class Settings(BaseModel):
     dashboard_url: Annotated[str, AfterValidator(_public_url)] | None = Field(
         None, description="an http or https URL with no password, as every alert shows it"
     )
+    trace_url: Annotated[str, Field(pattern=r"\{trace_id\}"), AfterValidator(_public_url)] | None = Field(
+        None, description="an http or https URL with {trace_id} in it, and no password"
+    )
     dashboard: Switch = True
     agent: Switch = False
 

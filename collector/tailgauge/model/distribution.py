@@ -92,6 +92,10 @@ def count_of(values: Values) -> int:
     return int(np.frombuffer(values, _ENTRY)["count"].sum()) if isinstance(values, bytes) else len(values)
 
 
+def highest_bucket(histogram: bytes) -> int:
+    return int(np.frombuffer(histogram, _ENTRY)["bucket"].max())
+
+
 def as_histogram(values: Values) -> bytes:
     return values if isinstance(values, bytes) else histogram_of(values)
 

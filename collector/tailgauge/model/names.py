@@ -19,6 +19,10 @@ def clean_name(text: str) -> str:
     return text[: MAX_NAME_CHARACTERS - len(suffix)] + suffix
 
 
+def clean_lines(text: str) -> str:
+    return "\n".join(_UNSAFE.sub("\ufffd", line.expandtabs(4)) for line in text.strip().splitlines())
+
+
 def stable_id(*parts: object) -> int:
     """A 64-bit id on which all collectors agree without asking. Ids are stored: never change this."""
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()

@@ -93,6 +93,10 @@ class Objective(Frozen):
         return self.kind is not ObjectiveKind.TAIL_RATIO and Latency.TOKEN_GAP not in self.limits_seconds
 
     @property
+    def looks_at_cohorts(self) -> bool:
+        return any((self.model, self.tenant, self.prompt_tokens_from, self.prompt_tokens_below))
+
+    @property
     def rule_id(self) -> int:
         """The same for objectives that count alike. It is stored: never change it."""
         names = [None if name == EACH else name for name in (self.deployment, self.model, self.tenant)]

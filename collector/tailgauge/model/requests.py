@@ -28,6 +28,9 @@ class Outcome(StrEnum):
         return self in (Outcome.ERROR, Outcome.RATE_LIMITED, Outcome.ABORTED)
 
 
+SUCCESSES = (Outcome.FINISHED, Outcome.OK)
+
+
 class Vantage(StrEnum):
     ENGINE = "engine"
     GATEWAY = "gateway"
@@ -149,6 +152,11 @@ class Cohort:
     def id(self) -> int:
         return stable_id(*astuple(self))
 
+    @cached_property
+    def pooled(self) -> "Cohort":
+        """What totals are kept by. Gaps of no request have no prompt length, and so stay apart."""
+        return Cohort(None, None, self.prompt_band_tokens and 0, self.outcome, self.vantage)
+
 
 def prompt_band(prompt_tokens: int | None) -> int | None:
     if prompt_tokens is None:
@@ -226,4 +234,4 @@ class Requests:
 
 
 def successful(requests: pd.DataFrame) -> pd.DataFrame:
-    return requests[requests["outcome"].isin([Outcome.FINISHED, Outcome.OK])]
+    return requests[requests["outcome"].isin(SUCCESSES)]

@@ -54,23 +54,37 @@ class Series:
         return Range(int(times_ms[0] - self.samples.interval_ms[0]) * 1000, int(times_ms[-1]) * 1000)
 
 
-def merge_samples(parts: Sequence[Samples]) -> Samples:
-    """One row per time, in order. The first known value wins, so a replay changes nothing."""
-    all_times = np.concatenate([part.time_unix_ms for part in parts])
-    times, first, rows = np.unique(all_times, return_index=True, return_inverse=True)
-    values = {}
-    for name in dict.fromkeys(name for part in parts for name in part.values):
-        column = np.concatenate(
+class KnownSeries(NamedTuple):
+    key: SeriesKey
+    labels: Mapping[str, str]
+    last_unix_us: int
+
+
+def concatenated(parts: Sequence[Samples]) -> Samples:
+    values = {
+        name: np.concatenate(
             [
                 part.values[name] if name in part.values else np.full(len(part), np.nan, np.float32)
                 for part in parts
             ]
         )
+        for name in dict.fromkeys(name for part in parts for name in part.values)
+    }
+    times_ms = np.concatenate([part.time_unix_ms for part in parts])
+    return Samples(times_ms, np.concatenate([part.interval_ms for part in parts]), values)
+
+
+def merge_samples(parts: Sequence[Samples]) -> Samples:
+    """One row per time, in order. The first known value wins, so a replay changes nothing."""
+    whole = concatenated(parts)
+    times, first, rows = np.unique(whole.time_unix_ms, return_index=True, return_inverse=True)
+    values = {}
+    for name, column in whole.values.items():
         known = ~np.isnan(column)
         known_rows, first_known = np.unique(rows[known], return_index=True)
         values[name] = np.full(len(times), np.nan, np.float32)
         values[name][known_rows] = column[known][first_known]
-    return Samples(times, np.concatenate([part.interval_ms for part in parts])[first], values)
+    return Samples(times, whole.interval_ms[first], values)
 
 
 def merge_series(parts: Iterable[Series]) -> list[Series]:

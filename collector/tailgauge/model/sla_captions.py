@@ -1,5 +1,8 @@
 """Sentences on objectives and alerts that the terminal and the dashboard share."""
 
+from collections.abc import Callable
+from datetime import datetime
+
 from tailgauge.model.alerts import Alerts, Delivery
 from tailgauge.model.objectives import Latency
 from tailgauge.model.standings import Standing
@@ -31,12 +34,12 @@ def quiet_sentence(alerts: Alerts) -> str:
     )
 
 
-def delivery_outcome(delivery: Delivery) -> str:
+def delivery_outcome(delivery: Delivery, written: Callable[[datetime], str] = "{:%H:%M:%S}".format) -> str:
     tries = counted(delivery.attempts, "attempt")
     if delivery.state == "delivered":
         return "delivered" + (f" after {tries}" if delivery.attempts > 1 else "")
     if delivery.state == "failed":
         return f"failed after {tries}: {delivery.detail}"
-    if not delivery.detail:
+    if not (delivery.detail and delivery.next_attempt_at):
         return "on its way"
-    return f"{delivery.detail}; {tries}, the next at {delivery.next_attempt_at:%H:%M:%S}"
+    return f"{delivery.detail}; {tries}, the next at {written(delivery.next_attempt_at)}"

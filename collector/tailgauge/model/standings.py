@@ -1,5 +1,6 @@
 """How an objective stands over some range: the verdict, and all that it rests on."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -23,6 +24,11 @@ class Verdict(StrEnum):
     @property
     def label(self) -> str:
         return self.replace("_", " ")
+
+    @property
+    def order(self) -> int:
+        """The worst first."""
+        return (Verdict.BREACHED, Verdict.TOO_LITTLE_DATA, Verdict.MET).index(self)
 
 
 class Subject(NamedTuple):
@@ -144,6 +150,11 @@ class Standing(BaseModel):
             case "tokens_per_second":
                 return f"{value:,.1f} tokens/s"
         return f"{value:,.{2 if value >= 0.1 else 4}f} requests/s"
+
+
+def deciding(standings: Sequence[Standing]) -> Sequence[Standing]:
+    """As in a report: the contractual ones, if there are any."""
+    return [one for one in standings if one.contractual] or standings
 
 
 class Standings(BaseModel):

@@ -1,15 +1,15 @@
 """The shapes that `analyze --json` and the HTTP API give."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Literal
 
-import pandas as pd
 from pydantic import BaseModel
 
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.incidents import Incident
 from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE
-from tailgauge.model.requests import Vantage
+from tailgauge.model.requests import Replica, Vantage
 from tailgauge.model.standings import Standing, Verdict
 
 
@@ -60,6 +60,14 @@ class Coverage(BaseModel):
     gpu_counter_seconds: int = 0
     cpu_counter_seconds: int = 0
     shared_gpu_seconds: int = 0  # A foreign process was active on its GPU.
+
+    @classmethod
+    def of(cls, replicas: Iterable[Replica], by_replica: Mapping[int, "Coverage"]) -> "Coverage":
+        return cls.total([by_replica[one.id] for one in replicas if one.id in by_replica])
+
+    @classmethod
+    def total(cls, parts: Sequence["Coverage"]) -> "Coverage":
+        return cls(**{name: sum(getattr(one, name) for one in parts) for name in cls.model_fields})
 
 
 class View(BaseModel):
@@ -126,25 +134,6 @@ class Catalog(BaseModel):
     now: datetime
     analysed_until: datetime  # When the analysis last had nothing left to do, or the collector started.
     deployments: list[KnownDeployment]
-
-
-class ReplicaTimeline(BaseModel):
-    replica: str
-    time_unix_ms: list[int]  # The start of each step. Steps without data are left out.
-    values: dict[str, list[float | None]]
-
-    @classmethod
-    def of(cls, replica: str, steps: pd.DataFrame) -> "ReplicaTimeline":
-        values = {
-            str(name): [None if pd.isna(value) else value for value in column]
-            for name, column in steps.drop(columns="start_unix_us").items()
-        }
-        return cls(replica=replica, time_unix_ms=(steps["start_unix_us"] // 1000).tolist(), values=values)
-
-
-class Timeline(BaseModel):
-    step_seconds: int
-    replicas: list[ReplicaTimeline]
 
 
 class SamplesReply(BaseModel):

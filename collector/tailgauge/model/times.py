@@ -39,6 +39,10 @@ class Range(NamedTuple):
         start_us, end_us = ceil_to(self.start_us, step_us), floor_to(self.end_us, step_us)
         return Range(start_us, end_us) if start_us < end_us else Range(self.end_us, self.end_us)
 
+    def around(self, inner: "Range") -> tuple["Range", "Range"]:
+        """What lies before and after a part of it."""
+        return Range(self.start_us, inner.start_us), Range(inner.end_us, self.end_us)
+
     def outer(self, step_us: int) -> "Range":
         return Range(floor_to(self.start_us, step_us), ceil_to(self.end_us, step_us))
 

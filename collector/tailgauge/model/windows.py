@@ -32,6 +32,16 @@ WINDOW_COLUMNS = (
     "slowest_expected_tpot_seconds",
 )
 
+# Those that charts show. They are also kept by ten minutes, each with its peak.
+LEVEL_COLUMNS = (
+    *("observed_tpot_seconds", "expected_tpot_seconds"),
+    *("ttft_seconds", "batch_size", "requests_waiting", "kv_cache_ratio"),
+    *("hbm_bandwidth_ratio", "sm_active_ratio", "sm_occupancy_ratio"),
+    *("pcie_rx_bytes_per_second", "pcie_tx_bytes_per_second"),
+    *("foreign_sm_active_ratio", "runqueue_wait_ratio", "gpu_busy_time_ratio", "memory_busy_time_ratio"),
+    *("pcie_rx_spot_bytes_per_second", "pcie_tx_spot_bytes_per_second"),
+)
+
 SHARED_GPU_RATIO = 0.05
 
 # Each figure of `Coverage` counts the windows with traffic in which a column is known, and at least so high.

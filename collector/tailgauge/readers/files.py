@@ -39,23 +39,32 @@ _NO_FACTS = LogFacts()
 
 def read_file(path: Path, facts: LogFacts = _NO_FACTS) -> Iterator[Payload]:
     """Everything in the file, in order. Raises if there is nothing in it that we know."""
-    held: list[Skip | Notice] | None = []
     try:
         with path.open("rb") as file:
             modified = datetime.fromtimestamp(int(path.stat().st_mtime), UTC)
-            for payload in _payloads(file, Origin(str(path), facts, modified)):
-                if held is not None and isinstance(payload, Skip | Notice):
-                    held.append(payload)
-                else:
-                    yield from [*(held or ()), payload]
-                    held = None
+            yield from _read(file, Origin(str(path), facts, modified))
     except OSError as error:
         raise TailgaugeError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def read_content(name: str, content: bytes, modified: datetime) -> Iterator[Payload]:
+    """The same for a file that was uploaded."""
+    return _read(io.BufferedReader(io.BytesIO(content)), Origin(name, _NO_FACTS, modified))
+
+
+def _read(file: "io.BufferedReader[Any]", origin: Origin) -> Iterator[Payload]:
+    held: list[Skip | Notice] | None = []
+    for payload in _payloads(file, origin):
+        if held is not None and isinstance(payload, Skip | Notice):
+            held.append(payload)
+        else:
+            yield from [*(held or ()), payload]
+            held = None
     if held is not None:
-        raise TailgaugeError(f"nothing to read: {_why_nothing(held, path)}")
+        raise TailgaugeError(f"nothing to read: {_why_nothing(held, origin.name)}")
 
 
-def _why_nothing(held: list[Skip | Notice], path: Path) -> str:
+def _why_nothing(held: list[Skip | Notice], path: str) -> str:
     first = next((one for one in held if isinstance(one, Skip)), None)
     if first is None:
         return f"{path} is empty"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import jinja2
 
-from tailgauge.charts import VERDICT_COLOURS
+from tailgauge.charts.colours import VERDICT_COLOURS
 from tailgauge.model import certificate_captions as captions
 from tailgauge.model.certificates import Certificate
 from tailgauge.model.units import UNKNOWN, format_duration, format_seconds

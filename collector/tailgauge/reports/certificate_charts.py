@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tailgauge.charts import VERDICT_COLOURS
+from tailgauge.charts.colours import VERDICT_COLOURS
 from tailgauge.model.certificate_captions import METRICS
 from tailgauge.model.certificates import Certificate, Level
 from tailgauge.model.objectives import Latency, Objective

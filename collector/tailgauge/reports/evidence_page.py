@@ -1,22 +1,26 @@
 """The page of an evidence bundle. It is drawn from the bundle's own rows, and needs no network or script."""
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jinja2
 import pandas as pd
 
-from tailgauge import charts
+from tailgauge.analysis import panels
 from tailgauge.analysis.diagnosis import Study
 from tailgauge.analysis.recomputed import recomputation
+from tailgauge.analysis.tracks import Panel, Steps
 from tailgauge.analysis.watch import Signal
+from tailgauge.charts.colours import CAUSE_COLOURS
+from tailgauge.charts.figures import Key
+from tailgauge.charts.time_axis import TimeAxis
+from tailgauge.charts.tracks import track_figure
 from tailgauge.model import captions
 from tailgauge.model.bundles import Bundle
-from tailgauge.model.summary import ReplicaTimeline
-from tailgauge.model.times import to_unix_us
+from tailgauge.model.times import Range, to_unix_us
 from tailgauge.model.units import Unit, format_amount
-from tailgauge.model.windows import WINDOW_SECONDS
+from tailgauge.model.windows import WINDOW_US
 from tailgauge.reports.svg import to_svgs
 
 _WIDTH_PIXELS = 790
@@ -36,6 +40,7 @@ _TEMPLATES = jinja2.Environment(
 class Figure(NamedTuple):
     title: str
     source: str
+    keys: Sequence[Key]
 
 
 def render_page(bundle: Bundle) -> str:
@@ -46,7 +51,7 @@ def render_page(bundle: Bundle) -> str:
     return _TEMPLATES.get_template("evidence.html").render(
         manifest=manifest,
         incident=incident,
-        colour=charts.CAUSE_COLOURS[incident.cause],
+        colour=CAUSE_COLOURS[incident.cause],
         slowdown=captions.slowdown_in_words(incident),
         affected=captions.affected(incident),
         responsible=captions.RESPONSIBLE[incident.responsible],
@@ -77,20 +82,24 @@ def _figures(
     if windows.empty:
         return
     manifest = bundle.manifest
-    panels = [charts.LATENCY, *charts.COUNTERS, *charts.LOWER_GRADE]
+    shown = [panels.LATENCY, *panels.OF_GPUS, panels.CONTENTION, panels.LOAD, panels.TTFT]
     if main:
         signal, values = main
         windows = windows.assign(main=windows["start_unix_us"].map(values))
-        panels.insert(1, charts.Panel(signal.what, *_AXES[signal.unit], {"main": signal.what}, ""))
-    timeline = ReplicaTimeline.of(manifest.incident.replica, windows)
-    axis = charts.TimeAxis(manifest.rows_from, manifest.rows_to, [manifest.incident])
-    specs = {
-        panel.title: chart.properties(width=_WIDTH_PIXELS, height=chart.height * 0.75)
-        .configure(aria=False)
-        .to_dict(validate=False)
-        for panel in panels
-        if (chart := charts.panel_chart(panel, timeline, WINDOW_SECONDS, axis)) is not None
-    }
-    for title, svg in zip(specs, to_svgs(list(specs.values())), strict=True):
+        unit, scale = _AXES[signal.unit]
+        shown.insert(1, Panel(signal.what, unit, scale, {"main": signal.what}, ""))
+    steps = Steps(
+        Range(to_unix_us(manifest.rows_from), to_unix_us(manifest.rows_to)).outer(WINDOW_US), WINDOW_US
+    )
+    levels = steps.of_windows(windows.set_index("start_unix_us"))
+    axis = TimeAxis(manifest.rows_from, manifest.rows_to, [manifest.incident])
+    drawn = [
+        (figure, figure.spec | {"width": _WIDTH_PIXELS})
+        for place, panel in enumerate(shown)
+        for figure in [track_figure(steps.track(panel, levels), axis, 100 if place else 200, named=not place)]
+        if figure.spec
+    ]
+    for (figure, _), svg in zip(drawn, to_svgs([spec for _, spec in drawn]), strict=True):
         # An image cannot run anything, whatever a name in it says.
-        yield Figure(title, "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode())
+        source = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+        yield Figure(figure.title, source, figure.keys if len(figure.keys) > 1 else ())

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import Depends, FastAPI, Query, Request
+from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from starlette.concurrency import run_in_threadpool
@@ -13,13 +13,15 @@ from tailgauge.model.explanations import Explanations
 from tailgauge.model.health import Health
 from tailgauge.model.incidents import Incident
 from tailgauge.model.names import clean_name
-from tailgauge.model.summary import Catalog, SamplesReply, Summary, Timeline
-from tailgauge.model.times import PLAUSIBLE, Range, parse_rfc3339, to_unix_us
+from tailgauge.model.summary import Catalog, SamplesReply, Summary
 from tailgauge.service import lookups, queries
 from tailgauge.service.compliance import Compliance
 from tailgauge.service.evidence import evidence_bundle
 from tailgauge.service.ingest import Ingest, now_us
 from tailgauge.service.metrics import Metrics
+from tailgauge.service.pages.routes import page_routes
+from tailgauge.service.parameters import TimeRange
+from tailgauge.service.run_routes import run_routes
 from tailgauge.service.sla_routes import sla_routes
 from tailgauge.service.worker import Worker
 from tailgauge.store.database import Database
@@ -29,28 +31,6 @@ from tailgauge_agent.otlp.bodies import decompress, parse_json, read_body
 from tailgauge_agent.otlp.over_http import RETRY_HEADERS, http_status, traces_endpoint
 
 
-def _time_range(
-    start: Annotated[
-        str | None, Query(alias="from", description="RFC 3339. Default: the first data.")
-    ] = None,
-    end: Annotated[
-        str | None, Query(alias="to", description="RFC 3339, not included. Default: no limit.")
-    ] = None,
-) -> Range:
-    start_us = to_unix_us(parse_rfc3339(start, "from")) if start else None
-    end_us = to_unix_us(parse_rfc3339(end, "to")) if end else None
-    if start_us is not None and end_us is not None and start_us > end_us:
-        raise TailgaugeError("'from' is later than 'to'")
-
-    def clipped(time_us: int | None, default_us: int) -> int:
-        return default_us if time_us is None else min(max(time_us, PLAUSIBLE.start_us), PLAUSIBLE.end_us)
-
-    return Range(clipped(start_us, PLAUSIBLE.start_us), clipped(end_us, PLAUSIBLE.end_us))
-
-
-TimeRange = Annotated[Range, Depends(_time_range)]
-
-
 def build_app(
     database: Database, ingest: Ingest, worker: Worker, metrics: Metrics, compliance: Compliance | None = None
 ) -> FastAPI:
@@ -58,7 +38,9 @@ def build_app(
     app = FastAPI(title="tailgauge", docs_url=None, redoc_url=None)
     app.add_route("/v1/traces", traces_endpoint(ingest.delivery), methods=["POST"])
     app.add_route("/metrics", metrics_endpoint(metrics.registry))
-    app.include_router(sla_routes(database, compliance or Compliance(database, ingest, worker, metrics)))
+    compliance = compliance or Compliance(database, ingest, worker, metrics)
+    for routes in (sla_routes(database, compliance), page_routes(database, compliance), run_routes(database)):
+        app.include_router(routes)
 
     @app.exception_handler(TailgaugeError)
     def refuse(request: Request, error: TailgaugeError) -> JSONResponse:
@@ -113,10 +95,6 @@ def build_app(
     @app.get("/api/internal/catalog")
     def catalog() -> Catalog:
         return queries.catalog(database, worker.analysed_until_us)
-
-    @app.get("/api/internal/timeline")
-    def timeline(deployment: str, span: TimeRange) -> Timeline:
-        return queries.timeline(database, deployment, span)
 
     @app.get("/api/internal/side")
     def side(deployment: str, period: str = "") -> Evidence:

@@ -23,10 +23,11 @@ def run_collector(
     grpc_port: int,
     config: LiveConfig | None = None,
     dashboard_url: str | None = None,
+    trace_url: str | None = None,
 ) -> Iterator[None]:
     metrics = Metrics()
     ingest, worker = Ingest(database, metrics), Worker(database, metrics)
-    compliance = Compliance(database, ingest, worker, metrics, config, dashboard_url)
+    compliance = Compliance(database, ingest, worker, metrics, config, dashboard_url, trace_url)
     with (
         compliance.running(),
         background("worker", worker.run),

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from tailgauge.alerts.links import Links
 from tailgauge.model.alerts import Alerts
 from tailgauge.model.config import Config
-from tailgauge.model.times import DAY_US, MINUTE_US, PLAUSIBLE, Range, to_datetime
+from tailgauge.model.times import DAY_US, MINUTE_US, PLAUSIBLE, SECOND_US, Range, to_datetime
 from tailgauge.service import gauges, lookups, queries
 from tailgauge.service.alerting import Alerter
+from tailgauge.service.budgets import STALE_AFTER_US, Budgets
 from tailgauge.service.chores import Chore
 from tailgauge.service.counting import count
 from tailgauge.service.couriers import Couriers
@@ -17,7 +18,6 @@ from tailgauge.service.ingest import Ingest
 from tailgauge.service.live_config import LiveConfig
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.reporting import Reporter
-from tailgauge.service.standings import standings
 from tailgauge.service.vitals import PARTS, Vitals
 from tailgauge.service.worker import Worker
 from tailgauge.store import alerts, outbox
@@ -38,9 +38,11 @@ class Compliance:
         metrics: Metrics,
         config: LiveConfig | None = None,
         dashboard_url: str | None = None,
+        trace_url: str | None = None,
     ) -> None:
         self._database, self._worker, self._gauges = database, worker, metrics.gauges
-        self.config, self.links = config or LiveConfig(), Links(dashboard_url)
+        self.config, self.links = config or LiveConfig(), Links(dashboard_url, trace_url)
+        self.budgets = Budgets(database)
         self.reporter = Reporter(database, self._current, self.links)
         self.couriers = Couriers(database, self._current, self.clock_us)
         alerter = Alerter(database, self.config, ingest.hearing, self.links)
@@ -112,8 +114,8 @@ class Compliance:
 
     def _export_budgets(self, now_us: int) -> None:
         self.couriers.give_up_on_removed(now_us)
-        readings = list(gauges.of_objectives(standings(self._database, now_us)))
-        self._gauges.publish("budgets", readings, good_for_seconds=900)
+        readings = list(gauges.of_objectives(self.budgets.refresh(now_us)))
+        self._gauges.publish("budgets", readings, good_for_seconds=STALE_AFTER_US / SECOND_US)
 
 
 def _side_by_side(loops: Sequence[Callable[[threading.Event], None]], stop: threading.Event) -> None:

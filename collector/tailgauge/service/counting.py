@@ -1,4 +1,4 @@
-"""Brings tallies and meters up to date with the stored requests and samples."""
+"""Brings tallies, meters and GPUs' flags up to date with the stored requests and samples."""
 
 import logging
 import time
@@ -6,6 +6,7 @@ import time
 import numpy as np
 import sqlalchemy as sa
 
+from tailgauge.analysis.gpu_flags import flags_in
 from tailgauge.analysis.owners import possible_nodes
 from tailgauge.analysis.sla.counting import tally_minutes
 from tailgauge.analysis.sla.metering import Spans, meter_minutes
@@ -13,6 +14,7 @@ from tailgauge.model.requests import Replica
 from tailgauge.model.times import MINUTE_US, Range, floor_to
 from tailgauge.store import count_queue, rollups, tallies
 from tailgauge.store.database import Database, lock
+from tailgauge.store.gpu_flags import save_flags
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.samples import load_samples, sightings
 from tailgauge.store.terms import load_history
@@ -76,6 +78,7 @@ def _meter(connection: sa.Connection, node: str, span: Range, replicas: dict[int
     series = load_samples(connection, node, Range(span.start_us, span.end_us + MINUTE_US))
     if not series:
         return
+    save_flags(connection, span, list(flags_in(one.within(span.widened(1)) for one in series)))
     near = [key for key, replica in replicas.items() if replica.node in (None, node)]
     by_replica: dict[Replica, Spans] = {}
     for key, start_us, requests, tokens in rollups.load_served(connection, near, span):

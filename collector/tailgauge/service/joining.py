@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from tailgauge.analysis.joins import SAMPLE_ROWS, followed, inferred, may_join
 from tailgauge.analysis.legs import LONGEST_HANDOVER_US, id_spellings, joined_legs
 from tailgauge.model.requests import FULL_COLUMNS, Replica, Requests, Role, Vantage, successful
-from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, SECOND_US, Range
+from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range
 from tailgauge.store import analysis_queue, count_queue, rollups, tallies, views, windows
+from tailgauge.store.cohorts import load_cohorts
 from tailgauge.store.database import Database, lock
 from tailgauge.store.requests import load_replicas, save_requests
 
@@ -26,7 +27,7 @@ def join(database: Database, changed: list[Range], now_us: int) -> None:
             lock(connection, "joins")
             replicas, served = load_replicas(connection), rollups.load_reply_lengths(connection, span)
             _place(connection, replicas, served if len(replicas) > 1 else {}, span)
-        for key in (key for key in served if replicas[key].role in (Role.PREFILL, Role.DECODE)):
+        for key in (key for key in served if replicas[key].role):
             _put_together(database, replicas, key, span, now_us)
 
 
@@ -53,7 +54,7 @@ def _place(
             if replica.vantage is not Vantage.ENGINE:
                 windows.forget_windows(connection, replica.id)
             tallies.forget_tallies(connection, replica.id)
-            hours = [(replica.id, one) for one in rollups.load_hours(connection, replica.id, PLAUSIBLE)]
+            hours = [(replica.id, one) for one in rollups.load_hours(connection, replica.id)]
             count_queue.enqueue(connection, "replica_id", hours)
             analysis_queue.enqueue(connection, "replica_id", hours)
 
@@ -72,7 +73,7 @@ def _put_together(
         other = Role.DECODE if replicas[key].role is Role.PREFILL else Role.PREFILL
         mates = mates[mates["replica_id"].isin([one.id for one in replicas.values() if one.role is other])]
         frame = pd.concat([waiting, mates], ignore_index=True)[list(FULL_COLUMNS)]
-        cohorts = tallies.load_cohorts(connection, frame["cohort_id"].unique().tolist())
+        cohorts = load_cohorts(connection, frame["cohort_id"].unique().tolist())
     whole = joined_legs(Requests(frame, replicas, cohorts), now_us - _PATIENCE_US)
     save_requests(database, whole)
     unsettled = waiting["end_unix_us"][~waiting["span_key"].isin(whole.frame["span_key"])]

@@ -1,8 +1,10 @@
 """Answers about one request, and about replicas as they are now."""
 
+from collections.abc import Iterator
+
 import sqlalchemy as sa
 
-from tailgauge.analysis.explain import explain, once_each, only_wraps
+from tailgauge.analysis.explain import Explained, explain, once_each, only_wraps
 from tailgauge.analysis.health import LATELY_US, Lately, health_of
 from tailgauge.model.baselines import Action, Baseline, Baselines, BaselineStatus
 from tailgauge.model.explanations import Explanations, request_id_spellings, trace_id_in
@@ -24,27 +26,29 @@ _COMPANY_US = 3 * MINUTE_US
 
 
 def explain_requests(database: Database, given: str) -> Explanations:
-    given = clean_name(given)
-    explained = []
     with database.snapshot() as connection:
-        found = find_requests(connection, trace_id_in(given), request_id_spellings(given), _MOST_EXPLAINED)
-        if found.empty:
-            raise NotFoundError(f"no stored request has the trace id or request id {given!r}")
-        for _, rows in found.groupby(["replica_id", found["end_unix_us"] // (10 * MINUTE_US)]):
-            longest_us = int(rows["e2e_seconds"].fillna(0).max() * SECOND_US)
-            span = Range(int(rows["end_unix_us"].min()), int(rows["end_unix_us"].max())).widened(
-                longest_us + _COMPANY_US
-            )
-            fleet = Fleet(connection, span)
-            replica = fleet.replicas[rows["replica_id"].iloc[0]]
-            loaded = fleet.load(connection, replica, span)
-            if only_wraps(loaded.study):
-                continue
+        explained = [one.explanation for one in explained_requests(connection, given)]
+    return Explanations(requests=once_each(explained))
+
+
+def explained_requests(connection: sa.Connection, given: str, with_ids: bool = False) -> Iterator[Explained]:
+    given = clean_name(given)
+    found = find_requests(connection, trace_id_in(given), request_id_spellings(given), _MOST_EXPLAINED)
+    if found.empty:
+        raise NotFoundError(f"no stored request has the trace id or request id {given!r}")
+    for _, rows in found.groupby(["replica_id", found["end_unix_us"] // (10 * MINUTE_US)]):
+        longest_us = int(rows["e2e_seconds"].fillna(0).max() * SECOND_US)
+        span = Range(int(rows["end_unix_us"].min()), int(rows["end_unix_us"].max())).widened(
+            longest_us + _COMPANY_US
+        )
+        fleet = Fleet(connection, span)
+        replica = fleet.replicas[rows["replica_id"].iloc[0]]
+        loaded = fleet.load(connection, replica, span, with_ids)
+        if not only_wraps(loaded.study):
             on_record = [
                 one.incident for one in incidents.load_findings(connection, span, replica.id).values()
             ]
-            explained += explain(loaded.study, loaded.peers, rows, on_record)
-    return Explanations(requests=once_each(explained))
+            yield from explain(loaded.study, loaded.peers, rows, on_record)
 
 
 def health(database: Database, deployment: str | None, label: str | None, now_us: int) -> Health:

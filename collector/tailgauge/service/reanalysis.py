@@ -11,10 +11,10 @@ from tailgauge.model.incidents import Revision
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import MINUTE_US, SECOND_US, Range
 from tailgauge.service.studies import Fleet
-from tailgauge.store import baselines, incidents, tables
+from tailgauge.store import baselines, incidents
 from tailgauge.store.database import Database, lock
 from tailgauge.store.requests import count_affected
-from tailgauge.store.windows import save_windows
+from tailgauge.store.windows import prepare_windows, save_windows
 
 ABANDONED_US = 3 * MINUTE_US
 FOLLOWED_US = 30 * MINUTE_US  # For so long an incident is worked out afresh from its beginning.
@@ -52,7 +52,7 @@ def reanalyse(database: Database, fleet: Fleet, replica: Replica, changed: Range
     windows = diagnosis.windows[diagnosis.windows["start_unix_us"].between(*zone, inclusive="left")]
     # An incident's start can move a little between analyses, and with it the start of the data.
     judged = [Range(max(span.start_us - _SLACK_US, earliest_us), span.end_us) for span in diagnosis.judged]
-    database.prepare(tables.replica_windows, windows["start_unix_us"].tolist())
+    prepare_windows(database, windows)
     with database.transaction() as connection:
         lock(connection, "findings", replica.id)
         newest = [one.since_unix_us for _, one, _ in baselines.latest_baselines(connection, [replica.id])]

@@ -19,7 +19,7 @@ from tailgauge.store.baselines import load_baselines
 from tailgauge.store.requests import load_named_requests, load_replicas
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.samples import load_samples, sightings
-from tailgauge.store.windows import load_steps
+from tailgauge.store.windows import load_windows
 
 # A large deployment would otherwise cost the square of its size.
 _MOST_SIBLINGS = 3
@@ -103,7 +103,7 @@ class Fleet:
         for other in serving[:_MOST_SIBLINGS] + gone[:_MOST_PREDECESSORS]:
             if other not in self._baselines:
                 self._baselines[other] = load_baselines(connection, other.id)[-2:]
-            windows = load_steps(connection, [other.id], span, WINDOW_US)
+            windows = load_windows(connection, span.outer(WINDOW_US), [other.id])
             peers.append(Peer(other, _node_of(connection, other, span), self._baselines[other], windows))
         return peers
 

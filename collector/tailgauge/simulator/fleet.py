@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tailgauge.simulator.arrivals import Workload
 from tailgauge.simulator.conditions import CALM, Conditions
-from tailgauge.simulator.hardware import Model
+from tailgauge.simulator.hardware import Hardware, Model
 from tailgauge.simulator.spec import NodeSpec
 
 CYCLE_SECONDS = 40 * 60
@@ -25,13 +25,21 @@ TITLES = Workload(requests_per_second=2, median_prompt_tokens=90, median_output_
 
 TENANTS = ("acme", "globex", "initech", "umbrella")
 
+_SINGLE = Hardware()
+_HOT = Conditions(troubled_gpu=2, clock_ratio=0.55, clock_event="thermal")
+
 
 def _recurring(trouble: Conditions, at_minute: int, seconds: int) -> Callable[[float], Conditions]:
     return lambda now: trouble if (now - 60 * at_minute) % CYCLE_SECONDS < seconds else CALM
 
 
 def _node(
-    name: str, deployment: str, model: Model, workload: Workload, conditions: Callable[[float], Conditions]
+    name: str,
+    deployment: str,
+    model: Model,
+    workload: Workload,
+    conditions: Callable[[float], Conditions],
+    hardware: Hardware = _SINGLE,
 ) -> NodeSpec:
     return NodeSpec(
         name,
@@ -39,6 +47,7 @@ def _node(
         model,
         workload,
         conditions,
+        hardware=hardware,
         tenants=TENANTS,
         request_ids=True,
         instance=f"{name}-instance",
@@ -52,4 +61,12 @@ DEMO_FLEET = (
     _node("sim-h100-02", "chat", LLAMA_8B, CHAT, _recurring(Conditions(cpu_share_lost=0.45), 30, 120)),
     _node("sim-h100-03", "code-assist", QWEN_14B, CODE, _recurring(Conditions(load_factor=4), 20, 150)),
     _node("sim-h100-04", "titles", LLAMA_8B, TITLES, lambda now: CALM),
+    _node(
+        "sim-h100-05",
+        "summarize",
+        LLAMA_70B,
+        CODE,
+        _recurring(_HOT, 2, 150),
+        Hardware(tensor_parallel=4, foreign_gpus=True),
+    ),
 )

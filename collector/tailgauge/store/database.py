@@ -95,6 +95,21 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[st
         connection.execute(statement, _in_key_order(table, rows))
 
 
+def upsert_from(connection: sa.Connection, table: sa.Table, names: list[str], source: Any) -> None:
+    """A row that would not change is not written."""
+    statement = insert(table).from_select(names, source)
+    changes = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
+    changed = sa.tuple_(*(table.c[name] for name in changes)).is_distinct_from(sa.tuple_(*changes.values()))
+    connection.execute(
+        statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes, where=changed)
+    )
+
+
+def favour_large_reads(connection: sa.Connection) -> None:
+    """A week's histograms would be sorted on disk, and compiling the queries costs more than it saves."""
+    connection.exec_driver_sql("SET LOCAL work_mem = '64MB'; SET LOCAL jit = off")
+
+
 def copy_in(
     connection: sa.Connection, table: str, types: Mapping[str, str], rows: Iterable[Sequence[Any]]
 ) -> None:

@@ -10,8 +10,9 @@ import sqlalchemy as sa
 from tailgauge.model.ledger import Audience, Cell, Counts, Meter, Tally
 from tailgauge.model.objectives import Latency
 from tailgauge.model.requests import Outcome, Vantage, source_family
-from tailgauge.model.times import HOUR_US, Range
+from tailgauge.model.times import HOUR_US, MINUTE_US, Range
 from tailgauge.store import tables
+from tailgauge.store.database import favour_large_reads
 
 _REPLICAS, _COHORTS = tables.replicas, tables.cohorts
 _SUMS = ("requests", "prompt_tokens", "output_tokens", "gap_tokens")
@@ -28,24 +29,29 @@ def _audience(
 class StoredLedger:
     """Give it a snapshot, so that its answers agree with each other."""
 
-    def __init__(self, connection: sa.Connection) -> None:
-        self._connection = connection
-        # A week's histograms would be sorted on disk, and compiling the queries costs more than it saves.
-        connection.exec_driver_sql("SET LOCAL work_mem = '64MB'; SET LOCAL jit = off")
+    def __init__(
+        self, connection: sa.Connection, replica_ids: list[int] | None = None, pooled: bool = False
+    ) -> None:
+        """Cells and tallies can be narrowed to some replicas. Pooled cells name no model, tenant or band."""
+        self._connection, self._replica_ids = connection, replica_ids
+        self._rollups = tables.TOTALS if pooled else tables.ROLLUPS
+        favour_large_reads(connection)
 
     def cells(self, span: Range, metric: Latency | None) -> list[Cell]:
         names = ["replica_id", "cohort_id", *_SUMS, *([metric.column] if metric else [])]
-        rows = _rows(tables.rollups_minute, tables.rollups_hour, span, names, tables.rollups_pending)
+        rows = _rows(self._rollups[MINUTE_US], self._rollups[HOUR_US], span, names, tables.rollups_pending)
         # Adding up by the two ids comes first, as it is far quicker than by the names.
         ids = [
             rows.c.replica_id,
             rows.c.cohort_id,
             (rows.c.requests == sa.literal_column("0")).label("only_gaps"),
         ]
-        sums = [_total(rows.c[name]).label(name) for name in _SUMS]
+        sums = [tables.total(rows.c[name]).label(name) for name in _SUMS]
         values = tables.joined_bytes(rows.c[metric.column]) if metric else sa.cast(sa.null(), sa.LargeBinary)
-        rows = sa.select(*ids, *sums, values.label("histogram")).group_by(*ids).subquery()
-        totals = [*(_total(rows.c[name]) for name in _SUMS), tables.joined_bytes(rows.c.histogram)]
+        rows = (
+            sa.select(*ids, *sums, values.label("histogram")).where(self._own(rows)).group_by(*ids).subquery()
+        )
+        totals = [*(tables.total(rows.c[name]) for name in _SUMS), tables.joined_bytes(rows.c.histogram)]
         found = self._by_cohort(rows, totals, _COUNTED | rows.c.only_gaps)
         return [cell._replace(values=cell.values or b"") for cell in found]
 
@@ -53,7 +59,7 @@ class StoredLedger:
         table = tables.requests
         sums = [
             sa.func.count(),
-            *(sa.func.coalesce(_total(table.c[name]), 0) for name in _SUMS[1:3]),
+            *(sa.func.coalesce(tables.total(table.c[name]), 0) for name in _SUMS[1:3]),
             sa.literal(0),
         ]
         own = sa.select(_REPLICAS.c.replica_id).where(_REPLICAS.c.deployment == deployment)
@@ -72,12 +78,12 @@ class StoredLedger:
         rows = _rows(tables.tallies_minute, tables.tallies_hour, span, names)
         keys = [rows.c.rule_id, *_audience_columns(tables.audiences)]
         query = (
-            sa.select(*keys, *(_total(rows.c[name]) for name in Counts._fields))
+            sa.select(*keys, *(tables.total(rows.c[name]) for name in Counts._fields))
             .join_from(rows, _REPLICAS, _REPLICAS.c.replica_id == rows.c.replica_id)
             .join(tables.audiences, tables.audiences.c.audience_id == rows.c.audience_id)
         )
         found: dict[int, list[Tally]] = {}
-        for rule_id, *row in self._connection.execute(query.where(_COUNTED).group_by(*keys)):
+        for rule_id, *row in self._connection.execute(query.where(_COUNTED, self._own(rows)).group_by(*keys)):
             found.setdefault(rule_id, []).append(Tally(_audience(*row[:6]), Counts(*row[6:])))
         return found
 
@@ -90,8 +96,8 @@ class StoredLedger:
 
     def watched_hours(self, span: Range) -> dict[str, set[int]]:
         served = _rows(
-            tables.rollups_minute,
-            tables.rollups_hour,
+            tables.TOTALS[MINUTE_US],
+            tables.TOTALS[HOUR_US],
             span,
             ["replica_id", "start_time"],
             tables.rollups_pending,
@@ -110,6 +116,9 @@ class StoredLedger:
         for name, hour in self._connection.execute(query):
             found.setdefault(name, set()).add(hour * HOUR_US)
         return found
+
+    def _own(self, rows: sa.FromClause) -> sa.ColumnElement[bool]:
+        return sa.true() if self._replica_ids is None else tables.among(rows.c.replica_id, self._replica_ids)
 
     def _by_cohort(
         self, rows: sa.FromClause, sums: Sequence[Any], chosen: sa.ColumnElement[bool]
@@ -137,10 +146,6 @@ def _audience_columns(source: sa.Table) -> list[sa.ColumnElement[Any]]:
         _REPLICAS.c.simulated,
         _REPLICAS.c.source,
     ]
-
-
-def _total(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
-    return sa.cast(sa.func.sum(column), sa.BigInteger)
 
 
 def _hour(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:

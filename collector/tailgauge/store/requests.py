@@ -15,6 +15,7 @@ from tailgauge.model.requests import (
     GAPS,
     KEY_COLUMNS,
     MEASURE_COLUMNS,
+    SUCCESSES,
     GapSpan,
     Replica,
     Requests,
@@ -23,7 +24,9 @@ from tailgauge.model.requests import (
 from tailgauge.model.rollups import Rollup, roll_up_minutes
 from tailgauge.model.times import Range
 from tailgauge.store import analysis_queue, rollups, tables
+from tailgauge.store.cohorts import save_cohorts
 from tailgauge.store.database import Database, copy_in, insert_new
+from tailgauge.store.rollup_reads import Whose
 
 _READ_COLUMNS = {
     "replica_id": "int64",
@@ -62,11 +65,7 @@ def save_requests(database: Database, requests: Requests) -> int:
             tables.replicas,
             [{"replica_id": key, **asdict(one)} for key, one in requests.replicas.items()],
         )
-        insert_new(
-            connection,
-            tables.cohorts,
-            [{"cohort_id": key, **asdict(one)} for key, one in requests.cohorts.items()],
-        )
+        save_cohorts(connection, requests.cohorts.values())
         new = _insert(connection, frame) if len(frame) else frame
         rollups.add_pending(
             connection, list(map(Rollup.of_gaps, _insert_gaps(connection, requests.gap_spans)))
@@ -116,15 +115,15 @@ def _insert_gaps(connection: sa.Connection, spans: Sequence[GapSpan]) -> list[Ga
     return [GapSpan(*row) for row in connection.execute(statement, rows)]
 
 
-def load_gap_spans(connection: sa.Connection, replica_ids: list[int], span: Range) -> list[GapSpan]:
+def load_gap_spans(connection: sa.Connection, whose: Whose, span: Range) -> list[GapSpan]:
     table = tables.gap_spans
-    chosen = tables.among(table.c.replica_id, replica_ids) & tables.within(table.c.end_time, span)
+    chosen = whose.rows_of(table) & tables.within(table.c.end_time, span)
     return [GapSpan(*row) for row in connection.execute(sa.select(table).where(chosen))]
 
 
-def load_requests(connection: sa.Connection, replica_ids: list[int], span: Range) -> pd.DataFrame:
+def load_requests(connection: sa.Connection, whose: Whose, span: Range) -> pd.DataFrame:
     """What a summary needs of the requests that ended in the range."""
-    chosen = tables.among(_TABLE.c.replica_id, replica_ids) & tables.within(_TABLE.c.end_time, span)
+    chosen = whose.rows_of(_TABLE) & tables.within(_TABLE.c.end_time, span)
     return _frame(connection, _select(_GAPS).where(chosen), _GAPS)
 
 
@@ -150,6 +149,15 @@ def find_requests(
     )
 
 
+def load_highest(
+    connection: sa.Connection, parts: Sequence[sa.ColumnElement[bool]], latency: str, limit: int
+) -> pd.DataFrame:
+    """The slowest successes in any of the parts, with their ids and names."""
+    more, column = _NAMES | _IDS, _TABLE.c[latency]
+    chosen = sa.or_(sa.false(), *parts) & column.is_not(None) & tables.cohorts.c.outcome.in_(SUCCESSES)
+    return _frame(connection, _select(more).where(chosen).order_by(column.desc()).limit(limit), more)
+
+
 def count_affected(connection: sa.Connection, replica_id: int, span: Range) -> tuple[int, list[str]]:
     """How many requests ended in the range, and whose they were."""
     tenant = tables.cohorts.c.tenant
@@ -172,12 +180,10 @@ def load_whole(
 
 
 def _select(more: Mapping[str, sa.ColumnElement[Any]]) -> Any:
-    # Making a datetime per row would cost more than the rest of the query.
-    end_unix_us = sa.cast(sa.extract("epoch", _TABLE.c.end_time) * 1_000_000, sa.BigInteger)
     measures = [_TABLE.c[name] for name in MEASURE_COLUMNS]
     return sa.select(
         _TABLE.c.replica_id,
-        end_unix_us,
+        tables.unix_us(_TABLE.c.end_time),
         _TABLE.c.span_key,
         tables.cohorts.c.outcome,
         *measures,

@@ -1,21 +1,21 @@
-"""Minute and hour roll-ups.
+"""Roll-ups by cohort, and their totals.
 
 Ingest only appends to `rollups_pending`, so writers never wait for each other. The worker folds
-those rows into both tables, and every query adds what is still pending.
+those rows into all the tables, and every query adds what is still pending.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tailgauge.model.requests import Outcome, Vantage
+from tailgauge.model.requests import SUCCESSES, Outcome, Vantage
 from tailgauge.model.rollups import Rollup, merge_rollups
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, Range
 from tailgauge.store import count_queue, tables
+from tailgauge.store.cohorts import load_cohorts, save_cohorts
 from tailgauge.store.database import Database, copy_in, lock, upsert
 
-_TABLES = {MINUTE_US: tables.rollups_minute, HOUR_US: tables.rollups_hour}
 _FOLD_ROWS = 5000
 _COPIED = {name: "bytea" if name.endswith("_seconds") else "int8" for name in tables.ROLLUP_COLUMNS}
 
@@ -37,18 +37,26 @@ def fold_pending(database: Database) -> bool:
         chosen = connection.execute(sa.select(pending.c.id, pending.c.start_time).limit(_FOLD_ROWS)).all()
     if not chosen:
         return False
-    for table in _TABLES.values():
+    for table in (*tables.ROLLUPS.values(), *tables.TOTALS.values()):
         database.prepare(table, [row.start_time for row in chosen])
     with database.transaction() as connection:
         lock(connection, "fold")
         take = sa.delete(pending).where(tables.among(pending.c.id, [row.id for row in chosen]))
         taken = [Rollup(*row) for row in connection.execute(take.returning(*_columns(pending)))]
-        for step_us, table in _TABLES.items():
-            if fresh := merge_rollups(taken, step_us):
-                _add(connection, table, step_us, fresh)
+        _climb(connection, tables.ROLLUPS, taken)
+        cohorts = load_cohorts(connection, list({one.cohort_id for one in taken}))
+        save_cohorts(connection, {one.pooled for one in cohorts.values()})
+        pooled = [one._replace(cohort_id=cohorts[one.cohort_id].pooled.id) for one in taken]
+        _climb(connection, tables.TOTALS, pooled)
         touched = [(one.replica_id, Range(one.start_unix_us, one.start_unix_us + MINUTE_US)) for one in taken]
         count_queue.enqueue(connection, "replica_id", touched)
     return len(chosen) == _FOLD_ROWS
+
+
+def _climb(connection: sa.Connection, ladder: Mapping[int, sa.Table], rollups: Sequence[Rollup]) -> None:
+    for step_us, table in ladder.items():
+        if rollups := merge_rollups(rollups, step_us):
+            _add(connection, table, step_us, rollups)
 
 
 def _add(connection: sa.Connection, table: sa.Table, step_us: int, fresh: Sequence[Rollup]) -> None:
@@ -76,21 +84,10 @@ def _copy(connection: sa.Connection, table: sa.Table, rollups: Sequence[Rollup])
         copy_in(connection, table.name, _COPIED, rows)
 
 
-def load_rollups(
-    connection: sa.Connection, replica_ids: list[int], step_us: int, span: Range
-) -> list[tuple[Outcome, Rollup]]:
-    """The range's ends must be whole steps."""
-    rows = _with_pending(step_us, span)
-    query = sa.select(tables.cohorts.c.outcome, *_columns(rows)).join(
-        rows, rows.c.cohort_id == tables.cohorts.c.cohort_id
-    )
-    found = connection.execute(query.where(tables.among(rows.c.replica_id, replica_ids)))
-    return [(Outcome(outcome), Rollup(*columns)) for outcome, *columns in found]
-
-
 def load_activity(connection: sa.Connection, span: Range) -> dict[int, Activity]:
     """By replica, over the whole hours that the range touches."""
-    rows = _with_pending(HOUR_US, span.outer(HOUR_US))
+    step_us = max(tables.TOTALS) if span == PLAUSIBLE else HOUR_US
+    rows = _with_pending(step_us, span.outer(HOUR_US))
     totals = (
         sa.func.sum(rows.c.requests),
         sa.func.min(rows.c.first_end_time),
@@ -100,9 +97,9 @@ def load_activity(connection: sa.Connection, span: Range) -> dict[int, Activity]
     return {key: Activity(int(count), first, last) for key, count, first, last in connection.execute(query)}
 
 
-def load_hours(connection: sa.Connection, replica_id: int, span: Range) -> list[Range]:
+def load_hours(connection: sa.Connection, replica_id: int) -> list[Range]:
     """In each hour with requests, from the first to the last."""
-    rows = _with_pending(HOUR_US, span)
+    rows = _with_pending(HOUR_US, PLAUSIBLE)
     query = sa.select(sa.func.min(rows.c.first_end_time), sa.func.max(rows.c.last_end_time))
     found = connection.execute(query.where(rows.c.replica_id == replica_id).group_by(rows.c.start_time))
     return [Range(first_us, last_us + 1) for first_us, last_us in found]
@@ -112,7 +109,7 @@ def load_reply_lengths(connection: sa.Connection, span: Range) -> dict[int, floa
     """By replica, the mean tokens of a successful reply, over the whole hours that the range touches."""
     rows = _with_pending(HOUR_US, span.outer(HOUR_US))
     requests = sa.func.sum(rows.c.requests)
-    served = tables.cohorts.c.outcome.in_([Outcome.FINISHED, Outcome.OK])
+    served = tables.cohorts.c.outcome.in_(SUCCESSES)
     sums = (sa.func.sum(column).filter(served) for column in (rows.c.output_tokens, rows.c.requests))
     query = sa.select(rows.c.replica_id, *sums).join(
         tables.cohorts, tables.cohorts.c.cohort_id == rows.c.cohort_id
@@ -124,11 +121,7 @@ def load_reply_lengths(connection: sa.Connection, span: Range) -> dict[int, floa
 def has_succeeded(connection: sa.Connection, replica_id: int) -> bool:
     rows, cohorts = _with_pending(HOUR_US, PLAUSIBLE), tables.cohorts.c
     own = (rows.c.replica_id == replica_id) & (rows.c.cohort_id == cohorts.cohort_id)
-    return bool(
-        connection.scalar(
-            sa.select(sa.exists().where(own, cohorts.outcome.in_([Outcome.FINISHED, Outcome.OK])))
-        )
-    )
+    return bool(connection.scalar(sa.select(sa.exists().where(own, cohorts.outcome.in_(SUCCESSES)))))
 
 
 def load_served(
@@ -150,7 +143,7 @@ def load_served(
 
 
 def _with_pending(step_us: int, span: Range) -> sa.Subquery:
-    sources = (_TABLES[step_us], tables.rollups_pending)
+    sources = (tables.TOTALS[step_us], tables.rollups_pending)
     selects = (
         sa.select(*_columns(table)).where(tables.within(table.c.start_time, span)) for table in sources
     )

@@ -8,7 +8,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from tailgauge.model.names import stable_id
 from tailgauge.model.requests import Replica
-from tailgauge.model.samples import Samples, Series, SeriesKey, merge_samples
+from tailgauge.model.samples import Samples, Series, SeriesKey, concatenated, merge_samples
 from tailgauge.model.times import HOUR_US, Range
 from tailgauge.store import analysis_queue, count_queue, tables
 from tailgauge.store.chunks import CHUNK_MS, decode_chunk, encode_chunk
@@ -35,7 +35,7 @@ def save_samples(database: Database, node_series: Sequence[Series]) -> int:
         _save_series(connection, node_series)
         stored = {
             (start_us, key): chunk
-            for start_us, key, chunk in _chunks(connection, node, Range(starts_us[0], starts_us[-1] + 1))
+            for start_us, key, chunk in _chunks(connection, [node], Range(starts_us[0], starts_us[-1] + 1))
         }
         rows, new_samples = [], 0
         for (start_us, series_id), part in arriving.items():
@@ -61,8 +61,12 @@ def save_samples(database: Database, node_series: Sequence[Series]) -> int:
 
 
 def load_samples(connection: sa.Connection, node: str, span: Range) -> list[Series]:
+    return load_samples_of(connection, [node], span)
+
+
+def load_samples_of(connection: sa.Connection, nodes: Sequence[str], span: Range) -> list[Series]:
     parts: dict[int, list[Samples]] = {}
-    for start_us, series_id, chunk in _chunks(connection, node, span.outer(_CHUNK_US)):
+    for start_us, series_id, chunk in sorted(_chunks(connection, nodes, span.outer(_CHUNK_US))):
         parts.setdefault(series_id, []).append(decode_chunk(start_us // 1000, chunk))
     rows = connection.execute(
         sa.select(tables.series).where(tables.among(tables.series.c.series_id, list(parts)))
@@ -71,7 +75,7 @@ def load_samples(connection: sa.Connection, node: str, span: Range) -> list[Seri
         Series(
             SeriesKey(row.node, row.scope, row.source_id, row.gpu),
             row.labels,
-            merge_samples(parts[row.series_id]),
+            concatenated(parts[row.series_id]),
         )
         for row in rows
     ]
@@ -96,12 +100,12 @@ def sightings(connection: sa.Connection, replica: Replica, span: Range) -> list[
     return [(row.node, row.labels) for row in connection.execute(query)]
 
 
-def _chunks(connection: sa.Connection, node: str, span: Range) -> Iterator[tuple[int, int, bytes]]:
+def _chunks(connection: sa.Connection, nodes: Sequence[str], span: Range) -> Iterator[tuple[int, int, bytes]]:
     table = tables.sample_chunks
-    query = sa.select(table.c.start_time, table.c.series_id, table.c.samples).where(
-        table.c.node_id == stable_id(node), tables.within(table.c.start_time, span)
+    query = sa.select(tables.unix_us(table.c.start_time), table.c.series_id, table.c.samples).where(
+        tables.among(table.c.node_id, list(map(stable_id, nodes))), tables.within(table.c.start_time, span)
     )
-    return ((row.start_time, row.series_id, row.samples) for row in connection.execute(query))
+    return ((start_us, key, chunk) for start_us, key, chunk in connection.execute(query).all())
 
 
 def _covered(series: Series) -> list[Range]:

@@ -10,8 +10,8 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 
 from tailgauge.model.ledger import Counts, Meter
 from tailgauge.model.requests import Role, Vantage
-from tailgauge.model.times import Range, to_datetime, to_unix_us
-from tailgauge.model.windows import WINDOW_COLUMNS
+from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, to_datetime, to_unix_us
+from tailgauge.model.windows import COVERAGE_COLUMNS, LEVEL_COLUMNS, WINDOW_COLUMNS
 
 
 class Instant(sa.TypeDecorator[int]):
@@ -34,6 +34,26 @@ def within(column: sa.ColumnElement[int], span: Range) -> sa.ColumnElement[bool]
 def among(column: sa.ColumnElement[int], ids: list[int]) -> sa.ColumnElement[bool]:
     """`IN` with one parameter, as Postgres takes no more than 65,535."""
     return column == sa.any_(sa.literal(ids, ARRAY(sa.BigInteger)))
+
+
+def total(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
+    return sa.cast(sa.func.sum(column), sa.BigInteger)
+
+
+def unix_us(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
+    """Making a datetime per row would cost more than the rest of a query."""
+    return sa.cast(sa.extract("epoch", column) * 1_000_000, sa.BigInteger)
+
+
+def binned(column: sa.ColumnElement[Any], step_us: int) -> sa.ColumnElement[Any]:
+    step: Any = sa.literal_column(f"interval '{step_us // SECOND_US:d} seconds'")
+    return sa.func.date_bin(step, column, sa.literal_column("timestamptz 'epoch'"))
+
+
+def step_of(column: sa.ColumnElement[Any], step_us: int) -> sa.ColumnElement[int]:
+    """Its start. It holds no parameter, so it can be grouped by."""
+    seconds = sa.func.date_part(sa.literal_column("'epoch'"), binned(column, step_us))
+    return sa.cast(seconds, sa.BigInteger) * sa.literal_column(str(SECOND_US))
 
 
 def joined_bytes(column: sa.ColumnElement[Any]) -> sa.ColumnElement[bytes]:
@@ -133,6 +153,12 @@ requests = _table(
 rollups_pending = _table("rollups_pending", ["replica_id", "id"], **ROLLUP_COLUMNS, id=_Int)
 rollups_minute = _table("rollups_minute", _ROLLUP_KEY, **ROLLUP_COLUMNS)
 rollups_hour = _table("rollups_hour", _ROLLUP_KEY, **ROLLUP_COLUMNS)
+ROLLUPS = {MINUTE_US: rollups_minute, HOUR_US: rollups_hour}
+# The same by pooled cohort, in more steps.
+TOTALS = {
+    minutes * MINUTE_US: _table(f"totals_{name}", _ROLLUP_KEY, **ROLLUP_COLUMNS)
+    for minutes, name in ((1, "minute"), (5, "5_minute"), (60, "hour"), (360, "6_hour"))
+}
 skipped_spans = _table(
     "skipped_spans", ["digest"], digest=_Int, end_time=Instant, reason=sa.Text, spans=sa.Integer
 )
@@ -166,6 +192,26 @@ replica_windows = _table(
     start_time=Instant,
     **dict.fromkeys(WINDOW_COLUMNS, sa.REAL),
 )
+replica_steps = _table(
+    "replica_steps",
+    ["replica_id", "start_time"],
+    replica_id=_Int,
+    start_time=Instant,
+    decoded_tokens=sa.REAL,
+    **{f"{prefix}{name}": sa.REAL for name in LEVEL_COLUMNS for prefix in ("", "peak_")},
+    **dict.fromkeys(COVERAGE_COLUMNS, sa.SmallInteger),
+)
+gpu_flags_hour = _table(
+    "gpu_flags_hour",
+    ["node_id", "start_time", "series_id", "xid_code", "kind"],
+    node_id=_Int,
+    start_time=Instant,
+    series_id=_Int,
+    first_time=Instant,
+    last_time=Instant,
+    xid_code=sa.Integer,
+    kind=sa.Text,
+)
 incidents = _table(
     "incidents",
     ["id"],
@@ -184,6 +230,17 @@ incidents = _table(
     evidence_due=sa.Boolean,
 )
 evidence = _table("evidence", ["incident_id"], incident_id=_Int, bundle=sa.LargeBinary)
+notes = _table(
+    "notes",
+    ["id"],
+    id=_Int,
+    replica_id=_Int,
+    start_time=Instant,
+    end_time=Instant,
+    written_at=Instant,
+    text=sa.Text,
+)
+runs = _table("runs", ["id"], id=_Int, digest=sa.Text, entry=sa.Text, document=sa.Text)
 baselines = _table(
     "baselines",
     ["replica_id", "since"],

@@ -1,20 +1,19 @@
 """Writes the good and bad counts of objectives, and the meters. Both are kept by minute and by hour."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import insert
 
 from tailgauge.model.ledger import Audience, Counts, Meter
 from tailgauge.model.names import stable_id
-from tailgauge.model.requests import LATENCIES, Cohort, Outcome, Vantage
+from tailgauge.model.requests import LATENCIES, Cohort
 from tailgauge.model.times import HOUR_US, Range
 from tailgauge.store import tables
-from tailgauge.store.database import Database, insert_new
+from tailgauge.store.cohorts import load_cohorts
+from tailgauge.store.database import Database, insert_new, upsert_from
 
 _MEASURES = (*LATENCIES, "output_tokens")
 _ROW = np.dtype([("end_unix_us", ">i8"), ("cohort_id", ">i8"), *((name, ">f8") for name in _MEASURES)])
@@ -26,7 +25,7 @@ def prepare_tallies(database: Database, span: Range) -> None:
 
 
 def prepare_meters(database: Database, span: Range) -> None:
-    for table in (tables.meters_minute, tables.meters_hour):
+    for table in (tables.meters_minute, tables.meters_hour, tables.gpu_flags_hour):
         database.prepare(table, [span.start_us])
 
 
@@ -46,15 +45,6 @@ def load_for_counting(
     frame = pd.DataFrame(rows.astype(_ROW.newbyteorder("=")))
     frame["end_unix_us"] += tables.POSTGRES_EPOCH_US
     return frame, load_cohorts(connection, frame["cohort_id"].unique().tolist())
-
-
-def load_cohorts(connection: sa.Connection, ids: list[int]) -> dict[int, Cohort]:
-    query = sa.select(tables.cohorts.c.cohort_id, *(tables.cohorts.c[field.name] for field in fields(Cohort)))
-    found = connection.execute(query.where(tables.among(tables.cohorts.c.cohort_id, ids)))
-    return {
-        key: Cohort(model, tenant, band, Outcome(outcome), Vantage(vantage))
-        for key, model, tenant, band, outcome, vantage in found
-    }
 
 
 def save_tallies(
@@ -82,7 +72,7 @@ def save_tallies(
     source = sa.select(
         sa.literal(replica_id, sa.BigInteger), start_time, *(given.c[name] for name in names[1:])
     )
-    _upsert_from(connection, tables.tallies_minute, ["replica_id", *names], source)
+    upsert_from(connection, tables.tallies_minute, ["replica_id", *names], source)
     _add_up_hour(connection, tables.tallies_minute, tables.tallies_hour, "replica_id", replica_id, span)
 
 
@@ -119,13 +109,4 @@ def _add_up_hour(
         minutes.c[owner] == owner_id, tables.within(minutes.c.start_time, hour)
     )
     names = ["start_time", *(column.name for column in (*keys, *sums))]
-    _upsert_from(connection, hours, names, source.group_by(*keys))
-
-
-def _upsert_from(connection: sa.Connection, table: sa.Table, names: list[str], source: Any) -> None:
-    statement = insert(table).from_select(names, source)
-    changes = {column.name: statement.excluded[column.name] for column in table.c if not column.primary_key}
-    changed = sa.tuple_(*(table.c[name] for name in changes)) != sa.tuple_(*changes.values())
-    connection.execute(
-        statement.on_conflict_do_update(index_elements=table.primary_key, set_=changes, where=changed)
-    )
+    upsert_from(connection, hours, names, source.group_by(*keys))

@@ -1,18 +1,26 @@
-"""The analysis's five-second windows, kept for charts and for coverage."""
+"""The analysis's five-second windows, as they are stored."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import pandas as pd
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
 
 from tailgauge.model.requests import typed_frame
-from tailgauge.model.summary import Coverage
-from tailgauge.model.times import SECOND_US, Range
-from tailgauge.model.windows import COVERAGE_COLUMNS, WINDOW_COLUMNS, WINDOW_SECONDS, WINDOW_US
+from tailgauge.model.times import Range, to_datetime
+from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_SECONDS, WINDOW_US
 from tailgauge.store import tables
-from tailgauge.store.database import upsert
+from tailgauge.store.database import Database, upsert
+from tailgauge.store.steps import add_up_steps
 
-_TPOT_COLUMNS = ("observed_tpot_seconds", "expected_tpot_seconds")
+_TABLE = tables.replica_windows
+_OF_TAILS = [name for name in WINDOW_COLUMNS if "tpot" in name]
+_SAMPLED = [*_OF_TAILS, "batch_size", "decoded_tokens"]
+
+
+def prepare_windows(database: Database, windows: pd.DataFrame) -> None:
+    for table in (_TABLE, tables.replica_steps):
+        database.prepare(table, windows["start_unix_us"].tolist())
 
 
 def save_windows(connection: sa.Connection, replica_id: int, windows: pd.DataFrame) -> None:
@@ -24,70 +32,53 @@ def save_windows(connection: sa.Connection, replica_id: int, windows: pd.DataFra
         | {name: None if value != value else value for name, value in zip(columns, row, strict=True)}
         for row in zip(*columns.values(), strict=True)
     ]
-    upsert(connection, tables.replica_windows, rows)
+    upsert(connection, _TABLE, rows)
+    if starts_us := columns["start_time"]:
+        add_up_steps(connection, replica_id, Range(min(starts_us), max(starts_us) + 1))
 
 
 def forget_windows(connection: sa.Connection, replica_id: int) -> None:
-    connection.execute(
-        sa.delete(tables.replica_windows).where(tables.replica_windows.c.replica_id == replica_id)
-    )
+    for table in (_TABLE, tables.replica_steps):
+        connection.execute(sa.delete(table).where(table.c.replica_id == replica_id))
 
 
-def load_steps(connection: sa.Connection, replica_ids: list[int], span: Range, step_us: int) -> pd.DataFrame:
-    """The windows, averaged over each step."""
-    table = tables.replica_windows
-    step = sa.func.floor(sa.extract("epoch", table.c.start_time) / (step_us // SECOND_US)).label("step")
-
-    def mean(name: str) -> sa.ColumnElement[Any]:
-        if name not in _TPOT_COLUMNS:
-            return sa.func.avg(table.c[name])
-        tokens = sa.func.sum(table.c.decoded_tokens).filter(table.c[name].is_not(None))
-        return sa.func.sum(table.c[name] * table.c.decoded_tokens) / sa.func.nullif(tokens, 0)
-
-    query = sa.select(step, *map(mean, WINDOW_COLUMNS)).where(
-        tables.among(table.c.replica_id, replica_ids),
-        tables.within(table.c.start_time, span.outer(WINDOW_US)),
-    )
-    rows = connection.execute(query.group_by(step).order_by(step))
-    columns = {"start_unix_us": "int64"} | dict.fromkeys(WINDOW_COLUMNS, "float64")
-    return typed_frame([(int(number) * step_us, *values) for number, *values in rows], columns)
-
-
-def load_windows(connection: sa.Connection, span: Range) -> pd.DataFrame:
-    """Every replica's, in order."""
-    table = tables.replica_windows
-    query = sa.select(table).where(tables.within(table.c.start_time, span)).order_by(table.c.start_time)
-    columns = {"replica_id": "int64", "start_unix_us": "int64"} | dict.fromkeys(WINDOW_COLUMNS, "float64")
-    return typed_frame(connection.execute(query).all(), columns)
+def load_windows(
+    connection: sa.Connection, span: Range, replica_ids: list[int] | None = None
+) -> pd.DataFrame:
+    """In order. None is every replica."""
+    return _load(connection, WINDOW_COLUMNS, span, replica_ids, sa.true())
 
 
 def load_slowest(
     connection: sa.Connection, replica_ids: list[int], span: Range, least_seconds: float, every: int
 ) -> pd.DataFrame:
     """The windows whose slowest request took so long for a token, and one in `every` of the others."""
-    table = tables.replica_windows
-    names = [*_TPOT_COLUMNS, "slowest_tpot_seconds", "slowest_expected_tpot_seconds"]
-    start_seconds = sa.cast(sa.func.date_part("epoch", table.c.start_time), sa.BigInteger)
-    query = sa.select(
-        table.c.replica_id, start_seconds * SECOND_US, *(table.c[name] for name in names)
-    ).where(
-        tables.among(table.c.replica_id, replica_ids),
-        tables.within(table.c.start_time, span.outer(WINDOW_US)),
-        (table.c.slowest_tpot_seconds >= least_seconds) | (start_seconds % (every * WINDOW_SECONDS) == 0),
+    start_seconds = sa.cast(sa.func.date_part("epoch", _TABLE.c.start_time), sa.BigInteger)
+    chosen = (_TABLE.c.slowest_tpot_seconds >= least_seconds) | (
+        start_seconds % (every * WINDOW_SECONDS) == 0
     )
-    columns = {"replica_id": "int64", "start_unix_us": "int64"} | dict.fromkeys(names, "float64")
-    return typed_frame(connection.execute(query).all(), columns)
+    return _load(connection, _OF_TAILS, span.outer(WINDOW_US), replica_ids, chosen)
 
 
-def load_coverage(connection: sa.Connection, replica_ids: list[int], span: Range) -> Coverage:
-    table = tables.replica_windows
-    seconds = [
-        (sa.func.count().filter(table.c[column] >= least) * WINDOW_SECONDS).label(key)
-        for key, (column, least) in COVERAGE_COLUMNS.items()
-    ]
-    query = sa.select(*seconds).where(
-        tables.among(table.c.replica_id, replica_ids),
-        tables.within(table.c.start_time, span.outer(WINDOW_US)),
-        table.c.decoded_tokens > 0,
+def load_sample(connection: sa.Connection, replica_ids: list[int], span: Range, every: int) -> pd.DataFrame:
+    """One window in `every`, fetched by key, so that the cost does not grow with the range."""
+    times = list(map(to_datetime, range(*span.outer(WINDOW_US), every * WINDOW_US)))
+    sampled = _TABLE.c.start_time == sa.any_(sa.literal(times, ARRAY(sa.DateTime(timezone=True))))
+    return _load(
+        connection, _SAMPLED, span.outer(WINDOW_US), replica_ids, sampled if every > 1 else sa.true()
     )
-    return Coverage.model_validate(connection.execute(query).mappings().one())
+
+
+def _load(
+    connection: sa.Connection,
+    names: Sequence[str],
+    span: Range,
+    replica_ids: list[int] | None,
+    chosen: sa.ColumnElement[bool],
+) -> pd.DataFrame:
+    columns = [_TABLE.c.replica_id, tables.unix_us(_TABLE.c.start_time), *(_TABLE.c[name] for name in names)]
+    query = sa.select(*columns).where(chosen, tables.within(_TABLE.c.start_time, span))
+    if replica_ids is not None:
+        query = query.where(tables.among(_TABLE.c.replica_id, replica_ids))
+    kinds = {"replica_id": "int64", "start_unix_us": "int64"} | dict.fromkeys(names, "float64")
+    return typed_frame(connection.execute(query.order_by(_TABLE.c.start_time)).all(), kinds)

@@ -171,7 +171,7 @@ def test_a_run_that_is_cut_off_keeps_what_it_has_and_does_not_pass(server, folde
         ("--timeout 30", "a time such as"),
         ("--requests 0", "from 1"),
         ("--preset nope", "there is no preset"),
-        ("--url http://127.0.0.1:1", "is for --canary"),
+        ("--verdict-every 1m", "is for --canary"),
         ("--key-env sk-hush", "is not set; give its name"),
         ("--output nowhere/x", "cannot write in nowhere"),
         ("--config missing.toml", "missing.toml"),

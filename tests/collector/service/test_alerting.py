@@ -48,7 +48,9 @@ def test_a_neighbor_is_one_alert_across_a_restart_and_says_all_that_is_needed(st
     assert "× " in fired["observed"] and fired["expected"].startswith("1.00×")
     assert "embedder" in fired["cause"] and "embedder" in fired["next_step"]
     assert any("usually" in line for line in fired["evidence"])
-    assert parse_qs(urlsplit(fired["link"]).query)["name"] == ["chat"]
+    link = urlsplit(fired["link"])
+    assert (link.path, parse_qs(link.query)["id"]) == ("/incident", [str(fired["incidents"][0])])
+    assert parse_qs(link.query)["name"] == ["chat"]
     assert resolved["resolution"].startswith("It ended at 14:27:0")
 
 

@@ -78,28 +78,3 @@ def test_roll_ups_keep_failures_out_of_latencies(database, service):
     [deployment] = queries.summary(database, PLAUSIBLE, max_exact_requests=0).deployments
 
     assert (deployment.requests, deployment.errors, deployment.ttft_seconds.count) == (2, 1, 1)
-
-
-def test_the_timeline_leaves_what_was_not_measured_null(service, collector):
-    service.ingest.traces(export([span(T0 + second) for second in range(1, 20)]))
-    service.work()
-    parameters = {"deployment": "chat", "from": "2026-09-21T14:20:00Z", "to": "2026-09-21T14:21:00Z"}
-
-    [replica] = collector.http.get("/api/internal/timeline", params=parameters).json()["replicas"]
-
-    assert replica["values"]["observed_tpot_seconds"] == pytest.approx([0.02] * 4)
-    assert (
-        replica["values"]["expected_tpot_seconds"] == replica["values"]["hbm_bandwidth_ratio"] == [None] * 4
-    )
-
-
-def test_a_replica_name_that_moves_to_another_node_gets_a_timeline_for_each(service, database):
-    for node, gpus in (("a", "GPU-1"), ("b", "GPU-2"), ("b", "GPU-2 GPU-3")):
-        service.ingest.traces(
-            export([span()], {"tailgauge.replica": "x-0", "host.name": node, "tailgauge.gpus": gpus})
-        )
-    service.work()
-
-    timeline = queries.timeline(database, "chat", Range((T0 - 60) * SECOND_US, (T0 + 60) * SECOND_US))
-
-    assert [replica.replica for replica in timeline.replicas] == ["a/x-0", "b/x-0"]

@@ -2,18 +2,19 @@
 
 from contextlib import closing
 
+import pytest
 from alembic import command
 from alembic.config import Config
 
 from tailgauge.bundled import bundled_folder
 from tailgauge.model.times import PLAUSIBLE, SECOND_US
 from tailgauge.service import lookups, queries
-from tailgauge.store import count_queue, rollups
+from tailgauge.store import count_queue, rollups, tables
 from tailgauge.store.database import Database
 from tailgauge.store.requests import save_requests
 from tailgauge.store.samples import save_samples
 from tailgauge.store.schema import migrate
-from tests.support.compliance import FIRST_TOKEN, Watch
+from tests.support.compliance import FAILED, FIRST_TOKEN, Watch
 from tests.support.payloads import T0, batch, export, read_batches, read_spans, series, span
 
 
@@ -82,6 +83,7 @@ def test_what_the_second_schema_holds_is_counted_and_metered(database_url, tmp_p
         upgrade_to("0002", database)
         with monkeypatch.context() as patch:
             patch.setattr(count_queue, "enqueue", lambda *_: None)  # That schema has no such queue.
+            patch.setattr(tables, "TOTALS", {})
             save_samples(database, read_batches(batch(engine)).series())
             as_it_was_written(
                 sql,
@@ -96,3 +98,36 @@ def test_what_the_second_schema_holds_is_counted_and_metered(database_url, tmp_p
         [standing] = Watch(database, tmp_path, FIRST_TOKEN, T0 + 600).standings("first-token")
 
     assert (standing.good, standing.total, standing.coverage.finished) == (191, 200, 240)
+
+
+def test_the_fourth_schemas_sums_give_the_totals_that_folding_would_have(database_url, monkeypatch, sql):
+    spans = [
+        span(
+            T0 + n * 700,
+            {"tailgauge.tenant": f"t{n % 3}"},
+            FAILED if n % 9 == 0 else {},
+            tpot=n / 900,
+            prompt=n * 9,
+        )
+        for n in range(1, 300)
+    ]
+    with closing(Database(database_url)) as database:
+        upgrade_to("0004", database)
+        save_requests(database, read_spans(export(spans[::2])).requests())
+        with monkeypatch.context() as patch:
+            patch.setattr(tables, "TOTALS", {})
+            patch.setattr(rollups, "save_cohorts", lambda *_: None)
+            rollups.fold_pending(database)
+
+        migrate(database)
+
+        save_requests(database, read_spans(export(spans[1::2])).requests())
+        rollups.fold_pending(database)
+        [exact], [summed] = (
+            queries.summary(database, PLAUSIBLE, None, most).deployments for most in (999, 0)
+        )
+
+    assert (summed.requests, summed.errors, summed.exact) == (299, 33, False)
+    assert summed.tpot_seconds.model_dump() == pytest.approx(exact.tpot_seconds.model_dump(), rel=0.0051)
+    for table in tables.TOTALS.values():
+        assert sql(f"SELECT sum(requests), count(DISTINCT cohort_id) FROM {table.name}") == [(299, 2)]

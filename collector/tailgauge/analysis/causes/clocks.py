@@ -11,32 +11,29 @@ from tailgauge.analysis.periods import Period
 from tailgauge.analysis.watch import Signal, Watch
 from tailgauge.model.arrays import Floats
 from tailgauge.model.causes import Cause, Responsible
+from tailgauge.model.gpu_flags import THROTTLING, FlagKind
 from tailgauge.model.samples import Series
 
 _IDLE_BIT = 0x1
 _TELL_THE_PROVIDER = "Drain the replica, and send the evidence bundle to whoever runs the hardware."
-# NVML's bits, the metric that says the same, the words, and what follows. The first that fits is given.
-_REASONS = (
-    (0x60, "thermal_slowdown_ratio", "because of heat", Responsible.PROVIDER, _TELL_THE_PROVIDER),
-    (0x80, "power_brake_ratio", "under the power brake", Responsible.PROVIDER, _TELL_THE_PROVIDER),
-    (0x08, "", "in a hardware slowdown", Responsible.PROVIDER, _TELL_THE_PROVIDER),
-    (
-        0x04,
-        "power_capped_ratio",
+# The words, and what follows. The first that fits is given.
+_REASONS = {
+    FlagKind.THERMAL: ("because of heat", Responsible.PROVIDER, _TELL_THE_PROVIDER),
+    FlagKind.POWER_BRAKE: ("under the power brake", Responsible.PROVIDER, _TELL_THE_PROVIDER),
+    FlagKind.SLOWDOWN: ("in a hardware slowdown", Responsible.PROVIDER, _TELL_THE_PROVIDER),
+    FlagKind.POWER_CAP: (
         "under its power cap",
         Responsible.UNKNOWN,
         "Check the GPU's power limit with nvidia-smi -q -d POWER.",
     ),
-    (
-        0x02,
-        "",
+    FlagKind.CLOCK_SETTING: (
         "by a clock setting",
         Responsible.UNKNOWN,
         "Find who set the clocks; nvidia-smi -rgc resets them.",
     ),
-)
+}
 _NO_REASON = ("for no stated reason", Responsible.UNKNOWN, "Check the GPU with nvidia-smi -q -d PERFORMANCE.")
-_THROTTLING_BITS = sum(reason[0] for reason in _REASONS)
+_THROTTLING_BITS = sum(bits for bits, _ in THROTTLING.values())
 _OFTEN = 0.2
 
 
@@ -73,8 +70,8 @@ class FallenClock(Suspect):
             f"SM clock of {device.key.id}", "mhz", self.counters.mean(device, "sm_clock_mhz"), self._usual_mhz
         )
         given = (
-            rest
-            for bits, metric, *rest in _REASONS
+            _REASONS[kind]
+            for kind, (bits, metric) in THROTTLING.items()
             if mean_known(np.fmax(self._flagged(device, bits), self.counters.mean(device, metric))[windows])
             >= _OFTEN
         )
@@ -82,9 +79,9 @@ class FallenClock(Suspect):
         return Evidence(
             self.cause,
             f"while the clock of {device.key.id} fell to {clock.worded(windows)} {reason}",
-            str(step),
+            step,
             [figure for signal in (clock, *self._context) for figure in signal.measured(windows)],
-            Responsible(responsible),
+            responsible,
         )
 
     def _fall_of(self, device: Series) -> Floats:

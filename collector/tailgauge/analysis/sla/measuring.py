@@ -15,7 +15,7 @@ from tailgauge.model.history import Version
 from tailgauge.model.ledger import Audience, Cell, Counts, Tally
 from tailgauge.model.objectives import EACH, Latency, Objective, ObjectiveKind
 from tailgauge.model.requests import Vantage
-from tailgauge.model.standings import Subject
+from tailgauge.model.standings import Standing, Subject
 from tailgauge.model.times import Range
 from tailgauge_agent.protocol import HISTOGRAM_GROWTH
 
@@ -73,6 +73,19 @@ class Measurer:
 
     def distribution(self, version: Version, subject: Subject, span: Range, metric: Latency) -> Distribution:
         return distribution_of(self._own_cells(version, subject, span, metric)[1])
+
+    def bad_in(self, version: Version, standing: Standing, span: Range) -> int | None:
+        """In a part of a standing's range, by the whole range's threshold. None without data."""
+        objective, subject = version.objective, standing.subject
+        if objective.is_tallied:
+            measured = self.measure(version, subject, span)
+            return measured.bad if measured.total else None
+        metric = Latency(standing.basis)
+        views, cells = self._own_cells(version, subject, span, metric)
+        limits = {metric: standing.threshold_seconds or math.inf}
+        fixed = objective.model_copy(update={"kind": ObjectiveKind.LATENCY, "limits_seconds": limits})
+        measured = _by_threshold(fixed, metric, views, cells, distribution_of(cells), exact=True)
+        return measured.bad if measured.total else None
 
     def _from_histograms(self, version: Version, subject: Subject, span: Range) -> Measured:
         objective, metric = version.objective, version.objective.metric

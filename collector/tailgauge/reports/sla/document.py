@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from tailgauge.charts import VERDICT_COLOURS
+from tailgauge.charts.colours import VERDICT_COLOURS
 from tailgauge.model.sla_report import CREDIT_OPENING, Report
 from tailgauge.reports.sla import deployment_sections, event_sections, figures, objective_sections
 from tailgauge.reports.sla.blocks import (

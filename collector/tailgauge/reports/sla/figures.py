@@ -7,7 +7,7 @@ from typing import Any
 
 import altair as alt
 
-from tailgauge.charts import VERDICT_COLOURS
+from tailgauge.charts.colours import VERDICT_COLOURS
 from tailgauge.model.objectives import Latency
 from tailgauge.model.sla_report import ReportedDeployment, ReportedObjective
 from tailgauge.model.standings import Verdict

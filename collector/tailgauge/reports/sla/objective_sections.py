@@ -1,6 +1,6 @@
 """Attainment and budget, at a glance and in full."""
 
-from tailgauge.charts import VERDICT_COLOURS
+from tailgauge.charts.colours import VERDICT_COLOURS
 from tailgauge.model.objectives import Latency
 from tailgauge.model.sla_report import Attainment, Report, ReportedObjective
 from tailgauge.model.standings import Verdict

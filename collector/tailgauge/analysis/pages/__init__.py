@@ -1,0 +1,1 @@
+"""Every figure, order and sentence that the dashboard shows."""

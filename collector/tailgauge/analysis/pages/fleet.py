@@ -1,0 +1,148 @@
+"""What is wrong with the fleet, and in which order."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+
+from tailgauge.model.alerts import Alert, AlertName
+from tailgauge.model.baselines import Redeploy
+from tailgauge.model.causes import Cause, Kind
+from tailgauge.model.incidents import Incident
+from tailgauge.model.pages.fleet import FleetPage, FleetRow
+from tailgauge.model.standings import Standing, Standings, Verdict
+from tailgauge.model.summary import DeploymentSummary, KnownDeployment
+from tailgauge.model.units import counted
+
+SILENT_AFTER = timedelta(minutes=2)
+
+_MOST_PAST_INCIDENTS = 200
+_RETIRED_AFTER = timedelta(days=1)
+
+
+def is_silent(summary: DeploymentSummary, end: datetime) -> bool:
+    return end - summary.last_request > SILENT_AFTER
+
+
+def gravest_first(incidents: Sequence[Incident]) -> list[Incident]:
+    """Open ones by how bad they are, and then the latest."""
+
+    def rank(one: Incident) -> tuple[object, ...]:
+        if one.end:
+            return True, -one.start.timestamp()
+        is_outage = one.cause in (Cause.ENGINE_STALL, Cause.GPU_FAULT)
+        return False, not is_outage, one.cause.kind is Kind.OWN, -(one.slowdown or 0)
+
+    return sorted(incidents, key=rank)
+
+
+def fleet_page(
+    known: Sequence[KnownDeployment],
+    summaries: Sequence[DeploymentSummary],
+    incidents: Sequence[Incident],
+    redeploys: Sequence[Redeploy],
+    last_samples: Mapping[str, Mapping[str, datetime]],
+    standings: Standings | None,
+    firing: Sequence[Alert],
+    end: datetime,
+) -> FleetPage:
+    """`last_samples` are by deployment and node. `end` is the range's, and no later than now."""
+    ordered, by_name = gravest_first(incidents), {one.name: one for one in summaries}
+    still_open, past = [one for one in ordered if not one.end], [one for one in ordered if one.end]
+    rows = []
+    for one in known:
+        summary, nodes = by_name.get(one.name), last_samples.get(one.name, {})
+        quietest = min(nodes, key=nodes.__getitem__, default=None)
+        rows.append(
+            FleetRow(
+                known=one,
+                summary=summary,
+                silent=is_silent(summary, end)
+                if summary
+                else timedelta(0) < end - one.last_request < _RETIRED_AFTER,
+                open_incidents=[other for other in still_open if other.deployment == one.name],
+                past_incidents=Counter(other.cause for other in past if other.deployment == one.name),
+                tightest=_tightest(one.name, standings.objectives if standings else []),
+                last_sample=nodes[quietest] if quietest else None,
+                quiet_node=quietest if quietest and end - nodes[quietest] > SILENT_AFTER else None,
+            )
+        )
+    told = {one.id for one in still_open}
+    # The table has the tail ratio, and it is breached too often to stand above it.
+    others = [
+        one for one in firing if told.isdisjoint(one.incidents) and one.name is not AlertName.TAIL_RATIO
+    ]
+    others = [
+        one for one in others if one.labels.get("deployment") in (None, *(row.known.name for row in rows))
+    ]
+    rows.sort(key=lambda row: _urgency(row, still_open, others))
+    return FleetPage(
+        headline=_headline(rows, still_open, others),
+        details=_details(rows, len(past)),
+        open_incidents=still_open,
+        other_alerts=others,
+        rows=rows,
+        past_incidents=past[:_MOST_PAST_INCIDENTS],
+        past_count=len(past),
+        regressions=sorted(
+            (one for one in redeploys if one.regression), key=lambda one: one.at, reverse=True
+        ),
+        budgets_as_of=standings.as_of if standings else None,
+    )
+
+
+def _tightest(deployment: str, standings: Sequence[Standing]) -> Standing | None:
+    """A contract goes before the others, and an unknown budget before one that is left."""
+
+    def rank(one: Standing) -> tuple[bool, float]:
+        left = one.budget.left_ratio if one.budget else None
+        return not one.contractual, 0 if left is None else left
+
+    return min((one for one in standings if one.deployment in (None, deployment)), key=rank, default=None)
+
+
+def _urgency(row: FleetRow, still_open: Sequence[Incident], alerts: Sequence[Alert]) -> tuple[object, ...]:
+    summary, name = row.summary, row.known.name
+    own = [one.severity.rank for one in alerts if one.labels.get("deployment") == name]
+    tightest = row.tightest if row.tightest and row.tightest.deployment else None
+    return (
+        still_open.index(row.open_incidents[0]) if row.open_incidents else len(still_open),
+        -max(own, default=-len(AlertName)),
+        not (row.silent or row.quiet_node),
+        summary is None,
+        not (tightest and tightest.contractual and tightest.verdict is Verdict.BREACHED),
+        summary.verdict.order if summary else 0,
+        -(summary.jitter.p99_over_p50 or 0) if summary else 0,
+    )
+
+
+def _headline(rows: Sequence[FleetRow], still_open: Sequence[Incident], alerts: Sequence[Alert]) -> str:
+    judged = [row.summary for row in rows if row.summary]
+    counts = (
+        (len(still_open), "incident", "open"),
+        (len(alerts), "other alert" if still_open else "alert", "firing"),
+    )
+    if wrong := [
+        f"{counted(count, what)} {'is' if count == 1 else 'are'} {state}"
+        for count, what, state in counts
+        if count
+    ]:
+        return f"{' and '.join(wrong)}."
+    if not judged:
+        return "No request ended in this range, so nothing can be judged."
+    if silent := [row.known.name for row in rows if row.silent]:
+        who = silent[0] if len(silent) == 1 else counted(len(silent), "deployment")
+        return f"No incident is open, but {who} fell silent."
+    if blind := sum(not one.coverage.diagnosed_seconds for one in judged):
+        which = f"{blind:,} of {counted(len(judged), 'deployment')}"
+        return f"No incident is open, but {which} could not be diagnosed."
+    return "No incident is open."
+
+
+def _details(rows: Sequence[FleetRow], past_count: int) -> str:
+    verdicts = Counter(row.summary.verdict.label if row.summary else "without data" for row in rows)
+    sentences = [f"Tail ratio: {', '.join(f'{count} {label}' for label, count in verdicts.items())}."] * bool(
+        rows
+    )
+    sentences += [f"{counted(past_count, 'incident')} ended in this range."] * bool(past_count)
+    quiet = {row.quiet_node for row in rows} - {None}
+    return " ".join(sentences + [f"Counters have stopped on {counted(len(quiet), 'node')}."] * bool(quiet))

@@ -1,0 +1,62 @@
+"""Single requests, and those that one shared its replica with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tailgauge.analysis.case import Case
+from tailgauge.model.pages.requests import Companion, RequestRow
+from tailgauge.model.requests import Replica
+from tailgauge.model.times import SECOND_US, to_datetime
+from tailgauge.model.units import counted
+
+_MOST_COMPANIONS = 24
+
+
+def request_rows(requests: pd.DataFrame, replicas: Mapping[int, Replica]) -> list[RequestRow]:
+    return [RequestRow(**_fields(row, replicas[row["replica_id"]])) for row in requests.to_dict("records")]
+
+
+def company_of(case: Case, span_key: int) -> tuple[list[Companion], str]:
+    """Of a large batch, the longest prompts that were prefilled meanwhile, and those that stayed longest."""
+    traffic, requests = case.traffic, case.stretch.requests
+    place = int(np.flatnonzero(requests["span_key"].to_numpy() == span_key)[0])
+    start, end = traffic.arrival[place], traffic.end[place]
+    shared = np.minimum(traffic.end, end) - np.maximum(traffic.scheduled, start)
+    others = np.flatnonzero((shared > 0) & ~traffic.refused & (np.arange(len(shared)) != place))
+    prefilled = others[traffic.first_token[others] > start]
+    by_prompt = prefilled[np.argsort(-traffic.prefill_tokens[prefilled])][: _MOST_COMPANIONS // 3]
+    shown = list(dict.fromkeys([*by_prompt, *others[np.argsort(-shared[others])]]))[:_MOST_COMPANIONS]
+    places = sorted([place, *shown], key=lambda at: traffic.arrival[at])
+    company = []
+    for at, row in zip(places, requests.iloc[places].to_dict("records"), strict=True):
+        moments = {
+            name: to_datetime(case.grid.start_us + round(getattr(traffic, name)[at] * SECOND_US))
+            for name in ("arrival", "scheduled", "first_token")
+        }
+        known: dict[str, Any] = _fields(row, case.counters.replica) | moments
+        company.append(Companion(**known, shared_seconds=max(shared[at], 0), is_subject=at == place))
+    if not len(others):
+        return company, "No other span overlaps it on its replica."
+    finding = f"It shared its replica with {counted(len(others), 'request')}."
+    if len(prefilled) and (tokens := np.nansum(traffic.prefill_tokens[prefilled])):
+        finding += f" Meanwhile {len(prefilled):,} of them were prefilled, with {tokens:,.0f} tokens in all."
+    if len(others) > len(shown):
+        finding += f" Shown are {len(shown)}: the longest prompts, and those that overlapped it most."
+    return company, finding
+
+
+def _fields(row: Mapping[Any, Any], replica: Replica) -> dict[str, Any]:
+    known = {
+        name: None if pd.isna(row[name]) else row[name] for name in RequestRow.model_fields if name in row
+    }
+    return known | {
+        "trace_id": row["trace_id"].hex(),
+        "span_key": str(row["span_key"]),
+        "end": to_datetime(row["end_unix_us"]),
+        "deployment": replica.deployment,
+        "replica": replica.label,
+        "simulated": replica.simulated,
+    }

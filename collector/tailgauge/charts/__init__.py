@@ -1,0 +1,1 @@
+"""Altair charts. Users' names enter them only as data."""

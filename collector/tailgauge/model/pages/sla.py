@@ -1,0 +1,20 @@
+"""The SLA page."""
+
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from tailgauge.model.standings import Standing
+
+
+class BurnDown(BaseModel):
+    standing: Standing
+    points: list[tuple[datetime, float | None]]  # The share that was left. None after a step without data.
+    finding: str
+
+
+class SlaPage(BaseModel):
+    as_of: datetime
+    headline: str
+    standings: list[Standing]  # The worst first.
+    burn_down: BurnDown | None  # None if no objective is the one that was asked for.

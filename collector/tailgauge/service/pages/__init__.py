@@ -1,0 +1,1 @@
+"""Loads what each page of the dashboard shows."""

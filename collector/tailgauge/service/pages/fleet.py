@@ -1,0 +1,97 @@
+"""The fleet page, and the set-up page."""
+
+from collections.abc import Sequence
+
+from tailgauge.analysis.groups import grouped
+from tailgauge.analysis.pages.fleet import SILENT_AFTER, fleet_page
+from tailgauge.analysis.pages.setup import LATELY_US, Connected, setup_page
+from tailgauge.analysis.served import Served
+from tailgauge.analysis.summary import summarize
+from tailgauge.model.pages.fleet import FleetPage
+from tailgauge.model.pages.setup import SetupPage
+from tailgauge.model.standings import Standings
+from tailgauge.model.summary import Coverage, DeploymentSummary
+from tailgauge.model.times import DAY_US, MINUTE_US, Range, to_datetime
+from tailgauge.model.views import Depth, depth_of
+from tailgauge.model.windows import WINDOW_US
+from tailgauge.service.queries import known_deployments
+from tailgauge.service.traffic import by_deployment, load_served
+from tailgauge.store.alerts import load_alerts
+from tailgauge.store.baselines import load_redeploys
+from tailgauge.store.database import Database
+from tailgauge.store.incidents import load_all_findings
+from tailgauge.store.rollups import load_activity
+from tailgauge.store.series import load_last_samples
+from tailgauge.store.skips import count_skips
+from tailgauge.store.steps import load_coverage, load_levels_by_replica
+
+_SPARKLINE_WINDOWS = 30
+_MAX_EXACT_REQUESTS = 20_000
+
+
+def fleet(
+    database: Database, span: Range, search: str, standings: Standings | None, now_us: int
+) -> FleetPage:
+    end_us = min(span.end_us, now_us)
+    with database.snapshot() as connection:
+        known = [one for one in known_deployments(connection) if search.casefold() in one.name.casefold()]
+        names, activity = {one.name for one in known}, load_activity(connection, span)
+        groups = {name: own for name, own in by_deployment(connection, activity).items() if name in names}
+        ids = [replica.id for own in groups.values() for replica in own]
+        served = load_served(
+            connection, groups, activity, span, None, _MAX_EXACT_REQUESTS, _SPARKLINE_WINDOWS
+        )
+        covered, redeploys = load_coverage(connection, ids, span), load_redeploys(connection, ids, span)
+        incidents = grouped([one.incident for _, one in load_all_findings(connection, span)])
+        heard = load_last_samples(connection, span.start_us - DAY_US)
+        firing = [one.alert for one in load_alerts(connection)]
+    last_samples = {
+        name: {
+            one.node: to_datetime(min(heard[one.node], end_us))
+            for one in own
+            # A node that it has left is no longer its concern.
+            if one.node in heard
+            and activity[one.id].last_end_unix_us > min(latest_us, end_us) - 5 * MINUTE_US
+        }
+        for name, own in groups.items()
+        for latest_us in [max(activity[one.id].last_end_unix_us for one in own)]
+    }
+    return fleet_page(
+        known,
+        [_summary(one, covered) for one in served],
+        [one for one in incidents if one.deployment in names],
+        redeploys,
+        last_samples,
+        standings,
+        sorted(firing, key=lambda one: -one.severity.rank),
+        to_datetime(end_us),
+    )
+
+
+def setup(database: Database, destinations: Sequence[object], now_us: int) -> SetupPage:
+    span = Range(now_us - LATELY_US, now_us + 1).outer(MINUTE_US)
+    with database.snapshot() as connection:
+        activity = load_activity(connection, span)
+        served = load_served(connection, by_deployment(connection, activity), activity, span, None, 0, 1)
+        covered = load_coverage(connection, list(activity), span)
+        levels = load_levels_by_replica(connection, list(activity), span, WINDOW_US)
+        heard, skipped = load_last_samples(connection, span.start_us), count_skips(connection, span)
+    connected = [
+        Connected(
+            _summary(one, covered),
+            [
+                replica
+                for replica in one.replicas
+                if depth_of(replica, one.replicas) is Depth.FULLY
+                and activity[replica.id].last_end_unix_us >= span.start_us
+            ],
+            levels,
+        )
+        for one in served
+    ]
+    agents = {node: to_datetime(now_us) - to_datetime(at_us) <= SILENT_AFTER for node, at_us in heard.items()}
+    return setup_page(connected, agents, skipped, len(destinations))
+
+
+def _summary(served: Served, covered: dict[int, Coverage]) -> DeploymentSummary:
+    return summarize(served, Coverage.of(served.replicas, covered), _SPARKLINE_WINDOWS)

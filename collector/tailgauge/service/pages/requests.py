@@ -1,0 +1,81 @@
+"""The request page."""
+
+from tailgauge.alerts.links import Links
+from tailgauge.analysis import panels
+from tailgauge.analysis.explain import once_each
+from tailgauge.analysis.pages import counters
+from tailgauge.analysis.pages.requests import company_of, request_rows
+from tailgauge.analysis.tracks import worth_showing
+from tailgauge.model.objectives import Latency
+from tailgauge.model.pages.deployment import Filters
+from tailgauge.model.pages.requests import RequestPage, Slowest
+from tailgauge.model.times import SECOND_US, Range, to_datetime, to_unix_us
+from tailgauge.model.views import Depth, depth_of
+from tailgauge.service.lookups import explained_requests
+from tailgauge.service.traffic import by_deployment
+from tailgauge.store.cohorts import cohorts_of
+from tailgauge.store.database import Database
+from tailgauge.store.rollup_reads import Whose
+from tailgauge.store.rollups import load_activity
+from tailgauge.store.slowest import load_slowest_requests
+from tailgauge_agent.errors import NotFoundError, TailgaugeError
+
+_MOST_LISTED = 25
+
+
+def slowest(database: Database, deployment: str | None, span: Range, filters: Filters) -> Slowest:
+    if filters.metric is Latency.TOKEN_GAP:
+        raise TailgaugeError("requests are listed by ttft, tpot or e2e")
+    with database.snapshot() as connection:
+        # Each request once: as the view nearest to its engine saw it.
+        replicas = {
+            one.id: one
+            for name, own in by_deployment(connection, load_activity(connection, span)).items()
+            for one in own
+            if deployment in (None, name)
+            and filters.replica in (None, one.label)
+            and not one.is_joined
+            and (filters.replica or depth_of(one, own) is not Depth.REFUSALS)
+        }
+        whose = Whose(list(replicas), cohorts_of(connection, filters.model, filters.tenant))
+        found = load_slowest_requests(
+            connection, whose, span, (filters.metric or Latency.E2E).column, _MOST_LISTED
+        )
+    return Slowest(requests=request_rows(found, replicas))
+
+
+def request_page(database: Database, given: str, span_key: str | None, links: Links) -> RequestPage:
+    with database.snapshot() as connection:
+        found = list(explained_requests(connection, given, with_ids=True))
+    kept = once_each([one.explanation for one in found])
+    if not (found := [one for explanation in kept for one in found if one.explanation is explanation]):
+        raise NotFoundError(f"the request {given!r} is stored, but only as a span around another that is not")
+    request, case, key = next((one for one in found if str(one.span_key) == span_key), found[0])
+    company, finding = company_of(case, key)
+    own = Range(to_unix_us(request.start), to_unix_us(request.end))
+    span = own.widened(max(own.length_us // 4, SECOND_US))
+    owners = case.counters
+    steps = counters.steps_for(span, owners.gpus)
+    sharing = [one for one in owners.foreign_processes if one.key.gpu in owners.gpu_ids]
+    culprit = next((one.culprit for one in request.incidents if one.culprit), None)
+    tracks = counters.gpu_tracks(steps, owners.gpus)
+    if sharing:
+        tracks.insert(0, counters.process_track(steps, panels.ON_GPU, owners.own_processes, sharing, culprit))
+    return RequestPage(
+        request=request,
+        trace_url=links.trace(request.trace_id, own),
+        same_id=[
+            row
+            for _, other, other_key in found
+            if other_key != key
+            for rows in [other.stretch.requests]
+            for row in request_rows(
+                rows[rows["span_key"] == other_key], {other.counters.replica.id: other.counters.replica}
+            )
+        ],
+        company=company,
+        company_finding=finding,
+        start=to_datetime(span.start_us),
+        end=to_datetime(span.end_us),
+        tracks=worth_showing(tracks),
+    )

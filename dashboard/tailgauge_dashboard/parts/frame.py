@@ -1,0 +1,102 @@
+"""What every page does: reach the collector, draw the bar, refresh, and fail in words."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import streamlit as st
+
+from tailgauge.client import DEFAULT_URL, URL_VARIABLE, Client
+from tailgauge_agent.errors import TailgaugeError, UnavailableError
+from tailgauge_dashboard.parts.controls import bar
+from tailgauge_dashboard.parts.markup import Html, lead, link, muted, notice, show, tag
+from tailgauge_dashboard.parts.view import NO_RANGE, Address, View, address_of, between, view_of
+
+log = logging.getLogger(__name__)
+
+Draw = Callable[[View], None]
+
+REFRESH_SECONDS = 10
+
+
+@st.cache_resource(show_spinner=False)
+def collector() -> Client:
+    return Client(os.environ.get(URL_VARIABLE, DEFAULT_URL))
+
+
+class Frame:
+    def __init__(self, page: str, ranged: bool = True, of_deployment: bool = False) -> None:
+        self.address = address_of(page, st.query_params.to_dict())
+        self._deployment = self.address.get("name") if of_deployment else None
+        try:
+            self._first: View | None = self._view()
+        except TailgaugeError:
+            self._first = None  # Each part tries again, and says why.
+        st.html(_assets(), unsafe_allow_javascript=True)
+        show(bar(self.address, self._first, ranged))
+
+    def part(self, draw: Draw, refresh: bool = True, first: bool = True) -> None:
+        """A part that is not the `first` leaves it to that one to tell of trouble with the collector."""
+        at_hand = iter([self._first])
+
+        # One that could not be drawn is tried again until it can.
+        @st.fragment(run_every=REFRESH_SECONDS if refresh or not self._first else None)
+        def drawn() -> None:
+            with _in_words(self.address, first):
+                view = next(at_hand, None) or self._view()
+                if first:
+                    show(*map(notice, view.notices))
+                draw(view)
+
+        with st.container():
+            drawn()
+
+    def _view(self) -> View:
+        return view_of(collector(), self.address, self._deployment)
+
+
+def heading(view: View, *title: str) -> Html:
+    """With the range, and a way from it to the present or back."""
+    shown = f"{view.time(view.start)} to {'now' if view.live else view.time(view.end)}. "
+    if view.live:
+        state = [
+            f"Refreshed every {REFRESH_SECONDS} s. ",
+            link("Pause", view.address.here(between(view.start, view.end))),
+        ]
+    else:
+        state = [link("Go to now", view.address.here(NO_RANGE | {"last": "1h", "at": None}))]
+    old = f"No request has ended in the last hour. These are the latest on record, {view.ago(view.end)}."
+    return tag("div", tag("h1", *title), muted(shown, *state), notice(old) if view.is_old else "")
+
+
+def sentence(error: Exception) -> str:
+    text = str(error)
+    return text[:1].upper() + text[1:] + "." * (not text.endswith((".", "?")))
+
+
+@contextmanager
+def _in_words(address: Address, first: bool) -> Iterator[None]:
+    back = tag("p", link("Go to the fleet", address.to("", NO_RANGE)))
+    try:
+        yield
+    except UnavailableError as error:
+        if first:
+            show(
+                tag("h1", "No data to show"),
+                lead("Nothing can be judged right now."),
+                notice(sentence(error)),
+            )
+    except TailgaugeError as error:
+        show(tag("h1", "Nothing to show") if first else "", notice(sentence(error)), back)
+    except Exception:
+        log.exception("a page could not be drawn")
+        show(notice("This page could not be drawn. The cause is in dashboard.log, in the data folder."), back)
+
+
+@cache
+def _assets() -> str:
+    styles, script = (Path(__file__).with_name(name).read_text("utf-8") for name in ("styles.css", "page.js"))
+    return f'<div class="tg-assets"><style>{styles}</style><script>{script}</script></div>'

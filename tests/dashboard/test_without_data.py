@@ -1,0 +1,78 @@
+"""The pages over an empty database, and without a collector."""
+
+import re
+import time
+from contextlib import ExitStack
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tailgauge.cli.companions import dashboard_companion
+from tailgauge_agent import serving
+from tests.support.pages import PAGES, follow, title, up
+from tests.support.payloads import document, span
+from tests.support.programs import free_port
+
+EMPTY = {
+    "deployment": "No requests have arrived yet.",
+    "incident": "No request ended in this range, so nothing can be judged.",
+    "request": "No request with that figure succeeded",
+    "gpus": "No agent has reported",
+    "sla": "No request was seen.",
+    "runs": "0 runs stored",
+    "setup": "No requests have arrived yet, so nothing can be judged.",
+}
+
+
+def test_from_an_empty_database_to_the_first_span_a_stopped_collector_and_its_return(tmp_path, page, service):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    dashboard = dashboard_companion(serving.listen("127.0.0.1", 0, ""), url, tmp_path)
+    with ExitStack() as stack, ExitStack() as collector:
+        collector.enter_context(serving.serve_http(service.app, serving.listen("127.0.0.1", port, "")))
+        stack.callback(dashboard.stop)
+        dashboard.start()
+        dashboard.wait_until_ready()
+        page.goto(dashboard.address)
+
+        title(page).to_have_text("Set-up")
+        expect(page.get_by_text(f"tailgauge-agent run --collector {url}")).to_be_visible()
+        page.get_by_label("Engine").select_option("SGLang")
+        expect(page.get_by_text("sglang.launch_server")).to_be_visible()
+        for address, words in EMPTY.items():
+            follow(page, address)
+            expect(page.get_by_text(words)).to_be_visible()
+            expect(page.get_by_text("✓")).to_have_count(0)
+        spans = page.get_by_role("row", name="Spans arriving")
+        expect(spans).to_contain_text(re.compile("missing.*Start the engine"))
+
+        httpx.post(f"{url}/v1/traces", json=document([span(time.time())])).raise_for_status()
+        follow(page, "setup")
+        expect(spans).to_contain_text(re.compile("done.*1 request of 1 deployment"))
+
+        collector.close()
+        for address in PAGES:
+            follow(page, address)
+            expect(page.locator(".bar [aria-current=page]")).to_have_attribute("href", f"./{address}")
+            expect(page.get_by_text(f"Cannot reach the collector at {url}")).to_be_visible()
+            expect(page.locator(".tg table")).to_have_count(0)
+
+        with serving.serve_http(service.app, serving.listen("127.0.0.1", port, "")):
+            expect(spans).to_contain_text("done")
+    assert "Traceback" not in (tmp_path / "dashboard.log").read_text()
+
+
+@pytest.mark.long
+def test_without_its_database_the_page_says_so(tmp_path, page, database_url, database_name, admin):
+    with up(tmp_path, "--database-url", database_url) as program:
+        url = program.dashboard
+        admin.execute(f"ALTER DATABASE {database_name} ALLOW_CONNECTIONS false")
+        admin.execute(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE datname = %s", [database_name]
+        )
+
+        page.goto(url)
+
+        expect(page.get_by_text("Nothing can be judged right now")).to_be_visible()
+        expect(page.get_by_text("cannot use the database")).to_be_visible()
