@@ -39,7 +39,7 @@ def _draw(view: View) -> None:
         return
     wanted = {key: view.address.get(key) for key in ("name", "metric", *_FILTERS)}
     found = view.ask(DeploymentPage, "deployment", wanted | {"zone": view.zone.key})
-    figures, axis = found.latencies, view.axis(found.incidents)
+    figures, axis = found.latencies, view.axis(found.marks)
     narrowed = " that fits the filters" * any(map(view.address.get, _FILTERS))
     none = f"No request{narrowed} ended in this range, so nothing can be judged."
     none += f" The last was {view.ago(known.last_request)}."
@@ -114,5 +114,12 @@ def _filters(found: DeploymentPage, view: View) -> Html:
 
 
 def _draw_incidents(found: DeploymentPage, view: View) -> None:
-    listed = [section("Incidents"), cards.incident_table(found.incidents, view)] if found.incidents else []
+    listed = (
+        [
+            section("Incidents", cards.latest_of(found.incidents, len(found.marks))),
+            cards.incident_table(found.incidents, view),
+        ]
+        if found.incidents
+        else []
+    )
     show(*listed, *(cards.note_card(one, view) for one in found.notes))

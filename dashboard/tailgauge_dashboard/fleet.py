@@ -54,9 +54,7 @@ def _draw(view: View) -> None:
     )
     draw_deployments(fleet, view)
     if past := fleet.past_incidents:
-        latest = (
-            muted(f"the latest {len(past):,} of {fleet.past_count:,}") if fleet.past_count > len(past) else ""
-        )
+        latest = cards.latest_of(past, fleet.past_count)
         show(section("Incidents that have ended", latest), cards.incident_table(past, view))
 
 

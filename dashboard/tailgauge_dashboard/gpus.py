@@ -57,7 +57,7 @@ def _draw(view: View) -> None:
         problem,
         lead(found.headline),
         muted(f"As of {view.time(found.moment)}, with the faults and throttling of the whole range."),
-        *(_node(one, view) for one in shown),
+        tag("div", *(_node(one, view) for one in shown), class_="nodes"),
         tag("div", muted(more, download("gpus", records) if records else ""), class_="table"),
     )
 

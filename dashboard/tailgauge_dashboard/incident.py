@@ -71,7 +71,7 @@ def _draw(view: View) -> None:
         )
         _draw_list(view)
         return
-    incident, axis = found.incident, TimeAxis(found.start, found.end, found.nearby, view.zone)
+    incident, axis = found.incident, TimeAxis(found.start, found.end, found.marks, view.zone)
     replaced = (
         f"A later analysis replaced incident {given} with this one." if str(incident.id) != given else ""
     )

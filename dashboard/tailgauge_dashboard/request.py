@@ -9,6 +9,7 @@ from tailgauge.charts.figures import Key
 from tailgauge.charts.time_axis import TimeAxis
 from tailgauge.charts.waterfall import waterfall_figure
 from tailgauge.model.explanations import Explanation, Split
+from tailgauge.model.names import place_of
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.requests import RequestPage, Slowest
 from tailgauge.model.times import rfc3339
@@ -81,14 +82,10 @@ def _draw(view: View) -> None:
             if wanted[key]
         ),
     ]
-    show(heading(view, "Requests"), problem)
+    slowest = view.ask(Slowest, "slowest", wanted)
+    show(heading(view, "Requests"), problem, lead(slowest.headline))
     show(finder, section("The slowest"), form(address, *filters, drop=["id", "span"]))
-    rows = view.ask(Slowest, "slowest", wanted).requests
-    show(
-        request_table("slowest requests", rows, view, placed=True)
-        if rows
-        else tag("p", "No request with that figure succeeded in this range.")
-    )
+    show(request_table("slowest requests", slowest.requests, view, placed=True) if slowest.requests else "")
 
 
 def _draw_one(found: RequestPage, view: View) -> None:
@@ -154,7 +151,7 @@ def _facts(request: Explanation, view: View) -> Html:
             ],
             "Tokens in / out": [tokens, f"{request.cached_tokens:,} cached" if request.cached_tokens else ""],
             "Where": [
-                link(f"{request.deployment} on {request.replica}", view.address.to("deployment", place)),
+                link(place_of(request.deployment, request.replica), view.address.to("deployment", place)),
                 link(f"GPUs of {request.node}", view.address.to("gpus", on_node)) if request.node else "",
             ],
             "Tenant": [request.tenant or ""],

@@ -18,6 +18,8 @@ _LABEL_PIXELS = 40  # The same in every chart, so that their time axes line up.
 DASHES = ((1, 0), (5, 3), (2, 3), (8, 3, 2, 3), (10, 4), (1, 4), (5, 3, 1, 3, 1, 3))
 BREAKS: Final = "break-paths-show-domains"  # A null is a gap.
 
+_TEMPLATES: list[Callable[[], object]] = []
+
 
 class Key(NamedTuple):
     label: str
@@ -59,6 +61,8 @@ def template(build: Callable[[], Sequence[alt.Chart]]) -> Callable[..., Spec]:
         with debug_mode(False):  # Checking each piece against the schema takes a second. A test does it.
             return [layer.to_dict(validate=False, context={"top_level": False}) for layer in build()]
 
+    _TEMPLATES.append(layers)
+
     def fill(
         height: int, rows: Mapping[str, Rows], across: object, unit: str | None, **values: object
     ) -> Spec:
@@ -74,6 +78,11 @@ def template(build: Callable[[], Sequence[alt.Chart]]) -> Callable[..., Spec]:
         }
 
     return fill
+
+
+def build_templates() -> None:
+    for layers in _TEMPLATES:
+        layers()
 
 
 def _titled(layer: Spec, **titles: object) -> Spec:

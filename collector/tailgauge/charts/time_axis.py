@@ -1,10 +1,10 @@
 """The time axis that charts share. Vega knows no zone but UTC and the browser's, so ticks are made here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, time, timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 import altair as alt
@@ -12,8 +12,18 @@ import altair as alt
 from tailgauge.charts.colours import CAUSE_COLOURS, CAUSE_SIGNS
 from tailgauge.charts.figures import TIP, Key, Rows, given, of, own_colour
 from tailgauge.model.causes import Cause
-from tailgauge.model.incidents import Incident
-from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, SECOND_US, ceil_to, to_datetime, to_unix_us
+from tailgauge.model.incidents import Incident, Mark
+from tailgauge.model.times import (
+    DAY_US,
+    HOUR_US,
+    MINUTE_US,
+    SECOND_US,
+    Range,
+    ceil_to,
+    join_ranges,
+    to_datetime,
+    to_unix_us,
+)
 
 UTC_ZONE = ZoneInfo("UTC")
 
@@ -41,7 +51,14 @@ _TICKS_SECONDS = (
 _MOST_TICKS = 9
 _MOST_NAMED = 4
 _MOST_SIGNED = 40
-_MOST_MARKED = 500
+_PIXELS = 600
+
+
+class _Band(NamedTuple):
+    start_ms: int
+    end_ms: int
+    cause: Cause
+    headline: str
 
 
 def to_ms(moment: datetime) -> int:
@@ -54,8 +71,9 @@ class TimeAxis:
 
     start: datetime
     end: datetime
-    incidents: Sequence[Incident] = ()
+    incidents: Sequence[Incident | Mark] = ()
     zone: ZoneInfo = UTC_ZONE
+    _told: dict[tuple[int, int], list[str]] = field(default_factory=dict, init=False)
 
     @cached_property
     def values(self) -> dict[str, object]:
@@ -83,50 +101,62 @@ class TimeAxis:
 
     @property
     def keys(self) -> list[Key]:
-        causes = dict.fromkeys(one.cause for one in self.incidents)
+        alike: dict[tuple[str, str], list[str]] = {}
+        for cause in dict.fromkeys(one.cause for one in self._bands):
+            alike.setdefault((CAUSE_SIGNS[cause], CAUSE_COLOURS[cause]), []).append(cause.label)
         return [
-            Key(f"{CAUSE_SIGNS[one]} {one.label}", CAUSE_COLOURS[one], "area", opacity=0.45) for one in causes
+            Key(f"{sign} {', '.join(labels)}", colour, "area", opacity=0.45)
+            for (sign, colour), labels in alike.items()
         ]
 
     def marks(self, named: bool) -> dict[str, Rows]:
         """For `incident_layers`."""
-        shown = [one for one in self.incidents if one.start < self.end and (one.end or self.end) > self.start]
-        rows = [
+        bands, late_ms = self._bands, to_ms(self.start + (self.end - self.start) * 0.6)
+        names = [
             {
-                "start": to_ms(max(one.start, self.start)),
-                "end": to_ms(min(one.end or self.end, self.end)),
+                "at": one.end_ms if one.start_ms > late_ms else one.start_ms,
+                "late": one.start_ms > late_ms,
                 "colour": CAUSE_COLOURS[one.cause],
-                "text": CAUSE_SIGNS[one.cause] + f" {one.headline}" * (len(shown) <= _MOST_NAMED),
-                "late": one.start > self.start + (self.end - self.start) * 0.6,
-                "dy": 14 * place if len(shown) <= _MOST_NAMED else 0,
+                "text": CAUSE_SIGNS[one.cause] + f" {one.headline}" * (len(bands) <= _MOST_NAMED),
+                "dy": 14 * (place if len(bands) <= _MOST_NAMED else 0),
             }
-            for place, one in enumerate(shown[:_MOST_MARKED])
+            for place, one in enumerate(bands if named and len(bands) <= _MOST_SIGNED else [])
         ]
-        is_named = named and len(rows) <= _MOST_SIGNED
-        return {
-            "incidents": rows,
-            "names": [row | {"at": row["end" if row["late"] else "start"]} for row in rows if is_named],
-        }
+        rows = [
+            {"start": one.start_ms, "end": one.end_ms, "colour": CAUSE_COLOURS[one.cause]} for one in bands
+        ]
+        # So many would hide the lines, so they become a strip along the top.
+        return {"incidents" if len(bands) <= _MOST_SIGNED else "crowded": rows, "names": names}
 
     def tips(self, start_ms: int, end_ms: int, lines: Sequence[str]) -> dict[str, object]:
         """A row for `tip_layer`."""
-        during = [
-            f"{CAUSE_SIGNS[cause]} {headline}"
-            for first_ms, last_ms, cause, headline in self._spans_ms
-            if first_ms < end_ms and last_ms > start_ms
-        ]
-        return {
-            "start": start_ms,
-            "end": end_ms,
-            "tip": "\n".join([self.when(start_ms), *lines, *during[:3]]),
-        }
+        if (start_ms, end_ms) not in self._told:
+            during = dict.fromkeys(
+                f"{CAUSE_SIGNS[one.cause]} {one.headline}"
+                for one in self._bands
+                if one.start_ms < end_ms and one.end_ms > start_ms
+            )
+            self._told[start_ms, end_ms] = [self.when(start_ms), *list(during)[:_MOST_NAMED]]
+        return {"start": start_ms, "end": end_ms, "tip": "\n".join([*self._told[start_ms, end_ms], *lines])}
 
     @cached_property
-    def _spans_ms(self) -> list[tuple[int, int, Cause, str]]:
-        return [
-            (to_ms(one.start), to_ms(one.end or self.end), one.cause, one.headline)
-            for one in self.incidents[:_MOST_MARKED]
-        ]
+    def _bands(self) -> list[_Band]:
+        """Like incidents that lie within a pixel or two are one."""
+        near_us, spans = (
+            (self.end - self.start) // timedelta(microseconds=_PIXELS),
+            dict[tuple[Cause, str], list[Range]](),
+        )
+        whole = Range(to_unix_us(self.start), to_unix_us(self.end))
+        for one in self.incidents:
+            if (
+                span := Range(to_unix_us(one.start), to_unix_us(one.end or self.end)).cut_to(whole)
+            ).length_us:
+                spans.setdefault((one.cause, one.headline), []).append(span)
+        return sorted(
+            _Band(span.start_us // 1000, span.end_us // 1000, *key)
+            for key, own in spans.items()
+            for span in join_ranges(own, near_us)
+        )
 
     def _label(self, moment: datetime, step_us: int) -> str:
         if step_us >= DAY_US or (step_us >= HOUR_US and moment.time() == time.min):
@@ -155,7 +185,12 @@ def x(field: str) -> alt.X:
 
 def incident_layers() -> list[alt.Chart]:
     """The stroke keeps a minute visible in a week."""
-    bands = of("incidents").mark_rect(opacity=0.16, strokeWidth=1.5)
+    shared = {
+        "x": x("start"),
+        "x2": "end",
+        "color": own_colour(),
+        "stroke": alt.Stroke("colour:N", scale=None),
+    }
     names = of("names").mark_text(
         align=given("datum.late ? 'right' : 'left'"),
         dx=given("datum.late ? -3 : 3"),
@@ -165,9 +200,8 @@ def incident_layers() -> list[alt.Chart]:
         limit=190,
     )
     return [
-        bands.encode(
-            x=x("start"), x2="end", color=own_colour(), stroke=alt.Stroke("colour:N", scale=None, legend=None)
-        ),
+        of("incidents").mark_rect(opacity=0.16, strokeWidth=1.5).encode(**shared),
+        of("crowded").mark_rect(strokeWidth=1).encode(y=alt.value(0), y2=alt.value(4), **shared),
         names.encode(x=x("at"), y=alt.value(2), text="text:N", color=own_colour()),
     ]
 

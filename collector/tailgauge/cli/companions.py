@@ -1,6 +1,5 @@
 """The programs that `up` runs beside the collector: the dashboard, and an agent if asked for."""
 
-import importlib.util
 import os
 import signal
 import socket
@@ -61,8 +60,6 @@ class Companion:
 
 
 def dashboard_companion(claim: socket.socket, collector_url: str, data_dir: Path) -> Companion:
-    spec = importlib.util.find_spec("tailgauge_dashboard.app")
-    assert spec and spec.origin
     options = {
         "server.address": "127.0.0.1",
         "server.port": port_of(claim),
@@ -73,11 +70,12 @@ def dashboard_companion(claim: socket.socket, collector_url: str, data_dir: Path
         "client.toolbarMode": "viewer",
         "client.showErrorDetails": "none",
         "runner.magicEnabled": "false",
+        "runner.postScriptGC": "false",
         "theme.light.primaryColor": "#0072b2",
-        "theme.dark.primaryColor": "#56b4e9",
+        "theme.dark.primaryColor": "#1f7dbd",
     }
     # -P keeps files in the working folder from standing in for libraries.
-    command = [sys.executable, "-P", "-m", "streamlit", "run", spec.origin]
+    command = [sys.executable, "-P", "-m", "tailgauge_dashboard"]
     command += [f"--{name}={value}" for name, value in options.items()]
     url = f"http://127.0.0.1:{port_of(claim)}"
     log = data_dir / "dashboard.log"

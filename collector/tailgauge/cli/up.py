@@ -1,5 +1,6 @@
 """`tailgauge up` and `tailgauge demo`: start everything in order, watch it, and stop it in reverse."""
 
+import gc
 import ipaddress
 import logging
 import socket
@@ -55,6 +56,7 @@ def run_up(settings: Settings, config_path: Path | None, demo: bool) -> None:
                 database, listener, settings.host, grpc_port, config, dashboard_url, settings.trace_url
             )
         )
+        gc.freeze()  # Each full collection would walk through all the modules, and stall a page.
         if demo:
             from tailgauge.cli.demo import DemoFeed
             from tailgauge.client import Client

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from tailgauge.model.causes import Cause, Responsible
+from tailgauge.model.names import place_of
 from tailgauge.model.times import Range, to_datetime
 from tailgauge.model.units import Unit, format_amount
 
@@ -65,11 +66,24 @@ class Incident(BaseModel):
 
     @property
     def place(self) -> str:
-        return self.deployment + (f" on {self.replica}" if self.replica != self.deployment else "")
+        return place_of(self.deployment, self.replica)
 
     @property
     def headline(self) -> str:
         return self.cause.label + (f": {self.culprit.name}" if self.culprit and self.culprit.name else "")
+
+
+class Mark(NamedTuple):
+    """As much of an incident as a chart needs."""
+
+    start: datetime
+    end: datetime | None
+    cause: Cause
+    headline: str
+
+    @classmethod
+    def of(cls, incident: Incident) -> "Mark":
+        return cls(incident.start, incident.end, incident.cause, incident.headline)
 
 
 class Finding(NamedTuple):

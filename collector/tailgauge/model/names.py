@@ -27,3 +27,7 @@ def stable_id(*parts: object) -> int:
     """A 64-bit id on which all collectors agree without asking. Ids are stored: never change this."""
     digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big", signed=True)
+
+
+def place_of(deployment: str, replica: str) -> str:
+    return deployment if replica == deployment else f"{deployment} on {replica}"

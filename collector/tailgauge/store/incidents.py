@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from tailgauge.model.causes import Cause
 from tailgauge.model.incidents import Finding, Incident, Revision
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import Range, to_datetime
@@ -27,9 +28,33 @@ def load_findings(connection: sa.Connection, span: Range, replica_id: int) -> di
     return {row.id: _finding(row) for row in connection.execute(query)}
 
 
-def load_all_findings(connection: sa.Connection, span: Range) -> list[tuple[int, Finding]]:
+def load_all_findings(
+    connection: sa.Connection, span: Range, replica_ids: list[int] | None = None
+) -> list[tuple[int, Finding]]:
     """Each with its replica's id, oldest first."""
-    return [(row.replica_id, _finding(row)) for row in connection.execute(_ALL.where(_overlaps(span)))]
+    query = _ALL.where(_overlaps(span), _of(replica_ids))
+    return [(row.replica_id, _finding(row)) for row in connection.execute(query)]
+
+
+def load_latest(
+    connection: sa.Connection, span: Range, replica_ids: list[int], most_ended: int
+) -> list[Incident]:
+    """All that are open, and the latest of the others."""
+    own = _ALL.where(_overlaps(span), _of(replica_ids)).order_by(None).order_by(_TABLE.c.start_time.desc())
+    queries = (own.where(_TABLE.c.is_open), own.where(~_TABLE.c.is_open).limit(most_ended))
+    return [_finding(row).incident for query in queries for row in connection.execute(query)]
+
+
+def count_ended(connection: sa.Connection, span: Range) -> dict[str, dict[Cause, int]]:
+    """By deployment, the commonest cause first."""
+    keys = (tables.replicas.c.deployment, _TABLE.c.cause)
+    query = _ALL.with_only_columns(*keys, sa.func.count()).where(_overlaps(span), ~_TABLE.c.is_open)
+    found: dict[str, dict[Cause, int]] = {}
+    for name, cause, count in connection.execute(
+        query.group_by(*keys).order_by(None).order_by(sa.func.count().desc())
+    ):
+        found.setdefault(name, {})[Cause(cause)] = count
+    return found
 
 
 def load_finding(connection: sa.Connection, incident_id: int) -> tuple[int, Finding] | None:
@@ -82,6 +107,10 @@ def close_open(connection: sa.Connection, replica_id: int) -> None:
     connection.execute(
         sa.update(_TABLE).where(_TABLE.c.is_open, _TABLE.c.replica_id == replica_id).values(is_open=False)
     )
+
+
+def _of(replica_ids: list[int] | None) -> sa.ColumnElement[bool]:
+    return sa.true() if replica_ids is None else tables.among(_TABLE.c.replica_id, replica_ids)
 
 
 def _overlaps(span: Range) -> sa.ColumnElement[bool]:

@@ -1,13 +1,14 @@
 """The analysis's five-second windows, as they are stored."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import pandas as pd
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from tailgauge.model.requests import typed_frame
-from tailgauge.model.times import Range, to_datetime
+from tailgauge.model.times import DAY_US, Range, floor_to, to_datetime
 from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_SECONDS, WINDOW_US
 from tailgauge.store import tables
 from tailgauge.store.database import Database, upsert
@@ -62,11 +63,17 @@ def load_slowest(
 
 def load_sample(connection: sa.Connection, replica_ids: list[int], span: Range, every: int) -> pd.DataFrame:
     """One window in `every`, fetched by key, so that the cost does not grow with the range."""
-    times = list(map(to_datetime, range(*span.outer(WINDOW_US), every * WINDOW_US)))
-    sampled = _TABLE.c.start_time == sa.any_(sa.literal(times, ARRAY(sa.DateTime(timezone=True))))
-    return _load(
-        connection, _SAMPLED, span.outer(WINDOW_US), replica_ids, sampled if every > 1 else sa.true()
-    )
+    span = span.outer(WINDOW_US)
+    if every == 1:
+        return _load(connection, _SAMPLED, span, replica_ids, sa.true())
+    # A day at a time, or each partition would be searched for all the times.
+    days = groupby(range(*span, every * WINDOW_US), lambda at_us: floor_to(at_us, DAY_US))
+    frames = []
+    for day_us, own in days:
+        times = sa.literal(list(map(to_datetime, own)), ARRAY(sa.DateTime(timezone=True)))
+        day = Range(day_us, day_us + DAY_US)
+        frames.append(_load(connection, _SAMPLED, day, replica_ids, _TABLE.c.start_time == sa.any_(times)))
+    return pd.concat(frames, ignore_index=True)
 
 
 def _load(

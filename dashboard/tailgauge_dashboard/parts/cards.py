@@ -15,6 +15,7 @@ from tailgauge.model.alerts import Alert, Severity
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.causes import Cause
 from tailgauge.model.incidents import Incident
+from tailgauge.model.names import place_of
 from tailgauge.model.notes import Note
 from tailgauge.model.standings import Verdict
 from tailgauge.model.summary import DeploymentSummary
@@ -69,6 +70,10 @@ def incident_card(incident: Incident, view: View) -> Html:
     )
     body = tag("p", incident.summary, " ", tag("strong", incident.next_step or ""))
     return tag("div", head, body, class_="card", style=f"--colour: {CAUSE_COLOURS[incident.cause]}")
+
+
+def latest_of(incidents: Sequence[Incident], count: int) -> Html:
+    return muted(f"the latest {len(incidents):,} of {count:,}" * (count > len(incidents)))
 
 
 def incident_table(incidents: Sequence[Incident], view: View, most: int = _MOST_INCIDENTS) -> Html:
@@ -130,7 +135,7 @@ def alert_card(alert: Alert, view: View) -> Html:
 def redeploy_notes(redeploys: Sequence[Redeploy], view: View) -> list[Html]:
     def note(one: Redeploy) -> Html:
         label = " (simulated)" * one.simulated
-        text = f"{one.deployment} on {one.replica}{label}, {view.time(one.at)}. {one.summary}"
+        text = f"{place_of(one.deployment, one.replica)}{label}, {view.time(one.at)}. {one.summary}"
         return notice(text) if one.regression else muted(text)
 
     ordered = sorted(redeploys, key=lambda one: (one.regression, one.at), reverse=True)

@@ -22,7 +22,7 @@ Draw = Callable[[View], None]
 REFRESH_SECONDS = 10
 
 
-@st.cache_resource(show_spinner=False)
+@cache
 def collector() -> Client:
     return Client(os.environ.get(URL_VARIABLE, DEFAULT_URL))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tailgauge.model.names import place_of
 from tailgauge.model.pages.requests import RequestRow
 from tailgauge.model.requests import Outcome
 from tailgauge.model.units import UNKNOWN, format_seconds
@@ -30,7 +31,8 @@ def request_table(
         )
 
     where = Column[RequestRow](
-        "Where", lambda one: tag("div", f"{one.deployment} on {one.replica} ", simulated_badge(one.simulated))
+        "Where",
+        lambda one: tag("div", place_of(one.deployment, one.replica), " ", simulated_badge(one.simulated)),
     )
     columns: list[Column[RequestRow]] = [
         Column("Request", title),

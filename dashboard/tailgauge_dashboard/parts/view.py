@@ -1,8 +1,8 @@
 """What the address asks for: the time range, the zone and the filters. Nothing else holds a page's state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import TypeVar
 from urllib.parse import urlencode
@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from tailgauge.charts.time_axis import UTC_ZONE, TimeAxis
 from tailgauge.client import Client
 from tailgauge.model.calendars import zone_named
-from tailgauge.model.incidents import Incident
+from tailgauge.model.incidents import Mark
 from tailgauge.model.names import clean_name
 from tailgauge.model.summary import Catalog
 from tailgauge.model.times import PLAUSIBLE, parse_rfc3339, rfc3339, to_datetime
@@ -76,8 +76,8 @@ class View:
         end = self.end.replace(second=0, microsecond=0) + timedelta(minutes=1) if self.live else self.end
         return self.client.page(shape, page, {"from": rfc3339(self.start), "to": rfc3339(end), **parameters})
 
-    def axis(self, incidents: list[Incident] | None = None) -> TimeAxis:
-        return TimeAxis(self.start, self.end, incidents or [], self.zone)
+    def axis(self, marks: Sequence[Mark] = ()) -> TimeAxis:
+        return TimeAxis(self.start, self.end, marks, self.zone)
 
     def time(self, moment: datetime) -> str:
         """With its day, unless that is today."""
@@ -88,9 +88,6 @@ class View:
     def ago(self, moment: datetime) -> str:
         seconds = (self.catalog.now - moment).total_seconds()
         return f"{format_duration(seconds)} ago" if seconds > -1 else f"{format_duration(-seconds)} from now"
-
-    def showing(self, start: datetime, end: datetime) -> "View":
-        return replace(self, start=start, end=end)
 
 
 def between(start: datetime, end: datetime | None) -> dict[str, str | None]:

@@ -113,6 +113,18 @@ def test_a_sweep_finds_the_highest_load_stops_climbing_and_leaves_its_files(serv
     assert rows["ttft_seconds"].quantile(0.99)["chat, 5 streams"] == pytest.approx(low["ttft_seconds"]["p99"])
 
 
+def test_a_collector_keeps_the_certificate(server, collector):
+    url = str(collector.base_url)
+
+    done = run(server.url, f"{SMALL} --concurrency 2 --requests 12 --config sla.toml --url {url}")
+
+    with closing(Client(url)) as client:
+        [entry] = client.runs().runs
+        assert f"keeps it as run {entry.id}" in done.stdout
+        assert (entry.is_certificate, entry.verdict, entry.requests) == (True, "met", 12)
+        assert b"Met up to 2 streams" in client.certificate(entry.id)
+
+
 def test_a_preset_decides_over_prompt_lengths(server, monkeypatch):
     monkeypatch.setitem(PRESETS, "chat", PRESETS["chat"]._replace(ttft_seconds=20, tpot_seconds=20))
     server.script = Script(0.005, 0.002, stall_every=2, stall_seconds=0.02)

@@ -25,6 +25,8 @@ MISTAKES = [
     ("[server]\nprot = 1 #!", "server.prot is not a setting. Did you mean port?"),
     ("[server]\nport = 99999 #!", "from 0 to 65535"),
     ('[server]\ndashboard_url = "ftp://a" #!', "http or https"),
+    ('[server]\ntrace_url = "https://jaeger.example/trace" #!', "with {trace_id} in it"),
+    ('[server]\ntrace_url = "javascript:{trace_id}" #!', "http or https"),
     ('[server]\ndatabase_url = "mysql://a/b" #!', "postgresql://"),
     ("\nport = 1 #!", "Put it under [server]"),
     ("\n[[objectives]] #!", "Did you mean objective?"),

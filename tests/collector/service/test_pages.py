@@ -8,6 +8,7 @@ import pytest
 
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import SECOND_US, Range
+from tailgauge.model.units import format_seconds
 from tailgauge.model.windows import WINDOW_COLUMNS
 from tailgauge.store import slowest, steps, windows
 from tests.support.compliance import FAILED, FIRST_TOKEN
@@ -188,10 +189,13 @@ def test_the_slowest_are_found_through_histograms_and_within_the_range(pages, mo
         first, last = 13, first - 1
 
     for filters, step in (({}, 1), ({"tenant": "t0"}, 2)):
-        found = watch.page("slowest", first, last, metric="ttft", **filters)["requests"]
+        page = watch.page("slowest", first, last, metric="ttft", **filters)
 
         inside = [ttft for end, ttft in zip(ends[::step], ttfts[::step], strict=True) if first <= end < last]
-        assert [one["ttft_seconds"] for one in found] == sorted(inside, reverse=True)[:25]
+        assert [one["ttft_seconds"] for one in page["requests"]] == sorted(inside, reverse=True)[:25]
+        assert page["headline"].startswith(
+            f"The longest TTFT was {format_seconds(max(inside))}, in chat on n"
+        )
 
 
 def test_a_request_is_shown_among_those_that_it_overlapped(pages):

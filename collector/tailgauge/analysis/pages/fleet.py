@@ -15,7 +15,6 @@ from tailgauge.model.units import counted
 
 SILENT_AFTER = timedelta(minutes=2)
 
-_MOST_PAST_INCIDENTS = 200
 _RETIRED_AFTER = timedelta(days=1)
 
 
@@ -39,6 +38,7 @@ def fleet_page(
     known: Sequence[KnownDeployment],
     summaries: Sequence[DeploymentSummary],
     incidents: Sequence[Incident],
+    ended: Mapping[str, dict[Cause, int]],
     redeploys: Sequence[Redeploy],
     last_samples: Mapping[str, Mapping[str, datetime]],
     standings: Standings | None,
@@ -60,34 +60,48 @@ def fleet_page(
                 if summary
                 else timedelta(0) < end - one.last_request < _RETIRED_AFTER,
                 open_incidents=[other for other in still_open if other.deployment == one.name],
-                past_incidents=Counter(other.cause for other in past if other.deployment == one.name),
+                past_incidents=ended.get(one.name, {}),
                 tightest=_tightest(one.name, standings.objectives if standings else []),
                 last_sample=nodes[quietest] if quietest else None,
                 quiet_node=quietest if quietest and end - nodes[quietest] > SILENT_AFTER else None,
             )
         )
-    told = {one.id for one in still_open}
-    # The table has the tail ratio, and it is breached too often to stand above it.
-    others = [
-        one for one in firing if told.isdisjoint(one.incidents) and one.name is not AlertName.TAIL_RATIO
-    ]
-    others = [
-        one for one in others if one.labels.get("deployment") in (None, *(row.known.name for row in rows))
-    ]
+    names = {None, *(one.name for one in known)}
+    others = _untold([one for one in firing if one.labels.get("deployment") in names], still_open, past)
     rows.sort(key=lambda row: _urgency(row, still_open, others))
+    past_count = sum(sum(row.past_incidents.values()) for row in rows)
     return FleetPage(
         headline=_headline(rows, still_open, others),
-        details=_details(rows, len(past)),
+        details=_details(rows, past_count),
         open_incidents=still_open,
         other_alerts=others,
         rows=rows,
-        past_incidents=past[:_MOST_PAST_INCIDENTS],
-        past_count=len(past),
+        past_incidents=past,
+        past_count=past_count,
         regressions=sorted(
             (one for one in redeploys if one.regression), key=lambda one: one.at, reverse=True
         ),
         budgets_as_of=standings.as_of if standings else None,
     )
+
+
+def _untold(firing: Sequence[Alert], still_open: Sequence[Incident], past: Sequence[Incident]) -> list[Alert]:
+    """Those that say what the page does not. It has the incidents, and the tail ratio in its table."""
+    open_ids, past_ids = ({one.id for one in own} for own in (still_open, past))
+
+    def subject(one: Alert) -> list[str | None]:
+        return [one.labels.get(key) for key in ("objective", "deployment", "model", "tenant")]
+
+    fast = [subject(one) for one in firing if one.name is AlertName.FAST_BURN]
+
+    def is_told(one: Alert) -> bool:
+        if one.name is AlertName.TAIL_RATIO or not open_ids.isdisjoint(one.incidents):
+            return True
+        if "objective" in one.labels:
+            return one.name is AlertName.SLOW_BURN and subject(one) in fast
+        return bool(one.incidents) and past_ids.issuperset(one.incidents)  # It is about to resolve.
+
+    return [one for one in firing if not is_told(one)]
 
 
 def _tightest(deployment: str, standings: Sequence[Standing]) -> Standing | None:

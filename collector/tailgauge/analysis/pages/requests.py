@@ -1,22 +1,36 @@
 """Single requests, and those that one shared its replica with."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.case import Case
+from tailgauge.model.names import place_of
+from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.requests import Companion, RequestRow
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import SECOND_US, to_datetime
-from tailgauge.model.units import counted
+from tailgauge.model.units import counted, format_seconds
 
 _MOST_COMPANIONS = 24
 
 
 def request_rows(requests: pd.DataFrame, replicas: Mapping[int, Replica]) -> list[RequestRow]:
     return [RequestRow(**_fields(row, replicas[row["replica_id"]])) for row in requests.to_dict("records")]
+
+
+def slowest_finding(rows: Sequence[RequestRow], metric: Latency) -> str:
+    if not rows:
+        return f"No request with a known {metric.label} succeeded in this range."
+    places = [place_of(one.deployment, one.replica) + " (simulated)" * one.simulated for one in rows]
+    finding = (
+        f"The longest {metric.label} was {format_seconds(getattr(rows[0], metric.column))}, in {places[0]}."
+    )
+    [(place, count)] = Counter(places).most_common(1)
+    return finding + f" Of the {len(rows)} slowest, {count} were in {place}." * (1 < count < len(rows))
 
 
 def company_of(case: Case, span_key: int) -> tuple[list[Companion], str]:

@@ -145,7 +145,12 @@ def _of_all(title: str, checks: Sequence[tuple[str, Check]]) -> Check:
         progress = min((check.progress for _, check in lacking), key=list(Progress).index)
         if progress is Progress.MISSING and len(lacking) < len(checks):
             progress = Progress.PARTLY
-        finding = f"{_listed([f'{name} ({check.finding})' for name, check in lacking])}."
+        alike: dict[str, list[str]] = {}
+        for name, check in lacking:
+            alike.setdefault(check.finding, []).append(name)
+        finding = " ".join(
+            f"For {_listed(names)}: {found}." for found, names in list(alike.items())[:_MOST_NAMED]
+        )
     return Check(title=title, progress=progress, finding=finding, mend=_MENDS[title])
 
 

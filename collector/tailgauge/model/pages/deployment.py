@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel
 
 from tailgauge.model.baselines import Redeploy
-from tailgauge.model.incidents import Incident
+from tailgauge.model.incidents import Incident, Mark
 from tailgauge.model.notes import Note
 from tailgauge.model.objectives import Latency
 from tailgauge.model.standings import Verdict
@@ -90,6 +90,7 @@ class DeploymentPage(BaseModel):
     latencies: Latencies | None  # None if no request ended in the range.
     tracks: list[Track]
     incidents: list[Incident]  # Open ones first, then the latest.
+    marks: list[Mark]  # Of all, however many.
     redeploys: list[Redeploy]
     notes: list[Note]
     choices: dict[str, list[str]]  # For the filters.

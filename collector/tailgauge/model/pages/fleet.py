@@ -11,6 +11,8 @@ from tailgauge.model.incidents import Incident
 from tailgauge.model.standings import Standing
 from tailgauge.model.summary import DeploymentSummary, KnownDeployment
 
+MOST_INCIDENTS_LISTED = 200
+
 
 class FleetRow(BaseModel):
     known: KnownDeployment

@@ -5,7 +5,7 @@ from datetime import datetime
 from pydantic import BaseModel
 
 from tailgauge.model.alerts import Alert, Silence
-from tailgauge.model.incidents import Incident
+from tailgauge.model.incidents import Incident, Mark
 from tailgauge.model.notes import Note
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.requests import RequestRow
@@ -19,7 +19,7 @@ class IncidentPage(BaseModel):
     end: datetime
     whole: bool  # The range holds all of it, and little else.
     tracks: list[Track]
-    nearby: list[Incident]  # Its replica's, in the range, with itself.
+    marks: list[Mark]  # Its replica's, in the range, with itself.
     together: list[Incident]  # The same neighbor's, on other replicas.
     worst_by: Latency
     worst: list[RequestRow]

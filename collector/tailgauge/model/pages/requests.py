@@ -26,6 +26,7 @@ class RequestRow(BaseModel):
 
 
 class Slowest(BaseModel):
+    headline: str
     requests: list[RequestRow]
 
 

@@ -6,16 +6,16 @@ from zoneinfo import ZoneInfo
 import sqlalchemy as sa
 
 from tailgauge.analysis import panels
-from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.pages import latencies, patterns
 from tailgauge.analysis.pages.fleet import gravest_first, is_silent
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import summarize
 from tailgauge.analysis.tails import with_tails
 from tailgauge.analysis.tracks import Steps, worth_showing
-from tailgauge.model.incidents import Finding
+from tailgauge.model.incidents import Finding, Mark
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.deployment import DeploymentPage, Filters, Latencies, WeekHour
+from tailgauge.model.pages.fleet import MOST_INCIDENTS_LISTED
 from tailgauge.model.requests import Replica
 from tailgauge.model.summary import Coverage
 from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, Range, to_datetime
@@ -35,7 +35,7 @@ from tailgauge.store.windows import load_sample
 from tailgauge_agent.errors import NotFoundError
 
 _MOST_WINDOWS_ADDED_UP = 100_000
-_MOST_WINDOWS_READ = 8000
+_MOST_WINDOWS_READ = 6000
 _WEEK_MAP_US = 28 * DAY_US
 _PANELS = (panels.LATENCY, panels.BATCH, panels.QUEUE, panels.KV_CACHE)
 
@@ -58,7 +58,8 @@ def deployment(
             [one for one in active if one in chosen],
             cohorts_of(connection, filters.model, filters.tenant),
         )
-        ids, on_record = [one.id for one in chosen], load_all_findings(connection, span)
+        ids = [one.id for one in chosen]
+        on_record = load_all_findings(connection, span, ids)
         found = load_served(
             connection, {name: serving}, activity, span, cohort_ids, max_windows=latencies.MAX_WINDOWS
         )
@@ -67,7 +68,7 @@ def deployment(
         cohorts = load_cohorts(
             connection, load_cohorts_used(connection, [one.id for one in active], span)
         ).values()
-        own = {finding.incident.id for key, finding in on_record if key in ids}
+        incidents = gravest_first([finding.incident for _, finding in on_record])
         figures = None
         if found:
             figures = _latencies(connection, found[0], Whose(ids, cohort_ids), span, filters, on_record, grid)
@@ -79,9 +80,8 @@ def deployment(
         return DeploymentPage(
             latencies=figures,
             tracks=worth_showing(grid.track(panel, grid.of_windows(levels)) for panel in _PANELS),
-            incidents=gravest_first(
-                [one for one in grouped([it.incident for _, it in on_record]) if one.id in own]
-            ),
+            incidents=incidents[:MOST_INCIDENTS_LISTED],
+            marks=list(map(Mark.of, incidents)),
             redeploys=load_redeploys(connection, ids, span),
             notes=load_notes(connection, chosen, span),
             choices={

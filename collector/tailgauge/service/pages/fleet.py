@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.pages.fleet import SILENT_AFTER, fleet_page
 from tailgauge.analysis.pages.setup import LATELY_US, Connected, setup_page
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import summarize
-from tailgauge.model.pages.fleet import FleetPage
+from tailgauge.model.pages.fleet import MOST_INCIDENTS_LISTED, FleetPage
 from tailgauge.model.pages.setup import SetupPage
 from tailgauge.model.standings import Standings
 from tailgauge.model.summary import Coverage, DeploymentSummary
@@ -19,7 +18,8 @@ from tailgauge.service.traffic import by_deployment, load_served
 from tailgauge.store.alerts import load_alerts
 from tailgauge.store.baselines import load_redeploys
 from tailgauge.store.database import Database
-from tailgauge.store.incidents import load_all_findings
+from tailgauge.store.incidents import count_ended, load_latest
+from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.series import load_last_samples
 from tailgauge.store.skips import count_skips
@@ -42,7 +42,11 @@ def fleet(
             connection, groups, activity, span, None, _MAX_EXACT_REQUESTS, _SPARKLINE_WINDOWS
         )
         covered, redeploys = load_coverage(connection, ids, span), load_redeploys(connection, ids, span)
-        incidents = grouped([one.incident for _, one in load_all_findings(connection, span)])
+        ever = [key for key, one in load_replicas(connection).items() if one.deployment in names]
+        incidents, ended = (
+            load_latest(connection, span, ever, MOST_INCIDENTS_LISTED),
+            count_ended(connection, span),
+        )
         heard = load_last_samples(connection, span.start_us - DAY_US)
         firing = [one.alert for one in load_alerts(connection)]
     last_samples = {
@@ -59,7 +63,8 @@ def fleet(
     return fleet_page(
         known,
         [_summary(one, covered) for one in served],
-        [one for one in incidents if one.deployment in names],
+        incidents,
+        ended,
         redeploys,
         last_samples,
         standings,

@@ -11,7 +11,7 @@ from tailgauge.analysis.pages import counters
 from tailgauge.analysis.pages.requests import request_rows
 from tailgauge.analysis.tracks import worth_showing
 from tailgauge.model.causes import Cause
-from tailgauge.model.incidents import Finding, Incident
+from tailgauge.model.incidents import Finding, Incident, Mark
 from tailgauge.model.notes import NewNote, Note, checked_text
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.incident import IncidentPage
@@ -50,10 +50,7 @@ def incident_page(
         replica_id, finding = _find(connection, incident_id, place, start_us)
         incident, replica = finding.incident, load_replicas(connection)[replica_id]
         span = _range(finding, start_us, end_us, now_us)
-        nearby = load_all_findings(
-            connection,
-            Range(min(span.start_us, finding.seen.start_us), max(span.end_us, finding.seen.end_us)),
-        )
+        meanwhile = load_all_findings(connection, finding.seen) if incident.group else []
         metric, hurt = (
             _telling_latency(incident),
             Range(finding.seen.start_us, finding.seen.end_us + _ENDS_AFTER_US),
@@ -76,10 +73,10 @@ def incident_page(
             whole=span.cut_to(finding.seen) == finding.seen
             and span.length_us <= finding.seen.length_us + 3 * MARGIN_US,
             tracks=_tracks(connection, replica, incident, span),
-            nearby=[one.incident for key, one in nearby if key == replica_id and one.seen.overlaps(span)],
+            marks=[Mark.of(one.incident) for _, one in load_all_findings(connection, span, [replica_id])],
             together=[
                 one
-                for one in grouped([other.incident for _, other in nearby])
+                for one in grouped([other.incident for _, other in meanwhile])
                 if one.place in incident.also_hurt and one.group == incident.group
             ],
             worst_by=metric,

@@ -4,7 +4,7 @@ from tailgauge.alerts.links import Links
 from tailgauge.analysis import panels
 from tailgauge.analysis.explain import once_each
 from tailgauge.analysis.pages import counters
-from tailgauge.analysis.pages.requests import company_of, request_rows
+from tailgauge.analysis.pages.requests import company_of, request_rows, slowest_finding
 from tailgauge.analysis.tracks import worth_showing
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.deployment import Filters
@@ -38,10 +38,10 @@ def slowest(database: Database, deployment: str | None, span: Range, filters: Fi
             and (filters.replica or depth_of(one, own) is not Depth.REFUSALS)
         }
         whose = Whose(list(replicas), cohorts_of(connection, filters.model, filters.tenant))
-        found = load_slowest_requests(
-            connection, whose, span, (filters.metric or Latency.E2E).column, _MOST_LISTED
-        )
-    return Slowest(requests=request_rows(found, replicas))
+        metric = filters.metric or Latency.E2E
+        found = load_slowest_requests(connection, whose, span, metric.column, _MOST_LISTED)
+    rows = request_rows(found, replicas)
+    return Slowest(headline=slowest_finding(rows, metric), requests=rows)
 
 
 def request_page(database: Database, given: str, span_key: str | None, links: Links) -> RequestPage:
