@@ -29,7 +29,7 @@ def test_the_wheel_finds_its_migrations_examples_and_styles_outside_the_checkout
     assert site in migrations.resolve().parents
     assert (migrations / "versions/0001_first_schema.py").exists()
     assert (examples / "vllm-cpu/spans.otlp.jsonl.gz").exists()
-    assert (site / "tailgauge_dashboard/styles.css").exists()
+    assert (site / "tailgauge_dashboard/parts/styles.css").exists()
 
 
 def test_the_slim_agent_holds_only_itself_and_asks_for_nothing_new(tmp_path):

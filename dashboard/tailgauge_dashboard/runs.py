@@ -124,7 +124,7 @@ def _draw_run(run: Run, view: View) -> None:
         lead(verdict_badge(entry.verdict), f"{entry.headline}."),
         *map(notice, figures.warnings[:5]),
         *(_certificate(figures.certificate) if figures.certificate else []),
-        *([section("Latency"), _sides([one.side for one in figures.parts])] if figures.parts else []),
+        *([section("Latency"), _sides([one.side for one in figures.parts], entry)] if figures.parts else []),
         *([section("Objectives"), standing_table(figures.standings, view)] if figures.standings else []),
     )
     with st.container(horizontal=True):
@@ -172,7 +172,7 @@ def _certificate(certificate: Certificate) -> list[Html]:
     ]
 
 
-def _sides(sides: Sequence[Side]) -> Html:
+def _sides(sides: Sequence[Side], entry: RunEntry) -> Html:
     def spread(values: Percentiles | None) -> str:
         return f"{format_seconds(values.p50)} / {format_seconds(values.p99)}" if values else "no data"
 
@@ -187,13 +187,13 @@ def _sides(sides: Sequence[Side]) -> Html:
         }
         return one.model_dump(exclude=set(certificate_captions.METRICS)) | figures
 
+    def part(one: Side) -> Html:
+        # A certificate has its own rate, of the steady part of each level.
+        facts = side_facts(one, with_speed=not entry.is_certificate)
+        return tag("div", one.name, muted(facts, f", {one.errors:,} failed" if one.errors else ""))
+
     columns: list[Column[Side]] = [
-        Column(
-            "Part",
-            lambda one: tag(
-                "div", one.name, muted(side_facts(one), f", {one.errors:,} failed" if one.errors else "")
-            ),
-        ),
+        Column("Part", part),
         *map(latency, sides[0].latencies()),
     ]
     return table("latency", sides, columns, record)

@@ -7,8 +7,9 @@ from tailgauge.model.units import UNKNOWN, counted, format_seconds
 _TITLES = {Latency.TTFT: "TTFT", Latency.TPOT: "TPOT", Latency.TOKEN_GAP: "Gap", Latency.E2E: "E2E"}
 
 
-def side_facts(side: Side) -> str:
-    speed = f", {side.output_tokens_per_second:,.1f} tokens/s" if side.output_tokens_per_second else ""
+def side_facts(side: Side, with_speed: bool = True) -> str:
+    rate = side.output_tokens_per_second
+    speed = f", {rate:,.1f} tokens/s" if rate and with_speed else ""
     return f"{counted(side.requests, 'request')} at the {side.vantage}{speed}"
 
 

@@ -44,11 +44,13 @@ def store_run(database: Database, name: str, content: bytes, now_us: int) -> Run
         )
     with database.snapshot() as connection:
         terms = load_history(connection).latest
+    standings = [] if certificate else judge_recorded(terms, requests, series)
+    names = {one.deployment for one in requests.replicas.values()}
     figures = RunFigures(
         parts=list(map(evidence_of, everything)),
-        standings=[] if certificate else judge_recorded(terms, requests, series),
+        standings=[one for one in standings if one.deployment in (None, *names)],
         certificate=certificate,
-        warnings=warnings,
+        warnings=[] if certificate else warnings,  # Its levels have their own.
     )
     judged = deciding(figures.standings)
     counts = [f"{count} {label}" for label, count in Counter(one.verdict_label for one in judged).items()]

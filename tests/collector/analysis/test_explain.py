@@ -15,9 +15,8 @@ TRACE = f"{0xABCDEF:032x}"
 
 def explained(spans, samples, every=6):
     [(_, [one])] = examine(read_spans(spans).requests(), read_batches(samples).series())
-    return explain(
-        one.study, [], one.requests[::every], [finding.incident for finding in one.diagnosis.findings]
-    )
+    incidents = [finding.incident for finding in one.diagnosis.findings]
+    return [each.explanation for each in explain(one.study, [], one.requests[::every], incidents)]
 
 
 @cache

@@ -114,7 +114,7 @@ def test_a_sweep_finds_the_highest_load_stops_climbing_and_leaves_its_files(serv
 
 
 def test_a_collector_keeps_the_certificate(server, collector):
-    url = str(collector.base_url)
+    url = str(collector.http.base_url)
 
     done = run(server.url, f"{SMALL} --concurrency 2 --requests 12 --config sla.toml --url {url}")
 

@@ -11,7 +11,7 @@ from tailgauge.model.config import Destination, DestinationKind
 NOW = datetime(2026, 12, 21, 14, 7, 5, tzinfo=UTC)
 START = NOW - timedelta(minutes=5)
 SECRET = "whsec_AAECAwQFBgcICQoLDA0ODxAREhMUFRYX"
-LINK = "http://127.0.0.1:8501/deployment?name=chat&replica=gpu-07"
+LINK = "http://127.0.0.1:8501/incident?id=7&name=chat&replica=gpu-07"
 NAMES = [
     "=1+1",
     "<script>",

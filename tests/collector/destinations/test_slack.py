@@ -59,7 +59,7 @@ def test_an_alert_gives_the_severity_and_the_answer_first(server):
         "Next step: Move embedder to another GPU.",
         "Evidence: embedder's SM activity: 41%",
         "Evidence: HBM bandwidth: 93%, usually 61%",
-        "<http://127.0.0.1:8501/deployment?name=chat&amp;replica=gpu-07|Open in tailgauge>"
+        "<http://127.0.0.1:8501/incident?id=7&amp;name=chat&amp;replica=gpu-07|Open in tailgauge>"
         " · Critical, started 2026-12-21 14:02:05 UTC",
     ]
 

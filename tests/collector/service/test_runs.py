@@ -46,6 +46,13 @@ def test_an_upload_is_judged_kept_once_without_its_texts_and_stays_out_of_the_fl
     assert (client.delete_run(first.id), client.runs().runs) == (first, [])
 
 
+def test_an_objective_of_another_deployment_does_not_judge_an_upload(pages):
+    other = FIRST_TOKEN.replace('name = "', 'deployment = "chat"\nname = "of chat, ')
+    client = Client(str(pages(FIRST_TOKEN + other, now=T0 + 600).http.base_url))
+
+    assert client.store_run("slow.json", benchmark(2.0)).headline == "Objectives: 1 breached"
+
+
 def test_runs_are_compared_with_each_other_and_with_a_deployment(client, service):
     slow, fast = (client.store_run("run.json", benchmark(ttft)).id for ttft in (2.0, 0.5))
     service.ingest.traces(export([span(T0 + n, ttft=1.0) for n in range(200)]))
