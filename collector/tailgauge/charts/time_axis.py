@@ -112,12 +112,17 @@ class TimeAxis:
     def marks(self, named: bool) -> dict[str, Rows]:
         """For `incident_layers`."""
         bands, late_ms = self._bands, to_ms(self.start + (self.end - self.start) * 0.6)
+
+        def text(one: _Band) -> str:
+            words = [CAUSE_SIGNS[one.cause], *[one.headline] * (len(bands) <= _MOST_NAMED)]
+            return " ".join(words[::-1] if one.start_ms > late_ms else words)  # The sign stays on its band.
+
         names = [
             {
                 "at": one.end_ms if one.start_ms > late_ms else one.start_ms,
                 "late": one.start_ms > late_ms,
                 "colour": CAUSE_COLOURS[one.cause],
-                "text": CAUSE_SIGNS[one.cause] + f" {one.headline}" * (len(bands) <= _MOST_NAMED),
+                "text": text(one),
                 "dy": 14 * (place if len(bands) <= _MOST_NAMED else 0),
             }
             for place, one in enumerate(bands if named and len(bands) <= _MOST_SIGNED else [])

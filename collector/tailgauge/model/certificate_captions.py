@@ -1,7 +1,5 @@
 """Words on a certificate that the terminal and its page share."""
 
-from collections import Counter
-
 from tailgauge.model.certificates import Capacity, Certificate, Level
 from tailgauge.model.standings import Verdict
 from tailgauge.model.units import UNKNOWN, counted, format_seconds
@@ -51,5 +49,4 @@ def headline(certificate: Certificate) -> str:
     if len(certificate.capacities) == 1 and (highest := certificate.capacities[0].highest_met):
         beyond = "breached above" if certificate.verdict is Verdict.BREACHED else "no verdict above"
         return f"Met up to {highest.label}, {beyond}"
-    counts = Counter(one.verdict.label for one in certificate.levels)
-    return f"Levels: {', '.join(f'{count} {label}' for label, count in counts.items()) or 'none was run'}"
+    return certificate.verdict.label.capitalize()

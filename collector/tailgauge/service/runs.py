@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from pydantic import ValidationError
 
@@ -17,7 +18,7 @@ from tailgauge.model.certificates import CERTIFICATE_KEY, Certificate
 from tailgauge.model.comparisons import Comparisons, Evidence
 from tailgauge.model.names import clean_name
 from tailgauge.model.runs import Run, RunEntry, RunFigures
-from tailgauge.model.standings import deciding
+from tailgauge.model.standings import Standing, deciding
 from tailgauge.model.times import to_datetime
 from tailgauge.readers.files import read_content
 from tailgauge.readers.recordings import gathered
@@ -53,7 +54,6 @@ def store_run(database: Database, name: str, content: bytes, now_us: int) -> Run
         warnings=[] if certificate else warnings,  # Its levels have their own.
     )
     judged = deciding(figures.standings)
-    counts = [f"{count} {label}" for label, count in Counter(one.verdict_label for one in judged).items()]
     entry = RunEntry(
         name=name,
         stored_at=now,
@@ -61,15 +61,26 @@ def store_run(database: Database, name: str, content: bytes, now_us: int) -> Run
         requests=sum(one.side.requests for one in figures.parts),
         parts=[one.side.name for one in figures.parts],
         verdict=certificate.verdict if certificate else overall(one.verdict for one in judged),
-        headline=certificate_captions.headline(certificate)
-        if certificate
-        else f"Objectives: {', '.join(counts) or 'none applies'}",
+        headline=_headline(certificate, judged),
         simulated=any(one.side.simulated for one in figures.parts),
     )
     with database.transaction() as connection:
         return runs.save_run(
             connection, hashlib.sha256(content).hexdigest(), Run(entry=entry, figures=figures)
         )
+
+
+def _headline(certificate: Certificate | None, judged: Sequence[Standing]) -> str:
+    """It stands beside the verdict, so it must say more."""
+
+    def tally(labels: Iterable[str]) -> str:
+        return ", ".join(f"{count} {label}" for label, count in Counter(labels).items())
+
+    if not certificate:
+        return f"Objectives: {tally(one.verdict_label for one in judged) or 'none applies'}"
+    if (told := certificate_captions.headline(certificate)).lower() != certificate.verdict.label:
+        return told
+    return f"Levels: {tally(one.verdict.label for one in certificate.levels) or 'none was run'}"
 
 
 def compare(database: Database, a: tuple[str, str], b: tuple[str, str], now_us: int) -> Comparisons:

@@ -122,7 +122,7 @@ def test_a_collector_keeps_the_certificate(server, collector):
         [entry] = client.runs().runs
         assert f"keeps it as run {entry.id}" in done.stdout
         assert (entry.is_certificate, entry.verdict, entry.requests) == (True, "met", 12)
-        assert b"Met up to 2 streams" in client.certificate(entry.id)
+        assert b"Met at every level" in client.certificate(entry.id)
 
 
 def test_a_preset_decides_over_prompt_lengths(server, monkeypatch):

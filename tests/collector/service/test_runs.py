@@ -47,8 +47,9 @@ def test_an_upload_is_judged_kept_once_without_its_texts_and_stays_out_of_the_fl
 
 
 def test_an_objective_of_another_deployment_does_not_judge_an_upload(pages):
-    other = FIRST_TOKEN.replace('name = "', 'deployment = "chat"\nname = "of chat, ')
-    client = Client(str(pages(FIRST_TOKEN + other, now=T0 + 600).http.base_url))
+    own = FIRST_TOKEN + "contractual = true"
+    other = own.replace('name = "', 'deployment = "chat"\nname = "of chat, ')
+    client = Client(str(pages(own + other, now=T0 + 600).http.base_url))
 
     assert client.store_run("slow.json", benchmark(2.0)).headline == "Objectives: 1 breached"
 

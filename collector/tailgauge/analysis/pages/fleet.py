@@ -67,12 +67,13 @@ def fleet_page(
             )
         )
     names = {None, *(one.name for one in known)}
-    others = _untold([one for one in firing if one.labels.get("deployment") in names], still_open, past)
+    firing = [one for one in firing if one.labels.get("deployment") in names]
+    others = _untold(firing, still_open, past)
     rows.sort(key=lambda row: _urgency(row, still_open, others))
     past_count = sum(sum(row.past_incidents.values()) for row in rows)
     return FleetPage(
         headline=_headline(rows, still_open, others),
-        details=_details(rows, past_count),
+        details=_details(rows, past_count, len(firing) - len(others)),
         open_incidents=still_open,
         other_alerts=others,
         rows=rows,
@@ -152,11 +153,13 @@ def _headline(rows: Sequence[FleetRow], still_open: Sequence[Incident], alerts: 
     return "No incident is open."
 
 
-def _details(rows: Sequence[FleetRow], past_count: int) -> str:
+def _details(rows: Sequence[FleetRow], past_count: int, alerts_left_out: int) -> str:
     verdicts = Counter(row.summary.verdict.label if row.summary else "without data" for row in rows)
     sentences = [f"Tail ratio: {', '.join(f'{count} {label}' for label, count in verdicts.items())}."] * bool(
         rows
     )
     sentences += [f"{counted(past_count, 'incident')} ended in this range."] * bool(past_count)
+    if alerts_left_out:
+        sentences.append(f"The SLA page has {counted(alerts_left_out, 'more alert')} on the same things.")
     quiet = {row.quiet_node for row in rows} - {None}
     return " ".join(sentences + [f"Counters have stopped on {counted(len(quiet), 'node')}."] * bool(quiet))
