@@ -5,7 +5,7 @@ import streamlit as st
 from tailgauge.charts import latency, patterns
 from tailgauge.model.captions import blind_spots, verdict_sentence
 from tailgauge.model.objectives import Latency
-from tailgauge.model.pages.deployment import DeploymentPage, Latencies
+from tailgauge.model.pages.deployment import Breakdowns, DeploymentPage, Latencies
 from tailgauge_dashboard import fleet
 from tailgauge_dashboard.deployment_tables import percentile_table, replica_table
 from tailgauge_dashboard.parts import cards
@@ -38,7 +38,7 @@ def _draw(view: View) -> None:
             fleet.draw_deployments(fleet.load_fleet(view), view)
         return
     wanted = {key: view.address.get(key) for key in ("name", "metric", *_FILTERS)}
-    found = view.ask(DeploymentPage, "deployment", wanted | {"zone": view.zone.key})
+    found = view.ask(DeploymentPage, "deployment", wanted)
     figures, axis = found.latencies, view.axis(found.marks)
     narrowed = " that fits the filters" * any(map(view.address.get, _FILTERS))
     none = f"No request{narrowed} ended in this range, so nothing can be judged."
@@ -62,22 +62,23 @@ def _draw(view: View) -> None:
     ]
     draw_timeline([*over_time, *track_figures(found.tracks, axis)], axis)
     _draw_incidents(found, view)
+    parts = view.ask(Breakdowns, "breakdowns", wanted | {"metric": figures.metric, "zone": view.zone.key})
     slowest = {key: wanted[key] for key in ("name", *_FILTERS)}
     show(
         section("Replicas"),
-        tag("p", figures.replicas_finding),
-        replica_table(figures, view),
+        tag("p", parts.replicas_finding),
+        replica_table(parts.replicas, figures, view),
         section("Percentiles", link("Its slowest requests", view.address.to("request", slowest))),
         *percentile_table(figures.summary),
         section("Patterns"),
     )
     left, right = st.columns(2, gap="large")
     with left:
-        draw_figure(patterns.prompt_figure(figures.by_prompt), figures.by_prompt_finding)
+        draw_figure(patterns.prompt_figure(parts.by_prompt), parts.by_prompt_finding)
     with right:
         draw_figure(patterns.concurrency_figure(figures.by_concurrency), figures.by_concurrency_finding)
     title = f"P99 of {figures.metric.label} by hour and weekday, over four weeks"
-    draw_figure(patterns.week_figure(title, figures.week, view.zone.key), figures.week_finding)
+    draw_figure(patterns.week_figure(title, parts.week, view.zone.key), parts.week_finding)
 
 
 def _findings(figures: Latencies, found: DeploymentPage, view: View) -> list[Html]:

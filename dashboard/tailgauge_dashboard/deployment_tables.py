@@ -16,8 +16,8 @@ _PERCENTILES = ("p50", "p90", "p95", "p99")
 Named = tuple[str, Percentiles | None]
 
 
-def replica_table(figures: Latencies, view: View) -> Html:
-    top_seconds = max((one.p99 or 0 for row in figures.replicas for one in row.windows), default=0)
+def replica_table(replicas: list[ReplicaRow], figures: Latencies, view: View) -> Html:
+    top_seconds = max((one.p99 or 0 for row in replicas for one in row.windows), default=0)
 
     def name(row: ReplicaRow) -> Html:
         node = muted(link("its GPUs", view.address.to("gpus", {"node": row.node}))) if row.node else ""
@@ -56,7 +56,7 @@ def replica_table(figures: Latencies, view: View) -> Html:
             "Incidents", lambda row: f"{row.incidents:,}" if row.incidents or row.slowdown else UNKNOWN, True
         ),
     ]
-    return table("replicas", figures.replicas, columns, record, (_MOST_REPLICAS, view.address))
+    return table("replicas", replicas, columns, record, (_MOST_REPLICAS, view.address))
 
 
 def percentile_table(summary: DeploymentSummary) -> list[Html]:

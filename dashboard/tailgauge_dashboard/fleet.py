@@ -149,7 +149,9 @@ def _incidents(row: FleetRow, view: View) -> Html:
 
 
 def _freshness(row: FleetRow, view: View) -> Html:
-    last = view.ago(row.known.last_request)
+    # A clock that runs ahead must not pass for fresh data.
+    is_ahead = row.known.last_request > view.catalog.now
+    last = view.ago((row.summary if row.summary and is_ahead and view.live else row.known).last_request)
     counters = f"counters {view.ago(row.last_sample)}" if row.last_sample and view.live else ""
     if row.quiet_node and row.last_sample:
         counters = tag("strong", f"{row.quiet_node} silent since {view.time(row.last_sample)}")

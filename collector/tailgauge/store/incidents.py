@@ -57,6 +57,11 @@ def count_ended(connection: sa.Connection, span: Range) -> dict[str, dict[Cause,
     return found
 
 
+def count_by_replica(connection: sa.Connection, span: Range, replica_ids: list[int]) -> dict[int, int]:
+    query = sa.select(_TABLE.c.replica_id, sa.func.count()).where(_overlaps(span), _of(replica_ids))
+    return dict(connection.execute(query.group_by(_TABLE.c.replica_id)).all())
+
+
 def load_finding(connection: sa.Connection, incident_id: int) -> tuple[int, Finding] | None:
     row = (
         connection.execute(_ALL.where(_TABLE.c.id == incident_id)).first()

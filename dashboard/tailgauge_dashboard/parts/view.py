@@ -87,7 +87,7 @@ class View:
 
     def ago(self, moment: datetime) -> str:
         seconds = (self.catalog.now - moment).total_seconds()
-        return f"{format_duration(seconds)} ago" if seconds > -1 else f"{format_duration(-seconds)} from now"
+        return f"{format_duration(abs(seconds))} {'ago' if seconds > -2 else 'from now'}"
 
 
 def between(start: datetime, end: datetime | None) -> dict[str, str | None]:

@@ -79,7 +79,7 @@ def test_a_deployments_charts_hold_every_value_and_follow_the_filters(pages):
     )
 
     whole = watch.page("deployment", 0, 900, name="chat")
-    figures = whole["latencies"]
+    figures = whole["latencies"] | watch.page("breakdowns", 0, 900, name="chat")
 
     assert sum(count for _, _, count in figures["heatmap"]["cells"]) == 2641
     assert figures["heatmap"]["edges_seconds"][-1] == pytest.approx(4)
@@ -116,7 +116,7 @@ def test_the_week_map_goes_by_the_zones_clock(pages):
     watch.send(steady(0, 200))  # On a Monday at 14:20 UTC.
     watch.send(steady(-7 * DAY, -7 * DAY + 50))
 
-    [hour] = watch.page("deployment", 0, 900, name="chat", zone="Pacific/Auckland")["latencies"]["week"]
+    [hour] = watch.page("breakdowns", 0, 900, name="chat", zone="Pacific/Auckland")["week"]
 
     assert (hour["weekday"], hour["hour"], hour["seconds"]["count"]) == (1, 2, 250)
 
@@ -129,7 +129,9 @@ def test_a_replica_name_that_moves_to_another_node_is_two_replicas_and_unmeasure
 
     page = watch.page("deployment", 0, 60, name="chat")
 
-    assert {row["replica"]: row["requests"] for row in page["latencies"]["replicas"]} == {
+    assert {
+        row["replica"]: row["requests"] for row in watch.page("breakdowns", 0, 60, name="chat")["replicas"]
+    } == {
         "a/x-0": 19,
         "b/x-0": 38,
     }

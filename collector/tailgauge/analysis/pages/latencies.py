@@ -9,7 +9,6 @@ import pandas as pd
 from tailgauge.analysis.served import Served, distribution_of
 from tailgauge.analysis.summary import judge, judging_width_us, percentiles_of, window_width_us, windows_of
 from tailgauge.analysis.tracks import Steps
-from tailgauge.model.incidents import Incident
 from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE, Latency
 from tailgauge.model.pages.deployment import Band, Heatmap, ReplicaRow
 from tailgauge.model.times import Range, to_datetime
@@ -17,10 +16,10 @@ from tailgauge.model.units import format_seconds
 from tailgauge.model.windows import WINDOW_US
 
 MAX_WINDOWS = 96
+SPARKLINE_WINDOWS = 30
 
 _HEATMAP_ROWS = 20
 _SHORTEST_SECONDS = 1e-4  # A log scale has no zero, so its first row takes all below.
-_SPARKLINE_WINDOWS = 30
 _ALIKE = 1.15
 
 
@@ -60,14 +59,14 @@ def heatmap(served: Served, metric: Latency, span: Range) -> Heatmap | None:
 
 
 def replica_rows(
-    served: Served, metric: Latency, levels: pd.DataFrame, incidents: Sequence[Incident]
+    served: Served, metric: Latency, levels: pd.DataFrame, incidents: Mapping[int, int]
 ) -> list[ReplicaRow]:
-    """The slowest first. `levels` are by replica id. One whose set of GPUs changed is still one row."""
+    """The slowest first. `levels` and `incidents` are by replica id. A change of GPUs makes no new row."""
     by_label: dict[str, list[int]] = {}
     for replica in served.replicas:
         by_label.setdefault(replica.label, []).append(replica.id)
     nodes, rows = {one.label: one.node for one in served.replicas}, []
-    width_us = window_width_us(served.ends.length_us / _SPARKLINE_WINDOWS, served.grain_us)
+    width_us = window_width_us(served.ends.length_us / SPARKLINE_WINDOWS, served.grain_us)
     for label, ids in by_label.items():
         own = replace(
             served,
@@ -88,7 +87,7 @@ def replica_rows(
                 windows=list(windows_of(metric.column, own, width_us)),
                 slowdown=means["observed_tpot_seconds"] / expected if expected else None,
                 batch_size=means.get("batch_size"),
-                incidents=sum(one.replica == label for one in incidents),
+                incidents=sum(incidents.get(key, 0) for key in ids),
             )
         )
     return sorted(rows, key=lambda row: -row.seconds.p99 if row.seconds else 0)

@@ -76,14 +76,17 @@ class Latencies(BaseModel):
     metric: Latency
     bands: list[Band]
     heatmap: Heatmap | None
+    by_concurrency: list[AtConcurrency]
+    by_concurrency_finding: str
+
+
+class Breakdowns(BaseModel):
     replicas: list[ReplicaRow]
     replicas_finding: str
     by_prompt: list[PromptBand]
     by_prompt_finding: str
-    by_concurrency: list[AtConcurrency]
-    by_concurrency_finding: str
-    week: list[WeekHour] = []
-    week_finding: str = ""
+    week: list[WeekHour]
+    week_finding: str
 
 
 class DeploymentPage(BaseModel):

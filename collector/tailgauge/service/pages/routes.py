@@ -1,4 +1,4 @@
-"""The routes that the dashboard reads. Each gives all that one page shows."""
+"""The routes that the dashboard reads."""
 
 from typing import Annotated
 
@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Query
 from tailgauge.model.calendars import zone_named
 from tailgauge.model.notes import NewNote, Note
 from tailgauge.model.objectives import Latency
-from tailgauge.model.pages.deployment import DeploymentPage, Filters
+from tailgauge.model.pages.deployment import Breakdowns, DeploymentPage, Filters
 from tailgauge.model.pages.fleet import FleetPage
 from tailgauge.model.pages.gpus import GpusPage
 from tailgauge.model.pages.incident import IncidentPage
@@ -16,7 +16,7 @@ from tailgauge.model.pages.setup import SetupPage
 from tailgauge.model.pages.sla import SlaPage
 from tailgauge.model.standings import Subject
 from tailgauge.service.compliance import Compliance
-from tailgauge.service.pages import deployment, fleet, gpus, incident, requests, sla
+from tailgauge.service.pages import breakdowns, deployment, fleet, gpus, incident, requests, sla
 from tailgauge.service.parameters import Name, TimeRange, time_given
 from tailgauge.store.database import Database
 
@@ -41,8 +41,12 @@ def page_routes(database: Database, compliance: Compliance) -> APIRouter:
         return fleet.fleet(database, span, search, compliance.budgets.at_hand(clock_us()), clock_us())
 
     @router.get("/pages/deployment")
-    def deployment_page(name: Name, span: TimeRange, filters: Filtered, zone: str = "UTC") -> DeploymentPage:
-        return deployment.deployment(database, name, span, filters, zone_named(zone), clock_us())
+    def deployment_page(name: Name, span: TimeRange, filters: Filtered) -> DeploymentPage:
+        return deployment.deployment(database, name, span, filters, clock_us())
+
+    @router.get("/pages/breakdowns")
+    def breakdowns_of(name: Name, span: TimeRange, filters: Filtered, zone: str = "UTC") -> Breakdowns:
+        return breakdowns.breakdowns(database, name, span, filters, zone_named(zone), clock_us())
 
     @router.get("/pages/incident")
     def incident_page(
