@@ -32,10 +32,10 @@ from tests.support.needs import ROOT
 
 
 def flags(app, only=None, but=()):
-    commands = [typer.main.get_command(app)]
+    top = typer.main.get_command(app).commands
+    commands = [one for name, one in top.items() if (not only or name in only) and name not in but]
     for command in commands:
         commands.extend(getattr(command, "commands", {}).values())
-    commands = [one for one in commands[1:] if only in (None, one.name) and one.name not in but]
     found = [flag for command in commands for option in command.params for flag in option.opts]
     return [flag for flag in found if flag[0] == "-"]
 
@@ -58,11 +58,12 @@ def public_routes():
 
 SHAPES = (DeploymentSummary, Coverage, Incident, Tail, Redeploy, BaselineStatus, Explanation, Split, Phase)
 STANDINGS = (Standing, Budget, SpanCoverage)
-OWN_PAGES = ("certify", "tap")
+OF_RETENTION = ("retention", "backup", "restore")
+OWN_PAGES = ("certify", "tap", *OF_RETENTION)
 NAMES = {
     "commands.md": lambda: flags(collector_commands, but=OWN_PAGES) + flags(agent_commands, but=OWN_PAGES),
-    "certify.md": lambda: flags(collector_commands, only="certify"),
-    "tap.md": lambda: flags(agent_commands, only="tap"),
+    "certify.md": lambda: flags(collector_commands, only=["certify"]),
+    "tap.md": lambda: flags(agent_commands, only=["tap"]),
     "api.md": lambda: [
         *METRICS,
         *(label for labels in LABELS.values() for label in labels),

@@ -54,20 +54,20 @@ class Client:
 
     def summary(self, start: datetime, end: datetime, deployment: str | None = None) -> Summary:
         only = {} if deployment is None else {"deployment": deployment}
-        return self._get(Summary, "/api/v1/summary", only | _between(start, end))
+        return self.get(Summary, "/api/v1/summary", only | _between(start, end))
 
     def page(self, shape: type[Reply], name: str, parameters: Mapping[str, str | None]) -> Reply:
         given = {key: value for key, value in parameters.items() if value}
-        return self._get(shape, f"/api/internal/pages/{name}", given)
+        return self.get(shape, f"/api/internal/pages/{name}", given)
 
     def add_note(self, note: NewNote) -> Note:
-        return self._ask(Note, "/api/internal/notes", note)
+        return self.ask(Note, "/api/internal/notes", note)
 
     def runs(self) -> Runs:
-        return self._get(Runs, "/api/internal/runs", {})
+        return self.get(Runs, "/api/internal/runs", {})
 
     def run(self, run_id: int) -> Run:
-        return self._get(Run, f"/api/internal/runs/{run_id}", {})
+        return self.get(Run, f"/api/internal/runs/{run_id}", {})
 
     def store_run(self, name: str, content: bytes) -> RunEntry:
         options = {"params": {"name": name}, "headers": {"Content-Type": RUN_MEDIA_TYPE}, "content": content}
@@ -80,13 +80,13 @@ class Client:
         return self._checked(self._request("GET", f"/api/internal/runs/{run_id}/certificate")).content
 
     def comparison(self, operands: dict[str, str]) -> Comparisons:
-        return self._get(Comparisons, "/api/internal/comparison", operands)
+        return self.get(Comparisons, "/api/internal/comparison", operands)
 
     def side(self, deployment: str, period: str) -> Evidence:
-        return self._get(Evidence, "/api/internal/side", {"deployment": deployment, "period": period})
+        return self.get(Evidence, "/api/internal/side", {"deployment": deployment, "period": period})
 
     def explain(self, given: str) -> Explanations:
-        return self._get(Explanations, "/api/v1/requests", {"id": given})
+        return self.get(Explanations, "/api/v1/requests", {"id": given})
 
     def evidence(self, incident_id: int, pseudonyms: bool) -> bytes:
         path = f"/api/v1/incidents/{incident_id}/evidence"
@@ -97,27 +97,27 @@ class Client:
 
     def baselines(self, deployment: str | None, replica: str | None) -> Baselines:
         chosen = {"deployment": deployment, "replica": replica}
-        return self._get(
+        return self.get(
             Baselines, "/api/v1/baselines", {key: name for key, name in chosen.items() if name is not None}
         )
 
     def change_baselines(self, change: BaselineChange) -> Baselines:
-        return self._ask(Baselines, "/api/v1/baselines", change)
+        return self.ask(Baselines, "/api/v1/baselines", change)
 
     def objectives(self) -> Standings:
-        return self._get(Standings, "/api/v1/objectives", {})
+        return self.get(Standings, "/api/v1/objectives", {})
 
     def alerts(self) -> Alerts:
-        return self._get(Alerts, "/api/v1/alerts", {})
+        return self.get(Alerts, "/api/v1/alerts", {})
 
     def deliveries(self, limit: int) -> Deliveries:
-        return self._get(Deliveries, "/api/v1/deliveries", {"limit": str(limit)})
+        return self.get(Deliveries, "/api/v1/deliveries", {"limit": str(limit)})
 
     def trial(self, trial: Trial) -> Deliveries:
-        return self._ask(Deliveries, "/api/v1/alerts/test", trial)
+        return self.ask(Deliveries, "/api/v1/alerts/test", trial)
 
     def silence(self, silence: NewSilence) -> Silence:
-        return self._ask(Silence, "/api/v1/silences", silence)
+        return self.ask(Silence, "/api/v1/silences", silence)
 
     def unsilence(self, silence_id: int) -> Silence:
         return self._parse(Silence, self._checked(self._request("DELETE", f"/api/v1/silences/{silence_id}")))
@@ -133,16 +133,16 @@ class Client:
         return ReportFile(name[1], response.content, Verdict(headers["tailgauge-verdict"]), number)
 
     def reissue(self, wanted: Reissue) -> IssuedReport:
-        return self._ask(IssuedReport, "/api/v1/reports", wanted)
+        return self.ask(IssuedReport, "/api/v1/reports", wanted)
 
     def issued_reports(self) -> IssuedReports:
-        return self._get(IssuedReports, "/api/v1/reports", {})
+        return self.get(IssuedReports, "/api/v1/reports", {})
 
     def report_choices(self) -> ReportChoices:
-        return self._get(ReportChoices, "/api/internal/report-choices", {})
+        return self.get(ReportChoices, "/api/internal/report-choices", {})
 
     def catalog(self) -> Catalog:
-        return self._get(Catalog, "/api/internal/catalog", {})
+        return self.get(Catalog, "/api/internal/catalog", {})
 
     def wait_for_analysis(self, timeout_seconds: float) -> bool:
         """Whether all that was sent so far got analysed in time."""
@@ -162,10 +162,10 @@ class Client:
     def send_samples(self, batch: dict[str, Any]) -> SamplesReply:
         return self._parse(SamplesReply, self._post("/v1/samples", json.dumps(batch).encode(), JSON))
 
-    def _get(self, shape: type[Reply], path: str, parameters: dict[str, str]) -> Reply:
+    def get(self, shape: type[Reply], path: str, parameters: dict[str, str]) -> Reply:
         return self._parse(shape, self._checked(self._request("GET", path, params=parameters)))
 
-    def _ask(self, shape: type[Reply], path: str, body: BaseModel) -> Reply:
+    def ask(self, shape: type[Reply], path: str, body: BaseModel) -> Reply:
         return self._parse(
             shape, self._checked(self._request("POST", path, json=body.model_dump(mode="json")))
         )

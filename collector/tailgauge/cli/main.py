@@ -10,13 +10,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from tailgauge.cli import certify_commands, sla_commands
+from tailgauge.cli import certify_commands, data_commands, database_commands, sla_commands
 from tailgauge.cli.options import DEFAULT_URL, AsJson, Check, Url, command_group
 from tailgauge_agent.errors import run_command
 
 app = command_group()
 app.add_typer(sla_commands.commands)
 app.add_typer(certify_commands.commands)
+app.add_typer(data_commands.commands)
+app.add_typer(database_commands.commands)
 
 Files = Annotated[
     list[Path],

@@ -1,5 +1,6 @@
 """What several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +10,16 @@ DEFAULT_URL = "http://127.0.0.1:4318"
 Url = Annotated[str, typer.Option(envvar="TAILGAUGE_URL", help="The collector.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Check = Annotated[bool, typer.Option("--check", help="Exit with 1 on a breach, 3 on too little data.")]
+DataDir = Annotated[
+    Path | None, typer.Option(help="Holds the embedded database. [default: ~/.local/share/tailgauge]")
+]
+DatabaseUrl = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", envvar="TAILGAUGE_DATABASE_URL", help="Use this Postgres instead of the embedded one."
+    ),
+]
+ConfigFile = Annotated[Path | None, typer.Option(readable=False, help="The collector's TOML file.")]
 
 
 def command_group(help_text: str | None = None) -> typer.Typer:

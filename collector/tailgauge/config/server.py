@@ -14,7 +14,7 @@ from tailgauge_agent.urls import is_url
 
 TABLES = (
     *("server", "sla", "objective", "maintenance", "destination"),
-    *("route", "alerts", "heartbeat", "reports", "costs"),
+    *("route", "alerts", "heartbeat", "reports", "costs", "retention"),
 )
 
 

@@ -5,7 +5,6 @@ from typing import Annotated
 from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
-from starlette.concurrency import run_in_threadpool
 
 from tailgauge.model.baselines import BaselineChange, Baselines
 from tailgauge.model.comparisons import Evidence
@@ -13,22 +12,23 @@ from tailgauge.model.explanations import Explanations
 from tailgauge.model.health import Health
 from tailgauge.model.incidents import Incident
 from tailgauge.model.names import clean_name
-from tailgauge.model.summary import Catalog, SamplesReply, Summary
+from tailgauge.model.summary import Catalog, Summary
 from tailgauge.service import lookups, queries
 from tailgauge.service.compliance import Compliance
 from tailgauge.service.evidence import evidence_bundle
 from tailgauge.service.ingest import Ingest, now_us
+from tailgauge.service.ingest_routes import ingest_routes
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.pages.routes import page_routes
 from tailgauge.service.parameters import TimeRange
+from tailgauge.service.retention_routes import retention_routes
 from tailgauge.service.run_routes import run_routes
 from tailgauge.service.sla_routes import sla_routes
 from tailgauge.service.worker import Worker
 from tailgauge.store.database import Database
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.metrics import metrics_endpoint
-from tailgauge_agent.otlp.bodies import decompress, parse_json, read_body
-from tailgauge_agent.otlp.over_http import RETRY_HEADERS, http_status, traces_endpoint
+from tailgauge_agent.otlp.over_http import RETRY_HEADERS, http_status
 
 
 def build_app(
@@ -36,11 +36,12 @@ def build_app(
 ) -> FastAPI:
     # The interactive pages load their scripts from other sites.
     app = FastAPI(title="tailgauge", docs_url=None, redoc_url=None)
-    app.add_route("/v1/traces", traces_endpoint(ingest.delivery), methods=["POST"])
+    app.include_router(ingest_routes(ingest))
     app.add_route("/metrics", metrics_endpoint(metrics.registry))
     compliance = compliance or Compliance(database, ingest, worker, metrics)
-    for routes in (sla_routes(database, compliance), page_routes(database, compliance), run_routes(database)):
-        app.include_router(routes)
+    for routes in (sla_routes, page_routes, retention_routes):
+        app.include_router(routes(database, compliance))
+    app.include_router(run_routes(database))
 
     @app.exception_handler(TailgaugeError)
     def refuse(request: Request, error: TailgaugeError) -> JSONResponse:
@@ -51,11 +52,6 @@ def build_app(
     def name_the_mistake(request: Request, error: RequestValidationError) -> JSONResponse:
         problem = error.errors()[0]
         return JSONResponse({"error": f"'{clean_name(str(problem['loc'][-1]))}': {problem['msg']}"}, 400)
-
-    @app.post("/v1/samples")
-    async def samples(request: Request) -> SamplesReply:
-        body, encoding = await read_body(request), request.headers.get("content-encoding", "")
-        return await run_in_threadpool(lambda: ingest.samples(parse_json(decompress(body, encoding))))
 
     @app.get("/api/v1/summary")
     def summary(span: TimeRange, deployment: str | None = None) -> Summary:

@@ -18,6 +18,7 @@ from tailgauge.service.ingest import Ingest
 from tailgauge.service.live_config import LiveConfig
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.reporting import Reporter
+from tailgauge.service.retaining import enforce_retention
 from tailgauge.service.vitals import PARTS, Vitals
 from tailgauge.service.worker import Worker
 from tailgauge.store import alerts, outbox
@@ -60,6 +61,7 @@ class Compliance:
             Chore("the report schedule", self.reporter.keep_schedule, self.clock_us, 10, 300),
             Chore("the export of traffic", self._export_traffic, self.clock_us, 10, 60),
             Chore("the export of budgets", self._export_budgets, self.clock_us, 15, 300),
+            Chore("retention", self._retain, self.clock_us, 600, 600),
             Chore("the heartbeat", self.vitals.beat, self.clock_us, 1, 1),
         ]
 
@@ -94,6 +96,9 @@ class Compliance:
 
     def _count(self, now_us: int) -> bool:
         return count(self._database, PLAUSIBLE, now_us, _COUNTING_SECONDS)
+
+    def _retain(self, now_us: int) -> None:
+        enforce_retention(self._database, self._current(), now_us)
 
     def _reload(self, alerter: Alerter, now_us: int) -> None:
         self.config.reload(self._database, now_us)

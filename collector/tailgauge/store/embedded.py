@@ -21,6 +21,7 @@ from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.serving import listen, release
 
 _USER = "tailgauge"
+_PASSWORD_FILE = "postgres.password"
 _FAST_SHUTDOWN = signal.SIGINT
 _START_SECONDS = 600  # Recovery after a crash can take minutes.
 _PREDECESSOR_SECONDS = 15
@@ -35,7 +36,7 @@ class EmbeddedPostgres:
         self._cleanup = cleanup
         self._cluster = data_dir.absolute() / "postgres"
         self._log = data_dir / "postgres.log"
-        self._password_file = data_dir / "postgres.password"
+        self._password_file = data_dir / _PASSWORD_FILE
         self._account = _unprivileged_account() if os.geteuid() == 0 else None
         self._port = release(listen("127.0.0.1", 0, "--database-url"))
         self._process: subprocess.Popen[bytes] | None = None
@@ -44,8 +45,7 @@ class EmbeddedPostgres:
         self._binaries = self._within_reach(find_binaries(major))
         if not exists:
             self._create_cluster()
-        password = self._password_file.read_text().strip()
-        self.url = f"postgresql://{_USER}:{password}@127.0.0.1:{self._port}/postgres?sslmode=disable"
+        self.url = _url(data_dir, self._port)
 
     @property
     def running(self) -> bool:
@@ -168,6 +168,21 @@ def embedded_postgres(data_dir: Path) -> Iterator[EmbeddedPostgres]:
         except (OSError, ValueError) as error:
             raise TailgaugeError(f"cannot set up Postgres in {data_dir}: {error}") from None
         yield postgres
+
+
+def running_url(data_dir: Path) -> str | None:
+    """Of the Postgres that another process runs in this folder."""
+    try:
+        url = _url(data_dir, int((data_dir / "postgres/postmaster.pid").read_text().splitlines()[3]))
+        psycopg.connect(url, connect_timeout=2).close()
+    except (OSError, ValueError, IndexError, psycopg.OperationalError):
+        return None
+    return url
+
+
+def _url(data_dir: Path, port: int) -> str:
+    password = (data_dir / _PASSWORD_FILE).read_text().strip()
+    return f"postgresql://{_USER}:{password}@127.0.0.1:{port}/postgres?sslmode=disable"
 
 
 def _unprivileged_account() -> pwd.struct_passwd:

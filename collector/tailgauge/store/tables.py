@@ -75,7 +75,7 @@ def _values(kind: type[StrEnum]) -> list[str]:
     return [member.value for member in kind]
 
 
-def _table(name: str, key: list[str], /, **columns: Any) -> sa.Table:
+def table(name: str, key: list[str], /, **columns: Any) -> sa.Table:
     definitions = (sa.Column(column, kind, primary_key=column in key) for column, kind in columns.items())
     return sa.Table(name, metadata, *definitions)
 
@@ -96,7 +96,7 @@ ROLLUP_COLUMNS = {
     "gap_tokens": _Int,
 }
 
-replicas = _table(
+replicas = table(
     "replicas",
     ["replica_id"],
     replica_id=_Int,
@@ -116,7 +116,7 @@ replicas = _table(
     role=sa.Enum(Role, native_enum=False, length=None, values_callable=_values),
     follows=sa.Boolean,
 )
-gap_spans = _table(
+gap_spans = table(
     "gap_spans",
     ["replica_id", "end_time", "span_key"],
     replica_id=_Int,
@@ -126,7 +126,7 @@ gap_spans = _table(
     gap_tokens=_Int,
     token_gap_seconds=sa.LargeBinary,
 )
-cohorts = _table(
+cohorts = table(
     "cohorts",
     ["cohort_id"],
     cohort_id=_Int,
@@ -136,7 +136,7 @@ cohorts = _table(
     outcome=sa.Text,
     vantage=sa.Text,
 )
-requests = _table(
+requests = table(
     "requests",
     ["replica_id", "end_time", "span_key"],
     replica_id=_Int,
@@ -150,19 +150,19 @@ requests = _table(
     request_id=sa.Text,
     token_gap_seconds=sa.LargeBinary,
 )
-rollups_pending = _table("rollups_pending", ["replica_id", "id"], **ROLLUP_COLUMNS, id=_Int)
-rollups_minute = _table("rollups_minute", _ROLLUP_KEY, **ROLLUP_COLUMNS)
-rollups_hour = _table("rollups_hour", _ROLLUP_KEY, **ROLLUP_COLUMNS)
+rollups_pending = table("rollups_pending", ["replica_id", "id"], **ROLLUP_COLUMNS, id=_Int)
+rollups_minute = table("rollups_minute", _ROLLUP_KEY, **ROLLUP_COLUMNS)
+rollups_hour = table("rollups_hour", _ROLLUP_KEY, **ROLLUP_COLUMNS)
 ROLLUPS = {MINUTE_US: rollups_minute, HOUR_US: rollups_hour}
 # The same by pooled cohort, in more steps.
 TOTALS = {
-    minutes * MINUTE_US: _table(f"totals_{name}", _ROLLUP_KEY, **ROLLUP_COLUMNS)
+    minutes * MINUTE_US: table(f"totals_{name}", _ROLLUP_KEY, **ROLLUP_COLUMNS)
     for minutes, name in ((1, "minute"), (5, "5_minute"), (60, "hour"), (360, "6_hour"))
 }
-skipped_spans = _table(
+skipped_spans = table(
     "skipped_spans", ["digest"], digest=_Int, end_time=Instant, reason=sa.Text, spans=sa.Integer
 )
-series = _table(
+series = table(
     "series",
     ["series_id"],
     series_id=_Int,
@@ -174,7 +174,7 @@ series = _table(
     first_time=Instant,
     last_time=Instant,
 )
-sample_chunks = _table(
+sample_chunks = table(
     "sample_chunks",
     ["node_id", "start_time", "series_id"],
     node_id=_Int,
@@ -182,17 +182,17 @@ sample_chunks = _table(
     series_id=_Int,
     samples=sa.LargeBinary,
 )
-analysis_queue = _table(
+analysis_queue = table(
     "analysis_queue", ["id"], id=_Int, replica_id=_Int, node=sa.Text, start_time=Instant, end_time=Instant
 )
-replica_windows = _table(
+replica_windows = table(
     "replica_windows",
     ["replica_id", "start_time"],
     replica_id=_Int,
     start_time=Instant,
     **dict.fromkeys(WINDOW_COLUMNS, sa.REAL),
 )
-replica_steps = _table(
+replica_steps = table(
     "replica_steps",
     ["replica_id", "start_time"],
     replica_id=_Int,
@@ -201,7 +201,7 @@ replica_steps = _table(
     **{f"{prefix}{name}": sa.REAL for name in LEVEL_COLUMNS for prefix in ("", "peak_")},
     **dict.fromkeys(COVERAGE_COLUMNS, sa.SmallInteger),
 )
-gpu_flags_hour = _table(
+gpu_flags_hour = table(
     "gpu_flags_hour",
     ["node_id", "start_time", "series_id", "xid_code", "kind"],
     node_id=_Int,
@@ -212,7 +212,7 @@ gpu_flags_hour = _table(
     xid_code=sa.Integer,
     kind=sa.Text,
 )
-incidents = _table(
+incidents = table(
     "incidents",
     ["id"],
     id=_Int,
@@ -229,8 +229,8 @@ incidents = _table(
     details=JSONB,
     evidence_due=sa.Boolean,
 )
-evidence = _table("evidence", ["incident_id"], incident_id=_Int, bundle=sa.LargeBinary)
-notes = _table(
+evidence = table("evidence", ["incident_id"], incident_id=_Int, bundle=sa.LargeBinary)
+notes = table(
     "notes",
     ["id"],
     id=_Int,
@@ -240,8 +240,8 @@ notes = _table(
     written_at=Instant,
     text=sa.Text,
 )
-runs = _table("runs", ["id"], id=_Int, digest=sa.Text, entry=sa.Text, document=sa.Text)
-baselines = _table(
+runs = table("runs", ["id"], id=_Int, digest=sa.Text, entry=sa.Text, document=sa.Text)
+baselines = table(
     "baselines",
     ["replica_id", "since"],
     replica_id=_Int,
@@ -253,24 +253,24 @@ baselines = _table(
     curves=JSONB,
     redeploy=JSONB(none_as_null=True),
 )
-terms = _table("terms", ["id"], id=_Int, since=Instant, document=sa.Text)
-audiences = _table(
+terms = table("terms", ["id"], id=_Int, since=Instant, document=sa.Text)
+audiences = table(
     "audiences", ["audience_id"], audience_id=_Int, model=sa.Text, tenant=sa.Text, vantage=sa.Text
 )
 _TALLY_KEY = {"replica_id": _Int, "start_time": Instant, "rule_id": _Int, "audience_id": _Int}
 tallies_minute, tallies_hour = (
-    _table(f"tallies_{step}", [*_TALLY_KEY], **_TALLY_KEY, **dict.fromkeys(Counts._fields, sa.Integer))
+    table(f"tallies_{step}", [*_TALLY_KEY], **_TALLY_KEY, **dict.fromkeys(Counts._fields, sa.Integer))
     for step in ("minute", "hour")
 )
 _METER_KEY = {"node_id": _Int, "start_time": Instant, "deployment": sa.Text}
 meters_minute, meters_hour = (
-    _table(f"meters_{step}", [*_METER_KEY], **_METER_KEY, **dict.fromkeys(Meter._fields, sa.Double))
+    table(f"meters_{step}", [*_METER_KEY], **_METER_KEY, **dict.fromkeys(Meter._fields, sa.Double))
     for step in ("minute", "hour")
 )
-count_queue = _table(
+count_queue = table(
     "count_queue", ["id"], id=_Int, replica_id=_Int, node=sa.Text, start_time=Instant, end_time=Instant
 )
-alerts = _table(
+alerts = table(
     "alerts",
     ["id"],
     id=sa.Text,
@@ -280,13 +280,13 @@ alerts = _table(
     resolved_at=Instant,
     state=sa.Text,
 )
-silences = _table(
+silences = table(
     "silences", ["id"], id=_Int, start_time=Instant, end_time=Instant, match=JSONB, comment=sa.Text
 )
-watched = _table(
+watched = table(
     "watched", ["kind", "name"], kind=sa.Text, name=sa.Text, last_time=Instant, simulated=sa.Boolean
 )
-deliveries = _table(
+deliveries = table(
     "deliveries",
     ["id"],
     id=_Int,
@@ -301,7 +301,7 @@ deliveries = _table(
     last_attempt_at=Instant,
     next_attempt_at=Instant,
 )
-reports = _table(
+reports = table(
     "reports",
     ["week", "tenant", "revision"],
     week=sa.Text,
