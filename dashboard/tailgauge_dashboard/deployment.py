@@ -60,6 +60,8 @@ def _draw(view: View) -> None:
         latency.bands_figure(f"{label}: percentiles", figures.bands, figures.summary.jitter.limit, axis),
         latency.heatmap_figure(f"{label}: every value", figures.heatmap, axis),
     ]
+    if figures.failures:
+        over_time.insert(0 if figures.failing_ratio else 2, *track_figures([figures.failures], axis))
     draw_timeline([*over_time, *track_figures(found.tracks, axis)], axis)
     _draw_incidents(found, view)
     parts = view.ask(Breakdowns, "breakdowns", wanted | {"metric": figures.metric, "zone": view.zone.key})
@@ -84,11 +86,20 @@ def _draw(view: View) -> None:
 def _findings(figures: Latencies, found: DeploymentPage, view: View) -> list[Html]:
     summary, silent = figures.summary, figures.silent or view.is_old
     parts = [lead(cards.tail_badge(summary, silent), verdict_sentence(summary))]
+    if figures.failing_ratio:
+        parts.append(notice(f"It failed {figures.failing_ratio:.0%} of its latest requests in this range."))
     if silent:
         parts.append(notice(f"Its last request in this range ended {view.ago(summary.last_request)}."))
     if found.incidents and (latest := found.incidents[0]).end:
         told = cards.incident_link(f"{latest.headline} in {latest.place}", latest, view)
-        parts.append(tag("p", "No incident is open. The latest was ", told, f": {cards.when(latest, view)}."))
+        parts.append(
+            tag(
+                "p",
+                "Its incidents in this range have ended. The latest was ",
+                told,
+                f": {cards.when(latest, view)}.",
+            )
+        )
     if not found.incidents and summary.coverage.diagnosed_seconds:
         parts.append(tag("p", "No incident found in this range."))
     if limits := blind_spots(summary):

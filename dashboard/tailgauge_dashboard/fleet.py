@@ -12,10 +12,10 @@ from tailgauge_dashboard.parts import cards
 from tailgauge_dashboard.parts.controls import entry, form, submit
 from tailgauge_dashboard.parts.figures import sparkline_image
 from tailgauge_dashboard.parts.frame import Frame, heading
-from tailgauge_dashboard.parts.markup import Html, badge, lead, link, muted, section, show, tag
+from tailgauge_dashboard.parts.markup import Html, badge, lead, link, muted, notice, section, show, tag
 from tailgauge_dashboard.parts.standings import budget_link
 from tailgauge_dashboard.parts.tables import Column, table
-from tailgauge_dashboard.parts.view import View, between
+from tailgauge_dashboard.parts.view import NO_RANGE, View, between
 
 _MOST_CARDS = 5
 _SEARCHED_FROM = 10
@@ -39,6 +39,7 @@ def _draw(view: View) -> None:
     fleet = load_fleet(view)
     urgent = [cards.incident_card(one, view) for one in fleet.open_incidents]
     urgent += [cards.alert_card(one, view) for one in fleet.other_alerts]
+    everything = link("Show the whole fleet now", view.address.to("", NO_RANGE))
     more = [
         link("All incidents", view.address.to("incident")),
         " and ",
@@ -47,7 +48,10 @@ def _draw(view: View) -> None:
     ]
     show(
         heading(view, "Fleet"),
-        lead(tag("strong", fleet.headline), " ", fleet.details),
+        lead(tag("strong", fleet.headline), " ", fleet.details) if fleet.rows else "",
+        notice(f"Open now, outside this view: {counted(fleet.open_elsewhere, 'incident')}. ", everything)
+        if fleet.open_elsewhere
+        else "",
         *urgent[:_MOST_CARDS],
         tag("p", *more) if urgent[_MOST_CARDS:] else "",
         *cards.redeploy_notes(fleet.regressions, view),
@@ -144,6 +148,8 @@ def _incidents(row: FleetRow, view: View) -> Html:
     is_diagnosed = row.summary and row.summary.coverage.diagnosed_seconds
     none = ("none open" if past else "none found") if is_diagnosed else "unknown"
     limits = blind_spots(row.summary) if row.summary else []
+    if row.failing_ratio:
+        found.insert(0, tag("strong", f"{row.failing_ratio:.0%} failing lately "))
     details = [f"{more} more open"] * bool(more) + [f"ended: {past}"] * bool(past) + limits
     return tag("div", *found, "" if found else none, muted("; ".join(details)))
 

@@ -217,16 +217,8 @@ def _draw_actions(found: IncidentPage, view: View) -> None:
             )
     left, right = st.columns(2, gap="large")
     with left:
-        states = [
-            f"Its alert was resolved {view.time(one.resolved_at)}."
-            if one.resolved_at
-            else "Its alert is firing."
-            for one in found.alerts[:1]
-        ]
-        show(
-            section(_SILENCE),
-            tag("p", *states, f" A silence holds back alerts with {actions.matching(found.silence_match)}."),
-        )
+        match = f"A silence holds back alerts with {actions.matching(found.silence_match)}."
+        show(section(_SILENCE), tag("p", *_alert_states(found, view), match))
         with st.form("silence", border=False):
             actions.silence_fields(view, lambda: found.silence_match)
         actions.show_outcome("silence")
@@ -238,3 +230,16 @@ def _draw_actions(found: IncidentPage, view: View) -> None:
             st.text_area("Note", key="note", max_chars=MAX_NOTE_CHARACTERS, label_visibility="collapsed")
             st.form_submit_button("Save the note", on_click=actions.attempt("note", note))
         actions.show_outcome("note")
+
+
+def _alert_states(found: IncidentPage, view: View) -> list[str]:
+    own = next((one for one in found.alerts if one.name == found.silence_match["alertname"]), None)
+    states: list[str] = []
+    if own and own.resolved_at:
+        states.append(f"Its alert was resolved {view.time(own.resolved_at)}. ")
+    elif own:
+        states.append(f"Its alert is firing{f', held back by {own.silenced_by}' * bool(own.silenced_by)}. ")
+    if others := sum(one is not own and not one.resolved_at for one in found.alerts):
+        elsewhere = link(counted(others, "other firing alert"), view.address.to("sla"))
+        states += ["It is also named in ", elsewhere, ", which this does not silence. "]
+    return states

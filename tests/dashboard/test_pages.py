@@ -163,6 +163,12 @@ def test_a_deployments_range_zone_and_filters_live_in_the_address(fleet, page):
     expect(page.get_by_label("Tenant")).to_have_value(ODD)
     assert_names_are_text(page)
 
+    follow(page, "gpus?from=2026-10-25T02:10&to=2026-10-25T01:50:07Z&zone=Europe/Berlin")
+    title(page).to_have_text("GPUs")
+    page.locator(".bar summary").click()
+    page.get_by_label("Time zone").select_option("UTC")
+    expect(page.get_by_text(re.compile("00:10:00 UTC to .*01:50:07 UTC"))).to_be_visible()
+
 
 def test_on_a_phone_a_note_survives_a_refresh_and_the_alert_is_silenced(fleet, page):
     page.set_viewport_size({"width": 375, "height": 700})

@@ -60,6 +60,10 @@ def test_from_an_empty_database_to_the_first_span_a_stopped_collector_and_its_re
 
         with serving.serve_http(service.app, serving.listen("127.0.0.1", port, "")):
             expect(spans).to_contain_text("done")
+            dashboard.stop()
+            page.wait_for_timeout(1100)  # The page looks at its age once a second.
+            page.clock.set_system_time(time.time() + 60)
+            expect(page.get_by_text("What you see may no longer be true")).to_be_visible()
     assert "Traceback" not in (tmp_path / "dashboard.log").read_text()
 
 

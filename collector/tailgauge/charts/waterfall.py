@@ -1,6 +1,7 @@
 """A request's queue, prefill and decode, among those of its company."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 import altair as alt
 
@@ -11,7 +12,13 @@ from tailgauge.model.pages.requests import Companion
 from tailgauge.model.units import format_seconds
 
 # Each is also known by its thickness.
-_PHASES = {"queue": (GREY, 2), "prefill": (PURPLE, 12), "decode": (BLUE, 7)}
+_PHASES = {
+    "queue": (GREY, 2),
+    "prefill": (PURPLE, 12),
+    "queue and prefill": (PURPLE, 4),
+    "decode": (BLUE, 7),
+    "not split by its span": (GREY, 7),
+}
 _ROW_PIXELS = 16
 
 
@@ -36,12 +43,23 @@ def _bars() -> list[alt.Chart]:
     ]
 
 
+def _phases_of(one: Companion) -> list[tuple[str, datetime, datetime]]:
+    if not one.first_token:
+        return [("not split by its span", one.arrival, one.end)]
+    decode = ("decode", one.first_token, one.end)
+    if not one.scheduled:
+        return [("queue and prefill", one.arrival, one.first_token), decode]
+    return [("queue", one.arrival, one.scheduled), ("prefill", one.scheduled, one.first_token), decode]
+
+
 def waterfall_figure(company: Sequence[Companion], axis: TimeAxis) -> Figure:
     phases: list[dict[str, object]] = []
+    drawn = set()
     for row, one in enumerate(company):
-        edges = (one.arrival, one.scheduled, one.first_token, one.end)
-        for (phase, (colour, pixels)), start, end in zip(_PHASES.items(), edges, edges[1:], strict=False):
-            if end > start or phase == "decode":
+        for phase, start, end in _phases_of(one):
+            if end > start or end == one.end:
+                drawn.add(phase)
+                colour, pixels = _PHASES[phase]
                 took = format_seconds((end - start).total_seconds())
                 tip = f"{one.request_id or one.trace_id}\n{phase}: {took}"
                 where: dict[str, object] = {
@@ -67,6 +85,8 @@ def waterfall_figure(company: Sequence[Companion], axis: TimeAxis) -> Figure:
     rows = axis.marks(named=False) | {"subject": subject, "phases": phases}
     spec = _bars(_ROW_PIXELS * len(company) + 34, rows, **axis.values, names=names, unit="request")
     keys = [
-        Key(phase, colour, "line" if phase == "queue" else "area") for phase, (colour, _) in _PHASES.items()
+        Key(phase, colour, "line" if phase == "queue" else "area")
+        for phase, (colour, _) in _PHASES.items()
+        if phase in drawn
     ]
     return Figure("Among the requests on its replica", spec, keys)

@@ -21,20 +21,27 @@ _NAMED_TENANTS = 5
 
 
 def verdict_sentence(deployment: DeploymentSummary) -> str:
+    if deployment.verdict is not deployment.jitter.verdict:  # The failures decide, so they come first.
+        return f"{_failures(deployment).strip()} {_ratio_sentence(deployment, '')}"
+    return _ratio_sentence(deployment, _failures(deployment))
+
+
+def _ratio_sentence(deployment: DeploymentSummary, failures: str) -> str:
     jitter = deployment.jitter
     if jitter.verdict is Verdict.TOO_LITTLE_DATA or jitter.p99_over_p50 is None:
         count = deployment.jitter_values.count if deployment.jitter_values else 0
         if count >= MIN_VALUES_TO_JUDGE:
             return f"Most {jitter.label} were zero, so there is no ratio."
         what = "requests have a TPOT" if jitter.basis == "tpot" else "token gaps were recorded"
-        return f"{count} {what}, and a verdict needs {MIN_VALUES_TO_JUDGE}.{_failures(deployment)}"
+        needs = "the ratio" if deployment.verdict is Verdict.BREACHED else "a verdict"
+        return f"{count} {what}, and {needs} needs {MIN_VALUES_TO_JUDGE}.{failures}"
     ratio = format_ratio(jitter.p99_over_p50, jitter.limit)
     judged = [
         window.verdict for window in deployment.windows if window.verdict is not Verdict.TOO_LITTLE_DATA
     ]
     its = "its" if jitter.basis == "tpot" else "their"
     sentence = f"P99 of {jitter.label} is {ratio}× {its} P50; the limit is {jitter.limit:g}×."
-    sentence += _failures(deployment) + chunk_sentence(deployment)
+    sentence += failures + chunk_sentence(deployment)
     if tail := jitter.tail:
         sentence += (
             f" Of that tail, {tail.own_load_ratio:.0%} is own load, {tail.outside_ratio:.0%} outside"

@@ -7,7 +7,7 @@ from zoneinfo import available_timezones
 import streamlit as st
 
 from tailgauge_dashboard.parts.markup import Html, link, tag
-from tailgauge_dashboard.parts.view import NO_RANGE, RANGE_KEYS, RANGES, Address, View
+from tailgauge_dashboard.parts.view import NO_RANGE, RANGE_KEYS, RANGES, Address, View, between
 
 _PAGES = {
     "": "Fleet",
@@ -77,13 +77,28 @@ def submit(text: str) -> Html:
 def _clock(address: Address, view: View, ranged: bool) -> Html:
     zones = dict.fromkeys(filter(None, ["UTC", st.context.timezone, *_zones()]))
     zone = choice("Time zone", "zone", {name: name for name in zones}, view.zone.key)
+    exact = between(view.start, view.end)
+    # A time on the old zone's clock must stay the same moment.
+    pinned = Address(
+        address.page,
+        {
+            **address.parameters,
+            **{key: exact[key] or "" for key in ("from", "to") if address.get(key) and view.chosen},
+        },
+    )
     ends = (
-        entry(title, name, f"{at.astimezone(view.zone):%Y-%m-%dT%H:%M}", type="datetime-local")
+        entry(
+            title,
+            name,
+            f"{at.astimezone(view.zone):%Y-%m-%dT%H:%M}",
+            type="datetime-local",
+            data_unchanged=exact[name] or "",
+        )
         for title, name, at in (("From", "from", view.start), ("To", "to", view.end))
     )
     custom = form(address, *ends, submit("Show"), drop=[*RANGE_KEYS, "at"]) if ranged else ""
     title = f"{view.zone.key.rpartition('/')[2].replace('_', ' ')}{', or a range' * ranged}"
-    return tag("details", tag("summary", title), tag("div", form(address, zone), custom))
+    return tag("details", tag("summary", title), tag("div", form(pinned, zone), custom))
 
 
 @cache

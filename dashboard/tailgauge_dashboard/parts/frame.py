@@ -49,6 +49,8 @@ class Frame:
                 view = next(at_hand, None) or self._view()
                 if first:
                     show(*map(notice, view.notices))
+                    if refresh:
+                        st.html(tag("div", class_="tg-assets", data_refreshed=view.time(view.catalog.now)))
                 draw(view)
 
         with st.container():

@@ -31,7 +31,8 @@ if (!window.tailgauge) {
   const send = (form) => {
     const url = new URL(form.getAttribute("action"), location.href);
     for (const field of form.querySelectorAll("[data-name]")) {
-      if (field.value.trim()) url.searchParams.set(field.dataset.name, field.value.trim());
+      const value = (field.value === field.defaultValue && field.dataset.unchanged) || field.value.trim();
+      if (value) url.searchParams.set(field.dataset.name, value);
       else url.searchParams.delete(field.dataset.name);
     }
     go(url, "stay" in form.dataset);
@@ -62,6 +63,17 @@ if (!window.tailgauge) {
       restored.add(element);
     }
   }).observe(document.body, { childList: true, subtree: true });
+
+  // A page whose server has gone keeps its last figures, which must not pass for the present.
+  const stale = Object.assign(document.createElement("div"), { className: "tg-stale", role: "alert", hidden: true });
+  document.body.append(stale);
+  let latest = {};
+  setInterval(() => {
+    const mark = document.querySelector("[data-refreshed]")?.dataset.refreshed;
+    if (mark !== latest.mark) latest = { mark, at: Date.now() };
+    stale.hidden = !mark || 35000 > Date.now() - latest.at;
+    stale.textContent = `Not refreshed since ${mark}. What you see may no longer be true.`;
+  }, 1000);
 
   const pointer = Object.assign(document.createElement("div"), { className: "tg-pointer", hidden: true });
   document.body.append(pointer);

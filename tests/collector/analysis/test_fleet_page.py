@@ -28,8 +28,12 @@ def test_the_fleet_repeats_no_alert_that_it_already_tells_of():
         alert("silent", "silent_agent", node="n1"),
     ]
 
-    page = fleet_page([], [], [incident(1, None), incident(2, NOW)], {}, [], {}, None, firing, NOW)
+    page = fleet_page([], [], [incident(1, None), incident(2, NOW)], {}, [], {}, None, firing, NOW, {}, 1)
 
     kept = ["of one that is not listed", "fast", "another tenant's", "silent"]
     assert [one.title for one in page.other_alerts] == kept
     assert page.headline == "1 incident is open and 4 other alerts are firing."
+
+
+def test_an_incident_that_the_view_leaves_out_is_still_counted():
+    assert fleet_page([], [], [incident(1, None)], {}, [], {}, None, [], NOW, {}, 3).open_elsewhere == 2

@@ -12,7 +12,7 @@ from tailgauge.model.units import format_seconds
 from tailgauge.model.windows import WINDOW_COLUMNS
 from tailgauge.store import slowest, steps, windows
 from tests.support.compliance import FAILED, FIRST_TOKEN
-from tests.support.payloads import T0, at, batch, series, span
+from tests.support.payloads import T0, at, batch, other_span, series, span
 
 DAY = 86400
 
@@ -218,6 +218,29 @@ def test_a_request_is_shown_among_those_that_it_overlapped(pages):
     assert page["trace_url"] is None
     [other] = page["same_id"]
     assert watch.page("request", id="ab" * 16, span=other["span_key"])["request"]["end"] == at(40)
+
+
+def test_a_request_without_phases_is_not_drawn_as_waiting(pages):
+    watch = pages(now=T0 + 60)
+    call = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "m"}
+    slow = other_span("chat m", call, 1, 10)
+    watch.send([slow, other_span("chat m", call, 2, 3), other_span("chat m", call, 11, 12)])
+
+    page = watch.page("request", id=slow["traceId"])
+
+    assert page["company_finding"] == "It shared its replica with 1 request."
+    assert {(one["scheduled"], one["first_token"]) for one in page["company"]} == {(None, None)}
+
+
+def test_an_outage_leads_the_fleet_and_shows_when_it_began(pages):
+    watch = pages(now=T0 + 900)
+    watch.send(steady(0, 600) + steady(599.5, 900, fields=FAILED), service_name="down")
+    watch.send(steady(700, 890) + steady(890, 900, tpot=0.05), service_name="spiky")
+
+    assert watch.page("fleet", 0, 900)["headline"].startswith("down failed 100% of its latest requests. ")
+    [failed, _] = watch.page("deployment", 0, 900, name="down")["latencies"]["failures"]["lines"]
+    assert (failed["means"][:9], failed["means"][10:]) == ([0] * 9, [100] * 5)
+    assert "failed" not in watch.page("fleet", 0, 500)["headline"]
 
 
 def test_the_burn_down_falls_when_the_bad_requests_came_and_breaks_where_none_did(pages):

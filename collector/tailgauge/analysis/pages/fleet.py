@@ -44,6 +44,8 @@ def fleet_page(
     standings: Standings | None,
     firing: Sequence[Alert],
     end: datetime,
+    failing: Mapping[str, float | None],
+    open_now: int,
 ) -> FleetPage:
     """`last_samples` are by deployment and node. `end` is the range's, and no later than now."""
     ordered, by_name = gravest_first(incidents), {one.name: one for one in summaries}
@@ -59,6 +61,7 @@ def fleet_page(
                 silent=is_silent(summary, end)
                 if summary
                 else timedelta(0) < end - one.last_request < _RETIRED_AFTER,
+                failing_ratio=failing.get(one.name),
                 open_incidents=[other for other in still_open if other.deployment == one.name],
                 past_incidents=ended.get(one.name, {}),
                 tightest=_tightest(one.name, standings.objectives if standings else []),
@@ -72,7 +75,8 @@ def fleet_page(
     rows.sort(key=lambda row: _urgency(row, still_open, others))
     past_count = sum(sum(row.past_incidents.values()) for row in rows)
     return FleetPage(
-        headline=_headline(rows, still_open, others),
+        headline=_failing(rows) + _headline(rows, still_open, others, open_now > len(still_open)),
+        open_elsewhere=max(open_now - len(still_open), 0),
         details=_details(rows, past_count, len(firing) - len(others)),
         open_incidents=still_open,
         other_alerts=others,
@@ -120,6 +124,7 @@ def _urgency(row: FleetRow, still_open: Sequence[Incident], alerts: Sequence[Ale
     own = [one.severity.rank for one in alerts if one.labels.get("deployment") == name]
     tightest = row.tightest if row.tightest and row.tightest.deployment else None
     return (
+        -(row.failing_ratio or 0),
         still_open.index(row.open_incidents[0]) if row.open_incidents else len(still_open),
         -max(own, default=-len(AlertName)),
         not (row.silent or row.quiet_node),
@@ -130,7 +135,17 @@ def _urgency(row: FleetRow, still_open: Sequence[Incident], alerts: Sequence[Ale
     )
 
 
-def _headline(rows: Sequence[FleetRow], still_open: Sequence[Incident], alerts: Sequence[Alert]) -> str:
+def _failing(rows: Sequence[FleetRow]) -> str:
+    """The worst comes first."""
+    if not (failing := [row for row in rows if row.failing_ratio]):
+        return ""
+    more = f", and {counted(len(failing) - 1, 'more deployment')} failed many" * bool(failing[1:])
+    return f"{failing[0].known.name} failed {failing[0].failing_ratio:.0%} of its latest requests{more}. "
+
+
+def _headline(
+    rows: Sequence[FleetRow], still_open: Sequence[Incident], alerts: Sequence[Alert], is_partial: bool
+) -> str:
     judged = [row.summary for row in rows if row.summary]
     counts = (
         (len(still_open), "incident", "open"),
@@ -144,13 +159,14 @@ def _headline(rows: Sequence[FleetRow], still_open: Sequence[Incident], alerts: 
         return f"{' and '.join(wrong)}."
     if not judged:
         return "No request ended in this range, so nothing can be judged."
+    none = "No incident is open" + " in this view" * is_partial
     if silent := [row.known.name for row in rows if row.silent]:
         who = silent[0] if len(silent) == 1 else counted(len(silent), "deployment")
-        return f"No incident is open, but {who} fell silent."
+        return f"{none}, but {who} fell silent."
     if blind := sum(not one.coverage.diagnosed_seconds for one in judged):
         which = f"{blind:,} of {counted(len(judged), 'deployment')}"
-        return f"No incident is open, but {which} could not be diagnosed."
-    return "No incident is open."
+        return f"{none}, but {which} could not be diagnosed."
+    return f"{none}."
 
 
 def _details(rows: Sequence[FleetRow], past_count: int, alerts_left_out: int) -> str:

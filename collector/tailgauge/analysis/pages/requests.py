@@ -38,9 +38,13 @@ def company_of(case: Case, span_key: int) -> tuple[list[Companion], str]:
     traffic, requests = case.traffic, case.stretch.requests
     place = int(np.flatnonzero(requests["span_key"].to_numpy() == span_key)[0])
     start, end = traffic.arrival[place], traffic.end[place]
-    shared = np.minimum(traffic.end, end) - np.maximum(traffic.scheduled, start)
+    has_first_token = requests["decode_seconds"].notna().to_numpy()
+    has_queue = has_first_token & requests["prefill_seconds"].notna().to_numpy()
+    shared = np.minimum(traffic.end, end) - np.maximum(
+        np.where(has_queue, traffic.scheduled, traffic.arrival), start
+    )
     others = np.flatnonzero((shared > 0) & ~traffic.refused & (np.arange(len(shared)) != place))
-    prefilled = others[traffic.first_token[others] > start]
+    prefilled = others[has_first_token[others] & (traffic.first_token[others] > start)]
     by_prompt = prefilled[np.argsort(-traffic.prefill_tokens[prefilled])][: _MOST_COMPANIONS // 3]
     shown = list(dict.fromkeys([*by_prompt, *others[np.argsort(-shared[others])]]))[:_MOST_COMPANIONS]
     places = sorted([place, *shown], key=lambda at: traffic.arrival[at])
@@ -48,7 +52,12 @@ def company_of(case: Case, span_key: int) -> tuple[list[Companion], str]:
     for at, row in zip(places, requests.iloc[places].to_dict("records"), strict=True):
         moments = {
             name: to_datetime(case.grid.start_us + round(getattr(traffic, name)[at] * SECOND_US))
-            for name in ("arrival", "scheduled", "first_token")
+            for name, is_known in (
+                ("arrival", True),
+                ("scheduled", has_queue[at]),
+                ("first_token", has_first_token[at]),
+            )
+            if is_known
         }
         known: dict[str, Any] = _fields(row, case.counters.replica) | moments
         company.append(Companion(**known, shared_seconds=max(shared[at], 0), is_subject=at == place))

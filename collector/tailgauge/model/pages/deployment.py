@@ -76,6 +76,8 @@ class Latencies(BaseModel):
     metric: Latency
     bands: list[Band]
     heatmap: Heatmap | None
+    failures: Track | None
+    failing_ratio: float | None  # Of its latest requests, if many failed.
     by_concurrency: list[AtConcurrency]
     by_concurrency_finding: str
 

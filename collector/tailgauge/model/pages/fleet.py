@@ -18,6 +18,7 @@ class FleetRow(BaseModel):
     known: KnownDeployment
     summary: DeploymentSummary | None  # None if no request ended in the range.
     silent: bool  # None ended in the range's last minutes.
+    failing_ratio: float | None  # Of its latest requests, if many failed.
     open_incidents: list[Incident]
     past_incidents: dict[Cause, int]
     tightest: Standing | None  # Of the objectives that cover it.
@@ -29,6 +30,7 @@ class FleetPage(BaseModel):
     headline: str
     details: str
     open_incidents: list[Incident]  # The gravest first.
+    open_elsewhere: int  # Open now, and left out by the range or the search.
     other_alerts: list[Alert]  # Those that fire, and tell of none of these.
     rows: list[FleetRow]  # The worst first.
     past_incidents: list[Incident]  # The latest.

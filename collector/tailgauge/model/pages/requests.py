@@ -32,8 +32,8 @@ class Slowest(BaseModel):
 
 class Companion(RequestRow):
     arrival: datetime
-    scheduled: datetime
-    first_token: datetime
+    scheduled: datetime | None = None
+    first_token: datetime | None = None
     shared_seconds: float
     is_subject: bool
 

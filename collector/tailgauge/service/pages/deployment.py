@@ -6,7 +6,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from tailgauge.analysis import panels
-from tailgauge.analysis.pages import latencies, patterns
+from tailgauge.analysis.pages import failures, latencies, patterns
 from tailgauge.analysis.pages.fleet import gravest_first, is_silent
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import summarize
@@ -120,6 +120,8 @@ def _latencies(
         metric=metric,
         bands=latencies.bands(lead, metric, values.count, metric is basis) if values else [],
         heatmap=latencies.heatmap(lead, metric, span),
+        failures=failures.failure_track(served, span) if summary.errors else None,
+        failing_ratio=failures.failing_ratio(served) if summary.errors else None,
         by_concurrency=by_concurrency,
         by_concurrency_finding=finding,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tailgauge.analysis.pages.failures import failing_ratio
 from tailgauge.analysis.pages.fleet import SILENT_AFTER, fleet_page
 from tailgauge.analysis.pages.setup import LATELY_US, Connected, setup_page
 from tailgauge.analysis.served import Served
@@ -18,7 +19,7 @@ from tailgauge.service.traffic import by_deployment, load_served
 from tailgauge.store.alerts import load_alerts
 from tailgauge.store.baselines import load_redeploys
 from tailgauge.store.database import Database
-from tailgauge.store.incidents import count_ended, load_latest
+from tailgauge.store.incidents import count_ended, load_latest, load_open
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.series import load_last_samples
@@ -47,6 +48,7 @@ def fleet(
             load_latest(connection, span, ever, MOST_INCIDENTS_LISTED),
             count_ended(connection, span),
         )
+        open_now = sum(map(len, load_open(connection).values()))
         heard = load_last_samples(connection, span.start_us - DAY_US)
         firing = [one.alert for one in load_alerts(connection)]
     last_samples = {
@@ -70,6 +72,8 @@ def fleet(
         standings,
         sorted(firing, key=lambda one: -one.severity.rank),
         to_datetime(end_us),
+        {one.name: failing_ratio(one) for one in served},
+        open_now,
     )
 
 
