@@ -11,6 +11,7 @@ from tailgauge_agent import doctor as examination
 from tailgauge_agent import record as recording
 from tailgauge_agent import verify as verification
 from tailgauge_agent.config import load_config
+from tailgauge_agent.credentials import Credentials
 from tailgauge_agent.errors import run_command
 from tailgauge_agent.run import run_agent
 from tailgauge_agent.serving import log_to_stderr
@@ -32,6 +33,13 @@ ConfigFile = Annotated[
     Path | None, typer.Option(readable=False, help="A TOML file of these settings. Flags win.")
 ]
 Collector = Annotated[str | None, typer.Option(metavar="URL", help="Such as http://127.0.0.1:4318.")]
+TokenFile = Annotated[
+    Path | None,
+    typer.Option(readable=False, help="Holds the collector's ingest token. [default: $TAILGAUGE_TOKEN]"),
+]
+CaFile = Annotated[
+    Path | None, typer.Option(readable=False, help="Trust these PEM certificates for an HTTPS collector.")
+]
 Node = Annotated[str | None, typer.Option(help="This node's name. [default: the host name]")]
 Instance = Annotated[
     str | None, typer.Option(help="The provider's id of this machine. [default: from cloud-init or DMI]")
@@ -60,6 +68,8 @@ ProbeMemory = Annotated[
 def run(
     context: typer.Context,
     collector: Collector = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
     config: ConfigFile = None,
     state_dir: Annotated[
         Path | None, typer.Option(help="Holds the spool. [default: ~/.local/share/tailgauge-agent]")
@@ -77,7 +87,7 @@ def run(
 ) -> None:
     """Sample this node, and forward its engines' spans with the node and GPUs stamped on them."""
     log_to_stderr()
-    run_agent(load_config(config, context.params | {"state_dir": state_dir}))
+    run_agent(load_config(config, context.params))
 
 
 @app.command()
@@ -113,6 +123,8 @@ def tap(
     otlp_endpoint: Annotated[
         str, typer.Option(metavar="URL", help="The agent or collector that takes the spans, over HTTP.")
     ] = tapping.OTLP_ENDPOINT,
+    token_file: TokenFile = None,
+    collector_ca_file: CaFile = None,
     deployment: Annotated[
         str | None, typer.Option(help="[default: the engine's, if it sends spans, or the upstream's address]")
     ] = None,
@@ -141,6 +153,7 @@ def tap(
         host=host,
         port=port,
         otlp_endpoint=otlp_endpoint,
+        credentials=Credentials.given(token_file, collector_ca_file),
         deployment=deployment,
         vantage=vantage,
         tenant_header=tenant_header,
@@ -161,6 +174,8 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     config: ConfigFile = None,
     collector: Collector = None,
+    token_file: TokenFile = None,
+    ca_file: CaFile = None,
     instance: Instance = None,
     dcgm_url: DcgmUrl = None,
     probe_memory: ProbeMemory = None,

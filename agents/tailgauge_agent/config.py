@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tailgauge_agent.credentials import Credentials
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.protocol import AGENT_GRPC_PORT, AGENT_HTTP_PORT
 from tailgauge_agent.serving import user_data_folder
@@ -31,6 +32,8 @@ class EngineRule:
 @dataclass(frozen=True)
 class Config:
     collector: str | None = None
+    token_file: Path | None = None
+    ca_file: Path | None = None
     node: str = field(default_factory=socket.gethostname)
     instance: str | None = None
     state_dir: Path = field(default_factory=lambda: user_data_folder("tailgauge-agent"))
@@ -43,6 +46,9 @@ class Config:
     forward_to: str | None = None
     probe_memory: bool = False
     engine: list[EngineRule] = field(default_factory=list)
+
+    def credentials(self) -> Credentials:
+        return Credentials.given(self.token_file, self.ca_file)
 
 
 Check = tuple[Callable[[Any], bool], str]
@@ -60,11 +66,15 @@ _NAME: Check = (
     lambda value: isinstance(value, str) and bool(value.strip()) and value.isprintable(),
     "a name",
 )
+_PATH: Check = (lambda value: isinstance(value, Path) or _NAME[0](value), "a file's path")
+_PATHS = ("state_dir", "token_file", "ca_file")
 _SETTINGS: dict[str, Check] = {
     "collector": _url("http://127.0.0.1:4318", "http", "https"),
+    "token_file": _PATH,
+    "ca_file": _PATH,
     "node": _NAME,
     "instance": (_NAME[0], 'an id in text, such as "i-0a1b2c3d"'),
-    "state_dir": (lambda value: isinstance(value, Path) or _NAME[0](value), "a folder's path"),
+    "state_dir": (_PATH[0], "a folder's path"),
     "host": (_NAME[0], "an address such as 127.0.0.1"),
     "port": _between(0, 65535),
     "grpc_port": _between(0, 65535),
@@ -100,12 +110,13 @@ _RULE: dict[str, Check] = {
 def load_config(path: Path | None, flags: Mapping[str, object]) -> Config:
     """Flags that are no settings, or are None, are passed over."""
     settings = _checked(read_toml(path), _SETTINGS, lambda key: f"{path}: {key}") if path else {}
-    if path and "state_dir" in settings:
-        settings["state_dir"] = path_from(path, settings["state_dir"])
+    if path:
+        settings |= {key: path_from(path, settings[key]) for key in _PATHS if key in settings}
     settings["engine"] = [
         _rule(table, f"{path}: engine {number}") for number, table in enumerate(settings.get("engine", []), 1)
     ]
     given = {key: value for key, value in flags.items() if key in _SETTINGS and value is not None}
+    given |= {key: Path(str(given[key])) for key in _PATHS if key in given}
     return Config(**settings | _checked(given, _SETTINGS, lambda key: f"--{key.replace('_', '-')}"))
 
 

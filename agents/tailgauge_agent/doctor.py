@@ -5,15 +5,19 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import httpx
+
 from tailgauge_agent.config import Config
+from tailgauge_agent.credentials import Credentials
 from tailgauge_agent.errors import UnavailableError
+from tailgauge_agent.otlp.over_http import PROTOBUF
 from tailgauge_agent.protocol import REPLICA_KEY, Reading
 from tailgauge_agent.relay.clock import NOTABLE_OFFSET_SECONDS, measure_offset
 from tailgauge_agent.sampler import Sampler
 from tailgauge_agent.sources import memory_probe, sockets
 from tailgauge_agent.sources.discovery import Engine
 from tailgauge_agent.sources.procfs import Procfs
-from tailgauge_agent.urls import collector_session, shown_url
+from tailgauge_agent.urls import collector_session, denial, shown_url, unreachable
 
 _SAMPLE_SECONDS = 2.4  # Rates need two reads of each source.
 
@@ -48,7 +52,7 @@ def examine(config: Config, procfs: Procfs) -> dict[str, Any]:
     if config.dcgm_url:
         report["dcgm_exporter"] = {"measured": {}, "missing": sampler.dcgm.problems}
     if config.collector:
-        report["collector"] = _collector(config.collector)
+        report["collector"] = _collector(config.collector, config.credentials())
     return report
 
 
@@ -106,10 +110,10 @@ def _engine(
     )
 
 
-def _collector(url: str) -> Part:
-    with collector_session(url, 5) as session:
+def _collector(url: str, credentials: Credentials) -> Part:
+    with collector_session(url, 5, credentials) as session:
         try:
-            offset = measure_offset(session)
+            offset, refusal = measure_offset(session), _refusal(session)
         except UnavailableError as error:
             return {
                 "url": shown_url(session),
@@ -124,7 +128,16 @@ def _collector(url: str) -> Part:
     missing = (
         {"synchronised clocks": "this node's incidents will be misplaced by the offset"} if apart else {}
     )
-    return {"url": shown_url(session), "measured": measured, "missing": missing}
+    return {"url": shown_url(session), "measured": measured, "missing": missing | refusal}
+
+
+def _refusal(session: httpx.Client) -> dict[str, str]:
+    """An export without spans tries the token, and stores nothing."""
+    try:
+        denied = denial(session, session.post("/v1/traces", headers={"Content-Type": PROTOBUF}))
+    except httpx.HTTPError as error:
+        raise unreachable(session, error) from None
+    return {"access": str(denied)} if denied else {}
 
 
 def as_text(report: dict[str, Any]) -> str:

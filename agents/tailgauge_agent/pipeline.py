@@ -11,6 +11,7 @@ from starlette.routing import Route
 from tailgauge_agent import serving
 from tailgauge_agent.config import Config
 from tailgauge_agent.metrics import AgentMetrics, metrics_endpoint
+from tailgauge_agent.origins import OwnOrigin
 from tailgauge_agent.otlp.messages import Delivery, ExportReply, count_spans
 from tailgauge_agent.otlp.over_grpc import serve_grpc
 from tailgauge_agent.otlp.over_http import traces_endpoint
@@ -57,7 +58,9 @@ class Pipeline:
                 Route("/v1/traces", traces_endpoint(self._accept), methods=["POST"]),
                 Route("/metrics", metrics_endpoint(self.metrics.registry)),
             ]
-            stack.enter_context(serving.serve_http(Starlette(routes=routes), listener))
+            mend = "start the agent with another --host"
+            app = OwnOrigin(Starlette(routes=routes), [config.host], serving.is_exposed(listener), mend)
+            stack.enter_context(serving.serve_http(app, listener))
             stack.enter_context(serve_grpc(config.host, grpc_port, self._accept))
             print(
                 f"Agent on {config.node}, {purpose}\n"

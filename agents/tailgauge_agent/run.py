@@ -28,7 +28,9 @@ def run_agent(config: Config) -> None:
     if not config.collector:
         raise TailgaugeError("say where the collector is, with --collector or in the config file")
     with serving.until_stopped("tailgauge-agent"), ExitStack() as stack:
-        session = stack.enter_context(collector_session(config.collector, _SEND_TIMEOUT_SECONDS))
+        session = stack.enter_context(
+            collector_session(config.collector, _SEND_TIMEOUT_SECONDS, config.credentials())
+        )
         stack.enter_context(serving.own_folder(config.state_dir, "--state-dir"))
         spool = stack.enter_context(
             closing(Spool(config.state_dir / "spool.sqlite", config.spool_mib * 2**20))

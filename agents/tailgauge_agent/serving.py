@@ -1,7 +1,9 @@
 """What both long-running programs need: ports, an HTTP server, a state folder and a clean stop."""
 
+import asyncio
 import errno
 import fcntl
+import ipaddress
 import logging
 import os
 import signal
@@ -17,6 +19,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.tls import Tls
 
 STOP_GRACE_SECONDS = 5
 _STOP_DEADLINE_SECONDS = 30
@@ -24,6 +27,12 @@ _STOP_DEADLINE_SECONDS = 30
 
 def authority(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def url_to_dial(host: str, port: int, scheme: str = "http") -> str:
+    """Of a server on this machine."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{scheme}://{authority(host, port)}"
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -49,6 +58,10 @@ def port_of(listener: socket.socket) -> int:
     return int(listener.getsockname()[1])
 
 
+def is_exposed(listener: socket.socket) -> bool:
+    return not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
 def release(listener: socket.socket) -> int:
     """Give up a claimed port to a server that binds for itself, and return its number."""
     with listener:
@@ -56,28 +69,41 @@ def release(listener: socket.socket) -> int:
 
 
 @contextmanager
-def serve_http(app: ASGIApp, listener: socket.socket) -> Iterator[None]:
+def serve_http(
+    app: ASGIApp, listener: socket.socket, tls: Tls | None = None, plain: socket.socket | None = None
+) -> Iterator[None]:
+    """`plain` is a second listener, which never has TLS."""
+    servers = {listener: _http_server(app, tls)} | ({plain: _http_server(app, None)} if plain else {})
+
+    async def serve() -> None:
+        await asyncio.gather(*(server.serve([one]) for one, server in servers.items()))
+
+    thread = threading.Thread(target=lambda: asyncio.run(serve()), name="http", daemon=True)
+    thread.start()
+    while thread.is_alive() and not all(server.started for server in servers.values()):
+        time.sleep(0.01)
+    try:
+        yield
+    finally:
+        for server in servers.values():
+            server.should_exit = True
+        thread.join(2 * STOP_GRACE_SECONDS)
+
+
+def _http_server(app: ASGIApp, tls: Tls | None) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         log_config=None,
         access_log=False,
         proxy_headers=False,
         http="h11",  # It limits the size of headers, and httptools does not.
-        loop="asyncio",
         ws="none",
         lifespan="off",
         timeout_graceful_shutdown=STOP_GRACE_SECONDS,
+        ssl_certfile=tls.certificate if tls else None,
+        ssl_keyfile=tls.key if tls else None,
     )
-    server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
-    thread.start()
-    while thread.is_alive() and not server.started:
-        time.sleep(0.01)
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        thread.join(2 * STOP_GRACE_SECONDS)
+    return uvicorn.Server(config)
 
 
 @contextmanager

@@ -3,8 +3,12 @@
 from collections.abc import Collection
 
 import httpx
+from google.protobuf.message import DecodeError
+from google.rpc import status_pb2
 
-from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.credentials import CA_FILE_VARIABLE, HOW_TO_GIVE, Credentials, DeniedError, NoTokenError
+from tailgauge_agent.errors import TailgaugeError, UnavailableError
+from tailgauge_agent.otlp.over_http import PROTOBUF
 
 _LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 
@@ -24,18 +28,58 @@ def is_loopback(url: str) -> bool:
     return httpx.URL(url).host in _LOOPBACK_HOSTS
 
 
-def collector_session(url: str, timeout_seconds: float) -> httpx.Client:
+def collector_session(
+    url: str, timeout_seconds: float, credentials: Credentials | None = None
+) -> httpx.Client:
     if not is_url(url, ("http", "https")):
-        raise TailgaugeError(f"{url!r} is not a collector's URL; give one such as http://127.0.0.1:4318")
+        shown = "that" if "@" in url else repr(url)  # It may hold a password.
+        raise TailgaugeError(f"{shown} is not a collector's URL; give one such as http://127.0.0.1:4318")
+    given = credentials or Credentials.given()
+
+    def with_token(request: httpx.Request) -> httpx.Request:
+        request.headers["Authorization"] = f"Bearer {given.current_token()}"
+        return request
+
     # People paste the address that they gave an exporter.
     base_url = url.rstrip("/").removesuffix("/v1/traces")
     # Loading the certificates costs memory, and plain HTTP has no use for them.
     return httpx.Client(
         base_url=base_url,
+        auth=with_token if given.token or given.token_file else None,
         timeout=timeout_seconds,
         trust_env=not is_loopback(url),
-        verify=url.lower().startswith("https"),
+        verify=url.lower().startswith("https") and (given.trust() or True),
     )
+
+
+def unreachable(session: httpx.Client, error: httpx.HTTPError, otherwise: str = "") -> UnavailableError:
+    """With the mend, where TLS is the likely cause."""
+    mend = otherwise
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        mend = f"; its certificate must name that host, and --ca-file or {CA_FILE_VARIABLE} its authority"
+    elif "[SSL" in str(error):
+        mend = "; if it has no TLS, use http://"
+    elif isinstance(error, httpx.RemoteProtocolError | httpx.ReadError) and session.base_url.scheme == "http":
+        mend = "; if it has TLS, use https://"
+    return UnavailableError(f"cannot reach the collector at {shown_url(session)} ({error}){mend}")
+
+
+def reason_in(response: httpx.Response) -> str | None:
+    """None if it is no error of a collector's."""
+    try:
+        if response.headers.get("content-type") == PROTOBUF:
+            return str(status_pb2.Status.FromString(response.content).message)
+        return str(response.json()["error"])
+    except (DecodeError, ValueError, KeyError, TypeError):
+        return None
+
+
+def denial(session: httpx.Client, response: httpx.Response) -> DeniedError | None:
+    if response.status_code not in (NoTokenError.status, DeniedError.status):
+        return None
+    reason = (reason_in(response) or "no reason was given, so it may be a proxy's answer")[:400]
+    told = f"the collector at {shown_url(session)} refused with HTTP {response.status_code}: {reason}"
+    return NoTokenError(f"{told}; {HOW_TO_GIVE}") if response.status_code == 401 else DeniedError(told)
 
 
 def shown_url(session: httpx.Client) -> str:

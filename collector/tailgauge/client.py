@@ -1,5 +1,6 @@
 """A collector, as the command line and the dashboard reach it."""
 
+import copy
 import gzip
 import json
 import re
@@ -9,10 +10,9 @@ from datetime import datetime
 from typing import Any, NamedTuple, TypeVar
 
 import httpx
-from google.protobuf.message import DecodeError
-from google.rpc import status_pb2
 from pydantic import BaseModel, ValidationError
 
+from tailgauge.model.access import ACT_AS_HEADER, Grant, Holder
 from tailgauge.model.alerts import Alerts, Deliveries, NewSilence, Silence, Trial
 from tailgauge.model.baselines import BaselineChange, Baselines
 from tailgauge.model.comparisons import Comparisons, Evidence
@@ -23,10 +23,11 @@ from tailgauge.model.sla_report import Format, IssuedReport, IssuedReports, Reis
 from tailgauge.model.standings import Standings, Verdict
 from tailgauge.model.summary import Catalog, SamplesReply, Summary
 from tailgauge.model.times import rfc3339
+from tailgauge_agent.credentials import Credentials
 from tailgauge_agent.errors import BadPayloadError, TailgaugeError, UnavailableError
 from tailgauge_agent.otlp.messages import Export, ExportReply
 from tailgauge_agent.otlp.over_http import JSON, PROTOBUF
-from tailgauge_agent.urls import collector_session, shown_url
+from tailgauge_agent.urls import collector_session, denial, reason_in, shown_url, unreachable
 
 DEFAULT_URL = "http://127.0.0.1:4318"
 URL_VARIABLE = "TAILGAUGE_URL"
@@ -45,12 +46,23 @@ class ReportFile(NamedTuple):
 
 
 class Client:
-    def __init__(self, url: str) -> None:
-        self._session = collector_session(url, _TIMEOUT_SECONDS)
+    def __init__(self, url: str, credentials: Credentials | None = None) -> None:
+        """By default the token and the CA are the environment's."""
+        self._session = collector_session(url, _TIMEOUT_SECONDS, credentials)
+        self._identity: dict[str, str] = {}
         self.url = shown_url(self._session)
 
     def close(self) -> None:
         self._session.close()
+
+    def with_token(self, token: str) -> "Client":
+        return self._as({"Authorization": f"Bearer {token}"})
+
+    def acting_as(self, grant: Grant) -> "Client":
+        return self._as({ACT_AS_HEADER: grant.header})
+
+    def whoami(self) -> Holder:
+        return self.get(Holder, "/api/v1/whoami", {})
 
     def summary(self, start: datetime, end: datetime, deployment: str | None = None) -> Summary:
         only = {} if deployment is None else {"deployment": deployment}
@@ -181,31 +193,33 @@ class Client:
             time.sleep(pause_seconds)
         return self._checked(self._request("POST", path, **options))
 
+    def _as(self, identity: dict[str, str]) -> "Client":
+        """The copy shares our connections."""
+        other = copy.copy(self)
+        other._identity = identity
+        return other
+
     def _request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        options["headers"] = options.get("headers", {}) | self._identity
+        if "Authorization" in self._identity:
+            options["auth"] = httpx.Auth()  # Ours must not replace it.
         try:
             return self._session.request(method, path, **options)
         except httpx.InvalidURL:
             raise BadPayloadError("what was asked for is too long") from None
         except httpx.HTTPError as error:
-            raise UnavailableError(
-                f"cannot reach the collector at {self.url} ({error}); is `tailgauge up` running?"
-            ) from None
+            raise unreachable(self._session, error, "; is `tailgauge up` running?") from None
 
     def _checked(self, response: httpx.Response) -> httpx.Response:
         if response.is_success:
             return response
-        try:
-            is_protobuf = response.headers.get("content-type") == PROTOBUF
-            reason = (
-                status_pb2.Status.FromString(response.content).message
-                if is_protobuf
-                else response.json()["error"]
-            )
-        except (DecodeError, ValueError, KeyError, TypeError):
-            raise self._not_a_collector(response) from None
+        if denied := denial(self._session, response):
+            raise denied
+        if (reason := reason_in(response)) is None:
+            raise self._not_a_collector(response)
         if response.is_server_error:
             raise UnavailableError(f"the collector at {self.url} {reason}")
-        raise BadPayloadError(str(reason))
+        raise BadPayloadError(reason)
 
     def _parse(self, shape: type[Reply], response: httpx.Response) -> Reply:
         try:

@@ -1,19 +1,33 @@
 """The script that Streamlit runs for each visit."""
 
+from functools import partial
+
 import streamlit as st
 
-from tailgauge_dashboard import deployment, fleet, gpus, incident, request, runs, setup, sla
+from tailgauge_dashboard import deployment, fleet, gpus, incident, request, runs, setup, sla, tenant
+from tailgauge_dashboard.parts.frame import only_tenant
+
+_PAGES = {
+    "": ("Fleet", fleet.page),
+    "deployment": ("Deployment", deployment.page),
+    "incident": ("Incident", incident.page),
+    "request": ("Request", request.page),
+    "gpus": ("GPUs", gpus.page),
+    "sla": ("SLA", sla.page),
+    "runs": ("Compare and certify", runs.page),
+    "setup": ("Set-up", setup.page),
+}
 
 st.set_page_config(page_title="tailgauge", layout="wide")
+whose = only_tenant()
 pages = [
-    st.Page(fleet.page, title="Fleet", default=True),
-    st.Page(deployment.page, title="Deployment", url_path="deployment"),
-    st.Page(incident.page, title="Incident", url_path="incident"),
-    st.Page(request.page, title="Request", url_path="request"),
-    st.Page(gpus.page, title="GPUs", url_path="gpus"),
-    st.Page(sla.page, title="SLA", url_path="sla"),
-    st.Page(runs.page, title="Compare and certify", url_path="runs"),
-    st.Page(setup.page, title="Set-up", url_path="setup"),
+    st.Page(
+        partial(tenant.page, path, whose) if whose else draw,
+        title=title,
+        url_path=path or "fleet",
+        default=not path,
+    )
+    for path, (title, draw) in _PAGES.items()
 ]
 # Streamlit's own menu would drop the range and the zone from the address.
 st.navigation(pages, position="hidden").run()

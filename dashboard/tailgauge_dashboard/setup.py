@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tailgauge.charts.colours import AMBER, GREEN, GREY, RED
 from tailgauge.model.pages.setup import Check, Checked, Progress, SetupPage
 from tailgauge_agent.protocol import AGENT_GRPC_PORT, AGENT_HTTP_PORT
+from tailgauge_dashboard.login.visitors import settings
 from tailgauge_dashboard.parts.cards import simulated_badge
 from tailgauge_dashboard.parts.controls import choice, form
 from tailgauge_dashboard.parts.frame import REFRESH_SECONDS, Frame
@@ -101,14 +102,16 @@ def draw(view: View) -> None:
         {key: one.title for key, one in _ENGINES.items()},
         next(key for key, one in _ENGINES.items() if one is engine),
     )
+    url, token = settings().collector_url or view.client.url, " --token-file FILE" * settings().login
     show(tag("h1", "Set-up"), muted(f"Checked every {REFRESH_SECONDS} s."), lead(told), _checklist(found))
     show(
         section("1. Start an agent on the engine's node"),
-        tag("pre", f"pip install ./agents\ntailgauge-agent run --collector {view.client.url}"),
+        tag("pre", f"pip install ./agents\ntailgauge-agent run --collector {url}{token}"),
         muted(
             with_code(
                 "`tailgauge up --agent` does this on the collector's own machine. For another, start the"
-                " collector with `--host`, and give that address here."
+                " collector with `--host`, and give that address here. It then needs a token, which"
+                " `tailgauge token create nodes --role ingest > FILE` makes."
             )
         ),
         section("2. Connect the engine"),
@@ -116,7 +119,7 @@ def draw(view: View) -> None:
         tag("pre", engine.commands),
         muted(with_code(engine.advice)),
         section("Or load a recording"),
-        tag("pre", f"tailgauge import FILE... --url {view.client.url}"),
+        tag("pre", f"tailgauge import FILE... --url {url}{token}"),
     )
     if len(found.deployments) > 1:
         show(section("By deployment"), _deployments(found, view))

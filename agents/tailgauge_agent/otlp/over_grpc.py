@@ -1,5 +1,6 @@
 """The OTLP trace service over gRPC."""
 
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -7,37 +8,70 @@ from urllib.parse import unquote
 
 import grpc
 
+from tailgauge_agent.credentials import DeniedError, NoTokenError
 from tailgauge_agent.errors import BadPayloadError, TailgaugeError, UnavailableError
 from tailgauge_agent.otlp.bodies import MAX_BODY_BYTES
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
 from tailgauge_agent.otlp.messages import Delivery, ExportReply
 from tailgauge_agent.serving import STOP_GRACE_SECONDS, authority
+from tailgauge_agent.tls import Tls
 
 SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
 
+_WORKING = 4  # Only these have a body in memory.
+_ADMITTED = 32
+_REFUSING = 4  # Threads that are always free to turn a call away.
+_WAIT_SECONDS = 3  # An exporter has 10 s for all its tries.
+
 
 @contextmanager
-def serve_grpc(host: str, port: int, accept: Callable[[Delivery], ExportReply]) -> Iterator[None]:
+def serve_grpc(
+    host: str,
+    port: int,
+    accept: Callable[[Delivery], ExportReply],
+    tls: Tls | None = None,
+    admit: Callable[[str], None] | None = None,
+) -> Iterator[None]:
+    """`admit` gets the `authorization` header before the body is read, and raises to refuse the call."""
+    # gRPC's own cap answers RESOURCE_EXHAUSTED, on which exporters drop their spans.
+    admitted, working = threading.Semaphore(_ADMITTED), threading.Semaphore(_WORKING)
+
     # Parsing here, not in gRPC, answers bad bytes with INVALID_ARGUMENT instead of INTERNAL.
-    def export(body: bytes, context: grpc.ServicerContext) -> bytes:
+    def export(bodies: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         try:
-            return accept(
-                Delivery(export_from_protobuf(body), body, False, _peer(context))
-            ).SerializeToString()
+            with _one_of(admitted, 0):
+                if admit:
+                    admit(_authorization(context))
+                with _one_of(working, _WAIT_SECONDS):
+                    if (body := next(bodies, None)) is None:
+                        raise BadPayloadError("the call had no message that could be read")
+                    return accept(
+                        Delivery(export_from_protobuf(body), body, False, _peer(context))
+                    ).SerializeToString()
+        except NoTokenError as error:
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
+        except DeniedError as error:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
         except BadPayloadError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except UnavailableError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
+    # On the wire a unary call is a stream of one message. A unary handler would read it first.
     handler = grpc.method_handlers_generic_handler(
-        SERVICE, {"Export": grpc.unary_unary_rpc_method_handler(export)}
+        SERVICE, {"Export": grpc.stream_unary_rpc_method_handler(export)}
     )
     # gRPC shares ports by default, and a second server would silently get half of the spans.
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
-    with ThreadPoolExecutor(4, thread_name_prefix="grpc") as threads:
+    options += [("grpc.max_concurrent_streams", _ADMITTED)]
+    with ThreadPoolExecutor(_ADMITTED + _REFUSING, thread_name_prefix="grpc") as threads:
         server = grpc.server(threads, handlers=[handler], options=options)
         try:
-            server.add_insecure_port(authority(host, port))
+            if tls:
+                pair = tls.key.read_bytes(), tls.certificate.read_bytes()
+                server.add_secure_port(authority(host, port), grpc.ssl_server_credentials([pair]))
+            else:
+                server.add_insecure_port(authority(host, port))
         except RuntimeError:
             raise TailgaugeError(f"cannot listen on {authority(host, port)} for OTLP over gRPC") from None
         server.start()
@@ -45,6 +79,20 @@ def serve_grpc(host: str, port: int, accept: Callable[[Delivery], ExportReply]) 
             yield
         finally:
             server.stop(STOP_GRACE_SECONDS).wait()
+
+
+@contextmanager
+def _one_of(places: threading.Semaphore, wait_seconds: float) -> Iterator[None]:
+    if not places.acquire(timeout=wait_seconds):
+        raise UnavailableError("too many calls are under way; send it again")
+    try:
+        yield
+    finally:
+        places.release()
+
+
+def _authorization(context: grpc.ServicerContext) -> str:
+    return next((str(value) for key, value in context.invocation_metadata() if key == "authorization"), "")
 
 
 def _peer(context: grpc.ServicerContext) -> tuple[str, int] | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import httpx
 
 from tailgauge_agent.errors import UnavailableError
-from tailgauge_agent.urls import shown_url
+from tailgauge_agent.urls import shown_url, unreachable
 
 NOTABLE_OFFSET_SECONDS = 1.0
 
@@ -26,9 +26,10 @@ def measure_offset(session: httpx.Client) -> Offset:
 def _one_try(session: httpx.Client) -> Offset:
     sent_at, began = time.time(), time.monotonic()
     try:
-        theirs = float(session.get("/healthz", timeout=_TIMEOUT_SECONDS).json()["time_unix_ms"]) / 1000
+        response = session.get("/healthz", auth=None, timeout=_TIMEOUT_SECONDS)
+        theirs = float(response.json()["time_unix_ms"]) / 1000
     except httpx.HTTPError as error:
-        raise UnavailableError(f"cannot reach the collector at {shown_url(session)}: {error}") from None
+        raise unreachable(session, error) from None
     except (ValueError, KeyError, TypeError):
         raise UnavailableError(
             f"{shown_url(session)} does not answer as a tailgauge collector does"

@@ -12,7 +12,7 @@ from tailgauge_agent.errors import UnavailableError
 from tailgauge_agent.otlp.messages import ExportReply
 from tailgauge_agent.otlp.over_http import JSON, PROTOBUF
 from tailgauge_agent.relay.spool import Entry, Spool
-from tailgauge_agent.urls import shown_url
+from tailgauge_agent.urls import denial, shown_url, unreachable
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,9 @@ class Sender:
         try:
             response = self._session.post(f"/v1/{entry.kind}", content=entry.body, headers=headers)
         except httpx.HTTPError as error:
-            raise UnavailableError(f"cannot reach the collector at {url}: {error}") from None
+            raise unreachable(self._session, error) from None
+        if denied := denial(self._session, response):
+            raise denied
         # A wrong server's 400, or its catch-all page, must not cost the data.
         ours = response.headers.get("content-type", "").startswith(_CONTENT_TYPES[entry.kind])
         if ours and (response.is_success or response.status_code in _HOPELESS_STATUSES):

@@ -17,6 +17,7 @@ from tailgauge.cli.certifying_printout import Printout
 from tailgauge.cli.certifying_setup import Prepared, prepared
 from tailgauge.cli.verdict_codes import EXIT_TOO_LITTLE_DATA, exit_code
 from tailgauge.client import Client
+from tailgauge.model.access import Grant, TokenRole
 from tailgauge.model.certificates import Certificate, Level, Load
 from tailgauge.model.standings import Verdict
 from tailgauge_agent.errors import TailgaugeError
@@ -32,7 +33,8 @@ def run_certify(flags: Flags) -> int:
     json_path, html_path = _paths(flags.output, start)
     if flags.url is not None:
         with closing(Client(flags.url)) as client:
-            client.runs()  # A wrong address should not cost a sweep.
+            # A wrong address or token should not cost a sweep.
+            client.acting_as(Grant(role=TokenRole.ADMIN)).whoami()
     with prepared(flags, max(load.concurrency or 1 for load in loads)) as run:
         if not run:
             print("tailgauge: stopped before any load, so there is nothing to judge", file=sys.stderr)

@@ -13,7 +13,9 @@ from pathlib import Path
 import httpx
 
 from tailgauge.children import last_words, start_child, stop_child
-from tailgauge.client import URL_VARIABLE
+from tailgauge.cli.dashboard_start import COMMAND, address_of, environment_for
+from tailgauge.model.dashboard import DashboardSettings
+from tailgauge_agent.credentials import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.serving import port_of
 
@@ -28,7 +30,7 @@ class Companion:
     claims: list[socket.socket]  # Its ports, held by us until it starts.
     ready_url: str
     log: Path | None = None  # None shares our terminal.
-    environment: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
     _process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -44,7 +46,8 @@ class Companion:
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
-        with httpx.Client(trust_env=False) as session:
+        # Its certificate need not name the address that we dial, and nothing secret is sent.
+        with httpx.Client(trust_env=False, verify=False) as session:
             while self.running and time.monotonic() < deadline:
                 try:
                     session.get(self.ready_url).raise_for_status()
@@ -59,34 +62,28 @@ class Companion:
             stop_child(self._process, signal.SIGTERM)
 
 
-def dashboard_companion(claim: socket.socket, collector_url: str, data_dir: Path) -> Companion:
-    options = {
-        "server.address": "127.0.0.1",
-        "server.port": port_of(claim),
-        "server.baseUrlPath": "",
-        "server.headless": "true",
-        "server.fileWatcherType": "none",
-        "browser.gatherUsageStats": "false",
-        "client.toolbarMode": "viewer",
-        "client.showErrorDetails": "none",
-        "runner.magicEnabled": "false",
-        "runner.postScriptGC": "false",
-        "theme.light.primaryColor": "#0072b2",
-        "theme.dark.primaryColor": "#1f7dbd",
-    }
-    # -P keeps files in the working folder from standing in for libraries.
-    command = [sys.executable, "-P", "-m", "tailgauge_dashboard"]
-    command += [f"--{name}={value}" for name, value in options.items()]
-    url = f"http://127.0.0.1:{port_of(claim)}"
-    log = data_dir / "dashboard.log"
-    return Companion(
-        "Dashboard", url, command, [claim], f"{url}/_stcore/health", log, {URL_VARIABLE: collector_url}
-    )
+def dashboard_companion(
+    claim: socket.socket,
+    collector_url: str,
+    data_dir: Path,
+    settings: DashboardSettings | None = None,
+    token: str = "",
+) -> Companion:
+    settings = settings or DashboardSettings(port=port_of(claim))
+    url, log = address_of(settings), data_dir / "dashboard.log"
+    environment = environment_for(settings, collector_url) | _only(token)
+    return Companion("Dashboard", url, COMMAND, [claim], f"{url}/_stcore/health", log, environment)
 
 
-def agent_companion(claims: list[socket.socket], collector_url: str, data_dir: Path) -> Companion:
+def agent_companion(claims: list[socket.socket], collector_url: str, data_dir: Path, token: str) -> Companion:
     http_port, grpc_port = map(port_of, claims)
     command = [sys.executable, "-P", "-m", "tailgauge_agent", "run", f"--collector={collector_url}"]
     command += [f"--state-dir={data_dir / 'agent'}", f"--port={http_port}", f"--grpc-port={grpc_port}"]
     address = f"grpc://127.0.0.1:{grpc_port} (point engines here)"
-    return Companion("Agent", address, command, claims, f"http://127.0.0.1:{http_port}/metrics")
+    ready_url = f"http://127.0.0.1:{http_port}/metrics"
+    return Companion("Agent", address, command, claims, ready_url, environment=_only(token))
+
+
+def _only(token: str) -> dict[str, str]:
+    """A token that the user has set is for some other collector, or has another role."""
+    return {TOKEN_VARIABLE: token, TOKEN_FILE_VARIABLE: ""}

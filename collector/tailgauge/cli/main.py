@@ -3,22 +3,30 @@
 import atexit
 import gc
 import os
-from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from tailgauge.cli import certify_commands, data_commands, database_commands, sla_commands
+from tailgauge.cli import (
+    certify_commands,
+    data_commands,
+    database_commands,
+    server_commands,
+    sla_commands,
+    token_commands,
+)
 from tailgauge.cli.options import DEFAULT_URL, AsJson, Check, Url, command_group
 from tailgauge_agent.errors import run_command
 
 app = command_group()
+app.add_typer(server_commands.commands)
 app.add_typer(sla_commands.commands)
 app.add_typer(certify_commands.commands)
 app.add_typer(data_commands.commands)
 app.add_typer(database_commands.commands)
+app.add_typer(token_commands.commands, name="token")
 
 Files = Annotated[
     list[Path],
@@ -43,60 +51,6 @@ def tailgauge(
     ] = False,
 ) -> None:
     """Tail latency of LLM inference: when it strayed, and whose fault that was."""
-
-
-def _server_command(demo: bool) -> Callable[..., None]:
-    folder = "tailgauge-demo" if demo else "tailgauge"
-
-    def command(
-        data_dir: Annotated[
-            Path | None, typer.Option(help=f"Holds the embedded database. [default: ~/.local/share/{folder}]")
-        ] = None,
-        database_url: Annotated[
-            str | None, typer.Option(metavar="URL", help="Use this Postgres instead of the embedded one.")
-        ] = None,
-        config: Annotated[
-            Path | None,
-            typer.Option(readable=False, help="A TOML file with objectives, alerts and these flags."),
-        ] = None,
-        host: Annotated[
-            str | None, typer.Option(help="The collector's address. [default: 127.0.0.1]")
-        ] = None,
-        port: Annotated[int | None, typer.Option(help="The API and OTLP over HTTP. [default: 4318]")] = None,
-        grpc_port: Annotated[int | None, typer.Option(help="OTLP over gRPC. [default: 4317]")] = None,
-        dashboard_port: Annotated[
-            int | None, typer.Option(help="The dashboard, on loopback. [default: 8501]")
-        ] = None,
-        no_dashboard: Annotated[
-            bool, typer.Option("--no-dashboard", help="Leave the dashboard out.")
-        ] = False,
-        agent: Annotated[bool, typer.Option("--agent", help="Also watch this machine.")] = False,
-    ) -> None:
-        from tailgauge.cli.settings import load_settings
-        from tailgauge_agent.serving import until_stopped, user_data_folder
-
-        flags = {
-            "data_dir": data_dir,
-            "database_url": database_url,
-            "host": host,
-            "port": port,
-            "grpc_port": grpc_port,
-            "dashboard_port": dashboard_port,
-            "dashboard": False if no_dashboard else None,
-            "agent": agent or None,
-        }
-        with until_stopped("tailgauge"):
-            from tailgauge.cli.up import run_up
-
-            run_up(load_settings(config, flags, user_data_folder(folder), demo), config, demo)
-
-    return command
-
-
-app.command("up", help="Run Postgres, the collector and the dashboard.")(_server_command(demo=False))
-app.command("demo", help="Like up, with a simulated fleet and a real capture, in a folder of its own.")(
-    _server_command(demo=True)
-)
 
 
 LogNode = Annotated[str | None, typer.Option(help="For nvidia-smi logs: the node that they are from.")]

@@ -1,5 +1,6 @@
-"""The settings of `up` and `demo`: flags, over a config file, over the defaults."""
+"""The settings of the commands that serve: flags, over a config file, over the defaults."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,14 @@ from tailgauge_agent.errors import TailgaugeError
 __all__ = ["Settings", "load_settings"]
 
 
-def load_settings(config: Path | None, flags: dict[str, Any], default_data_dir: Path, demo: bool) -> Settings:
+def load_settings(
+    config: Path | None,
+    flags: dict[str, Any],
+    default_data_dir: Path,
+    demo: bool,
+    names: Mapping[str, str] | None = None,
+) -> Settings:
+    """`names` has the flags that are not called as their settings are."""
     given = {key: value for key, value in flags.items() if value is not None}
     # A shared config must not put simulated requests among real ones.
     ignored = [*given, "data_dir", "database_url"] if demo else list(given)
@@ -24,4 +32,6 @@ def load_settings(config: Path | None, flags: dict[str, Any], default_data_dir: 
         return Settings.model_validate({"data_dir": default_data_dir} | from_file | given)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise TailgaugeError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}") from None
+        key = str(problem["loc"][0])
+        flag = {"allowed_hosts": "--allow-host", **(names or {})}.get(key, f"--{key.replace('_', '-')}")
+        raise TailgaugeError(f"{flag}: {problem['msg'].removeprefix('Value error, ')}") from None

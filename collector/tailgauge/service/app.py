@@ -1,11 +1,13 @@
 """The collector's HTTP routes."""
 
+from collections.abc import Collection
 from typing import Annotated
 
 from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 
+from tailgauge.model.access import Holder
 from tailgauge.model.baselines import BaselineChange, Baselines
 from tailgauge.model.comparisons import Evidence
 from tailgauge.model.explanations import Explanations
@@ -13,7 +15,11 @@ from tailgauge.model.health import Health
 from tailgauge.model.incidents import Incident
 from tailgauge.model.names import clean_name
 from tailgauge.model.summary import Catalog, Summary
+from tailgauge.model.times import to_datetime
 from tailgauge.service import lookups, queries
+from tailgauge.service.access.gate import Caller, Gate
+from tailgauge.service.access.keyring import Keyring
+from tailgauge.service.access.rules import Need, meets
 from tailgauge.service.compliance import Compliance
 from tailgauge.service.evidence import evidence_bundle
 from tailgauge.service.ingest import Ingest, now_us
@@ -26,16 +32,28 @@ from tailgauge.service.run_routes import run_routes
 from tailgauge.service.sla_routes import sla_routes
 from tailgauge.service.worker import Worker
 from tailgauge.store.database import Database
-from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.credentials import DeniedError
+from tailgauge_agent.errors import TailgaugeError, UnavailableError
 from tailgauge_agent.metrics import metrics_endpoint
+from tailgauge_agent.origins import OwnOrigin
 from tailgauge_agent.otlp.over_http import RETRY_HEADERS, http_status
 
 
 def build_app(
-    database: Database, ingest: Ingest, worker: Worker, metrics: Metrics, compliance: Compliance | None = None
+    database: Database,
+    ingest: Ingest,
+    worker: Worker,
+    metrics: Metrics,
+    compliance: Compliance | None = None,
+    keyring: Keyring | None = None,
+    allowed_hosts: Collection[str] = (),
+    any_host: bool = False,
 ) -> FastAPI:
+    """Without a keyring it asks for no token."""
     # The interactive pages load their scripts from other sites.
     app = FastAPI(title="tailgauge", docs_url=None, redoc_url=None)
+    app.add_middleware(Gate, keyring)
+    app.add_middleware(OwnOrigin, allowed_hosts, any_host)
     app.include_router(ingest_routes(ingest))
     app.add_route("/metrics", metrics_endpoint(metrics.registry))
     compliance = compliance or Compliance(database, ingest, worker, metrics)
@@ -45,7 +63,7 @@ def build_app(
 
     @app.exception_handler(TailgaugeError)
     def refuse(request: Request, error: TailgaugeError) -> JSONResponse:
-        status = http_status(error)
+        status = error.status if isinstance(error, DeniedError) else http_status(error)
         return JSONResponse({"error": str(error)}, status, RETRY_HEADERS if status == 503 else None)
 
     @app.exception_handler(RequestValidationError)
@@ -88,8 +106,15 @@ def build_app(
     def change_baselines(change: BaselineChange) -> Baselines:
         return lookups.change_baselines(database, change.action, change.deployment, change.replica, now_us())
 
+    @app.get("/api/v1/whoami")
+    async def whoami(caller: Caller) -> Holder:
+        return caller
+
     @app.get("/api/internal/catalog")
-    def catalog() -> Catalog:
+    def catalog(caller: Caller) -> Catalog:
+        if not meets(caller, Need.READ):  # An import waits by these clocks, and learns nothing of the fleet.
+            analysed_until = to_datetime(worker.analysed_until_us)
+            return Catalog(now=to_datetime(now_us()), analysed_until=analysed_until, deployments=[])
         return queries.catalog(database, worker.analysed_until_us)
 
     @app.get("/api/internal/side")
@@ -102,7 +127,12 @@ def build_app(
 
     @app.get("/readyz")
     def readyz() -> dict[str, str]:
-        database.ping()
+        try:
+            database.ping()
+        except UnavailableError:
+            if keyring:  # The cause names the database's host, and this route is open.
+                raise UnavailableError("cannot use the database") from None
+            raise
         return {"status": "ready"}
 
     return app

@@ -18,11 +18,14 @@ from tailgauge.model.sla_report import (
 from tailgauge.model.standings import Standings
 from tailgauge.model.times import PLAUSIBLE, Range, parse_rfc3339, to_datetime, to_unix_us
 from tailgauge.reports.sla.formats import render
+from tailgauge.service.access.gate import Caller
+from tailgauge.service.access.tenants import standings_of, tenant_for
 from tailgauge.service.compliance import Compliance
 from tailgauge.service.reporting import Wanted
 from tailgauge.service.standings import standings
 from tailgauge.store import alerts, outbox, reports
 from tailgauge.store.database import Database
+from tailgauge.store.tenant_reports import list_reports_of
 from tailgauge_agent.errors import NotFoundError, TailgaugeError
 
 Limit = Annotated[int, Query(ge=1, le=10_000)]
@@ -33,7 +36,9 @@ def sla_routes(database: Database, compliance: Compliance) -> APIRouter:
     router, clock_us = APIRouter(), compliance.clock_us
 
     @router.get("/api/v1/objectives")
-    def objectives() -> Standings:
+    def objectives(caller: Caller) -> Standings:
+        if caller.tenant:
+            return standings_of(database, caller.tenant, clock_us())
         return standings(database, clock_us())
 
     @router.get("/api/v1/alerts")
@@ -68,6 +73,7 @@ def sla_routes(database: Database, compliance: Compliance) -> APIRouter:
 
     @router.get("/api/v1/report", response_class=Response)
     def report(
+        caller: Caller,
         week: str | None = None,
         month: str | None = None,
         start: Annotated[str | None, Query(alias="from")] = None,
@@ -77,7 +83,7 @@ def sla_routes(database: Database, compliance: Compliance) -> APIRouter:
         revision: int | None = None,
         kind: Annotated[Format, Query(alias="format")] = "json",
     ) -> Response:
-        wanted = Wanted(week, month, _span(start, end), tenant, zone, revision)
+        wanted = Wanted(week, month, _span(start, end), tenant_for(caller, tenant), zone, revision)
         made = compliance.reporter.report(wanted, clock_us())
         headers = {
             "Content-Disposition": f'attachment; filename="{file_name(made, kind)}"',
@@ -88,8 +94,10 @@ def sla_routes(database: Database, compliance: Compliance) -> APIRouter:
         return Response(render(made, kind), 200, headers, MEDIA_TYPES[kind])
 
     @router.get("/api/v1/reports")
-    def issued(limit: Limit = 500) -> IssuedReports:
+    def issued(caller: Caller, limit: Limit = 500) -> IssuedReports:
         with database.snapshot() as connection:
+            if caller.tenant:
+                return IssuedReports(reports=list_reports_of(connection, caller.tenant, limit))
             return IssuedReports(reports=reports.list_reports(connection, limit))
 
     @router.post("/api/v1/reports")
@@ -97,8 +105,9 @@ def sla_routes(database: Database, compliance: Compliance) -> APIRouter:
         return compliance.reporter.reissue(wanted.week, wanted.tenant, clock_us())
 
     @router.get("/api/internal/report-choices")
-    def report_choices() -> ReportChoices:
-        return compliance.reporter.choices(clock_us())
+    def report_choices(caller: Caller) -> ReportChoices:
+        choices = compliance.reporter.choices(clock_us())
+        return ReportChoices(weeks=choices.weeks, tenants=[caller.tenant]) if caller.tenant else choices
 
     return router
 

@@ -1,16 +1,18 @@
 """What every page does: reach the collector, draw the bar, refresh, and fail in words."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from urllib.parse import urlencode
 
 import streamlit as st
 
-from tailgauge.client import DEFAULT_URL, URL_VARIABLE, Client
+from tailgauge.client import Client
+from tailgauge_agent.credentials import Credentials, NoTokenError
 from tailgauge_agent.errors import TailgaugeError, UnavailableError
+from tailgauge_dashboard.login.visitors import Visitor, own_client, settings, visitor_with
 from tailgauge_dashboard.parts.controls import bar
 from tailgauge_dashboard.parts.markup import Html, lead, link, muted, notice, show, tag
 from tailgauge_dashboard.parts.view import NO_RANGE, Address, View, address_of, between, view_of
@@ -22,21 +24,37 @@ Draw = Callable[[View], None]
 REFRESH_SECONDS = 10
 
 
-@cache
 def collector() -> Client:
-    return Client(os.environ.get(URL_VARIABLE, DEFAULT_URL))
+    """As the visitor. A page that stays open must not outlast its session."""
+    if not settings().login:
+        return own_client()
+    if not (visitor := _visitor()):
+        raise NoTokenError("the session has ended")
+    return visitor.client
+
+
+def only_tenant() -> str | None:
+    if visitor := _visitor():
+        return visitor.grant.tenant
+    if not settings().login and Credentials.given().current_token():
+        with suppress(TailgaugeError):
+            return own_client().whoami().tenant
+    return None
 
 
 class Frame:
-    def __init__(self, page: str, ranged: bool = True, of_deployment: bool = False) -> None:
-        self.address = address_of(page, st.query_params.to_dict())
+    def __init__(
+        self, page: str, ranged: bool = True, of_deployment: bool = False, tenant: str | None = None
+    ) -> None:
+        self.address = address_of(page, st.query_params.to_dict() | ({"tenant": tenant} if tenant else {}))
         self._deployment = self.address.get("name") if of_deployment else None
         try:
             self._first: View | None = self._view()
         except TailgaugeError:
             self._first = None  # Each part tries again, and says why.
         st.html(_assets(), unsafe_allow_javascript=True)
-        show(bar(self.address, self._first, ranged))
+        plain = tag("header", tag("nav", tag("strong", "tailgauge")), class_="bar")
+        show(plain if tenant else bar(self.address, self._first, ranged), _signed_in())
 
     def part(self, draw: Draw, refresh: bool = True, first: bool = True) -> None:
         """A part that is not the `first` leaves it to that one to tell of trouble with the collector."""
@@ -79,11 +97,30 @@ def sentence(error: Exception) -> str:
     return text[:1].upper() + text[1:] + "." * (not text.endswith((".", "?")))
 
 
+def _visitor() -> Visitor | None:
+    return visitor_with(st.context.cookies) if settings().login else None
+
+
+def _signed_in() -> str:
+    if not (visitor := _visitor()):
+        return ""
+    # These links lack "./", so the browser follows them instead of our script.
+    who = muted(f"Signed in as {visitor.name} ({visitor.grant.label}). ", link("Sign out", "logout"))
+    return tag("div", who, style="text-align: right")
+
+
 @contextmanager
 def _in_words(address: Address, first: bool) -> Iterator[None]:
     back = tag("p", link("Go to the fleet", address.to("", NO_RANGE)))
     try:
         yield
+    except NoTokenError as error:
+        visitor = _visitor()
+        if first and settings().login and (not visitor or visitor.token):
+            again = link("Sign in again", f"login?{urlencode({'next': address.here({}).removeprefix('./')})}")
+            show(tag("h1", "Signed out"), lead("Your session has ended, or your token was revoked. ", again))
+        elif first:
+            show(tag("h1", "The dashboard has no access"), notice(sentence(error)))
     except UnavailableError as error:
         if first:
             show(
@@ -95,7 +132,7 @@ def _in_words(address: Address, first: bool) -> Iterator[None]:
         show(tag("h1", "Nothing to show") if first else "", notice(sentence(error)), back)
     except Exception:
         log.exception("a page could not be drawn")
-        show(notice("This page could not be drawn. The cause is in dashboard.log, in the data folder."), back)
+        show(notice("This page could not be drawn. The cause is in the dashboard's log."), back)
 
 
 @cache

@@ -15,6 +15,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from tailgauge_agent import protocol
+from tailgauge_agent.credentials import HOW_TO_GIVE
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.taps.calls import Call
 from tailgauge_agent.taps.proxy.losses import MOST_WAITING_SPANS, Losses
@@ -50,8 +51,15 @@ class Recorder(SpanExporter):
         self._ids = _ChosenIds()
         session = requests.Session()
         session.trust_env = not is_loopback(settings.traces_url)
+        self._credentials, self._status = settings.credentials, 0
+        if self._credentials.current_token():
+            session.auth = self._with_token
+        session.hooks["response"].append(self._note_status)
+        ca_file = str(self._credentials.ca_file) if self._credentials.trust() else None
+        if ca_file:  # In `requests`, this variable wins over a session's own setting.
+            os.environ["REQUESTS_CA_BUNDLE"] = ca_file
         try:
-            self._exporter = OTLPSpanExporter(settings.traces_url, session=session)
+            self._exporter = OTLPSpanExporter(settings.traces_url, ca_file, session=session)
             # The environment must not sample spans away or cut a histogram short.
             unset = SpanLimits.UNSET
             limits = SpanLimits(max_span_attributes=unset, max_span_attribute_length=unset)
@@ -76,6 +84,7 @@ class Recorder(SpanExporter):
         self._provider.shutdown()
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        self._status = 0
         try:
             result = self._exporter.export(spans)
         except Exception:
@@ -83,12 +92,21 @@ class Recorder(SpanExporter):
         if result is SpanExportResult.SUCCESS:
             self._delivered += len(spans)
             self._on_delivered(len(spans))
+        elif self._status in (401, 403):
+            self.losses.add(len(spans), f"--otlp-endpoint refused with HTTP {self._status}; {HOW_TO_GIVE}")
         else:
             self.losses.add(len(spans), "--otlp-endpoint did not take them; is the agent running?")
         return result
 
     def shutdown(self) -> None:
         self._exporter.shutdown()  # type: ignore[no-untyped-call]
+
+    def _with_token(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {self._credentials.current_token()}"
+        return request
+
+    def _note_status(self, response: requests.Response, **_: object) -> None:
+        self._status = response.status_code
 
     def _make_span(self, call: Call, ids: Trace) -> None:
         self._ids.chosen = ids

@@ -1,7 +1,7 @@
 """The tap's flags, checked. Every command of the agent loads this, so it stays light."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 
 from tailgauge_agent import protocol
+from tailgauge_agent.credentials import Credentials
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.urls import is_loopback, is_url
 
@@ -33,6 +34,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = PORT
     otlp_endpoint: str = OTLP_ENDPOINT
+    credentials: Credentials = field(default_factory=Credentials)
     deployment: str | None = None
     vantage: Vantage = Vantage.GATEWAY
     tenant_header: str | None = None

@@ -1,0 +1,56 @@
+"""`tailgauge token`, and its flags."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from tailgauge.cli.options import AsJson, ConfigFile, DatabaseUrl, DataDir, command_group
+
+commands = command_group("Make, list and revoke access tokens, in the database itself.")
+
+Name = Annotated[str, typer.Argument(help="Says whose it is, such as gpu-nodes.")]
+
+
+@commands.command()
+def create(
+    name: Name,
+    role: Annotated[Literal["ingest", "read", "admin"], typer.Option(help="What it may do.")],
+    tenant: Annotated[str | None, typer.Option(help="For read: only this tenant's own figures.")] = None,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    config: ConfigFile = None,
+) -> None:
+    """Print a new token. Only its hash is kept, so it cannot be shown again."""
+    from tailgauge.cli.own_database import opened
+    from tailgauge.cli.tokens import checked_holder, run_create
+
+    holder = checked_holder(name, role, tenant)
+    with opened(data_dir, database_url, config) as database:
+        run_create(database, holder)
+
+
+@commands.command("list")
+def list_(
+    as_json: AsJson = False,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    config: ConfigFile = None,
+) -> None:
+    """Show each token's name and role."""
+    from tailgauge.cli.own_database import opened
+    from tailgauge.cli.tokens import run_list
+
+    with opened(data_dir, database_url, config) as database:
+        run_list(database, as_json)
+
+
+@commands.command()
+def revoke(
+    name: Name, data_dir: DataDir = None, database_url: DatabaseUrl = None, config: ConfigFile = None
+) -> None:
+    """End a token, on every collector."""
+    from tailgauge.cli.own_database import opened
+    from tailgauge.cli.tokens import run_revoke
+
+    with opened(data_dir, database_url, config) as database:
+        run_revoke(database, name)

@@ -1,0 +1,1 @@
+"""Signing in, before anything of Streamlit can be reached."""

@@ -1,0 +1,152 @@
+"""`tailgauge dashboard`, apart from its collector, in a browser."""
+
+import re
+import socket
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from tailgauge.store.tokens import revoke_token
+from tests.support.access import bearer, certificates, make_token
+from tests.support.compliance import FIRST_TOKEN, write_config
+from tests.support.pages import title
+from tests.support.payloads import document, span
+from tests.support.programs import ANY_PORTS, eventually, one_line_error, run, running
+from tests.support.provider import CLIENT_ID, CLIENT_SECRET, provider
+
+pytestmark = pytest.mark.long
+
+LINK = "/deployment?name=chat&last=6h&zone=Asia/Tokyo"
+
+
+@pytest.fixture
+def collector_url(database, database_url, tmp_path):
+    token, config = make_token(database, "ingest"), write_config(tmp_path, FIRST_TOKEN)
+    flags = [*ANY_PORTS, "--auth", f"--database-url={database_url}", f"--config={config}"]
+    with running(tmp_path, "tailgauge", "collector", *flags) as program:
+        for tenant, name in [("acme", "chat"), ("globex", "chat"), ("globex", "globex-own")]:
+            resource = {"tailgauge.tenant": tenant, "service.name": name}
+            spans = document([span(time.time() - 200 + second) for second in range(120)], resource)
+            httpx.post(f"{program.collector}/v1/traces", json=spans, headers=bearer(token)).raise_for_status()
+        yield program.collector
+
+
+@contextmanager
+def dashboard(folder, *flags, environment=None):
+    with running(folder, "tailgauge", "dashboard", "--port=0", *flags, environment=environment) as program:
+        url = program.find(r"Dashboard +(\S+)")
+
+        def is_up():
+            assert program.process.poll() is None, program.output
+            with suppress(httpx.TransportError):
+                return httpx.get(f"{url}/_stcore/health", verify=False).is_success
+
+        eventually(is_up)
+        yield url
+    assert not re.search(f"Traceback|tg_|{CLIENT_SECRET}", program.output), program.output
+
+
+def websocket_status(url, **headers):
+    address = httpx.URL(url)
+    headers = {"Host": address.netloc.decode(), "Connection": "Upgrade", "Upgrade": "websocket"} | headers
+    headers |= {"Sec-WebSocket-Version": "13", "Sec-WebSocket-Key": "A" * 22 + "=="}
+    lines = ["GET /_stcore/stream HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "\r\n"]
+    with socket.create_connection((address.host, address.port), 30) as connection:
+        connection.sendall("\r\n".join(lines).encode())
+        return int(connection.recv(100).split()[1])
+
+
+def sign_in(page, token):
+    page.get_by_label("Token").fill(token)
+    page.get_by_role("button", name="Sign in").click()
+
+
+def test_a_link_leads_through_the_sign_in_and_a_tenant_sees_only_its_own(
+    tmp_path, page, browser, database, collector_url
+):
+    with dashboard(tmp_path, f"--url={collector_url}", "--allow-host=proxy.example") as url:
+        assert websocket_status(url) == 403
+        page.goto(url + LINK)
+        sign_in(page, "tg_wrong")
+        expect(page.get_by_role("alert")).to_contain_text("unknown or revoked")
+        sign_in(page, make_token(database, "read"))
+        title(page).to_contain_text("chat")
+        assert page.url == url + LINK
+        cookie = "; ".join(f"{one['name']}={one['value']}" for one in browser.cookies())
+        origins = [url, "https://proxy.example", "https://evil.example"]
+        assert [websocket_status(url, Cookie=cookie, Origin=one) for one in origins] == [101, 101, 403]
+
+        tab = browser.new_page()
+        tab.goto(f"{url}/sla")
+        tab.get_by_text("Add a silence").click()
+        tab.get_by_label("Node").fill("gpu-07")
+        tab.get_by_role("button", name="Add the silence").click()
+        expect(tab.get_by_text("needs the role admin, and yours is read")).to_be_visible()
+        tab.close()
+
+        with database.transaction() as connection:
+            revoke_token(connection, "read", 2)
+        title(page).to_have_text("Signed out")
+        page.get_by_role("link", name="Sign in again").click()
+        sign_in(page, make_token(database, "tenant:acme"))
+        title(page).to_have_text("SLA for acme")
+        expect(page.get_by_role("row", name="first-token")).to_contain_text("met")
+        with page.expect_download() as download:
+            page.get_by_role("button", name="JSON").click()
+        assert "acme" in download.value.suggested_filename
+        assert "globex" not in page.content() + download.value.path().read_text()
+        assert httpx.get(download.value.url).status_code == 401
+
+        page.get_by_role("link", name="Sign out").click()
+        expect(page.get_by_role("heading")).to_have_text("Sign in to tailgauge")
+
+
+def test_single_sign_on_over_tls_lands_on_the_link(tmp_path, browser, database, collector_url):
+    tls, _ = certificates(tmp_path)
+    with provider() as outside:
+        (tmp_path / "oidc.toml").write_text(
+            f'[server]\noidc_issuer = "{outside.url}"\noidc_client_id = "{CLIENT_ID}"\n'
+            'oidc_people = { "Ana@example.com" = "admin" }\ntls_cert = "tls.crt"\ntls_key = "tls.key"'
+        )
+        flags = [f"--url={collector_url}", f"--config={tls.key.with_name('oidc.toml')}"]
+        environment = {"TAILGAUGE_OIDC_CLIENT_SECRET": CLIENT_SECRET}
+        for token, words in [("", "a token of its own"), (make_token(database, "read"), "has only read")]:
+            failed = run(
+                "tailgauge",
+                "dashboard",
+                "--port=0",
+                *flags,
+                environment=environment | {"TAILGAUGE_TOKEN": token},
+            )
+            assert words in one_line_error(failed)
+
+        environment["TAILGAUGE_TOKEN"] = make_token(database, "admin")
+        with (
+            dashboard(tmp_path, *flags, environment=environment) as url,
+            browser.browser.new_context(ignore_https_errors=True) as context,
+        ):
+            page = context.new_page()
+            page.goto(url + LINK)
+            for email in ("<b>eve</b>@example.com", "ana@example.com"):
+                outside.claims = {"sub": "one", "email": email, "email_verified": True}
+                page.get_by_role("link", name="single sign-on").click()
+                expect(page.get_by_text(email)).to_be_visible()
+
+            title(page).to_contain_text("chat")
+            assert page.url == url + LINK
+            [cookie] = [one for one in context.cookies() if one["name"] == "tailgauge_session"]
+            assert (cookie["secure"], cookie["httpOnly"]) == (True, True)
+
+
+def test_on_loopback_it_is_open_but_not_to_other_sites_nor_before_an_open_collector(tmp_path, collector):
+    exposed = run("tailgauge", "dashboard", "--host=0.0.0.0", "--port=0", f"--url={collector.url}")
+    assert "--auth" in one_line_error(exposed)
+
+    with dashboard(tmp_path, f"--url={collector.url}") as url:
+        assert httpx.get(url, headers={"Host": "evil.example"}).status_code == 403
+        assert websocket_status(url, Host="localhost:9999", Origin="http://localhost:9999") == 101
+        assert websocket_status(url, Host="evil.example", Origin="http://evil.example") == 403
+        assert websocket_status(url, Origin="http://localhost:9999") == 403
