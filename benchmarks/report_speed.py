@@ -28,9 +28,10 @@ from tailgauge.service.live_config import LiveConfig
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.worker import Worker
 from tailgauge.store import tables
+from tailgauge.store.arrivals import save_requests
 from tailgauge.store.database import Database
 from tailgauge.store.embedded import embedded_postgres
-from tailgauge.store.requests import load_replicas, save_requests
+from tailgauge.store.requests import load_replicas
 from tailgauge.store.schema import migrate
 from tailgauge_agent import serving
 

@@ -1,24 +1,33 @@
 """HTTP request bodies: the size limit, compression and JSON."""
 
+import asyncio
 import gzip
 import io
 import json
 import zlib
+from collections.abc import Callable
 
 from starlette.requests import ClientDisconnect, Request
 
-from tailgauge_agent.errors import BadPayloadError, TooLargeError, UnsupportedFormatError
+from tailgauge_agent.errors import BadPayloadError, TooLargeError, UnavailableError, UnsupportedFormatError
 
 MAX_BODY_BYTES = 64 * 2**20  # OTLP's recommendation. It holds before and after decompression.
 GZIP_MAGIC = b"\x1f\x8b"
 
+_LONGEST_UPLOAD_SECONDS = 120
 
-async def read_body(request: Request) -> bytes:
+
+async def read_body(request: Request, hold: Callable[[int], None] = lambda size_bytes: None) -> bytes:
+    """`hold` is told the size of each piece, and may refuse it."""
     body = bytearray()
     try:
-        async for piece in request.stream():
-            body += piece
-            _check_size(len(body))
+        async with asyncio.timeout(_LONGEST_UPLOAD_SECONDS):
+            async for piece in request.stream():
+                _check_size(len(body) + len(piece))
+                hold(len(piece))
+                body += piece
+    except TimeoutError:
+        raise UnavailableError(f"did not get the whole body within {_LONGEST_UPLOAD_SECONDS} s") from None
     except ClientDisconnect:
         raise BadPayloadError("the sender hung up before the end of the body") from None
     return bytes(body)

@@ -1,11 +1,11 @@
 """`POST /v1/traces`."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from google.rpc import code_pb2, status_pb2
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -16,7 +16,8 @@ from tailgauge_agent.errors import (
     UnavailableError,
     UnsupportedFormatError,
 )
-from tailgauge_agent.otlp.bodies import decompress, parse_json, read_body
+from tailgauge_agent.otlp.admission import Admission
+from tailgauge_agent.otlp.bodies import parse_json
 from tailgauge_agent.otlp.from_json import export_from_json
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
 from tailgauge_agent.otlp.messages import Delivery, ExportReply
@@ -33,27 +34,24 @@ def http_status(error: Exception) -> int:
     return next((status for kind, status in statuses.items() if isinstance(error, kind)), 400)
 
 
-def traces_endpoint(accept: Callable[[Delivery], ExportReply]) -> Callable[[Request], Awaitable[Response]]:
+def traces_endpoint(
+    accept: Callable[[Delivery], ExportReply], admission: Admission | None = None
+) -> Callable[[Request], Awaitable[Response]]:
     """A Starlette endpoint. `accept` runs in a thread and returns once the spans are safe."""
 
-    def decode_and_accept(
-        body: bytes, content_type: str, content_encoding: str, peer: tuple[str, int] | None
-    ) -> ExportReply:
+    admission = admission or Admission()
+
+    def decode_and_accept(content_type: str, peer: tuple[str, int] | None, body: bytes) -> ExportReply:
         if content_type not in (PROTOBUF, JSON):
             raise UnsupportedFormatError(f"Content-Type must be {PROTOBUF} or {JSON}, not {content_type!r}")
-        body = decompress(body, content_encoding)
         is_json = content_type == JSON and bool(body)
         export = export_from_json(parse_json(body)) if is_json else export_from_protobuf(body)
         return accept(Delivery(export, body, is_json, peer))
 
     async def receive_traces(request: Request) -> Response:
         content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-        content_encoding = request.headers.get("content-encoding", "")
         try:
-            body = await read_body(request)
-            reply = await run_in_threadpool(
-                decode_and_accept, body, content_type, content_encoding, request.client
-            )
+            reply = await admission.take(request, partial(decode_and_accept, content_type, request.client))
         except (BadPayloadError, UnavailableError) as error:
             code = code_pb2.UNAVAILABLE if isinstance(error, UnavailableError) else code_pb2.INVALID_ARGUMENT
             return _respond(

@@ -1,15 +1,18 @@
 """Requests, the replicas that served them and the cohorts that they are counted in."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from tailgauge.model.names import stable_id
+from tailgauge.model.skips import Skip
 from tailgauge_agent import protocol
 
 # A band is known by its lower edge. Stored roll-ups use these, so edges can only be added.
@@ -179,6 +182,8 @@ class Measures(NamedTuple):
     cached_tokens: int | None = None
 
 
+Columns = dict[str, NDArray[Any]]
+
 LATENCIES = ("ttft_seconds", "tpot_seconds", "e2e_seconds")
 GAPS = "token_gap_seconds"  # Each cell is a histogram, an array of exact values, or None.
 KEY_COLUMNS = {"replica_id": "int64", "end_unix_us": "int64", "span_key": "int64"}
@@ -202,17 +207,34 @@ class GapSpan(NamedTuple):
     token_gap_seconds: bytes
 
 
+SPAN_KEY_FACTORS = (0xC2B2AE3D27D4EB4F, 0x9E3779B97F4A7C15)
+
+
 def span_key(trace_id: bytes, span_id: bytes) -> int:
     """Both ids in 64 bits, for a small primary key. Given the key as `span_id`, it undoes itself."""
     high, low = int.from_bytes(trace_id[:8]), int.from_bytes(trace_id[8:])
-    mixed = (high * 0xC2B2AE3D27D4EB4F + low * 0x9E3779B97F4A7C15) % 2**64
+    mixed = (high * SPAN_KEY_FACTORS[0] + low * SPAN_KEY_FACTORS[1]) % 2**64
     return int.from_bytes((mixed ^ int.from_bytes(span_id)).to_bytes(8), signed=True)
 
 
 def typed_frame(rows: Sequence[Sequence[Any]], columns: dict[str, str]) -> pd.DataFrame:
+    return frame_of(typed_columns(rows, columns))
+
+
+def typed_columns(rows: Sequence[Sequence[Any]], columns: dict[str, str]) -> Columns:
     cells = zip(*rows, strict=True) if rows else [()] * len(columns)
-    series = (pd.Series(column, dtype=dtype) for column, dtype in zip(cells, columns.values(), strict=True))
-    return pd.DataFrame(dict(zip(columns, series, strict=True)))
+    return {
+        name: np.fromiter(column, object, len(column)) if kind == "object" else np.array(column, kind)
+        for (name, kind), column in zip(columns.items(), cells, strict=True)
+    }
+
+
+def frame_of(columns: Columns) -> pd.DataFrame:
+    """Left alone, pandas would turn text into its own type, and None into NaN."""
+    kept = {
+        name: pd.Series(one, dtype=object) if one.dtype == object else one for name, one in columns.items()
+    }
+    return pd.DataFrame(kept, copy=False)
 
 
 @dataclass(frozen=True)
@@ -231,6 +253,20 @@ class Requests:
             for name in ("model", "tenant")
         }
         return self.frame.assign(**names)
+
+    def without(self, reason_for: Callable[[int, int, int], str | None]) -> tuple["Requests", list[Skip]]:
+        """Those for whose replica, cohort and end there is no reason, and the others as skips."""
+        rows = self.frame[["replica_id", "cohort_id", "end_unix_us"]].to_numpy().tolist()
+        rows += [[one.replica_id, one.cohort_id, one.end_unix_us] for one in self.gap_spans]
+        reasons, count = [reason_for(*row) for row in rows], len(self.frame)
+        skips = [
+            Skip(reason, f"a span of {self.replicas[key].deployment}", end_us)
+            for reason, (key, _, end_us) in zip(reasons, rows, strict=True)
+            if reason
+        ]
+        frame = self.frame[np.array([not reason for reason in reasons[:count]], bool)]
+        spans = [one for one, reason in zip(self.gap_spans, reasons[count:], strict=True) if not reason]
+        return replace(self, frame=frame, gap_spans=spans), skips
 
 
 def successful(requests: pd.DataFrame) -> pd.DataFrame:

@@ -1,7 +1,7 @@
 """Counts and histograms for one replica, cohort and minute or hour. They merge without loss."""
 
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from tailgauge.model.arrays import Ints
 from tailgauge.model.distribution import as_histogram, count_of, histograms_of, merge_histograms
 from tailgauge.model.requests import GAPS, LATENCIES, GapSpan
 from tailgauge.model.times import MINUTE_US, floor_to
+
+_ENTRY = np.dtype([("bucket", "<i2"), ("count", "<u4")])
 
 
 class Rollup(NamedTuple):
@@ -76,12 +78,38 @@ def merge_rollups(rollups: Iterable[Rollup], step_us: int) -> list[Rollup]:
     for rollup in rollups:
         key = (rollup.replica_id, floor_to(rollup.start_unix_us, step_us), rollup.cohort_id)
         groups.setdefault(key, []).append(rollup)
-    merged = []
-    for key, parts in groups.items():
-        if len(parts) == 1:
-            merged.append(Rollup._make((*key, *parts[0][3:])))
-            continue
-        _, _, _, requests, firsts, lasts, prompt, output, *histograms, tokens = zip(*parts, strict=True)
-        totals = (sum(requests), min(firsts), max(lasts), sum(prompt), sum(output))
-        merged.append(Rollup._make((*key, *totals, *map(merge_histograms, histograms), sum(tokens))))
-    return merged
+    alone = [Rollup._make((*key, *parts[0][3:])) for key, parts in groups.items() if len(parts) == 1]
+    columns = {key: list(zip(*parts, strict=True))[3:] for key, parts in groups.items() if len(parts) > 1}
+    histograms = iter(_added_up([b"".join(parts) for own in columns.values() for parts in own[5:9]]))
+    return alone + [
+        Rollup._make(
+            (
+                *key,
+                sum(requests),
+                min(firsts),
+                max(lasts),
+                sum(prompt),
+                sum(output),
+                *islice(histograms, 4),
+                sum(tokens),
+            )
+        )
+        for key, (requests, firsts, lasts, prompt, output, *_, tokens) in columns.items()
+    ]
+
+
+def _added_up(histograms: list[bytes]) -> list[bytes]:
+    """Each with every bucket once, all in one pass."""
+    entries = np.frombuffer(b"".join(histograms), _ENTRY)
+    owners = np.repeat(np.arange(len(histograms)), [len(one) // _ENTRY.itemsize for one in histograms])
+    keys = owners << 16 | entries["bucket"].astype(np.int64) + 2**15
+    order = np.argsort(keys, kind="stable")  # The parts are in order already, which this sort makes use of.
+    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    counts = np.add.reduceat(entries["count"][order].astype(np.int64), firsts)
+    if counts.max(initial=0) >= 2**32:
+        return [merge_histograms([one[: _ENTRY.itemsize], one[_ENTRY.itemsize :]]) for one in histograms]
+    totals = entries[order[firsts]]
+    totals["count"] = counts
+    whole = totals.tobytes()
+    edges = np.searchsorted(owners[order[firsts]], np.arange(len(histograms) + 1)) * _ENTRY.itemsize
+    return [whole[start:end] for start, end in pairwise(edges.tolist())]

@@ -1,7 +1,8 @@
 """Counter readings over time, from one source on one node."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,28 @@ class SeriesKey(NamedTuple):
     gpu: str | None  # Set for a process, which has one series per GPU.
 
 
+class Table(Mapping[str, NDArray[np.float32]]):
+    """Metrics as the rows of one array, which is cut and joined in one step."""
+
+    def __init__(self, names: tuple[str, ...], rows: NDArray[np.float32]) -> None:
+        self.names, self.rows = names, rows
+
+    def __getitem__(self, name: str) -> NDArray[np.float32]:
+        row: NDArray[np.float32] = self.rows[_places(self.names)[name]]
+        return row
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+@lru_cache(maxsize=4096)
+def _places(names: tuple[str, ...]) -> dict[str, int]:
+    return {name: place for place, name in enumerate(names)}
+
+
 @dataclass(frozen=True, eq=False)
 class Samples:
     """Each value covers the `interval_ms` that end at its time. NaN is unknown."""
@@ -32,8 +55,17 @@ class Samples:
         return len(self.time_unix_ms)
 
     def __getitem__(self, rows: Mask | slice) -> "Samples":
-        values = {name: column[rows] for name, column in self.values.items()}
-        return Samples(self.time_unix_ms[rows], self.interval_ms[rows], values)
+        table = self.table
+        return Samples(
+            self.time_unix_ms[rows], self.interval_ms[rows], Table(table.names, table.rows[:, rows])
+        )
+
+    @property
+    def table(self) -> Table:
+        if isinstance(self.values, Table):
+            return self.values
+        rows = np.array(list(self.values.values()), np.float32).reshape(len(self.values), len(self))
+        return Table(tuple(self.values), rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,22 +93,27 @@ class KnownSeries(NamedTuple):
 
 
 def concatenated(parts: Sequence[Samples]) -> Samples:
-    values = {
-        name: np.concatenate(
-            [
-                part.values[name] if name in part.values else np.full(len(part), np.nan, np.float32)
-                for part in parts
-            ]
-        )
-        for name in dict.fromkeys(name for part in parts for name in part.values)
-    }
+    if len(parts) == 1:
+        return parts[0]
+    tables = [part.table for part in parts]
+    kinds = dict.fromkeys(table.names for table in tables)
+    names = tuple(dict.fromkeys(name for kind in kinds for name in kind))
     times_ms = np.concatenate([part.time_unix_ms for part in parts])
-    return Samples(times_ms, np.concatenate([part.interval_ms for part in parts]), values)
+    if len(kinds) == 1:
+        rows = np.concatenate([table.rows for table in tables], axis=1)
+    else:
+        rows, start = np.full((len(names), len(times_ms)), np.nan, np.float32), 0
+        places = {kind: np.array([names.index(name) for name in kind], int) for kind in kinds}
+        for table in tables:
+            rows[places[table.names], start : (start := start + table.rows.shape[1])] = table.rows
+    return Samples(times_ms, np.concatenate([part.interval_ms for part in parts]), Table(names, rows))
 
 
 def merge_samples(parts: Sequence[Samples]) -> Samples:
     """One row per time, in order. The first known value wins, so a replay changes nothing."""
     whole = concatenated(parts)
+    if (whole.time_unix_ms[1:] > whole.time_unix_ms[:-1]).all():
+        return whole
     times, first, rows = np.unique(whole.time_unix_ms, return_index=True, return_inverse=True)
     values = {}
     for name, column in whole.values.items():
@@ -94,7 +131,7 @@ def merge_series(parts: Iterable[Series]) -> list[Series]:
         by_key.setdefault(part.key, []).append(part)
     merged = []
     for same in by_key.values():
-        in_order = sorted(same, key=lambda part: part.samples.time_unix_ms.max())
+        in_order = sorted(same, key=lambda part: part.samples.time_unix_ms.max()) if same[1:] else same
         labels = {name: value for part in in_order for name, value in part.labels.items()}
         merged.append(replace(same[0], labels=labels, samples=merge_samples([part.samples for part in same])))
     return merged

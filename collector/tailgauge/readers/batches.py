@@ -2,13 +2,17 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
+from functools import lru_cache
+from itertools import chain
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from tailgauge.model.arrays import Floats
 from tailgauge.model.names import clean_name
-from tailgauge.model.samples import MAX_INTERVAL_MS, Samples, Series, SeriesKey, merge_series
+from tailgauge.model.samples import MAX_INTERVAL_MS, Samples, Series, SeriesKey, Table, merge_series
 from tailgauge.model.skips import Skip
 from tailgauge.model.times import PLAUSIBLE, Range
 from tailgauge_agent.errors import BadPayloadError
@@ -71,38 +75,56 @@ class BatchReader:
         times, columns = source.get("time_unix_ms"), source.get("values") or {}
         if not isinstance(times, list) or not isinstance(columns, dict):
             raise BadPayloadError("'time_unix_ms' must be a list and 'values' an object")
-        values = {
-            name: self._column(name, column, len(times)).astype(np.float32)
+        wanted = {
+            name: column
             for name, column in columns.items()
             if name in METRICS and scope in METRICS[name].scopes and column is not None
         }
+        values = self._table(wanted, len(times))
         times_ms = _numbers(times)
         timely = (times_ms >= self._plausible.start_us / 1000) & (times_ms < self._plausible.end_us / 1000)
-        self.skips += [Skip(BAD_TIME, subject)] * int((~timely).sum())
-        if timely.any():
-            whole_ms = np.where(timely, times_ms, 0).astype(np.int64)
-            samples = Samples(whole_ms, np.full(len(times), round(interval_ms)), values)[timely]
+        if (kept := int(np.count_nonzero(timely))) < len(times):
+            self.skips += [Skip(BAD_TIME, subject)] * (len(times) - kept)
+            times_ms, values = times_ms[timely], Table(values.names, values.rows[:, timely])
+        if kept:
+            samples = Samples(times_ms.astype(np.int64), np.full(kept, round(interval_ms)), values)
             labels = _labels(source.get("labels"), scope)
             self._parts.append(Series(SeriesKey(node, scope, source_id, labels.get("gpu")), labels, samples))
 
-    def _column(self, name: str, column: object, length: int) -> Floats:
-        if not isinstance(column, list) or len(column) != length:
-            raise BadPayloadError(f"'{name}' must be a list as long as 'time_unix_ms' ({length})")
-        numbers, (_, _, maximum, minimum) = _numbers(column), METRICS[name]
-        possible = (numbers >= minimum) & (numbers <= maximum * _ROUNDING_SLACK)
-        if impossible := length - int(possible.sum()) - column.count(None):
-            self.impossible_fields[name] += impossible
-        return np.where(possible, np.minimum(numbers, maximum), np.nan)
+    def _table(self, columns: dict[str, Any], length: int) -> Table:
+        for name, column in columns.items():
+            if not isinstance(column, list) or len(column) != length:
+                raise BadPayloadError(f"'{name}' must be a list as long as 'time_unix_ms' ({length})")
+        names, cells = tuple(columns), list(chain.from_iterable(columns.values()))
+        numbers, (lowest, highest) = _numbers(cells).reshape(len(names), length), _ranges(names)
+        possible = (numbers >= lowest) & (numbers <= highest * _ROUNDING_SLACK)
+        if (unknown := possible.size - np.count_nonzero(possible)) and unknown > cells.count(None):
+            for name, count in zip(names, possible.sum(axis=1).tolist(), strict=True):
+                if impossible := length - count - columns[name].count(None):
+                    self.impossible_fields[name] += impossible
+        return Table(names, np.where(possible, np.minimum(numbers, highest), np.nan).astype(np.float32))
+
+
+@lru_cache(maxsize=1024)
+def _ranges(names: tuple[str, ...]) -> Floats:
+    return (
+        np.array([(METRICS[name].minimum, METRICS[name].maximum) for name in names], float)
+        .reshape(-1, 2)
+        .T[:, :, None]
+    )
 
 
 def _numbers(column: list[Any]) -> Floats:
+    if {*map(type, column)} <= {int, float, NoneType}:
+        with suppress(OverflowError):
+            return np.array(column, float)
     # The bound keeps a huge integer from overflowing.
     return np.array([v if type(v) in (int, float) and -1e30 < v < 1e30 else math.nan for v in column], float)
 
 
 def _labels(source: object, scope: str) -> dict[str, str]:
     given = source if isinstance(source, dict) else {}
-    return {name: text for name in LABELS[scope] if (text := _text(given.get(name)))}
+    return {name: text for name in LABELS[scope] if name in given and (text := _text(given[name]))}
 
 
 def _text(value: object) -> str | None:

@@ -12,7 +12,8 @@ from tailgauge_agent import protocol
 from tailgauge_agent.otlp.messages import AnyValue, KeyValue, scalar
 
 MAX_SECONDS = 24 * 3600
-_MAX_TOKENS = 10**8
+MAX_TOKENS = 10**8
+LEAST_NUMBER = 1e-12  # Postgres refuses a `real` that underflows.
 
 
 class Fields:
@@ -63,7 +64,7 @@ class Fields:
     def count(self, *keys: str) -> int | None:
         for key in keys:
             if key in self._values:
-                number = self._number(key, _MAX_TOKENS, whole=True)
+                number = self._number(key, MAX_TOKENS, whole=True)
                 return None if number is None else int(number)
         return None
 
@@ -73,7 +74,7 @@ class Fields:
         # Asking which kind of value it is costs more than all the rest, and is seldom needed.
         number = value.double_value or value.int_value or _from_other_kinds(value)
         if 0 <= number <= at_most and (not whole or number % 1 == 0):  # NaN fails too.
-            return float(number) if number >= 1e-12 else 0.0  # Postgres refuses a `real` that underflows.
+            return float(number) if number >= LEAST_NUMBER else 0.0
         self.impossible.append(key)
         return None
 

@@ -1,6 +1,6 @@
 """Where one program wraps a call's span in another, they are one request."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tailgauge.model.requests import Measures
@@ -14,7 +14,7 @@ Key = tuple[bytes, bytes]  # A trace's id and a span's.
 class Found(NamedTuple):
     span: Span
     reading: Reading
-    maker: Hashable  # Spans of another maker are another view, and no duplicate.
+    maker: int  # Spans of another maker are another view, and no duplicate.
 
 
 def once_each(found: Sequence[Found], parents: Mapping[Key, bytes], earlier: Stages) -> dict[Key, Reading]:

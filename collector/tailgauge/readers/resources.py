@@ -1,13 +1,44 @@
-"""The replica that a span's resource declares."""
+"""Who sent a span: the replica that its resource declares."""
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from tailgauge.model.names import clean_name
-from tailgauge.model.requests import Replica, Role, Vantage
+from tailgauge.model.requests import Cohort, Replica, Role, Vantage
 from tailgauge.readers.dialects.reading import Reading
 from tailgauge.readers.fields import Fields
 from tailgauge_agent import protocol
+from tailgauge_agent.otlp.messages import Resource
+
+cohort_of = lru_cache(maxsize=16384)(Cohort)  # Spares hashing the same id for each span.
+
+_MOST_REMEMBERED_BYTES = 4096
+
+
+class Sender(NamedTuple):
+    resource: Fields
+    replica: Replica
+    tenant: str | None
+    model: str | None
+
+    def file(self, fields: Fields, reading: Reading) -> tuple[Replica, str | None, str | None]:
+        """The replica, model and tenant of one of its spans."""
+        model = clean_name(reading.model) if reading.model else self.model
+        replica = view_of(self.replica, self.resource, reading, model) if reading.source else self.replica
+        return replica, model, name_in(fields, protocol.TENANT_KEY) or self.tenant
+
+
+def sender_of(resource: Resource) -> Sender:
+    encoded = resource.SerializeToString()
+    return (_sender if len(encoded) <= _MOST_REMEMBERED_BYTES else _sender.__wrapped__)(encoded)
+
+
+@lru_cache(maxsize=4096)
+def _sender(encoded: bytes) -> Sender:
+    resource = Fields(Resource.FromString(encoded).attributes)
+    names = (name_in(resource, key) for key in (protocol.TENANT_KEY, protocol.MODEL_KEY))
+    return Sender(resource, engine_replica(resource), *names)
 
 
 def name_in(fields: Fields, *keys: str) -> str | None:

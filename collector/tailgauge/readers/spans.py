@@ -1,24 +1,28 @@
 """OTLP exports to requests. Only the attributes named here and under `dialects` are read."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tailgauge.model.distribution import as_histogram, count_of
-from tailgauge.model.names import clean_name
+from tailgauge.model.names import clean_name, stable_id
 from tailgauge.model.requests import (
     FULL_COLUMNS,
     KEY_COLUMNS,
     Cohort,
+    Columns,
     GapSpan,
     Outcome,
     Replica,
     Requests,
     Vantage,
+    frame_of,
     prompt_band,
     span_key,
-    typed_frame,
+    typed_columns,
 )
 from tailgauge.model.skips import Skip
 from tailgauge.model.times import PLAUSIBLE, Range
@@ -27,7 +31,8 @@ from tailgauge.readers.dialects.reading import MODEL_KEYS, Reading
 from tailgauge.readers.dialects.stages import Stages
 from tailgauge.readers.fields import Fields
 from tailgauge.readers.nesting import Found, once_each
-from tailgauge.readers.resources import engine_replica, name_in, view_of
+from tailgauge.readers.resources import Sender, cohort_of, name_in, sender_of
+from tailgauge.readers.spans_in_bulk import read_in_bulk
 from tailgauge_agent import protocol
 from tailgauge_agent.otlp.messages import Export, Span
 from tailgauge_agent.taps.sglang import DecodeFolder
@@ -41,21 +46,16 @@ BAD_GAPS = "span of token gaps that cannot be read"
 
 _OURS = frozenset({protocol.VLLM_REQUEST_SPAN, protocol.CALL_SPAN, protocol.GAPS_SPAN})
 
-_cohort = lru_cache(maxsize=4096)(Cohort)  # Spares hashing the same id for each span.
+LEAST_BULK_SPANS = 32  # Fewer are read sooner one by one.
 
-
-class _Sender(NamedTuple):
-    resource: Fields
-    replica: Replica
-    tenant: str | None
-    model: str | None
+_maker = lru_cache(maxsize=4096)(stable_id)
 
 
 class _Found(NamedTuple):
     span: Span
     fields: Fields
     reading: Reading
-    sender: _Sender
+    sender: Sender
 
 
 class SpanReader:
@@ -70,34 +70,38 @@ class SpanReader:
         self._plausible, self._stages = plausible, stages or Stages()
         self._folder = folder or DecodeFolder()
         self._rows: list[tuple[Any, ...]] = []
+        self._parts: list[Columns] = []  # What was read before those rows.
         self._gap_spans: dict[tuple[int, int, int], GapSpan] = {}
         self._replicas: dict[int, Replica] = {}
         self._cohorts: dict[int, Cohort] = {}
 
     @property
     def request_spans(self) -> int:
-        return len(self._rows)
+        return len(self._rows) + sum(len(part["span_key"]) for part in self._parts)
 
     def read(self, export: Export) -> None:
         self._folder.fold(export)
-        others: list[tuple[Span, Fields, _Sender, str]] = []
-        for span, sender, scope in self._with_ids(export):
+        others: list[tuple[Span, Fields, Sender, str]] = []
+        for span, sender, scope in self._with_ids(self._beyond_bulk(export)):
             fields = Fields(span.attributes)
             if span.name not in _OURS:
                 others.append((span, fields, sender, scope))
-                if stage := sglang.stage_of(span) or triton.stage_of(span, fields):
-                    self._stages.add(span.trace_id, stage)
             elif span.name == protocol.VLLM_REQUEST_SPAN:
                 self._add(span, fields, vllm.read(span, fields), sender)
             elif span.name == protocol.CALL_SPAN:
                 self._add(span, fields, calls.read(span, fields, sender.resource), sender)
             else:
                 self._add_gaps(span, fields, sender)
+        self._stages.recall({span.trace_id for span, *_ in others})
+        for span, fields, *_ in others:
+            if stage := sglang.stage_of(span) or triton.stage_of(span, fields):
+                self._stages.add(span.trace_id, stage)
         # After all their stages are known.
         found = [one for other in others if (one := self._recognised(*other))]
         parents = {(span.trace_id, span.span_id): span.parent_span_id for span, *_ in others} if found else {}
         makers = [
-            Found(span, reading, (sender.replica, reading.vantage)) for span, _, reading, sender in found
+            Found(span, reading, _maker(sender.replica.id, reading.vantage))
+            for span, _, reading, sender in found
         ]
         counted = once_each(makers, parents, self._stages)
         for span, fields, _, sender in found:
@@ -107,27 +111,43 @@ class SpanReader:
                 self._skip(SECOND_SPAN, span, faulty=False)
 
     def requests(self) -> Requests:
-        frame = typed_frame(self._rows, FULL_COLUMNS).drop_duplicates(list(KEY_COLUMNS), ignore_index=True)
+        parts = [*self._parts, typed_columns(self._rows, FULL_COLUMNS)]
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in FULL_COLUMNS}
+        frame = frame_of(columns)
+        if (np.diff(np.sort(columns["span_key"])) == 0).any():
+            frame = frame.drop_duplicates(list(KEY_COLUMNS), ignore_index=True)
         return Requests(frame, self._replicas, self._cohorts, list(self._gap_spans.values()))
 
-    def _with_ids(self, export: Export) -> Iterator[tuple[Span, _Sender, str]]:
-        position = 0
+    def _beyond_bulk(self, export: Export) -> Iterable[tuple[int, Span, Sender, str]]:
+        """Takes what can be read at once, and gives the other spans with their places and scopes."""
+        spans: list[Span] = []
+        senders: list[Sender] = []
+        scopes: list[str] = []
         for resource_spans in export.resource_spans:
-            resource = Fields(resource_spans.resource.attributes)
-            names = (name_in(resource, key) for key in (protocol.TENANT_KEY, protocol.MODEL_KEY))
-            sender = _Sender(resource, engine_replica(resource), *names)
+            sender = sender_of(resource_spans.resource)
             for scoped in resource_spans.scope_spans:
-                scope = scoped.scope.name
-                for span in scoped.spans:
-                    position += 1
-                    has_span_id = len(span.span_id) == 8 and any(span.span_id)
-                    if has_span_id and len(span.trace_id) == 16 and any(span.trace_id):
-                        yield span, sender, scope
-                    else:
-                        subject = None if has_span_id else f"span number {position} of the batch"
-                        self._skip(BAD_IDS, span, faulty=True, subject=subject)
+                spans += scoped.spans[:]
+                senders += [sender] * len(scoped.spans)
+                scopes += [scoped.scope.name] * len(scoped.spans)
+        left: Iterable[int] = range(len(spans))
+        if len(spans) >= LEAST_BULK_SPANS and any(one.name == protocol.VLLM_REQUEST_SPAN for one in spans):
+            columns, filed, left = read_in_bulk(spans, senders, self._plausible)
+            self._parts += [*([typed_columns(self._rows, FULL_COLUMNS)] if self._rows else []), columns]
+            self._rows = []
+            for replica, cohort in filed:
+                self._replicas[replica.id], self._cohorts[cohort.id] = replica, cohort
+        return ((place, spans[place], senders[place], scopes[place]) for place in left)
 
-    def _recognised(self, span: Span, fields: Fields, sender: _Sender, scope: str) -> _Found | None:
+    def _with_ids(self, spans: Iterable[tuple[int, Span, Sender, str]]) -> Iterator[tuple[Span, Sender, str]]:
+        for place, span, sender, scope in spans:
+            has_span_id = len(span.span_id) == 8 and any(span.span_id)
+            if has_span_id and len(span.trace_id) == 16 and any(span.trace_id):
+                yield span, sender, scope
+            else:
+                subject = None if has_span_id else f"span number {place + 1} of the batch"
+                self._skip(BAD_IDS, span, faulty=True, subject=subject)
+
+    def _recognised(self, span: Span, fields: Fields, sender: Sender, scope: str) -> _Found | None:
         reading = (
             sglang.read(span, fields, self._stages)
             if sglang.is_root(span, fields)
@@ -140,17 +160,15 @@ class SpanReader:
             return None
         return _Found(span, fields, reading, sender)
 
-    def _add(self, span: Span, fields: Fields, reading: Reading, sender: _Sender) -> None:
+    def _add(self, span: Span, fields: Fields, reading: Reading, sender: Sender) -> None:
         if not (end_us := self._end_us(span)):
             return self._skip(BAD_END, span, faulty=True)
         self.impossible_fields.update(fields.impossible)
-        model = clean_name(reading.model) if reading.model else sender.model
-        replica = (
-            view_of(sender.replica, sender.resource, reading, model) if reading.source else sender.replica
-        )
-        tenant = name_in(fields, protocol.TENANT_KEY) or sender.tenant
+        replica, model, tenant = sender.file(fields, reading)
         measures = reading.measures
-        cohort = _cohort(model, tenant, prompt_band(measures.prompt_tokens), reading.outcome, replica.vantage)
+        cohort = cohort_of(
+            model, tenant, prompt_band(measures.prompt_tokens), reading.outcome, replica.vantage
+        )
         self._replicas[replica.id], self._cohorts[cohort.id] = replica, cohort
         key = (replica.id, end_us, span_key(span.trace_id, span.span_id))
         request_id = reading.request_id and clean_name(reading.request_id)
@@ -158,12 +176,12 @@ class SpanReader:
             (*key, span.trace_id, cohort.id, request_id, cohort.outcome, *measures, reading.gaps)
         )
 
-    def _add_gaps(self, span: Span, fields: Fields, sender: _Sender) -> None:
+    def _add_gaps(self, span: Span, fields: Fields, sender: Sender) -> None:
         gaps, end_us, replica = fields.gaps(), self._end_us(span), sender.replica
         if gaps is None or not end_us:
             return self._skip(BAD_GAPS if end_us else BAD_END, span, faulty=True)
         model = name_in(fields, *MODEL_KEYS) or sender.model
-        cohort = _cohort(model, sender.tenant, None, Outcome.FINISHED, Vantage.ENGINE)
+        cohort = cohort_of(model, sender.tenant, None, Outcome.FINISHED, Vantage.ENGINE)
         self._replicas[replica.id], self._cohorts[cohort.id] = replica, cohort
         key = (replica.id, end_us, span_key(span.trace_id, span.span_id))
         tokens = max(fields.count(protocol.GAP_TOKENS_KEY) or 0, count_of(gaps))

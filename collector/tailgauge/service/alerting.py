@@ -61,7 +61,8 @@ class Alerter:
             conditions = list(self._of_objectives(connection, now_us))
         self._settle(_OF_OBJECTIVES, conditions, now_us)
 
-    def check_silence(self, now_us: int) -> None:
+    def check_silence(self, now_us: int, leads: bool = True) -> None:
+        """Every collector notes whom it has heard, and one judges."""
         live, others = self._hearing.take()
         with self._database.transaction() as connection:
             alerts.save_heard(connection, live, watch=True)
@@ -70,6 +71,8 @@ class Alerter:
         # Nobody is blamed for the time in which the collector or its database was away.
         unbroken = now_us - self._listening.end_us <= _DEAF_AFTER_US
         self._listening = Range(self._listening.start_us if unbroken else now_us, now_us)
+        if not leads:
+            return
         with self._database.snapshot() as connection:
             conditions = list(self._of_silence(connection, now_us))
         self._settle(gone_quiet.NAMES.values(), conditions, now_us)

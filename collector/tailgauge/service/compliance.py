@@ -1,8 +1,9 @@
 """Wires up what the config drives: counting, alerts, delivery, reports, gauges and the heartbeat."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tailgauge.alerts.links import Links
 from tailgauge.model.alerts import Alerts
@@ -19,15 +20,18 @@ from tailgauge.service.live_config import LiveConfig
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.reporting import Reporter
 from tailgauge.service.retaining import enforce_retention
+from tailgauge.service.tuning import tune_process
 from tailgauge.service.vitals import PARTS, Vitals
 from tailgauge.service.worker import Worker
-from tailgauge.store import alerts, outbox
+from tailgauge.store import alerts, outbox, stages
 from tailgauge.store.database import Database
+from tailgauge_agent.errors import UnavailableError
 from tailgauge_agent.serving import background
 
 _COUNTING_SECONDS = 3
 _RECENT_US = 5 * MINUTE_US
 _MOST_RESOLVED = 200
+_MOST_EXACT_REQUESTS = 10_000
 
 
 class Compliance:
@@ -43,25 +47,35 @@ class Compliance:
     ) -> None:
         self._database, self._worker, self._gauges = database, worker, metrics.gauges
         self.config, self.links = config or LiveConfig(), Links(dashboard_url, trace_url)
+        self._is_counted = True
+        self._hearing = ingest.hearing
+        worker.is_pressed = lambda: time.monotonic() < ingest.admission.waited_at + 1
         self.budgets = Budgets(database)
         self.reporter = Reporter(database, self._current, self.links)
         self.couriers = Couriers(database, self._current, self.clock_us)
         alerter = Alerter(database, self.config, ingest.hearing, self.links)
         # The least and the most rest between two runs, in seconds.
         self._alerting = [
-            Chore("counting", self._count, self.clock_us, 2, 10),
-            Chore("the check of incidents", alerter.check_incidents, self.clock_us, 2, 5),
-            Chore("the check of objectives", alerter.check_objectives, self.clock_us, 10, 60),
-            Chore("the check for silence", alerter.check_silence, self.clock_us, 2, 10),
+            Chore("counting", self._count, self.clock_us, 2, 30),
+            Chore("the check of incidents", self._led(alerter.check_incidents), self.clock_us, 2, 5),
+            Chore("the check of objectives", self._led(alerter.check_objectives), self.clock_us, 10, 60),
+            Chore(
+                "the check for silence",
+                lambda now_us: alerter.check_silence(now_us, worker.crew.leads),
+                self.clock_us,
+                2,
+                10,
+            ),
         ]
         self.vitals = Vitals(database, self._current, ingest.hearing, worker, self._alerting)
         self.chores = [
+            Chore("checking in", self._check_in, self.clock_us, 2, 2),
             Chore("reloading", lambda now_us: self._reload(alerter, now_us), self.clock_us, 1, 5),
             *self._alerting,
-            Chore("the report schedule", self.reporter.keep_schedule, self.clock_us, 10, 300),
+            Chore("the report schedule", self._led(self.reporter.keep_schedule), self.clock_us, 10, 300),
             Chore("the export of traffic", self._export_traffic, self.clock_us, 10, 60),
             Chore("the export of budgets", self._export_budgets, self.clock_us, 15, 300),
-            Chore("retention", self._retain, self.clock_us, 600, 600),
+            Chore("retention", self._led(self._retain), self.clock_us, 600, 600),
             Chore("the heartbeat", self.vitals.beat, self.clock_us, 1, 1),
         ]
 
@@ -71,9 +85,15 @@ class Compliance:
     @contextmanager
     def running(self) -> Iterator[None]:
         self.config.record(self._database, self.clock_us())
+        tune_process()
+        self._check_in(self.clock_us())
         loops = [*(chore.run for chore in self.chores), self.couriers.run]
-        with background("compliance", lambda stop: _side_by_side(loops, stop)):
-            yield
+        try:
+            with background("compliance", lambda stop: _side_by_side(loops, stop)):
+                yield
+        finally:
+            with suppress(UnavailableError):  # The others then notice by themselves.
+                self._worker.crew.leave()
 
     def alerts(self) -> Alerts:
         now_us = self.clock_us()
@@ -94,15 +114,26 @@ class Compliance:
     def _current(self) -> Config:
         return self.config.current
 
+    def _led(self, work: Callable[[int], object]) -> Callable[[int], object]:
+        """Work that one collector does for all."""
+        return lambda now_us: work(now_us) if self._worker.crew.leads else None
+
+    def _check_in(self, now_us: int) -> None:
+        self._worker.crew.check_in(self._worker.own_until_us, self._hearing.last_stored_us)
+
     def _count(self, now_us: int) -> bool:
-        return count(self._database, PLAUSIBLE, now_us, _COUNTING_SECONDS)
+        # A fold rewrites each row that it touches, so one is enough for a round.
+        self._is_counted = count(self._database, PLAUSIBLE, now_us, _COUNTING_SECONDS, fold=self._is_counted)
+        return self._is_counted
 
     def _retain(self, now_us: int) -> None:
+        with self._database.transaction() as connection:
+            stages.forget_stages(connection, now_us)
         enforce_retention(self._database, self._current(), now_us)
 
     def _reload(self, alerter: Alerter, now_us: int) -> None:
         self.config.reload(self._database, now_us)
-        alerter.check_config(now_us)
+        self._led(alerter.check_config)(now_us)
 
     def _export_traffic(self, now_us: int) -> None:
         stalls = self.vitals.stalls(now_us)
@@ -113,7 +144,9 @@ class Compliance:
             }
         stalled = {part: part in stalls for part in PARTS}
         readings = list(gauges.of_alerting(firing, pending, stalled, not self.config.problem))
-        summary = queries.summary(self._database, Range(now_us - _RECENT_US, now_us))
+        # Whole minutes, which roll-ups answer alone.
+        recent = Range(now_us - _RECENT_US, now_us).outer(MINUTE_US)
+        summary = queries.summary(self._database, recent, max_exact_requests=_MOST_EXACT_REQUESTS)
         readings += gauges.of_traffic(summary, lookups.health(self._database, None, None, now_us))
         self._gauges.publish("traffic", readings, good_for_seconds=180)
 

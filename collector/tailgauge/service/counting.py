@@ -25,10 +25,10 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 40  # Clients wait for a minute.
 
 
-def count(database: Database, span: Range, now_us: int, seconds: float) -> bool:
+def count(database: Database, span: Range, now_us: int, seconds: float, fold: bool = True) -> bool:
     """The newest first. False if the time ran out. Doing it in two places at once does no harm."""
     deadline = time.monotonic() + seconds
-    while rollups.fold_pending(database) and time.monotonic() < deadline:
+    while fold and rollups.fold_pending(database) and time.monotonic() < deadline + _PATIENCE_SECONDS:
         pass
     # A minute is metered once it is over.
     past = span.cut_to(Range(span.start_us, floor_to(now_us, MINUTE_US)))

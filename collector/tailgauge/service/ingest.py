@@ -4,6 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from tailgauge.model.alert_state import Heard
 from tailgauge.model.requests import BENCHMARK_SOURCES
@@ -15,11 +16,14 @@ from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.spans import SpanReader
 from tailgauge.service.hearing import Hearing
 from tailgauge.service.metrics import Metrics
+from tailgauge.service.timeliness import timely_requests, timely_series
+from tailgauge.store.arrivals import save_requests
 from tailgauge.store.database import Database
-from tailgauge.store.requests import save_requests
 from tailgauge.store.samples import save_samples
 from tailgauge.store.skips import save_skips
+from tailgauge.store.stages import load_stages, save_stages
 from tailgauge_agent.errors import UnavailableError
+from tailgauge_agent.otlp.admission import Admission
 from tailgauge_agent.otlp.messages import Delivery, Export, ExportReply
 from tailgauge_agent.taps.sglang import DecodeFolder
 
@@ -32,19 +36,26 @@ class Ingest:
     def __init__(self, database: Database, metrics: Metrics) -> None:
         self._database = database
         self._metrics = metrics
-        self._stages, self._folder = Stages(), DecodeFolder()
+        self._folder = DecodeFolder()
+        self.admission = Admission(metrics.overloaded.inc)
         self.hearing = Hearing()
         self.clock_us: Callable[[], int] = now_us
 
     def delivery(self, delivery: Delivery) -> ExportReply:
-        return self.traces(delivery.export)
+        """Of gRPC. HTTP is admitted before its body is read."""
+        with self.admission.turn(len(delivery.body), time.monotonic()):
+            return self.traces(delivery.export)
 
     def traces(self, export: Export) -> ExportReply:
-        reader = SpanReader(plausible_at(now_us()), self._stages, self._folder)
+        stages = Stages(partial(load_stages, self._database))
+        reader = SpanReader(plausible_at(now_us()), stages, self._folder)
         with self._measured("traces"):
             reader.read(export)
-            requests = reader.requests()
-            stored = save_requests(self._database, requests)
+            requests, untimely = timely_requests(self._database, reader.requests(), self.clock_us())
+            stored, refused = save_requests(self._database, requests)
+            reader.skips += (left_out := [*untimely, *refused])
+            # Not before the requests, or a wrapper could be taken for one that is counted and is not.
+            save_stages(self._database, stages.added, now_us())
             if reader.skips:
                 digest = hashlib.blake2b(export.SerializeToString(deterministic=True)).hexdigest()
                 save_skips(self._database, reader.skips, digest, now_us())
@@ -57,7 +68,7 @@ class Ingest:
         rejected = sum(skip.faulty for skip in reader.skips)
         results = {
             "stored": stored,
-            "duplicate": reader.request_spans - stored,
+            "duplicate": max(reader.request_spans - stored - len(left_out), 0),
             "rejected": rejected,
             "ignored": len(reader.skips) - rejected,
         }
@@ -74,7 +85,8 @@ class Ingest:
         reader = BatchReader(plausible_at(now_us()))
         with self._measured("samples"):
             reader.read(batch)
-            series = reader.series()
+            series, untimely = timely_series(self._database, reader.series(), self.clock_us())
+            reader.skips += untimely
             stored = save_samples(self._database, series)
         if series:
             simulated = any("simulated" in one.labels for one in series)

@@ -10,9 +10,10 @@ from tailgauge.analysis.legs import LONGEST_HANDOVER_US, id_spellings, joined_le
 from tailgauge.model.requests import FULL_COLUMNS, Replica, Requests, Role, Vantage, successful
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range
 from tailgauge.store import analysis_queue, count_queue, rollups, tallies, views, windows
+from tailgauge.store.arrivals import save_requests
 from tailgauge.store.cohorts import load_cohorts
 from tailgauge.store.database import Database, lock
-from tailgauge.store.requests import load_replicas, save_requests
+from tailgauge.store.requests import load_replicas
 
 _LAG_US = MINUTE_US  # Each sender exports in its own time.
 _PATIENCE_US = 30 * SECOND_US  # For a decode leg's prefill leg.
@@ -25,7 +26,8 @@ def join(database: Database, changed: list[Range], now_us: int) -> None:
         span = Range(span.start_us - _LAG_US, span.end_us)
         with database.transaction() as connection:
             lock(connection, "joins")
-            replicas, served = load_replicas(connection), rollups.load_reply_lengths(connection, span)
+            # In this order, as a new replica may arrive between the two.
+            served, replicas = rollups.load_reply_lengths(connection, span), load_replicas(connection)
             _place(connection, replicas, served if len(replicas) > 1 else {}, span)
         for key in (key for key in served if replicas[key].role):
             _put_together(database, replicas, key, span, now_us)

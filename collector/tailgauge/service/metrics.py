@@ -28,6 +28,9 @@ class Metrics:
         self.unavailable = counter(
             "ingest_unavailable", "Batches that could not be stored.", "signal", "traces", "samples"
         )
+        self.overloaded = Counter(
+            "tailgauge_ingest_overloaded", "Batches refused for want of room.", registry=registry
+        )
         self.analyses = counter("analyses", "Analyses of one replica.", "result", "done", "failed")
         self.ingest_seconds = Histogram(
             "tailgauge_ingest_seconds", "From a decoded batch to its commit.", ["signal"], registry=registry

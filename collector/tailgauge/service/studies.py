@@ -12,7 +12,7 @@ from tailgauge.model.baselines import Baseline
 from tailgauge.model.bundles import Peer
 from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Series
-from tailgauge.model.times import DAY_US, MINUTE_US, Range
+from tailgauge.model.times import DAY_US, MINUTE_US, PLAUSIBLE, Range
 from tailgauge.model.views import Depth, depth_of
 from tailgauge.model.windows import WINDOW_US
 from tailgauge.store.baselines import load_baselines
@@ -37,9 +37,9 @@ class Loaded:
 class Fleet:
     """The replicas that served within a day of some range."""
 
-    def __init__(self, connection: sa.Connection, span: Range) -> None:
+    def __init__(self, connection: sa.Connection, span: Range, until_us: int = PLAUSIBLE.end_us) -> None:
         self.replicas = load_replicas(connection)
-        activity = load_activity(connection, span.widened(DAY_US))
+        activity = load_activity(connection, span.widened(DAY_US).cut_to(Range(0, until_us)))
         self.lifetimes = {
             self.replicas[key]: Range(active.first_end_unix_us, active.last_end_unix_us + 1)
             for key, active in activity.items()

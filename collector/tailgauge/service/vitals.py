@@ -45,7 +45,7 @@ class Vitals:
             return format_duration(seconds) if seconds > patience_seconds else None
 
         found = {}
-        if (not heartbeat or heartbeat.needs_data) and (length := overdue(self._hearing.last_stored_us)):
+        if (not heartbeat or heartbeat.needs_data) and (length := overdue(self._last_stored_us)):
             found["ingest"] = f"Nothing has been stored for {length}."
         if length := overdue(self._worker.analysed_until_us):
             found["analysis"] = f"The analysis is {length} behind."
@@ -76,7 +76,7 @@ class Vitals:
         self._beat_us = now_us
         # A collector that restarts over and over must not beat on the strength of having just started.
         began = [chore.done_us for chore in self._alerting]
-        if not all(began) or (heartbeat.needs_data and not self._hearing.last_stored_us):
+        if not all(began) or (heartbeat.needs_data and not self._last_stored_us):
             self._beat_us = None
         elif stalls := self.stalls(now_us):
             self._complain(set(stalls), f"the heartbeat is held back. {' '.join(stalls.values())}")
@@ -84,6 +84,11 @@ class Vitals:
             self._complain(attempt.detail, f"the heartbeat did not arrive ({attempt.detail})")
         else:
             self._last_trouble = None
+
+    @property
+    def _last_stored_us(self) -> int | None:
+        times_us = [self._hearing.last_stored_us, *(one.stored_us for one in self._worker.crew.others)]
+        return max(filter(None, times_us), default=None)
 
     def _complain(self, trouble: object, text: str) -> None:
         if trouble != self._last_trouble:

@@ -1,15 +1,18 @@
-"""The background worker: folds roll-ups, and analyses each replica again wherever data has arrived."""
+"""The background worker: analyses each replica again wherever data has arrived."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, zip_longest
 
 import sqlalchemy as sa
 
 from tailgauge.analysis.diagnosis import is_settled
+from tailgauge.analysis.triage import GLANCE_US, Glance, Triage
 from tailgauge.model.requests import Replica
-from tailgauge.model.times import HOUR_US, MINUTE_US, Range, join_ranges
+from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, join_ranges
+from tailgauge.service.crew import Crew
 from tailgauge.service.evidence import keep_due_evidence
 from tailgauge.service.ingest import now_us
 from tailgauge.service.joining import join
@@ -17,7 +20,9 @@ from tailgauge.service.metrics import Metrics
 from tailgauge.service.reanalysis import ABANDONED_US, reanalyse
 from tailgauge.service.studies import Fleet
 from tailgauge.store import analysis_queue, baselines, incidents, rollups
+from tailgauge.store.analysis_queue import Job
 from tailgauge.store.database import Database, lock
+from tailgauge.store.requests import load_pace
 from tailgauge.store.samples import sightings
 from tailgauge_agent.errors import UnavailableError
 
@@ -25,24 +30,39 @@ log = logging.getLogger(__name__)
 
 _REST_SECONDS = 2.0
 _LONGEST_REST_SECONDS = 10.0
-_BACKLOG_SECONDS = 5.0
+_PASS_SECONDS = 3.0
+_LEAST_A_PASS = 2
+_AHEAD_US = 15 * MINUTE_US  # Data from further in the future waits for its time.
+_AGAIN_US = 4 * SECOND_US  # How soon a replica that looks odd is analysed again,
+_FOLLOW_US = 20 * SECOND_US  # and one with an open incident.
 
 
 class Worker:
     def __init__(self, database: Database, metrics: Metrics, clock_us: Callable[[], int] = now_us) -> None:
         self.clock_us = clock_us
-        self.analysed_until_us = self.clock_us()
+        self.crew = Crew(database)
+        self.own_until_us = self._last_pass_us = self.clock_us()
+        self.is_pressed: Callable[[], bool] = lambda: False  # Whether ingest needs the core.
         self._last_problem: str | None = None
         self._own_jobs: set[int] = set()  # They stay in the queue, and bring nothing new to join.
+        self._waiting_since_us: dict[int, int] = {}  # By replica.
+        self._served_us: dict[int, int] = {}
+        self._triage = Triage()
         self._database = database
         self._metrics = metrics
+
+    @property
+    def analysed_until_us(self) -> int:
+        """What had arrived by then is analysed, by whichever collector."""
+        return min([self.own_until_us, *(one.analysed_until_us for one in self.crew.others)])
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
             began = time.monotonic()
             try:
-                caught_up, self._last_problem = self.work(stop), None
-                if not caught_up:
+                # Beside a running worker, the counting folds at its own pace.
+                caught_up, self._last_problem = self.work(stop, fold=False), None
+                if not caught_up and not self.is_pressed():
                     continue
             except Exception as error:
                 if self._last_problem != str(error):
@@ -53,46 +73,75 @@ class Worker:
             # Resting longer after more work leaves most of a core to ingest.
             stop.wait(min(max(_REST_SECONDS, 3 * (time.monotonic() - began)), _LONGEST_REST_SECONDS))
 
-    def work(self, stop: threading.Event) -> bool:
+    def work(self, stop: threading.Event, fold: bool = True) -> bool:
         """One pass, and whether it left nothing to do. Doing it on two collectors at once does no harm."""
-        began_us = self.clock_us()
-        while not stop.is_set() and rollups.fold_pending(self._database):
+        began_us, share = self.clock_us(), self.crew.share
+        while fold and not stop.is_set() and rollups.fold_pending(self._database):
             pass
         with self._database.snapshot() as connection:
-            changes = analysis_queue.waiting(connection)
+            changes = analysis_queue.waiting(connection, share, began_us + _AHEAD_US)
         self._join([change for change in changes if change.id not in self._own_jobs])
         with self._database.transaction() as connection:
             lock(connection, "queue")
-            seen = {change.id for change in changes}
-            changes = [change for change in analysis_queue.waiting(connection) if change.id in seen]
+            changes = analysis_queue.take(connection, changes)
             whole = join_ranges((change.span for change in changes), 2**62)
-            fleet = Fleet(connection, whole[0]) if changes else None
-            work = list(_jobs(connection, changes, fleet)) if fleet else []
-            jobs = sorted(analysis_queue.replace(connection, changes, work), key=lambda job: job.span)
-            self._own_jobs = {job.id for job in jobs}
-            latest = baselines.latest_baselines(connection, [job.replica_id for job in jobs])
-            settled = {key for key, baseline, _ in latest if is_settled(baseline)}
-        # Every replica's newest data comes first, unless its normal has yet to be learned from its oldest.
-        # A backlog gets what is left of the pass.
-        urgent = {job.replica_id: job for job in reversed(jobs)}
-        urgent |= {job.replica_id: job for job in jobs if job.replica_id in settled}
-        backlog = [job for job in reversed(jobs) if urgent[job.replica_id] != job]
-        for job in urgent.values():
-            if fleet and not stop.is_set():
-                self._do(job, fleet)
-        deadline = time.monotonic() + _BACKLOG_SECONDS
-        while fleet and backlog and time.monotonic() < deadline and not stop.is_set():
-            self._do(backlog.pop(), fleet)
+            fleet = Fleet(connection, whole[0], began_us + _AHEAD_US) if changes else None
+            in_trouble = set(incidents.load_open(connection))
+            work = list(_jobs(connection, changes, fleet, in_trouble)) if fleet else []
+            jobs = [job for job in analysis_queue.add_jobs(connection, work) if share.has(job.replica_id)]
+        self._own_jobs = {job.id for job in jobs}
+        left = self._in_order(jobs, in_trouble, began_us)[::-1]
+        deadline, begun = time.monotonic() + _PASS_SECONDS, set[int]()
+        while fleet and left and not stop.is_set():
+            is_owed = len(begun) < _LEAST_A_PASS and left[-1].replica_id not in begun
+            if time.monotonic() > deadline and not is_owed:
+                break
+            begun.add(left[-1].replica_id)
+            self._do(left.pop(), fleet)
         if stop.is_set():
             return False
+        waiting = {job.replica_id for job in left}
         with self._database.transaction() as connection:
             incidents.close_abandoned(connection, self.clock_us() - ABANDONED_US)
-        keep_due_evidence(self._database, self.clock_us())
-        if backlog or len(changes) == analysis_queue.TAKE_ROWS:
+        if self.crew.leads:
+            keep_due_evidence(self._database, self.clock_us())
+        self._waiting_since_us = {key: self._waiting_since_us.get(key, self._last_pass_us) for key in waiting}
+        self._served_us = {
+            key: began_us if key in begun else self._served_us.get(key, 0) for key in waiting | begun
+        }
+        if len(changes) == analysis_queue.TAKE_ROWS:
             return False
-        self.analysed_until_us = began_us
-        self._metrics.analysed_until.set(began_us / 1e6)
-        return True
+        self._last_pass_us = began_us
+        self.own_until_us = min(self._waiting_since_us.values(), default=began_us)
+        self._metrics.analysed_until.set(self.own_until_us / 1e6)
+        return not left
+
+    def _in_order(self, jobs: list[Job], in_trouble: set[int], now_us: int) -> list[Job]:
+        """A replica's newest data comes first, unless its normal has yet to be learned from its oldest."""
+        jobs, ids = sorted(jobs, key=lambda job: job.span), list({job.replica_id for job in jobs})
+        with self._database.snapshot() as connection:
+            settled = {key for key, one, _ in baselines.latest_baselines(connection, ids) if is_settled(one)}
+            # Only a fleet that is too large for one pass needs a closer look.
+            paces = (
+                load_pace(connection, ids, Range(now_us - GLANCE_US, now_us))
+                if self._waiting_since_us
+                else None
+            )
+        urgent = {job.replica_id: job for job in reversed(jobs)}
+        urgent |= {job.replica_id: job for job in jobs if job.replica_id in settled}
+        backlog = [job for job in jobs if urgent[job.replica_id] != job]
+        odd = (
+            {} if paces is None else self._triage.odd_ones(ids, {key: Glance(*rest) for key, *rest in paces})
+        )
+        rested_us = {key: now_us - self._served_us.get(key, 0) for key in ids}
+        new = sorted(
+            (key for key in odd.keys() - in_trouble if rested_us[key] > _AGAIN_US), key=lambda key: -odd[key]
+        )
+        known = [key for key in ids if key in in_trouble and rested_us[key] > _FOLLOW_US]
+        by_rest = sorted(urgent, key=lambda key: -rested_us[key])
+        # In turns, so that no number of odd ones can keep the others waiting for ever.
+        turns = chain.from_iterable(zip_longest(new, known, by_rest))
+        return [urgent[key] for key in dict.fromkeys(turns) if key is not None] + backlog
 
     def _join(self, changes: Sequence[analysis_queue.Change]) -> None:
         arrived = join_ranges((change.span for change in changes if change.replica_id), MINUTE_US)
@@ -107,7 +156,7 @@ class Worker:
             log.exception("views of the same requests could not be joined")
             self._metrics.analyses.labels("failed").inc()
 
-    def _do(self, job: analysis_queue.Job, fleet: Fleet) -> None:
+    def _do(self, job: Job, fleet: Fleet) -> None:
         replica = fleet.replicas[job.replica_id]
         try:
             reanalyse(self._database, fleet, replica, job.span, self.clock_us())
@@ -123,12 +172,11 @@ class Worker:
 
 
 def _jobs(
-    connection: sa.Connection, changes: Sequence[analysis_queue.Change], fleet: Fleet
+    connection: sa.Connection, changes: Sequence[analysis_queue.Change], fleet: Fleet, in_trouble: set[int]
 ) -> Iterator[tuple[int, Range]]:
     spans: dict[int | str | None, list[Range]] = {}
     for change in changes:
         spans.setdefault(change.node or change.replica_id, []).append(change.span)
-    in_trouble = incidents.load_open(connection)
     for replica, served in fleet.lifetimes.items():
         lifetime = served.widened(MINUTE_US)
         nodes = (

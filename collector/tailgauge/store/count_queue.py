@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from tailgauge.model.times import HOUR_US, MINUTE_US, Range, floor_to, join_ranges
 from tailgauge.store import tables
+from tailgauge.store.analysis_queue import add_to_queue
 
 Column = Literal["replica_id", "node"]
 
@@ -25,14 +26,12 @@ def enqueue(connection: sa.Connection, column: Column, spans: Iterable[tuple[int
     for owner, span in spans:
         by_owner.setdefault(owner, []).append(span.outer(MINUTE_US))
     rows = [
-        {column: owner, "start_time": part.start_us, "end_time": part.end_us}
+        (owner, span.cut_to(Range(hour_us, hour_us + HOUR_US)))
         for owner, own_spans in by_owner.items()
         for span in join_ranges(own_spans, 0)
         for hour_us in range(*span.outer(HOUR_US), HOUR_US)
-        for part in [span.cut_to(Range(hour_us, hour_us + HOUR_US))]
     ]
-    if rows:
-        connection.execute(sa.insert(_TABLE), rows)
+    add_to_queue(connection, _TABLE, column, rows)
 
 
 def jobs(connection: sa.Connection, column: Column, span: Range) -> list[Job]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, cast
+from typing import Any
 
 import psycopg
 import sqlalchemy as sa
@@ -29,6 +29,7 @@ class Database:
             self._engine = sa.create_engine(
                 parsed.set(drivername="postgresql+psycopg", query=defaults | dict(parsed.query)),
                 pool_pre_ping=True,
+                pool_size=10,
                 pool_timeout=_WAIT_SECONDS,
                 hide_parameters=True,
             )
@@ -108,17 +109,6 @@ def upsert_from(connection: sa.Connection, table: sa.Table, names: list[str], so
 def favour_large_reads(connection: sa.Connection) -> None:
     """A week's histograms would be sorted on disk, and compiling the queries costs more than it saves."""
     connection.exec_driver_sql("SET LOCAL work_mem = '64MB'; SET LOCAL jit = off")
-
-
-def copy_in(
-    connection: sa.Connection, table: str, types: Mapping[str, str], rows: Iterable[Sequence[Any]]
-) -> None:
-    """The fast way in. `types` are by column, and it cannot skip duplicates."""
-    cursor = cast(psycopg.Connection[Any], connection.connection.driver_connection).cursor()
-    with cursor, cursor.copy(f"COPY {table} ({', '.join(types)}) FROM STDIN (FORMAT binary)") as copy:
-        copy.set_types(list(types.values()))
-        for row in rows:
-            copy.write_row(row)
 
 
 def _in_key_order(table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

@@ -72,6 +72,10 @@ class EmbeddedPostgres:
             "unix_socket_directories": "",
             "fsync": "on",
             "jit": "off",  # Compiling takes longer than our queries do.
+            # The indexes by id are written all over, so they must stay in memory and be logged whole seldom.
+            "shared_buffers": f"{min(max(_memory_megabytes() // 16, 128), 2048)}MB",
+            "max_wal_size": "4GB",
+            "checkpoint_timeout": "15min",
             "log_checkpoints": "off",
             "log_min_error_statement": "panic",
         }
@@ -183,6 +187,10 @@ def running_url(data_dir: Path) -> str | None:
 def _url(data_dir: Path, port: int) -> str:
     password = (data_dir / _PASSWORD_FILE).read_text().strip()
     return f"postgresql://{_USER}:{password}@127.0.0.1:{port}/postgres?sslmode=disable"
+
+
+def _memory_megabytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
 
 
 def _unprivileged_account() -> pwd.struct_passwd:

@@ -1,31 +1,28 @@
-"""Requests, with the replicas and cohorts that they refer to."""
+"""Reads requests, and the replicas that they refer to."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 from uuid import UUID
 
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import insert
 
-from tailgauge.model.distribution import as_histogram
 from tailgauge.model.requests import (
     GAPS,
-    KEY_COLUMNS,
     MEASURE_COLUMNS,
     SUCCESSES,
+    Columns,
     GapSpan,
     Replica,
-    Requests,
+    frame_of,
     typed_frame,
 )
-from tailgauge.model.rollups import Rollup, roll_up_minutes
 from tailgauge.model.times import Range
-from tailgauge.store import analysis_queue, rollups, tables
-from tailgauge.store.cohorts import save_cohorts
-from tailgauge.store.database import Database, copy_in, insert_new
+from tailgauge.store import tables
+from tailgauge.store.bulk import packed, unpacked
+from tailgauge.store.cohorts import load_cohorts
 from tailgauge.store.rollup_reads import Whose
 
 _READ_COLUMNS = {
@@ -41,78 +38,13 @@ _IDS: dict[str, sa.ColumnElement[Any]] = {
     "request_id": _TABLE.c.request_id,
 }
 _GAPS: dict[str, sa.ColumnElement[Any]] = {GAPS: _TABLE.c[GAPS]}
-_WRITTEN = {
-    "replica_id": "int8",
-    "span_key": "int8",
-    "cohort_id": "int8",
-    "request_id": "text",
-    GAPS: "bytea",
+_PACKED_COLUMNS = {
+    "replica_id": _TABLE.c.replica_id,
+    "end_unix_us": _TABLE.c.end_time,
+    **{name: _TABLE.c[name] for name in ("span_key", "cohort_id", *MEASURE_COLUMNS)},
 }
-_WRITTEN |= dict.fromkeys(MEASURE_COLUMNS, "float8")
+_PACKED = packed(list(_PACKED_COLUMNS.values()))
 REPLICA_COLUMNS = [tables.replicas.c[field.name] for field in fields(Replica)]
-
-
-def save_requests(database: Database, requests: Requests) -> int:
-    """Commit the requests that are not there yet, with their roll-ups, and say how many those were."""
-    if requests.frame.empty and not requests.gap_spans:
-        return 0
-    frame = requests.frame.assign(**{GAPS: requests.frame[GAPS].map(as_histogram, na_action="ignore")})
-    database.prepare(tables.requests, frame["end_unix_us"].tolist())
-    database.prepare(tables.gap_spans, [one.end_unix_us for one in requests.gap_spans])
-    with database.transaction() as connection:
-        insert_new(
-            connection,
-            tables.replicas,
-            [{"replica_id": key, **asdict(one)} for key, one in requests.replicas.items()],
-        )
-        save_cohorts(connection, requests.cohorts.values())
-        new = _insert(connection, frame) if len(frame) else frame
-        rollups.add_pending(
-            connection, list(map(Rollup.of_gaps, _insert_gaps(connection, requests.gap_spans)))
-        )
-        if not new.empty:
-            minutes = roll_up_minutes(new)
-            rollups.add_pending(connection, minutes)
-            spans = [
-                (one.replica_id, Range(one.first_end_unix_us, one.last_end_unix_us + 1)) for one in minutes
-            ]
-            analysis_queue.enqueue(connection, "replica_id", spans)
-    return len(new)
-
-
-def _insert(connection: sa.Connection, frame: pd.DataFrame) -> pd.DataFrame:
-    """COPY is the fast way in but cannot skip duplicates, so the rows pass through a temporary table."""
-    columns = ", ".join(_WRITTEN)
-    staged = ", ".join(f"{name} {kind}" for name, kind in _WRITTEN.items())
-    connection.exec_driver_sql(
-        "CREATE TEMPORARY TABLE IF NOT EXISTS arriving"
-        f" (end_unix_us int8, trace_id bytea, {staged}) ON COMMIT DELETE ROWS"
-    )
-    types = {"end_unix_us": "int8", "trace_id": "bytea"} | _WRITTEN
-    cells = frame[list(types)]
-    rows = np.where(cells.notna(), cells.astype(object), np.array(None)).tolist()
-    copy_in(connection, "arriving", types, rows)
-    inserted = connection.exec_driver_sql(f"""
-        INSERT INTO requests (end_time, trace_id, {columns})
-        SELECT timestamptz 'epoch' + end_unix_us * interval '1 microsecond',
-            encode(trace_id, 'hex')::uuid, {columns}
-        FROM arriving
-        ORDER BY replica_id, end_unix_us, span_key  -- One order for all writers, against deadlocks.
-        ON CONFLICT DO NOTHING
-        RETURNING replica_id, (extract(epoch FROM end_time) * 1000000)::int8, span_key
-    """).all()
-    if len(inserted) == len(frame):
-        return frame
-    return frame.merge(typed_frame(inserted, KEY_COLUMNS), on=list(KEY_COLUMNS))
-
-
-def _insert_gaps(connection: sa.Connection, spans: Sequence[GapSpan]) -> list[GapSpan]:
-    if not spans:
-        return []
-    table = tables.gap_spans
-    rows = [dict(zip(table.c.keys(), span, strict=True)) for span in sorted(spans)]
-    statement = insert(table).on_conflict_do_nothing().returning(*table.c)
-    return [GapSpan(*row) for row in connection.execute(statement, rows)]
 
 
 def load_gap_spans(connection: sa.Connection, whose: Whose, span: Range) -> list[GapSpan]:
@@ -124,15 +56,33 @@ def load_gap_spans(connection: sa.Connection, whose: Whose, span: Range) -> list
 def load_requests(connection: sa.Connection, whose: Whose, span: Range) -> pd.DataFrame:
     """What a summary needs of the requests that ended in the range."""
     chosen = whose.rows_of(_TABLE) & tables.within(_TABLE.c.end_time, span)
-    return _frame(connection, _select(_GAPS).where(chosen), _GAPS)
+    *packs, with_gaps = connection.execute(
+        _PACKED.add_columns(sa.func.count(_TABLE.c[GAPS])).where(chosen)
+    ).one()
+    if with_gaps:
+        return _frame(connection, _select(_GAPS).where(chosen), _GAPS)
+    columns = _with_cohorts(connection, packs, ["outcome"])
+    return frame_of(columns | {GAPS: np.full(len(columns["span_key"]), None)})
 
 
 def load_named_requests(
     connection: sa.Connection, replica_id: int, span: Range, with_ids: bool
 ) -> pd.DataFrame:
-    more = _NAMES | (_IDS if with_ids else {})
     chosen = (_TABLE.c.replica_id == replica_id) & tables.within(_TABLE.c.end_time, span)
-    return _frame(connection, _select(more).where(chosen), more)
+    if with_ids:
+        return _frame(connection, _select(_NAMES | _IDS).where(chosen), _NAMES | _IDS)
+    return frame_of(
+        _with_cohorts(connection, connection.execute(_PACKED.where(chosen)).one(), ["outcome", *_NAMES])
+    )
+
+
+def _with_cohorts(connection: sa.Connection, packs: Sequence[Any], names: Iterable[str]) -> Columns:
+    columns = unpacked(_PACKED_COLUMNS, packs)
+    codes, cohort_ids = pd.factorize(columns.pop("cohort_id"))
+    cohorts = load_cohorts(connection, cohort_ids.tolist()) if len(codes) else {}
+    return columns | {
+        name: np.array([getattr(cohorts[key], name) for key in cohort_ids], object)[codes] for name in names
+    }
 
 
 def find_requests(
@@ -156,6 +106,14 @@ def load_highest(
     more, column = _NAMES | _IDS, _TABLE.c[latency]
     chosen = sa.or_(sa.false(), *parts) & column.is_not(None) & tables.cohorts.c.outcome.in_(SUCCESSES)
     return _frame(connection, _select(more).where(chosen).order_by(column.desc()).limit(limit), more)
+
+
+def load_pace(connection: sa.Connection, replica_ids: list[int], span: Range) -> list[Any]:
+    """Each replica's id, its requests in the range, and their mean TPOT and TTFT."""
+    means = (sa.func.avg(_TABLE.c[name]) for name in ("tpot_seconds", "ttft_seconds"))
+    query = sa.select(_TABLE.c.replica_id, sa.func.count(), *means).group_by(_TABLE.c.replica_id)
+    chosen = tables.among(_TABLE.c.replica_id, replica_ids) & tables.within(_TABLE.c.end_time, span)
+    return list(connection.execute(query.where(chosen)))
 
 
 def count_affected(connection: sa.Connection, replica_id: int, span: Range) -> tuple[int, list[str]]:

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from tailgauge.model.requests import SUCCESSES, Outcome, Vantage
+from tailgauge.model.requests import SUCCESSES, Outcome, Vantage, typed_columns
 from tailgauge.model.rollups import Rollup, merge_rollups
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, Range
 from tailgauge.store import count_queue, tables
+from tailgauge.store.bulk import copy_columns
 from tailgauge.store.cohorts import load_cohorts, save_cohorts
-from tailgauge.store.database import Database, copy_in, lock, upsert
+from tailgauge.store.database import Database, lock
 
-_FOLD_ROWS = 5000
-_COPIED = {name: "bytea" if name.endswith("_seconds") else "int8" for name in tables.ROLLUP_COLUMNS}
+_FOLD_ROWS = 20_000
+_COPIED = {name: "object" if name.endswith("_seconds") else "int64" for name in tables.ROLLUP_COLUMNS}
 
 
 class Activity(NamedTuple):
@@ -42,7 +43,7 @@ def fold_pending(database: Database) -> bool:
     with database.transaction() as connection:
         lock(connection, "fold")
         take = sa.delete(pending).where(tables.among(pending.c.id, [row.id for row in chosen]))
-        taken = [Rollup(*row) for row in connection.execute(take.returning(*_columns(pending)))]
+        taken = [Rollup(*row) for row in connection.execute(take.returning(*_plain(pending)))]
         _climb(connection, tables.ROLLUPS, taken)
         cohorts = load_cohorts(connection, list({one.cohort_id for one in taken}))
         save_cohorts(connection, {one.pooled for one in cohorts.values()})
@@ -60,28 +61,25 @@ def _climb(connection: sa.Connection, ladder: Mapping[int, sa.Table], rollups: S
 
 
 def _add(connection: sa.Connection, table: sa.Table, step_us: int, fresh: Sequence[Rollup]) -> None:
+    """Taking the old rows out and copying the sums in is several times as fast as updating them."""
     starts_us = [rollup.start_unix_us for rollup in fresh]
     keys = tables.unnested(["replica_id", "start_us", "cohort_id"], [rollup[:3] for rollup in fresh])
     wanted = sa.select(keys.c.replica_id, sa.func.to_timestamp(keys.c.start_us // 10**6), keys.c.cohort_id)
-    query = sa.select(*_columns(table)).where(
+    chosen = [
         tables.within(table.c.start_time, Range(min(starts_us), max(starts_us) + 1)),
         sa.tuple_(*table.primary_key).in_(wanted),
-    )
-    stored = {row[:3]: Rollup(*row) for row in connection.execute(query)}
-    grown = merge_rollups([*stored.values(), *(one for one in fresh if one[:3] in stored)], step_us)
-    upsert(connection, table, [dict(zip(tables.ROLLUP_COLUMNS, one, strict=True)) for one in grown])
-    _copy(connection, table, [one for one in fresh if one[:3] not in stored])
+    ]
+    stored = map(Rollup._make, connection.execute(sa.delete(table).where(*chosen).returning(*_plain(table))))
+    _copy(connection, table, merge_rollups([*stored, *fresh], step_us))
 
 
 def _copy(connection: sa.Connection, table: sa.Table, rollups: Sequence[Rollup]) -> None:
-    # On the wire a time is a count of microseconds, so no datetime need be made.
-    epoch_us = tables.POSTGRES_EPOCH_US
-    rows = (
-        (one[0], one[1] - epoch_us, *one[2:4], one[4] - epoch_us, one[5] - epoch_us, *one[6:])
-        for one in rollups
-    )
     if rollups:
-        copy_in(connection, table.name, _COPIED, rows)
+        copy_columns(connection, table, typed_columns(rollups, _COPIED))
+
+
+def _plain(table: sa.Table) -> list[sa.ColumnElement[Any]]:
+    return [tables.unix_us(one) if isinstance(one.type, tables.Instant) else one for one in _columns(table)]
 
 
 def load_activity(connection: sa.Connection, span: Range) -> dict[int, Activity]:

@@ -1,55 +1,74 @@
 """Series and their samples."""
 
+import json
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import insert
 
 from tailgauge.model.names import stable_id
 from tailgauge.model.requests import Replica
 from tailgauge.model.samples import Samples, Series, SeriesKey, concatenated, merge_samples
-from tailgauge.model.times import HOUR_US, Range
+from tailgauge.model.times import HOUR_US, Range, to_datetime
 from tailgauge.store import analysis_queue, count_queue, tables
 from tailgauge.store.chunks import CHUNK_MS, decode_chunk, encode_chunk
-from tailgauge.store.database import Database, lock, upsert
+from tailgauge.store.database import Database, lock
 
 _CHUNK_US = CHUNK_MS * 1000
+_CHUNKS_AT = """SELECT (extract(epoch FROM start_time) * 1000000)::int8, series_id, samples FROM sample_chunks
+    WHERE node_id = %s AND start_time = ANY(%s) AND start_time BETWEEN %s AND %s"""
+_SAVE_CHUNKS = """INSERT INTO sample_chunks (node_id, start_time, series_id, samples)
+    SELECT %s::int8, to_timestamp(start_us / 1000000), series_id, samples
+    FROM unnest(%s::int8[], %s::int8[], %b::bytea[]) AS given (start_us, series_id, samples)
+    ON CONFLICT (node_id, start_time, series_id) DO UPDATE SET samples = excluded.samples"""
+# As in `merge_series`, the labels of the latest samples win.
+_SAVE_SERIES = """INSERT INTO series AS old
+        (series_id, node, scope, source_id, gpu, labels, first_time, last_time)
+    SELECT (one->>0)::int8, one->>1, one->>2, one->>3, one->>4, one->5,
+        timestamptz 'epoch' + (one->>6)::int8 * interval '1 ms',
+        timestamptz 'epoch' + (one->>7)::int8 * interval '1 ms'
+    FROM jsonb_array_elements(%s::jsonb) AS one
+    ON CONFLICT (series_id) DO UPDATE SET
+        labels = CASE WHEN excluded.last_time >= old.last_time
+            THEN old.labels || excluded.labels ELSE excluded.labels || old.labels END,
+        first_time = least(old.first_time, excluded.first_time),
+        last_time = greatest(old.last_time, excluded.last_time)"""
+
+_series_id = lru_cache(maxsize=2**16)(stable_id)
 
 
 def save_samples(database: Database, node_series: Sequence[Series]) -> int:
     """Merge one node's samples into their chunks, commit, and say how many were new."""
     if not node_series:
         return 0
-    node, table = node_series[0].key.node, tables.sample_chunks
-    node_id = stable_id(node)
+    node = node_series[0].key.node
     arriving = {
-        (start_us, stable_id(*one.key)): part
+        (start_us, _series_id(*one.key)): part
         for one in node_series
         for start_us, part in _by_chunk(one.samples)
     }
     starts_us = sorted({start_us for start_us, _ in arriving})
-    database.prepare(table, starts_us)
+    database.prepare(tables.sample_chunks, starts_us)
+    node_id, starts = stable_id(node), list(map(to_datetime, starts_us))
     with database.transaction() as connection:
         lock(connection, "samples", node)
         _save_series(connection, node_series)
-        stored = {
-            (start_us, key): chunk
-            for start_us, key, chunk in _chunks(connection, [node], Range(starts_us[0], starts_us[-1] + 1))
-        }
+        found = connection.exec_driver_sql(_CHUNKS_AT, (node_id, starts, starts[0], starts[-1]))
+        stored = {(start_us, key): chunk for start_us, key, chunk in found}
         rows, new_samples = [], 0
         for (start_us, series_id), part in arriving.items():
             old_chunk = stored.get((start_us, series_id))
             old = [decode_chunk(start_us // 1000, old_chunk)] if old_chunk else []
             merged = merge_samples([*old, part]) if old else part
             if (chunk := encode_chunk(start_us // 1000, merged)) != old_chunk:
-                rows.append(
-                    {"node_id": node_id, "start_time": start_us, "series_id": series_id, "samples": chunk}
-                )
+                rows.append((start_us, series_id, chunk))
                 # A sample that only adds a metric to a known time is no duplicate either.
                 new_samples += len(merged) - sum(map(len, old)) or len(part)
-        upsert(connection, table, rows)
         if rows:
+            *keys, chunks = zip(*rows, strict=True)
+            connection.exec_driver_sql(_SAVE_CHUNKS, (node_id, *map(tables.array_of, keys), list(chunks)))
             analysis_queue.enqueue(
                 connection, "node", [(node, Range(start, start + _CHUNK_US)) for start in starts_us]
             )
@@ -117,34 +136,19 @@ def _covered(series: Series) -> list[Range]:
 
 
 def _by_chunk(samples: Samples) -> Iterator[tuple[int, Samples]]:
-    chunks, firsts = np.unique(samples.time_unix_ms // CHUNK_MS, return_index=True)
-    for chunk, first, stop in zip(chunks, firsts, [*firsts[1:], len(samples)], strict=True):
-        yield int(chunk) * _CHUNK_US, samples[first:stop]
+    """They are in order."""
+    chunks = samples.time_unix_ms // CHUNK_MS
+    if chunks[0] == chunks[-1]:
+        yield int(chunks[0]) * _CHUNK_US, samples
+        return
+    for first, stop in pairwise([0, *(np.flatnonzero(chunks[1:] != chunks[:-1]) + 1).tolist(), len(samples)]):
+        yield int(chunks[first]) * _CHUNK_US, samples[first:stop]
 
 
 def _save_series(connection: sa.Connection, node_series: Sequence[Series]) -> None:
-    statement = insert(tables.series)
-    old, new = tables.series.c, statement.excluded
-    changes = {
-        # As in `merge_series`, the labels of the latest samples win.
-        "labels": sa.case(
-            (new.last_time >= old.last_time, old.labels.concat(new.labels)),
-            else_=new.labels.concat(old.labels),
-        ),
-        "first_time": sa.func.least(old.first_time, new.first_time),
-        "last_time": sa.func.greatest(old.last_time, new.last_time),
-    }
     rows = [
-        {
-            "series_id": stable_id(*one.key),
-            "node": one.key.node,
-            "scope": one.key.scope,
-            "source_id": one.key.id,
-            "gpu": one.key.gpu,
-            "labels": one.labels,
-            "first_time": int(one.samples.time_unix_ms[0]) * 1000,
-            "last_time": int(one.samples.time_unix_ms[-1]) * 1000,
-        }
+        (_series_id(*one.key), *one.key, one.labels, int(times_ms[0]), int(times_ms[-1]))
         for one in node_series
+        for times_ms in [one.samples.time_unix_ms]
     ]
-    connection.execute(statement.on_conflict_do_update(index_elements=[old.series_id], set_=changes), rows)
+    connection.exec_driver_sql(_SAVE_SERIES, (json.dumps(rows),))

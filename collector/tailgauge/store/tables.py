@@ -1,6 +1,6 @@
 """The tables as queries see them. The migrations define them, and a test keeps the two alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -60,9 +60,14 @@ def joined_bytes(column: sa.ColumnElement[Any]) -> sa.ColumnElement[bytes]:
     return sa.func.string_agg(column, sa.literal_column("''::bytea"), type_=sa.LargeBinary)
 
 
+def array_of(numbers: Iterable[int]) -> str:
+    """Arrays as text are the quickest to send."""
+    return "{" + ",".join(map(str, numbers)) + "}"
+
+
 def unnested(names: Sequence[str], rows: Sequence[Sequence[int]]) -> sa.TableValuedAlias:
-    """Rows of whole numbers as a table. Arrays as text are the quickest to send."""
-    arrays = (sa.cast("{" + ",".join(map(str, cells)) + "}", sa.Text) for cells in zip(*rows, strict=True))
+    """Rows of whole numbers as a table."""
+    arrays = (sa.cast(array_of(cells), sa.Text) for cells in zip(*rows, strict=True))
     table = sa.func.unnest(*(sa.cast(one, ARRAY(sa.BigInteger)) for one in arrays))
     return table.table_valued(*names).render_derived()
 
@@ -311,5 +316,14 @@ reports = table(
     fingerprint=_Int,
     entry=sa.Text,
     document=sa.Text,
+)
+collectors = table(
+    "collectors",
+    ["id"],
+    id=sa.Text,
+    **dict.fromkeys(["joined_at", "seen_at", "analysed_until", "stored_at"], Instant),
+)
+stages = table(
+    "stages", ["trace_id", "digest"], trace_id=sa.Uuid, digest=_Int, arrived_at=Instant, stage=sa.Text
 )
 rollups_pending.c.id.autoincrement = True

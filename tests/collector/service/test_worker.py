@@ -68,7 +68,7 @@ def test_an_incident_across_two_jobs_of_a_long_import_is_recorded_once(service, 
 
 
 def test_a_backlog_does_not_hold_up_new_data_and_finished_jobs_stay_done(service, sql, monkeypatch):
-    monkeypatch.setattr(worker, "_BACKLOG_SECONDS", 0)
+    monkeypatch.setattr(worker, "_PASS_SECONDS", 0)
     service.ingest.traces(
         export([span(T0 - hours * 7200) for hours in range(1, 30)], {"service.name": "old"})
     )

@@ -5,8 +5,8 @@ import pytest
 import sqlalchemy as sa
 
 from tailgauge.store import tables
+from tailgauge.store.arrivals import save_requests
 from tailgauge.store.database import Database
-from tailgauge.store.requests import save_requests
 from tailgauge.store.schema import migrate
 from tailgauge_agent.errors import TailgaugeError
 from tests.support.payloads import T0, export, read_spans, span

@@ -10,8 +10,8 @@ from tailgauge.bundled import bundled_folder
 from tailgauge.model.times import PLAUSIBLE, SECOND_US
 from tailgauge.service import lookups, queries
 from tailgauge.store import count_queue, rollups, tables
+from tailgauge.store.arrivals import save_requests
 from tailgauge.store.database import Database
-from tailgauge.store.requests import save_requests
 from tailgauge.store.samples import save_samples
 from tailgauge.store.schema import migrate
 from tests.support.compliance import FAILED, FIRST_TOKEN, Watch

@@ -1,8 +1,9 @@
 """What a request's span says, and the parts of that which senders have in common."""
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from tailgauge.model.arrays import Floats
 from tailgauge.model.distribution import Values
 from tailgauge.model.requests import Measures, Outcome, Role, Vantage
 from tailgauge.readers.fields import MAX_SECONDS, Fields
@@ -12,12 +13,17 @@ from tailgauge_agent.otlp.messages import Span, Status
 MODEL_KEYS = ("gen_ai.response.model", "gen_ai.request.model")
 FINISH_KEY = "gen_ai.response.finish_reasons"
 
+_ERROR_KEY = "error.type"
 _STATUS_KEYS = ("http.response.status_code", "http.status_code")
+OUTCOME_KEYS = (_ERROR_KEY, *_STATUS_KEYS, FINISH_KEY)
 _RATE_LIMIT_ERROR = re.compile(r"^429$|rate_?limit", re.IGNORECASE)
 _ABORT_ERROR = re.compile(rf"^(499|{protocol.ABORTED})$|cancell?ed", re.IGNORECASE)
 _FAILED_STATUS = re.compile(r"[45]\d\d")
 # A faster reply came in one piece, and its first token says nothing of its pace.
-_LEAST_TPOT_SECONDS = 5e-5
+LEAST_TPOT_SECONDS = 5e-5
+
+
+Seconds = TypeVar("Seconds", float, Floats)
 
 
 class Reading(NamedTuple):
@@ -40,8 +46,13 @@ def duration_of(span: Span, fields: Fields) -> float | None:
 
 
 def longest_phase(whole_seconds: float | None) -> float:
-    """No phase outlasts its request. The slack is for senders that mix two clocks."""
-    return whole_seconds * 1.05 + 0.05 if whole_seconds else MAX_SECONDS
+    """No phase outlasts its request."""
+    return with_slack(whole_seconds) if whole_seconds else MAX_SECONDS
+
+
+def with_slack(seconds: Seconds) -> Seconds:
+    """For senders that mix two clocks."""
+    return seconds * 1.05 + 0.05
 
 
 def difference(whole: float | None, part: float | None) -> float | None:
@@ -52,11 +63,11 @@ def tpot_of(decode_seconds: float | None, output_tokens: float | None) -> float 
     if not decode_seconds or not output_tokens or output_tokens <= 1:
         return None
     tpot_seconds = decode_seconds / (output_tokens - 1)
-    return tpot_seconds if tpot_seconds >= _LEAST_TPOT_SECONDS else None
+    return tpot_seconds if tpot_seconds >= LEAST_TPOT_SECONDS else None
 
 
 def outcome_of(span: Span, fields: Fields, otherwise: Outcome = Outcome.FINISHED) -> Outcome:
-    error, status = fields.text("error.type") or "", fields.text(*_STATUS_KEYS) or ""
+    error, status = fields.text(_ERROR_KEY) or "", fields.text(*_STATUS_KEYS) or ""
     if error or status:
         if status == "429" or _RATE_LIMIT_ERROR.search(error):
             return Outcome.RATE_LIMITED

@@ -7,7 +7,15 @@ from tailgauge.readers.fields import Fields
 from tailgauge_agent.otlp.messages import Span
 
 E2E_KEY = "gen_ai.latency.e2e"
-_PREFILL = "gen_ai.latency.time_in_model_prefill"
+TTFT_KEY = "gen_ai.latency.time_to_first_token"
+QUEUE_KEY = "gen_ai.latency.time_in_queue"
+PREFILL_KEY = "gen_ai.latency.time_in_model_prefill"
+DECODE_KEY = "gen_ai.latency.time_in_model_decode"
+PROMPT_KEYS = ("gen_ai.usage.prompt_tokens", "gen_ai.usage.input_tokens")
+OUTPUT_KEYS = ("gen_ai.usage.completion_tokens", "gen_ai.usage.output_tokens")
+CACHED_KEYS = ("gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cached_tokens")
+SEQUENCES_KEY = "gen_ai.usage.num_sequences"
+REQUEST_ID_KEY = "gen_ai.request.id"
 
 
 def read(span: Span, fields: Fields) -> Reading:
@@ -17,7 +25,7 @@ def read(span: Span, fields: Fields) -> Reading:
         measure(fields, reading.duration_of(span, fields)),
         reading.outcome_of(span, fields),
         fields.text(*reading.MODEL_KEYS),
-        fields.text("gen_ai.request.id"),
+        fields.text(REQUEST_ID_KEY),
         source=role and role.value,
         role=role,
     )
@@ -27,16 +35,16 @@ def measure(fields: Fields, duration_seconds: float | None) -> Measures:
     e2e = fields.seconds(E2E_KEY) if E2E_KEY in fields else duration_seconds
     # A request that was never scheduled reports the host's uptime as its prefill.
     longest = reading.longest_phase(max(e2e or 0, duration_seconds or 0))
-    ttft = fields.seconds("gen_ai.latency.time_to_first_token", longest)
-    queue = fields.seconds("gen_ai.latency.time_in_queue", longest)
+    ttft = fields.seconds(TTFT_KEY, longest)
+    queue = fields.seconds(QUEUE_KEY, longest)
     # V0 has no phases, and counts its queue time from arrival.
-    prefill = fields.seconds(_PREFILL, longest) if _PREFILL in fields else difference(ttft, queue)
-    decode = fields.seconds("gen_ai.latency.time_in_model_decode", longest)
+    prefill = fields.seconds(PREFILL_KEY, longest) if PREFILL_KEY in fields else difference(ttft, queue)
+    decode = fields.seconds(DECODE_KEY, longest)
     if decode is None:
         decode = difference(e2e, ttft)
-    output_tokens = fields.count("gen_ai.usage.completion_tokens", "gen_ai.usage.output_tokens")
+    output_tokens = fields.count(*OUTPUT_KEYS)
     # V0 sends one span for n > 1, with the tokens of all its sequences added up.
-    sequences = fields.count("gen_ai.usage.num_sequences") or 1
+    sequences = fields.count(SEQUENCES_KEY) or 1
     return Measures(
         duration_seconds=duration_seconds,
         e2e_seconds=e2e,
@@ -45,7 +53,7 @@ def measure(fields: Fields, duration_seconds: float | None) -> Measures:
         queue_seconds=queue,
         prefill_seconds=prefill,
         decode_seconds=decode,
-        prompt_tokens=fields.count("gen_ai.usage.prompt_tokens", "gen_ai.usage.input_tokens"),
+        prompt_tokens=fields.count(*PROMPT_KEYS),
         output_tokens=output_tokens,
-        cached_tokens=fields.count("gen_ai.usage.cache_read.input_tokens", "gen_ai.usage.cached_tokens"),
+        cached_tokens=fields.count(*CACHED_KEYS),
     )

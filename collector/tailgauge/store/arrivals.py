@@ -1,0 +1,102 @@
+"""Writes requests, each once, together with their roll-ups and the work that they bring."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import sqlalchemy as sa
+from psycopg.errors import UniqueViolation
+from sqlalchemy.dialects.postgresql import insert
+
+from tailgauge.model.distribution import as_histogram
+from tailgauge.model.requests import GAPS, KEY_COLUMNS, Columns, GapSpan, Requests, typed_frame
+from tailgauge.model.rollups import Rollup, roll_up_minutes
+from tailgauge.model.skips import Skip
+from tailgauge.model.times import DAY_US, Range
+from tailgauge.store import analysis_queue, rollups, tables
+from tailgauge.store.bulk import copy_columns
+from tailgauge.store.database import Database
+from tailgauge.store.names import save_names
+from tailgauge_agent.errors import UnavailableError
+
+_TABLE = tables.requests
+_NAMES = _TABLE.c.keys()
+_STAGED = f"""INSERT INTO requests ({", ".join(_NAMES)})
+    SELECT {", ".join(_NAMES)} FROM arriving ORDER BY replica_id, end_time, span_key
+    ON CONFLICT DO NOTHING
+    RETURNING replica_id, (extract(epoch FROM end_time) * 1000000)::int8, span_key"""
+
+
+class Saved(NamedTuple):
+    new_requests: int
+    refused: list[Skip]
+
+
+def save_requests(database: Database, requests: Requests) -> Saved:
+    """Commits those that are not there yet."""
+    if requests.frame.empty and not requests.gap_spans:
+        return Saved(0, [])
+    database.prepare(
+        _TABLE, (np.unique(requests.frame["end_unix_us"].to_numpy() // DAY_US) * DAY_US).tolist()
+    )
+    database.prepare(tables.gap_spans, [one.end_unix_us for one in requests.gap_spans])
+    try:
+        return _save(database, requests, staged=False)
+    except UnavailableError as error:
+        if not isinstance(error.__cause__, UniqueViolation):
+            raise
+    return _save(database, requests, staged=True)
+
+
+def _save(database: Database, requests: Requests, staged: bool) -> Saved:
+    with database.transaction() as connection:
+        skips: list[Skip] = []
+        if refused := save_names(connection, requests):
+            requests, skips = requests.without(
+                lambda replica, cohort, _: refused.get(replica) or refused.get(cohort)
+            )
+        new = _insert(connection, requests.frame, staged) if len(requests.frame) else requests.frame
+        minutes = roll_up_minutes(new) if len(new) else []
+        gaps = map(Rollup.of_gaps, _insert_gaps(connection, requests.gap_spans))
+        rollups.add_pending(connection, [*minutes, *gaps])
+        changed = [
+            (one.replica_id, Range(one.first_end_unix_us, one.last_end_unix_us + 1)) for one in minutes
+        ]
+        analysis_queue.enqueue(connection, "replica_id", changed)
+    return Saved(len(new), skips)
+
+
+def _insert(connection: sa.Connection, frame: pd.DataFrame, staged: bool) -> pd.DataFrame:
+    """COPY cannot skip duplicates. A batch that has some passes through a temporary table."""
+    columns = columns_to_store(frame)
+    if not staged:
+        copy_columns(connection, _TABLE, columns)
+        return frame
+    connection.exec_driver_sql(
+        "CREATE TEMPORARY TABLE IF NOT EXISTS arriving (LIKE requests) ON COMMIT DELETE ROWS"
+    )
+    copy_columns(connection, _TABLE, columns, into="arriving")
+    return frame.merge(
+        typed_frame(connection.exec_driver_sql(_STAGED).all(), KEY_COLUMNS), on=list(KEY_COLUMNS)
+    )
+
+
+def columns_to_store(frame: pd.DataFrame) -> Columns:
+    """In one order for all writers, against deadlocks."""
+    columns = {name: frame["end_unix_us" if name == "end_time" else name].to_numpy() for name in _NAMES}
+    for name in ("request_id", GAPS):
+        columns[name] = np.where(pd.isna(columns[name]), np.array(None), columns[name])
+    for row in np.flatnonzero(pd.notna(columns[GAPS])):
+        columns[GAPS][row] = as_histogram(columns[GAPS][row])
+    order = np.lexsort([columns[name] for name in ("span_key", "end_time", "replica_id")])
+    return {name: column[order] for name, column in columns.items()}
+
+
+def _insert_gaps(connection: sa.Connection, spans: Sequence[GapSpan]) -> list[GapSpan]:
+    if not spans:
+        return []
+    table = tables.gap_spans
+    rows = [dict(zip(table.c.keys(), span, strict=True)) for span in sorted(spans)]
+    statement = insert(table).on_conflict_do_nothing().returning(*table.c)
+    return [GapSpan(*row) for row in connection.execute(statement, rows)]
