@@ -3,6 +3,7 @@
 import re
 import tomllib
 from dataclasses import fields
+from itertools import filterfalse
 from unittest.mock import MagicMock, Mock
 
 import pytest
@@ -18,6 +19,7 @@ from tailgauge.model.explanations import Explanation, Phase, Split
 from tailgauge.model.health import ReplicaHealth
 from tailgauge.model.incidents import Incident
 from tailgauge.model.objectives import ObjectiveKind
+from tailgauge.model.retention import Data
 from tailgauge.model.sla_report import Report
 from tailgauge.model.standings import Budget, SpanCoverage, Standing
 from tailgauge.model.summary import Coverage, DeploymentSummary, Tail
@@ -56,6 +58,10 @@ def public_routes():
     return [path for path in paths if not path.startswith(("/api/internal/", "/openapi"))]
 
 
+def is_of_retention(path):
+    return path.startswith(("/api/v1/retention", "/api/v1/holds"))
+
+
 SHAPES = (DeploymentSummary, Coverage, Incident, Tail, Redeploy, BaselineStatus, Explanation, Split, Phase)
 STANDINGS = (Standing, Budget, SpanCoverage)
 OF_RETENTION = ("retention", "backup", "restore")
@@ -63,12 +69,17 @@ OWN_PAGES = ("certify", "tap", *OF_RETENTION)
 NAMES = {
     "commands.md": lambda: flags(collector_commands, but=OWN_PAGES) + flags(agent_commands, but=OWN_PAGES),
     "certify.md": lambda: flags(collector_commands, only=["certify"]),
+    "retention.md": lambda: [
+        *flags(collector_commands, only=OF_RETENTION),
+        *filter(is_of_retention, public_routes()),
+        *Data,
+    ],
     "tap.md": lambda: flags(agent_commands, only=["tap"]),
     "api.md": lambda: [
         *METRICS,
         *(label for labels in LABELS.values() for label in labels),
         *metric_names(Metrics().registry),
-        *public_routes(),
+        *filterfalse(is_of_retention, public_routes()),
         *(name for shape in SHAPES for name in shape.model_fields),
     ],
     "agent.md": lambda: [*agent_metric_names(), *(field.name for field in fields(EngineRule))],

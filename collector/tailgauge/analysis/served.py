@@ -1,13 +1,13 @@
 """A deployment's traffic, and its views."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from tailgauge.model.distribution import Distribution, Values, count_of
+from tailgauge.model.distribution import Distribution, count_of
 from tailgauge.model.objectives import TAIL_RATIO_LIMIT
 from tailgauge.model.requests import (
     GAPS,
@@ -20,7 +20,7 @@ from tailgauge.model.requests import (
     successful,
 )
 from tailgauge.model.rollups import Rollup, gap_tokens
-from tailgauge.model.times import MINUTE_US, Range, floor_to
+from tailgauge.model.times import MINUTE_US, Range
 from tailgauge.model.views import Depth, Reach, depth_of, gap_coverage, leading, most_failing
 
 
@@ -34,6 +34,8 @@ class Served:
     rollups: Sequence[tuple[Outcome, Rollup]] = ()
     grain_us: int = MINUTE_US
     ratio_limit: float = TAIL_RATIO_LIMIT
+    # The latencies that roll-ups hold step by step. The others are right only in sum. None is all.
+    timed: Collection[str] | None = None
 
     @cached_property
     def views(self) -> dict[Viewpoint, "Served"]:
@@ -98,15 +100,22 @@ class Served:
 
     def by_window(self, latency: str, width_us: int) -> dict[int, Distribution]:
         """Of the successes, in order, by the start of each window that has some."""
+        assert self.timed is None or latency in self.timed
         rows, rollups = self.successes
+        histograms: dict[int, list[bytes]] = {}
+        for rollup in rollups:
+            start_us = rollup.start_unix_us // width_us * width_us
+            histograms.setdefault(start_us, []).append(getattr(rollup, latency))
+        summed = Distribution.from_histograms([b"".join(own) for own in histograms.values()])
+        found = dict(zip(histograms, summed, strict=True))
         starts_us, values = rows["end_unix_us"].to_numpy() // width_us * width_us, rows[latency].to_numpy()
-        parts: dict[int, list[Values]] = {}
         for start_us in np.unique(starts_us).tolist():
             own = values[starts_us == start_us]
-            parts[start_us] = list(own) if latency == GAPS else [own]
-        for rollup in rollups:
-            parts.setdefault(floor_to(rollup.start_unix_us, width_us), []).append(getattr(rollup, latency))
-        return {start_us: Distribution.of(parts[start_us]) for start_us in sorted(parts)}
+            singles = Distribution.of(own) if latency == GAPS else Distribution.exact(own)
+            found[start_us] = (
+                Distribution.merged([singles, found[start_us]]) if start_us in found else singles
+            )
+        return dict(sorted(found.items()))
 
     def reach(self, latency: str) -> Reach:
         rows, rollups = self.successes

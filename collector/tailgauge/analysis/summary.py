@@ -1,11 +1,11 @@
 """Percentiles and the verdict on the tail ratio, overall and per window."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 from tailgauge.analysis.served import Served, distribution_of
-from tailgauge.model.distribution import Distribution
+from tailgauge.model.distribution import Distribution, percentiles_of_each
 from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE
 from tailgauge.model.requests import GAPS, LATENCIES, Outcome, Vantage, Viewpoint
 from tailgauge.model.standings import Verdict
@@ -66,9 +66,8 @@ def view_of(viewpoint: Viewpoint, served: Served) -> View:
     for outcome, rollup in served.rollups:
         outcomes[outcome] += rollup.requests
     failures = sum(outcomes[outcome] for outcome in Outcome if outcome.failed)
-    latencies = {
-        name: percentiles_of(distribution_of(name, *served.successes)) for name in (*LATENCIES, GAPS)
-    }
+    distributions = {name: distribution_of(name, *served.successes) for name in (*LATENCIES, GAPS)}
+    latencies = dict(zip(distributions, all_percentiles(distributions.values()), strict=True))
     return View(
         vantage=viewpoint.vantage,
         source=viewpoint.source or None,
@@ -80,10 +79,16 @@ def view_of(viewpoint: Viewpoint, served: Served) -> View:
 
 
 def percentiles_of(distribution: Distribution) -> Percentiles | None:
-    if not distribution.count:
-        return None
-    p50, p90, p95, p99 = distribution.percentiles([50, 90, 95, 99])
-    return Percentiles(count=distribution.count, p50=p50, p90=p90, p95=p95, p99=p99)
+    return all_percentiles([distribution])[0]
+
+
+def all_percentiles(distributions: Collection[Distribution]) -> list[Percentiles | None]:
+    filled = [one for one in distributions if len(one.values)]
+    rows = zip(filled, percentiles_of_each(filled, [50, 90, 95, 99]).tolist(), strict=True)
+    found = (
+        Percentiles(count=one.count, p50=p50, p90=p90, p95=p95, p99=p99) for one, (p50, p90, p95, p99) in rows
+    )
+    return [next(found) if len(one.values) else None for one in distributions]
 
 
 def judging_width_us(served: Served, values: int, max_windows: int) -> int:
@@ -98,8 +103,8 @@ def window_width_us(needed_us: float, grain_us: int) -> int:
 
 
 def windows_of(latency: str, served: Served, width_us: int) -> Iterator[JitterWindow]:
-    for start_us, distribution in served.by_window(latency, width_us).items():
-        values = percentiles_of(distribution)
+    windows = served.by_window(latency, width_us)
+    for start_us, values in zip(windows, all_percentiles(windows.values()), strict=True):
         tail_ratio, verdict = judge(values, served.ratio_limit)
         yield JitterWindow(
             start=to_datetime(start_us),

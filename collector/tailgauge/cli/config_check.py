@@ -29,6 +29,10 @@ def run_check(path: Path, with_secrets: bool) -> int:
         "Destinations": [f"{one.name}: {one.kind}" for one in config.destinations],
         "Routes": list(_routes(config)),
         "Schedule": list(_schedule(config)),
+        "Retention": [
+            f"{kind.label.capitalize()}: {f'{days} days' if days else 'for ever'}."
+            for kind, days in config.retention_days.items()
+        ],
         "Warnings": warnings_about(config),
     }
     for title, lines in sections.items():

@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from tailgauge.cli.analyze import warn
+from tailgauge.cli.holding import Holder
 from tailgauge.client import Client
 from tailgauge.model.skips import Skip
 from tailgauge.model.times import plausible_at
@@ -40,7 +41,7 @@ def run_import(paths: Sequence[Path], facts: LogFacts, url: str) -> None:
         files = [_opened(path, facts) for path in paths]
         # Samples go first, so that the collector has the evidence by the time it sees a slowdown.
         for path, _, payloads in sorted(files, key=lambda file: not file[1]):
-            sent = send_payloads(client, payloads)
+            sent = send_payloads(client, payloads, Holder(client))
             warn(dict.fromkeys(sent.problems))
             counts = {"requests": sent.requests, "samples": sent.samples, "spans skipped": sent.skipped_spans}
             parts = [f"{count:,} {what}" for what, count in counts.items() if count]
@@ -60,7 +61,7 @@ def _opened(path: Path, facts: LogFacts) -> tuple[Path, bool, Iterable[Payload]]
     return path, isinstance(first, Batch), read_file(path, facts)
 
 
-def send_payloads(client: Client, payloads: Iterable[Payload]) -> Sent:
+def send_payloads(client: Client, payloads: Iterable[Payload], holder: Holder | None = None) -> Sent:
     sent, skips = Sent(), []
     for payload in regrouped(payloads):
         if isinstance(payload, Skip):
@@ -68,18 +69,23 @@ def send_payloads(client: Client, payloads: Iterable[Payload]) -> Sent:
         elif isinstance(payload, Notice):
             sent.problems.append(payload.text)
         elif isinstance(payload, Batch):
+            if holder:
+                holder.hold_samples(payload.document)
             reply = client.send_samples(payload.document)
             sent.samples += reply.stored + reply.duplicates
             sent.problems += reply.problems
         else:
             scrub(payload)
-            partial = client.send_spans(payload).partial_success
-            sent.problems += filter(None, [partial.error_message])
             # OTLP's reply does not say how many spans were requests.
             reader = SpanReader(plausible_at(time.time_ns() // 1000))
             reader.read(payload)
-            sent.requests += reader.request_spans
-            sent.skipped_spans += len(reader.skips)
+            if holder:
+                holder.hold_requests(reader.requests())
+            partial = client.send_spans(payload).partial_success
+            sent.problems += filter(None, [partial.error_message])
+            refused = max(partial.rejected_spans - sum(skip.faulty for skip in reader.skips), 0)
+            sent.requests += max(reader.request_spans - refused, 0)
+            sent.skipped_spans += len(reader.skips) + refused
     sent.problems += describe_problems(skips, Counter())
     return sent
 

@@ -11,6 +11,7 @@ from tailgauge.config.document import open_document
 from tailgauge.config.maintenance import read_maintenance
 from tailgauge.config.mistakes import ConfigError, UnfitError, nearest
 from tailgauge.config.objectives import read_objectives
+from tailgauge.config.retention import read_retention
 from tailgauge.config.server import read_server
 from tailgauge.config.table import Fields, Table
 from tailgauge.model.config import Config, ReportSchedule
@@ -31,6 +32,7 @@ def load_config(path: Path, with_secrets: bool = True) -> Config:
             routes=read_routes(top, destinations),
             heartbeat=read_heartbeat(top, with_secrets),
             schedule=_schedule(top),
+            retention_days=read_retention(top),
         )
 
 

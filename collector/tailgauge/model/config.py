@@ -9,6 +9,7 @@ from pydantic import SecretStr
 from tailgauge.model.alerts import AlertName, Severity
 from tailgauge.model.names import clean_name
 from tailgauge.model.objectives import Terms
+from tailgauge.model.retention import Data
 from tailgauge_agent.errors import NotFoundError, TailgaugeError
 
 # None is off.
@@ -25,6 +26,9 @@ DEFAULT_SEVERITIES: Mapping[AlertName, Severity | None] = {
     AlertName.SILENT_DEPLOYMENT: Severity.CRITICAL,
     AlertName.CONFIG_ERROR: Severity.WARNING,
 }
+
+# A calendar month's report can be asked for again, under new terms, with every request at hand.
+DEFAULT_RETENTION_DAYS = {Data.REQUESTS: 35, Data.SAMPLES: 14, Data.ROLLUPS: 400}
 
 
 class DestinationKind(StrEnum):
@@ -91,6 +95,8 @@ class Config:
     routes: tuple[Route, ...] = ()
     heartbeat: Heartbeat | None = None
     schedule: ReportSchedule = ReportSchedule()
+    # None is for ever.
+    retention_days: Mapping[Data, int | None] = field(default_factory=lambda: DEFAULT_RETENTION_DAYS)
 
     def chosen_destinations(self, name: str | None) -> list[Destination]:
         """None is all."""

@@ -32,8 +32,25 @@ class Distribution:
     @classmethod
     def from_histogram(cls, histogram: bytes) -> "Distribution":
         buckets, counts = _totals(histogram)
-        values = HISTOGRAM_GROWTH ** buckets.astype(float) * (1 - HISTOGRAM_ERROR)
-        return cls(np.where(buckets == HISTOGRAM_ZERO_BUCKET, 0.0, values), counts)
+        return cls(_values_of(buckets), counts)
+
+    @classmethod
+    def from_histograms(cls, histograms: Sequence[bytes]) -> list["Distribution"]:
+        """One for each, all in one pass."""
+        entries = np.frombuffer(b"".join(histograms), _ENTRY)
+        buckets = entries["bucket"].astype(np.int64)
+        lowest, highest = (int(buckets.min()), int(buckets.max())) if len(buckets) else (0, 0)
+        width = highest - lowest + 1
+        offsets = np.arange(len(histograms) + 1) * width
+        sizes = [len(one) // _ENTRY.itemsize for one in histograms]
+        totals = np.bincount(buckets + (offsets[:-1] - lowest).repeat(sizes), weights=entries["count"])
+        used = np.flatnonzero(totals > 0)
+        values, counts = (
+            _values_of(np.arange(lowest, highest + 1))[used % width],
+            totals[used].astype(np.int64),
+        )
+        edges = np.searchsorted(used, offsets).tolist()
+        return [cls(values[start:end], counts[start:end]) for start, end in pairwise(edges)]
 
     @classmethod
     def of(cls, parts: Iterable[Values | None]) -> "Distribution":
@@ -56,13 +73,35 @@ class Distribution:
 
     def percentiles(self, percents: Sequence[float]) -> list[float]:
         """Linear interpolation between ranks, as NumPy does it. There must be a value."""
-        order = np.argsort(self.values)
-        values, ends = self.values[order], np.cumsum(self.counts[order])
-        ranks = np.asarray(percents) / 100 * (ends[-1] - 1)
-        below, above = (
-            values[np.searchsorted(ends, rank, "right")] for rank in (np.floor(ranks), np.ceil(ranks))
-        )
-        return [float(value) for value in below + (above - below) * (ranks % 1)]
+        found: list[float] = percentiles_of_each([self], percents)[0].tolist()
+        return found
+
+
+def percentiles_of_each(distributions: Sequence[Distribution], percents: Sequence[float]) -> Floats:
+    """A row for each, all in one pass. Each must have a value."""
+    if not distributions:
+        return np.empty((0, len(percents)))
+    whole, edges = (
+        Distribution.merged(distributions),
+        np.cumsum([0, *(len(one.values) for one in distributions)]),
+    )
+    values, counts = whole.values, whole.counts
+    # Those from histograms are in order already.
+    falls = np.flatnonzero(values[1:] < values[:-1]) + 1
+    owners = np.searchsorted(edges, falls, "right") - 1
+    for owner in np.unique(owners[falls != edges[owners]]).tolist():
+        own = slice(edges[owner], edges[owner + 1])
+        order = np.argsort(values[own])
+        values[own], counts[own] = values[own][order], counts[own][order]
+    ends = np.cumsum(counts)
+    before = np.append(0, ends)[edges][:, np.newaxis]
+    ranks = np.asarray(percents) / 100 * (np.diff(before, axis=0) - 1)
+    below, above = (
+        values[np.searchsorted(ends, before[:-1] + rank.astype(np.int64), "right")]
+        for rank in (np.floor(ranks), np.ceil(ranks))
+    )
+    found: Floats = below + (above - below) * (ranks % 1)
+    return found
 
 
 def histogram_of(seconds: Floats) -> bytes:
@@ -103,6 +142,11 @@ def as_histogram(values: Values) -> bytes:
 def merge_histograms(histograms: Sequence[bytes]) -> bytes:
     filled = [one for one in histograms if one]
     return _encode(*_totals(b"".join(filled))) if len(filled) > 1 else b"".join(filled)
+
+
+def _values_of(buckets: Ints) -> Floats:
+    values = HISTOGRAM_GROWTH ** buckets.astype(float) * (1 - HISTOGRAM_ERROR)
+    return np.where(buckets == HISTOGRAM_ZERO_BUCKET, 0.0, values)
 
 
 def _totals(histogram: bytes) -> tuple[Ints, Ints]:

@@ -45,6 +45,7 @@ class Counts(NamedTuple):
 class Tally(NamedTuple):
     audience: Audience
     counts: Counts
+    undecided: int = 0  # Expired requests, of which the histograms cannot say whether they were good.
 
 
 class Meter(NamedTuple):
@@ -69,6 +70,9 @@ class Ledger(Protocol):
 
     def exact_cells(self, span: Range, metric: Latency, deployment: str) -> Sequence[Cell]:
         """From single requests, which may be gone."""
+
+    def expired(self, span: Range) -> Range | None:
+        """The part of the range in which single requests are gone."""
 
     def tallies(self, span: Range) -> Mapping[int, Sequence[Tally]]:
         """By `Objective.rule_id`."""

@@ -89,6 +89,13 @@ def parse_rfc3339(text: str, name: str) -> datetime:
     )
 
 
+def without(span: Range, others: Iterable[Range]) -> list[Range]:
+    """Its parts that none of the others covers, in order."""
+    covered = join_ranges((one.cut_to(span) for one in others if one.overlaps(span)), 0)
+    edges_us = [span.start_us, *(edge_us for one in covered for edge_us in one), span.end_us]
+    return [part for part in map(Range, edges_us[::2], edges_us[1::2]) if part.length_us]
+
+
 def join_ranges(ranges: Iterable[Range], gap_us: int) -> list[Range]:
     """In order, with those that lie within `gap_us` of each other made one."""
     joined: list[Range] = []

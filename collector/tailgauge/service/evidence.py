@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from tailgauge.model.bundles import Bundle
 from tailgauge.model.causes import Kind
 from tailgauge.model.incidents import Finding
+from tailgauge.model.retention import Data
 from tailgauge.model.times import MINUTE_US, Range
 from tailgauge.readers.bundles import read_bundle
 from tailgauge.reports.bundle import gather, pack, with_pseudonyms
@@ -15,6 +16,7 @@ from tailgauge.service.reanalysis import FOLLOWED_US
 from tailgauge.service.studies import Fleet
 from tailgauge.store.database import Database
 from tailgauge.store.evidence import evidence_due, keep_evidence, load_evidence
+from tailgauge.store.expired import beyond_analysis, expired_ranges
 from tailgauge_agent.errors import NotFoundError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -70,6 +72,11 @@ def _from_raw_rows(
 ) -> Bundle | None:
     start_us, end_us = finding.seen
     span = Range(start_us - _BEFORE_US, min(end_us, start_us + FOLLOWED_US) + _AFTER_US)
+    # Part of the rows would tell another story, and must not replace a whole bundle.
+    if expired_ranges(connection, Data.REQUESTS, finding.seen, [replica_id]) or (
+        beyond_analysis(connection, replica_id, span) and load_evidence(connection, finding.incident.id or 0)
+    ):
+        return None
     fleet = Fleet(connection, span)
     loaded = fleet.load(connection, fleet.replicas[replica_id], span, with_ids=True)
     stretches = [case.stretch.span for case in loaded.study.cases]

@@ -18,15 +18,18 @@ from tailgauge.model.calendars import week_of, week_range
 from tailgauge.model.config import Config
 from tailgauge.model.incidents import Finding
 from tailgauge.model.names import stable_id
+from tailgauge.model.retention import Data, expiry_note
 from tailgauge.model.sla_report import Report
 from tailgauge.model.times import DAY_US, Range, to_unix_us
 from tailgauge.service.counting import catch_up
 from tailgauge.service.standings import with_budgets
 from tailgauge.store import count_queue, outbox, reports
 from tailgauge.store.database import Database, lock
+from tailgauge.store.expired import expired_ranges
 from tailgauge.store.incidents import load_all_findings
 from tailgauge.store.ledger import StoredLedger
 from tailgauge.store.terms import load_history
+from tailgauge_agent.errors import NotFoundError
 
 
 def week_scope(week: str, zone: ZoneInfo, tenant: str | None) -> Scope:
@@ -38,6 +41,15 @@ def findings_for(connection: sa.Connection, scope: Scope) -> list[Finding]:
     return [
         one for _, one in load_all_findings(connection, Range(scope.previous.start_us, scope.span.end_us))
     ]
+
+
+def check_not_expired(connection: sa.Connection, span: Range) -> None:
+    if note := _expiry(connection, span):
+        raise NotFoundError(f"{note} This report or its budgets would need them; issued reports are kept")
+
+
+def _expiry(connection: sa.Connection, span: Range) -> str:
+    return expiry_note(Data.ROLLUPS, expired_ranges(connection, Data.ROLLUPS, with_budgets(span)))
 
 
 def fingerprint(connection: sa.Connection, span: Range) -> int | None:
@@ -66,6 +78,10 @@ def issue(
     """False if the week's data is not ready. `anew` takes today's terms, and always makes a revision."""
     with database.snapshot() as connection:
         span = week_range(week, load_history(connection).zone)
+        if anew:
+            check_not_expired(connection, span)
+        elif _expiry(connection, span):
+            return True  # What has expired is no late data, and revises nothing.
     catch_up(database, with_budgets(span).widened(2 * DAY_US), now_us)
     with database.snapshot() as connection:
         history, issued = load_history(connection), reports.load_issued(connection, week)

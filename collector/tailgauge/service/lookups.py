@@ -11,12 +11,14 @@ from tailgauge.model.explanations import Explanations, request_id_spellings, tra
 from tailgauge.model.health import Health
 from tailgauge.model.names import clean_name
 from tailgauge.model.requests import Replica
-from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, ceil_to
+from tailgauge.model.retention import Data, expiry_note
+from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, SECOND_US, Range, ceil_to
 from tailgauge.model.views import Depth, depth_of
 from tailgauge.model.windows import WINDOW_US
 from tailgauge.service.studies import Fleet
 from tailgauge.store import baselines, incidents
 from tailgauge.store.database import Database, lock
+from tailgauge.store.expired import expired_ranges
 from tailgauge.store.requests import find_requests, load_replicas
 from tailgauge.store.windows import load_windows
 from tailgauge_agent.errors import NotFoundError, TailgaugeError
@@ -35,7 +37,9 @@ def explained_requests(connection: sa.Connection, given: str, with_ids: bool = F
     given = clean_name(given)
     found = find_requests(connection, trace_id_in(given), request_id_spellings(given), _MOST_EXPLAINED)
     if found.empty:
-        raise NotFoundError(f"no stored request has the trace id or request id {given!r}")
+        note = expiry_note(Data.REQUESTS, expired_ranges(connection, Data.REQUESTS, PLAUSIBLE))
+        missing = f"no stored request has the trace id or request id {given!r}"
+        raise NotFoundError(f"{missing}. {note[:-1]}" if note else missing)
     for _, rows in found.groupby(["replica_id", found["end_unix_us"] // (10 * MINUTE_US)]):
         longest_us = int(rows["e2e_seconds"].fillna(0).max() * SECOND_US)
         span = Range(int(rows["end_unix_us"].min()), int(rows["end_unix_us"].max())).widened(

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.sides import evidence_of
 from tailgauge.analysis.summary import summarize
-from tailgauge.analysis.tails import with_tails
+from tailgauge.analysis.tails import has_tail, with_tails
 from tailgauge.model.calendars import range_named
 from tailgauge.model.comparisons import Evidence
 from tailgauge.model.incidents import Finding
@@ -21,16 +21,17 @@ from tailgauge.model.summary import (
     KnownDeployment,
     Summary,
 )
-from tailgauge.model.times import PLAUSIBLE, Range, to_datetime
+from tailgauge.model.times import HOUR_US, PLAUSIBLE, Range, to_datetime, to_unix_us
 from tailgauge.model.windows import WINDOW_SECONDS
 from tailgauge.service.ingest import now_us
-from tailgauge.service.traffic import MAX_EXACT_REQUESTS, by_deployment, load_served, total_of
+from tailgauge.service.traffic import JUDGED, MAX_EXACT_REQUESTS, by_deployment, load_served, total_of
 from tailgauge.store.baselines import load_redeploys
 from tailgauge.store.database import Database
 from tailgauge.store.incidents import load_all_findings, load_finding
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.skips import count_skips
 from tailgauge.store.steps import load_coverage
+from tailgauge.store.tails import load_digests
 from tailgauge.store.terms import load_history
 from tailgauge.store.windows import load_slowest
 from tailgauge_agent.errors import NotFoundError
@@ -48,12 +49,24 @@ def summary(
         }
         everyone = [replica.id for group in groups.values() for replica in group]
         on_record, covered = load_all_findings(connection, span), load_coverage(connection, everyone, span)
+        traffic = load_served(connection, groups, activity, span, None, max_exact_requests, timed=JUDGED)
+        plain = [
+            (summarize(one, Coverage.of(one.replicas, covered)), [replica.id for replica in one.replicas])
+            for one in traffic
+        ]
+        digested = [key for one, ids in plain if is_digested(one) for key in ids]
+        digests = load_digests(connection, digested, span)
         deployments = []
-        for served in load_served(connection, groups, activity, span, None, max_exact_requests):
-            ids = [replica.id for replica in served.replicas]
-            deployment = summarize(served, Coverage.of(served.replicas, covered))
-            slowest = _slowest(connection, deployment, ids, span)
-            deployments.append(with_tails(deployment, slowest, by_replica(on_record, ids)))
+        for deployment, ids in plain:
+            if is_digested(deployment):
+                deployment = with_tails(
+                    deployment, digests[digests["replica_id"].isin(ids)], by_replica(on_record, ids)
+                )
+            elif has_tail(deployment):
+                deployment = with_tails(
+                    deployment, _slowest(connection, deployment, ids, span), by_replica(on_record, ids)
+                )
+            deployments.append(deployment)
         incidents = grouped([finding.incident for _, finding in on_record])
         return Summary(
             deployments=deployments,
@@ -94,6 +107,13 @@ def incident_by_id(connection: sa.Connection, incident_id: int) -> tuple[int, Fi
         [other.incident for _, other in load_all_findings(connection, finding.seen.widened(1))]
     )
     return replica_id, finding._replace(incident=next(one for one in together if one.id == incident_id))
+
+
+def is_digested(deployment: DeploymentSummary) -> bool:
+    """Whether its tail is explained from each hour's digest, which says little of a part of the hour."""
+    first = deployment.windows[0] if has_tail(deployment) and deployment.windows else None
+    is_coarse = first is not None and to_unix_us(first.end) - to_unix_us(first.start) >= HOUR_US
+    return is_coarse and deployment.coverage.decoding_seconds > _MAX_TAIL_WINDOWS * WINDOW_SECONDS
 
 
 def _slowest(

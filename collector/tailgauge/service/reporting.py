@@ -16,7 +16,7 @@ from tailgauge.model.objectives import EACH
 from tailgauge.model.sla_report import IssuedReport, Report, ReportChoices
 from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range
 from tailgauge.service.counting import catch_up
-from tailgauge.service.issuing import findings_for, fingerprint, issue, week_scope
+from tailgauge.service.issuing import check_not_expired, findings_for, fingerprint, issue, week_scope
 from tailgauge.service.standings import with_budgets
 from tailgauge.store import reports
 from tailgauge.store.database import Database
@@ -163,6 +163,7 @@ class Reporter:
     def _preview(self, scope: Scope, now_us: int) -> Report:
         catch_up(self._database, with_budgets(Range(scope.previous.start_us, scope.span.end_us)), now_us)
         with self._database.snapshot() as connection:
+            check_not_expired(connection, scope.span)
             history, findings = load_history(connection), findings_for(connection, scope)
             return build_report(scope, history, StoredLedger(connection), findings, now_us)
 

@@ -7,15 +7,18 @@ import sqlalchemy as sa
 
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import MAX_WINDOWS, window_width_us
-from tailgauge.model.requests import Outcome, Replica
+from tailgauge.model.requests import GAPS, LATENCIES, Outcome, Replica
+from tailgauge.model.retention import Data
 from tailgauge.model.rollups import Rollup
 from tailgauge.model.times import MINUTE_US, Range
+from tailgauge.store.expired import expired_ranges
 from tailgauge.store.requests import load_gap_spans, load_replicas, load_requests
-from tailgauge.store.rollup_reads import Whose, load_rollups
+from tailgauge.store.rollup_reads import Whose, load_timed_rollups
 from tailgauge.store.rollups import Activity
 from tailgauge.store.terms import load_history
 
 MAX_EXACT_REQUESTS = 50_000
+JUDGED = ("tpot_seconds", GAPS)  # All that a summary needs window by window.
 
 
 def by_deployment(connection: sa.Connection, replica_ids: Collection[int]) -> dict[str, list[Replica]]:
@@ -39,17 +42,24 @@ def load_served(
     cohort_ids: list[int] | None = None,
     max_exact_requests: int = MAX_EXACT_REQUESTS,
     max_windows: int = MAX_WINDOWS,
+    timed: Collection[str] = (*LATENCIES, GAPS),
 ) -> list[Served]:
     """Of those with traffic. Single requests are read at the range's ends too, so counts are exact."""
     names = {replica.id: name for name, replicas in groups.items() for replica in replicas}
     whose, whole = Whose(list(names), cohort_ids), total_of(activity[key] for key in names)
-    exact = whole.requests <= max_exact_requests
+    expired = expired_ranges(connection, Data.REQUESTS, span, names)
+    # Without its requests a minute cannot be split, so it counts whole.
+    span = Range(
+        span.outer(MINUTE_US).start_us if expired and expired[0].start_us <= span.start_us else span.start_us,
+        span.outer(MINUTE_US).end_us if expired and expired[-1].end_us >= span.end_us else span.end_us,
+    )
+    exact = whole.requests <= max_exact_requests and not expired
     length_us = min(whole.last_end_unix_us, span.end_us) - max(whole.first_end_unix_us, span.start_us)
     grain_us = MINUTE_US if exact else window_width_us(length_us / max_windows, MINUTE_US)
     minutes = Range(span.end_us, span.end_us) if exact else span.inner(MINUTE_US)
     ends = span.around(minutes)
     requests = pd.concat([load_requests(connection, whose, end) for end in ends], ignore_index=True)
-    rollups = load_rollups(connection, whose, minutes, grain_us) if minutes.length_us else []
+    rollups = load_timed_rollups(connection, whose, minutes, grain_us, timed) if minutes.length_us else []
     rollups += [
         (Outcome.FINISHED, Rollup.of_gaps(one))
         for end in ends
@@ -61,7 +71,7 @@ def load_served(
     rows_of, none = dict(list(requests.groupby(requests["replica_id"].map(names)))), requests[:0]
     limit = load_history(connection).terms_at(span.end_us - 1).p99_over_p50_limit
     return [
-        Served(name, replicas, rows_of.get(name, none), rollups_of.get(name, []), grain_us, limit)
+        Served(name, replicas, rows_of.get(name, none), rollups_of.get(name, []), grain_us, limit, timed)
         for name, replicas in groups.items()
         if name in rows_of or name in rollups_of
     ]

@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
+from tailgauge.model.times import Range
 from tailgauge.store import tables
 
 _INCIDENTS = tables.incidents
@@ -14,6 +15,12 @@ def evidence_due(connection: sa.Connection, unchanged_since_us: int, limit: int)
         _INCIDENTS.c.evidence_due, ~_INCIDENTS.c.is_open, _INCIDENTS.c.updated_at < unchanged_since_us
     )
     return [(key, at) for key, at in connection.execute(query.order_by(_INCIDENTS.c.updated_at).limit(limit))]
+
+
+def awaits_evidence(connection: sa.Connection, span: Range) -> bool:
+    """Whether that of an incident that began in the range has yet to be set aside."""
+    waiting = sa.exists().where(_INCIDENTS.c.evidence_due, tables.within(_INCIDENTS.c.start_time, span))
+    return bool(connection.scalar(sa.select(waiting)))
 
 
 def keep_evidence(

@@ -10,6 +10,7 @@ from tailgauge.model.incidents import Finding, Incident, Revision
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import Range, to_datetime
 from tailgauge.store import tables
+from tailgauge.store.expired import beyond_analysis
 from tailgauge.store.requests import REPLICA_COLUMNS
 
 _TABLE = tables.incidents
@@ -82,6 +83,8 @@ def apply_revisions(
     connection: sa.Connection, replica_id: int, revisions: Sequence[Revision], now_us: int
 ) -> None:
     for stored_id, finding in revisions:
+        if _is_settled(connection, replica_id, Revision(stored_id, finding)):
+            continue
         if finding is None:
             connection.execute(sa.delete(_TABLE).where(_TABLE.c.id == stored_id))
             continue
@@ -100,6 +103,17 @@ def apply_revisions(
         }
         values |= incident.model_dump(mode="json", include=_OWN_COLUMNS)
         connection.execute(statement.values(values))
+
+
+def _is_settled(connection: sa.Connection, replica_id: int, revision: Revision) -> bool:
+    """An incident that is over is neither revised nor doubled once some of what it rests on has expired."""
+    same = _TABLE.c.id == revision.stored_id
+    if revision.finding and revision.stored_id is None:
+        same = (_TABLE.c.replica_id == replica_id) & _overlaps(revision.finding.seen)
+    over = connection.execute(
+        sa.select(_TABLE.c.start_time, _TABLE.c.seen_until).where(same, ~_TABLE.c.is_open)
+    )
+    return any(beyond_analysis(connection, replica_id, Range(*seen)) for seen in over.all())
 
 
 def close_abandoned(connection: sa.Connection, updated_before_us: int) -> None:

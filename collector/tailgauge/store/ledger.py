@@ -1,7 +1,7 @@
 """The ledger over the stored sums: whole hours in the middle of a range, and minutes at its ends."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ import sqlalchemy as sa
 from tailgauge.model.ledger import Audience, Cell, Counts, Meter, Tally
 from tailgauge.model.objectives import Latency
 from tailgauge.model.requests import Outcome, Vantage, source_family
-from tailgauge.model.times import HOUR_US, MINUTE_US, Range
+from tailgauge.model.retention import Data
+from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, Range
 from tailgauge.store import tables
 from tailgauge.store.database import favour_large_reads
+from tailgauge.store.expired import expired_ranges
 
 _REPLICAS, _COHORTS = tables.replicas, tables.cohorts
 _SUMS = ("requests", "prompt_tokens", "output_tokens", "gap_tokens")
@@ -72,6 +74,14 @@ class StoredLedger:
         return [
             cell._replace(values=np.frombuffer(cell.values or b"", ">f8").astype(float)) for cell in found
         ]
+
+    def expired(self, span: Range) -> Range | None:
+        gone = [one for one in self._expired if one.overlaps(span)]
+        return Range(gone[0].start_us, gone[-1].end_us).cut_to(span) if gone else None
+
+    @cached_property
+    def _expired(self) -> list[Range]:
+        return expired_ranges(self._connection, Data.REQUESTS, PLAUSIBLE, self._replica_ids)
 
     def tallies(self, span: Range) -> dict[int, list[Tally]]:
         names = ["replica_id", "rule_id", "audience_id", *Counts._fields]

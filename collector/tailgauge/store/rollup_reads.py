@@ -7,12 +7,14 @@ import sqlalchemy as sa
 
 from tailgauge.model.requests import GAPS, LATENCIES, SUCCESSES, Outcome
 from tailgauge.model.rollups import Rollup
-from tailgauge.model.times import HOUR_US, Range
+from tailgauge.model.times import DAY_US, HOUR_US, Range
 from tailgauge.store import tables
+from tailgauge.store.binary_rows import fetch_binary
 from tailgauge.store.database import favour_large_reads
 
 _HISTOGRAMS = (*LATENCIES, GAPS)
 _COHORTS = tables.cohorts
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
 
 
 class Whose(NamedTuple):
@@ -58,15 +60,37 @@ def load_rollups(
         ),
         tables.total(rows.c.gap_tokens),
     )
-    found = connection.execute(_with_cohorts(query, rows).group_by(*keys))
-    return [(Outcome(row[0]), Rollup._make(row[1:])) for row in found]
+    found = fetch_binary(connection, _with_cohorts(query, rows).group_by(*keys))
+    return [(_OUTCOMES[row[0]], Rollup._make(row[1:])) for row in found]
+
+
+def load_timed_rollups(
+    connection: sa.Connection, whose: Whose, span: Range, step_us: int, timed: Collection[str]
+) -> list[tuple[Outcome, Rollup]]:
+    """The same, but each latency that is not `timed` lies whole in one of a replica's steps.
+
+    Those come from the coarsest tables, which have a fraction of the bytes.
+    """
+    if not (summed := [name for name in _HISTOGRAMS if name not in timed]):
+        return load_rollups(connection, whose, span, step_us)
+    rollups, rows = (
+        load_rollups(connection, whose, span, step_us, timed),
+        _rows(whose, whose.ladder, span, DAY_US),
+    )
+    keys = [_COHORTS.c.outcome, rows.c.replica_id, rows.c.requests == sa.literal_column("0")]
+    query = sa.select(*keys, *(tables.joined_bytes(rows.c[name]) for name in summed))
+    places = {(outcome, one.replica_id, not one.requests): at for at, (outcome, one) in enumerate(rollups)}
+    for name, key, only_gaps, *sums in fetch_binary(connection, _with_cohorts(query, rows).group_by(*keys)):
+        outcome, rollup = rollups[at := places[name, key, only_gaps]]
+        rollups[at] = outcome, rollup._replace(**dict(zip(summed, sums, strict=True)))
+    return rollups
 
 
 def load_ttft_by_band(connection: sa.Connection, whose: Whose, span: Range) -> dict[int | None, bytes]:
     """Of the successful requests in whole minutes, by the lower edge of their prompts' band."""
     rows, band = _rows(whose, tables.ROLLUPS, span, HOUR_US), _COHORTS.c.prompt_band_tokens
     query = _with_cohorts(sa.select(band, tables.joined_bytes(rows.c.ttft_seconds)), rows)
-    found = connection.execute(query.where(_COHORTS.c.outcome.in_(SUCCESSES)).group_by(band))
+    found = fetch_binary(connection, query.where(_COHORTS.c.outcome.in_(SUCCESSES)).group_by(band))
     return {edge: histogram for edge, histogram in found if histogram}
 
 

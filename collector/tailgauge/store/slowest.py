@@ -8,8 +8,10 @@ import sqlalchemy as sa
 
 from tailgauge.model.distribution import highest_bucket
 from tailgauge.model.requests import SUCCESSES
-from tailgauge.model.times import MINUTE_US, Range
+from tailgauge.model.retention import Data
+from tailgauge.model.times import MINUTE_US, Range, without
 from tailgauge.store import tables
+from tailgauge.store.expired import load_expired
 from tailgauge.store.requests import load_highest
 from tailgauge.store.rollup_reads import Whose, load_rollups
 
@@ -51,9 +53,12 @@ def _places(
     connection: sa.Connection, whose: Whose, span: Range, step_us: int, latency: str
 ) -> Iterator[_Place]:
     found: dict[tuple[int, int], _Place] = {}
+    expired = load_expired(connection, Data.REQUESTS, span, whose.replica_ids)
     for outcome, one in load_rollups(connection, whose, span, step_us, [latency]) if span.length_us else ():
         if outcome in SUCCESSES and (histogram := getattr(one, latency)):
             part = Range(one.start_unix_us, one.start_unix_us + step_us).cut_to(span)
+            if not without(part, expired.get(one.replica_id, [])):
+                continue
             place = _Place(highest_bucket(histogram), one.replica_id, part, one.requests)
             found[one[:2]] = max(place, found.get(one[:2], place))
     yield from found.values()

@@ -9,11 +9,15 @@ import sqlalchemy as sa
 
 from tailgauge.model.ledger import Audience, Counts, Meter
 from tailgauge.model.names import stable_id
+from tailgauge.model.objectives import EACH
 from tailgauge.model.requests import LATENCIES, Cohort
-from tailgauge.model.times import HOUR_US, Range
+from tailgauge.model.retention import Data
+from tailgauge.model.times import HOUR_US, Range, without
 from tailgauge.store import tables
 from tailgauge.store.cohorts import load_cohorts
 from tailgauge.store.database import Database, insert_new, upsert_from
+from tailgauge.store.expired import expired_ranges
+from tailgauge.store.terms import load_history
 
 _MEASURES = (*LATENCIES, "output_tokens")
 _ROW = np.dtype([("end_unix_us", ">i8"), ("cohort_id", ">i8"), *((name, ">f8") for name in _MEASURES)])
@@ -77,26 +81,36 @@ def save_tallies(
 
 
 def forget_tallies(connection: sa.Connection, replica_id: int) -> None:
+    """After a join, those of other deployments' objectives. The rest hold, and their requests may be gone."""
+    replicas = tables.replicas
+    deployment = connection.scalar(
+        sa.select(replicas.c.deployment).where(replicas.c.replica_id == replica_id)
+    )
+    written = (one for change in load_history(connection).changes for one in change.terms.objectives)
+    fitting = [one.rule_id for one in written if one.deployment in (None, EACH, deployment)]
     for table in (tables.tallies_minute, tables.tallies_hour):
-        connection.execute(sa.delete(table).where(table.c.replica_id == replica_id))
+        others = table.c.rule_id.not_in(fitting)
+        connection.execute(sa.delete(table).where(table.c.replica_id == replica_id, others))
 
 
 def save_meters(
     connection: sa.Connection, node: str, span: Range, minutes: Iterable[tuple[int, str, Meter]]
 ) -> None:
-    """Late spans can give a GPU to another deployment, so the range's rows are replaced."""
-    node_id = stable_id(node)
+    """Late spans can give a GPU to another deployment, so the rows are replaced wherever samples are left."""
+    node_id, table = stable_id(node), tables.meters_minute
+    parts = without(span, expired_ranges(connection, Data.SAMPLES, span, [node_id]))
     rows = [
         {"node_id": node_id, "start_time": start_us, "deployment": name, **meter._asdict()}
         for start_us, name, meter in minutes
+        if any(part.start_us <= start_us < part.end_us for part in parts)
     ]
     if rows:
-        for table, part in ((tables.meters_minute, span), (tables.meters_hour, span.outer(HOUR_US))):
+        for own, part in (*((table, part) for part in parts), (tables.meters_hour, span.outer(HOUR_US))):
             connection.execute(
-                sa.delete(table).where(table.c.node_id == node_id, tables.within(table.c.start_time, part))
+                sa.delete(own).where(own.c.node_id == node_id, tables.within(own.c.start_time, part))
             )
-        connection.execute(sa.insert(tables.meters_minute), rows)
-        _add_up_hour(connection, tables.meters_minute, tables.meters_hour, "node_id", node_id, span)
+        connection.execute(sa.insert(table), rows)
+        _add_up_hour(connection, table, tables.meters_hour, "node_id", node_id, span)
 
 
 def _add_up_hour(

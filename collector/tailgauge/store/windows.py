@@ -1,7 +1,7 @@
 """The analysis's five-second windows, as they are stored."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import compress, groupby
 
 import pandas as pd
 import sqlalchemy as sa
@@ -11,8 +11,10 @@ from tailgauge.model.requests import typed_frame
 from tailgauge.model.times import DAY_US, Range, floor_to, to_datetime
 from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_SECONDS, WINDOW_US
 from tailgauge.store import tables
-from tailgauge.store.database import Database, upsert
+from tailgauge.store.database import Database, insert_new, upsert
+from tailgauge.store.expired import beyond_analysis
 from tailgauge.store.steps import add_up_steps
+from tailgauge.store.tails import TAILS, digest_hours
 
 _TABLE = tables.replica_windows
 _OF_TAILS = [name for name in WINDOW_COLUMNS if "tpot" in name]
@@ -20,7 +22,7 @@ _SAMPLED = [*_OF_TAILS, "batch_size", "decoded_tokens"]
 
 
 def prepare_windows(database: Database, windows: pd.DataFrame) -> None:
-    for table in (_TABLE, tables.replica_steps):
+    for table in (_TABLE, tables.replica_steps, TAILS):
         database.prepare(table, windows["start_unix_us"].tolist())
 
 
@@ -33,13 +35,19 @@ def save_windows(connection: sa.Connection, replica_id: int, windows: pd.DataFra
         | {name: None if value != value else value for name, value in zip(columns, row, strict=True)}
         for row in zip(*columns.values(), strict=True)
     ]
-    upsert(connection, _TABLE, rows)
     if starts_us := columns["start_time"]:
-        add_up_steps(connection, replica_id, Range(min(starts_us), max(starts_us) + 1))
+        span = Range(min(starts_us), max(starts_us) + 1)
+        # What was seen before raw rows expired is worth more than what can be seen now.
+        gone = beyond_analysis(connection, replica_id, span)
+        is_gone = [any(one.start_us <= at_us < one.end_us for one in gone) for at_us in starts_us]
+        insert_new(connection, _TABLE, list(compress(rows, is_gone)))
+        upsert(connection, _TABLE, [row for row, skipped in zip(rows, is_gone, strict=True) if not skipped])
+        add_up_steps(connection, replica_id, span)
+        digest_hours(connection, replica_id, span)
 
 
 def forget_windows(connection: sa.Connection, replica_id: int) -> None:
-    for table in (_TABLE, tables.replica_steps):
+    for table in (_TABLE, tables.replica_steps, TAILS):
         connection.execute(sa.delete(table).where(table.c.replica_id == replica_id))
 
 

@@ -107,7 +107,7 @@ def test_the_example_and_the_manual_show_every_key(mistakes, full_example):
     probed = "zzz = 1\n" + re.sub(r"^(\[.*\])$", r"\1\nzzz = 1", full_example, flags=re.MULTILINE)
     lists = [re.fullmatch(r"(.*)zzz .*: (.*)\.", mistake.text) for mistake in mistakes(probed, False)]
     accepted = {found[1] + key for found in lists for key in found[2].split(", ")}
-    manual = (ROOT / "docs/config.md").read_text()
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("config.md", "retention.md"))
 
     assert {"costs", "objective.at_least", "alerts.severity.neighbor", "destination.token"} <= accepted
     assert accepted - dotted_keys(tomllib.loads(full_example)) == set()

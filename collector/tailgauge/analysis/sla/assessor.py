@@ -55,7 +55,7 @@ class Assessor:
         good, total = measured.counts.good, measured.total
         # Where most lack the figure, the few that were judged would give a far worse share than is known.
         benefit = measured.counts.unmeasured if _mostly_unmeasured(measured) else 0
-        shown = total and not _is_blind(objective, measured, judged)
+        shown = total and measured.undecided <= total and not _is_blind(objective, measured, judged)
         zone = self._books.history.zone
         return Standing(
             objective=objective.name,
@@ -131,7 +131,7 @@ class Assessor:
         coverage = _worst(
             [self._books.coverage(span, name, measured.views.get(name)) for name in sorted(names)]
         )
-        judged = _judged(objective, measured)
+        judged = _despite_undecided(objective, measured, _judged(objective, measured))
         least = self._books.history.terms_at(max(span.end_us - 1, version.written_us)).min_coverage_ratio
         if coverage.ratio is None or coverage.ratio >= least:
             return Outcome(measured, judged, coverage, withheld=False)
@@ -225,6 +225,20 @@ def _judged(objective: Objective, measured: Measured) -> Judged:
         close = f"{judged.reason} That is within the histograms' error of the limit."
         return Judged(unknown if objective.contractual else judged.verdict, close)
     return judged
+
+
+def _despite_undecided(objective: Objective, measured: Measured, judged: Judged) -> Judged:
+    """A verdict stands only if it is the same whichever way the undecided requests went."""
+    if not (undecided := measured.undecided):
+        return judged
+    good, total = measured.counts.good, measured.total + undecided
+    verdicts = {
+        judge_counts(objective, one, total, measured.counted).verdict for one in (good, good + undecided)
+    }
+    told = f"{counted(undecided, 'request')} expired before this objective could count them"
+    if verdicts == {judged.verdict}:
+        return judged._replace(reason=f"{judged.reason} Another {told}, which cannot change that.")
+    return Judged(Verdict.TOO_LITTLE_DATA, f"{told}, and their histograms do not settle the verdict.")
 
 
 def _by_counts(objective: Objective, measured: Measured) -> Judged:

@@ -25,6 +25,7 @@ class Remembered:
         self.cells, self.exact_cells = cache(ledger.cells), cache(ledger.exact_cells)
         self.tallies, self.meters = cache(ledger.tallies), cache(ledger.meters)
         self.watched_hours = cache(ledger.watched_hours)
+        self.expired = ledger.expired
 
 
 class Books:
@@ -36,6 +37,7 @@ class Books:
         )
         self._edges_us = sorted({*edges_us, *(edge for window in self.windows for edge in window.span)})
         self._ledger = Remembered(ledger)
+        self.expired = ledger.expired
         self._in_maintenance = cache(self._closed_deployments)
         self.coverage = cache(self._coverage)
         self.poorly_covered = cache(self._poorly_covered)

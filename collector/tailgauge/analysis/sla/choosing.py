@@ -48,10 +48,11 @@ def gaps_covered(cells: Sequence[Cell]) -> float:
 
 
 def _reach(entries: Sequence[Cell | Tally], metric: Latency | None) -> Reach:
-    if tallies := [one.counts for one in entries if isinstance(one, Tally)]:
-        counts = Counts(*map(sum, zip(*tallies, strict=True)))
-        measured = counts.good + counts.slow
-        return Reach(sum(counts), counts.errors, measured / max(measured + counts.unmeasured, 1))
+    if tallies := [one for one in entries if isinstance(one, Tally)]:
+        counts = Counts(*map(sum, zip(*(one.counts for one in tallies), strict=True)))
+        undecided = sum(one.undecided for one in tallies)
+        measured = counts.good + counts.slow + undecided
+        return Reach(sum(counts) + undecided, counts.errors, measured / max(measured + counts.unmeasured, 1))
     cells = [one for one in entries if isinstance(one, Cell)]
     requests, served = (
         sum(cell.requests for cell in cells),
@@ -69,12 +70,8 @@ def _part(entries: Sequence[Entry], failed: bool) -> list[Entry]:
     kept: list[Entry] = []
     for one in entries:
         if isinstance(one, Tally):
-            kept.append(
-                Tally(
-                    one.audience,
-                    Counts(errors=one.counts.errors) if failed else one.counts._replace(errors=0),
-                )
-            )
+            errors = Tally(one.audience, Counts(errors=one.counts.errors))
+            kept.append(errors if failed else one._replace(counts=one.counts._replace(errors=0)))
         elif one.outcome.failed == failed:
             kept.append(one)
     return kept

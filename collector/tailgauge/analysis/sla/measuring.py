@@ -9,6 +9,7 @@ from typing import Literal
 from tailgauge.analysis.sla.books import Books, distribution_of
 from tailgauge.analysis.sla.choosing import Entry, Views, gaps_covered, one_view
 from tailgauge.analysis.sla.counting import concerns
+from tailgauge.analysis.sla.expired import estimated, uncounted
 from tailgauge.analysis.sla.verdicts import allowed_bad
 from tailgauge.model.distribution import Distribution
 from tailgauge.model.history import Version
@@ -35,6 +36,7 @@ class Measured:
     close_call: bool = False  # Within the histograms' error of the limit, with no single values to settle it.
     gap_coverage_ratio: float = 1
     tokens_per_chunk: float | None = None
+    undecided: int = 0  # As in `Tally`. They are not in the total.
 
     @property
     def vantage(self) -> Vantage | None:
@@ -69,7 +71,8 @@ class Measurer:
         counts = Counts(*map(sum, zip(*(tally.counts for tally in tallies), strict=True)))
         basis = "+".join(objective.limits_seconds) or "outcome"
         simulated = any(tally.audience.simulated for tally in tallies)
-        return Measured(basis, views, simulated, counts, counts.good + counts.slow + counts.errors)
+        total, undecided = counts.good + counts.slow + counts.errors, sum(one.undecided for one in tallies)
+        return Measured(basis, views, simulated, counts, total, undecided=undecided)
 
     def distribution(self, version: Version, subject: Subject, span: Range, metric: Latency) -> Distribution:
         return distribution_of(self._own_cells(version, subject, span, metric)[1])
@@ -125,7 +128,27 @@ class Measurer:
         )
 
     def _tallies_by_subject(self, version: Version, span: Range) -> dict[Subject, list[Tally]]:
-        return self._grouped(version.objective, self._books.tallies(span, version.objective.rule_id))
+        objective = version.objective
+        tallies = self._books.tallies(span, objective.rule_id)
+        if gone := self._books.expired(span):
+            # A newer objective, or a view that joined later, found no requests there to count.
+            cells = _concerning(objective, self._books.cells(gone, None))
+            counted = self._books.tallies(gone, objective.rule_id)
+            if missed := uncounted(counted, cells):
+                by_metric = {
+                    one: _concerning(objective, self._books.cells(gone, one))
+                    for one in objective.limits_seconds
+                }
+                tallies = [
+                    *(
+                        one
+                        for part in span.around(gone)
+                        for one in self._books.tallies(part, objective.rule_id)
+                    ),
+                    *(one for one in counted if one.audience not in missed),
+                    *estimated(objective, missed, cells, by_metric),
+                ]
+        return self._grouped(objective, tallies)
 
     def _cells_by_subject(
         self, version: Version, span: Range, metric: Latency | None

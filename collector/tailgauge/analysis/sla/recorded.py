@@ -73,6 +73,9 @@ class RecordedLedger:
     def exact_cells(self, span: Range, metric: Latency, deployment: str) -> list[Cell]:
         return [cell for cell in self.cells(span, metric) if cell.audience.deployment == deployment]
 
+    def expired(self, span: Range) -> None:
+        return None
+
     def tallies(self, span: Range) -> dict[int, list[Tally]]:
         found: dict[int, list[Tally]] = {}
         for _, rows in self._within(span).groupby("replica_id"):

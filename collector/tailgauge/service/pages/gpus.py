@@ -6,12 +6,15 @@ from typing import TypeVar
 from tailgauge.analysis import panels
 from tailgauge.analysis.pages import counters, gpus
 from tailgauge.analysis.tracks import worth_showing
+from tailgauge.model.names import stable_id
 from tailgauge.model.pages.gpus import GpusPage, NodeState
+from tailgauge.model.retention import Data, expiry_note
 from tailgauge.model.samples import Series
 from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range, to_datetime
 from tailgauge.model.tracks import Track
 from tailgauge.service.pages.incident import LONGEST_SAMPLED_US
 from tailgauge.store.database import Database
+from tailgauge.store.expired import expired_ranges
 from tailgauge.store.gpu_flags import load_flags
 from tailgauge.store.incidents import load_all_findings
 from tailgauge.store.requests import load_replicas
@@ -50,6 +53,7 @@ def gpus_page(database: Database, span: Range, moment_us: int, only: str | None)
         flags = _by_node(load_flags(connection, span), lambda one: one.node)
         then = [one.incident for _, one in load_all_findings(connection, before)]
         history = load_samples(connection, only, charted) if only else []
+        gone = expired_ranges(connection, Data.SAMPLES, before, list(map(stable_id, names)))
     incidents = _by_node(gpus.under_way(then, moment), lambda one: one.node)
     nodes = [
         gpus.node_state(
@@ -64,7 +68,7 @@ def gpus_page(database: Database, span: Range, moment_us: int, only: str | None)
     ]
     return GpusPage(
         moment=moment,
-        headline=gpus.headline(nodes),
+        headline=f"{expiry_note(Data.SAMPLES, gone)} {gpus.headline(nodes)}".strip(),
         nodes=gpus.worst_first(nodes),
         start=to_datetime(charted.start_us),
         end=to_datetime(charted.end_us),

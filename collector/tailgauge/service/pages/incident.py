@@ -16,12 +16,14 @@ from tailgauge.model.notes import NewNote, Note, checked_text
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.incident import IncidentPage
 from tailgauge.model.requests import Replica
+from tailgauge.model.retention import SAMPLES_EXPIRED
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, to_datetime, to_unix_us
 from tailgauge.model.tracks import Track
 from tailgauge.service.pages.deployment import window_steps
 from tailgauge.service.queries import incident_by_id
 from tailgauge.store import alerts, notes
 from tailgauge.store.database import Database
+from tailgauge.store.expired import samples_expired
 from tailgauge.store.incidents import load_all_findings
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollup_reads import Whose
@@ -141,9 +143,8 @@ def _tracks(connection: sa.Connection, replica: Replica, incident: Incident, spa
     if not series:
         unsampled = (panels.CLOCKS, panels.ON_GPU)
         tracks += [grid.track(panel, levels) for panel in (*panels.OF_GPUS, panels.CONTENTION)]
-        tracks += [
-            grid.track_of(one._replace(why_missing=TOO_LONG) if is_long else one, []) for one in unsampled
-        ]
+        why = SAMPLES_EXPIRED if samples_expired(connection, incident.node, span) else TOO_LONG * is_long
+        tracks += [grid.track_of(one._replace(why_missing=why) if why else one, []) for one in unsampled]
         return worth_showing(tracks)
     owners, steps, culprit = Owners(replica, series), counters.steps_for(span, series), incident.culprit
     sharing = [

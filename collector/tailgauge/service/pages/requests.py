@@ -6,15 +6,18 @@ from tailgauge.analysis.explain import once_each
 from tailgauge.analysis.pages import counters
 from tailgauge.analysis.pages.requests import company_of, request_rows, slowest_finding
 from tailgauge.analysis.tracks import worth_showing
+from tailgauge.model.names import stable_id
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.deployment import Filters
 from tailgauge.model.pages.requests import RequestPage, Slowest
-from tailgauge.model.times import SECOND_US, Range, to_datetime, to_unix_us
+from tailgauge.model.retention import SAMPLES_EXPIRED, Data, expiry_note
+from tailgauge.model.times import PLAUSIBLE, SECOND_US, Range, to_datetime, to_unix_us
 from tailgauge.model.views import Depth, depth_of
 from tailgauge.service.lookups import explained_requests
 from tailgauge.service.traffic import by_deployment
 from tailgauge.store.cohorts import cohorts_of
 from tailgauge.store.database import Database
+from tailgauge.store.expired import expired_ranges, load_expired
 from tailgauge.store.rollup_reads import Whose
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.slowest import load_slowest_requests
@@ -40,13 +43,16 @@ def slowest(database: Database, deployment: str | None, span: Range, filters: Fi
         whose = Whose(list(replicas), cohorts_of(connection, filters.model, filters.tenant))
         metric = filters.metric or Latency.E2E
         found = load_slowest_requests(connection, whose, span, metric.column, _MOST_LISTED)
+        note = expiry_note(Data.REQUESTS, expired_ranges(connection, Data.REQUESTS, span, replicas))
     rows = request_rows(found, replicas)
-    return Slowest(headline=slowest_finding(rows, metric), requests=rows)
+    finding = slowest_finding(rows, metric) if rows or not note else ""
+    return Slowest(headline=f"{finding} {note}".strip(), requests=rows)
 
 
 def request_page(database: Database, given: str, span_key: str | None, links: Links) -> RequestPage:
     with database.snapshot() as connection:
         found = list(explained_requests(connection, given, with_ids=True))
+        expired = load_expired(connection, Data.SAMPLES, PLAUSIBLE)
     kept = once_each([one.explanation for one in found])
     if not (found := [one for explanation in kept for one in found if one.explanation is explanation]):
         raise NotFoundError(f"the request {given!r} is stored, but only as a span around another that is not")
@@ -59,6 +65,8 @@ def request_page(database: Database, given: str, span_key: str | None, links: Li
     sharing = [one for one in owners.foreign_processes if one.key.gpu in owners.gpu_ids]
     culprit = next((one.culprit for one in request.incidents if one.culprit), None)
     tracks = counters.gpu_tracks(steps, owners.gpus)
+    if not owners.gpus and any(map(span.overlaps, expired.get(stable_id(request.node), []))):
+        tracks = [steps.track_of(one._replace(why_missing=SAMPLES_EXPIRED), []) for one in panels.OF_GPUS[:1]]
     if sharing:
         tracks.insert(0, counters.process_track(steps, panels.ON_GPU, owners.own_processes, sharing, culprit))
     return RequestPage(
