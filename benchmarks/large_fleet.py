@@ -23,6 +23,7 @@ from tailgauge.simulator.hardware import Hardware
 from tailgauge.simulator.node import Node, NodeSpec
 from tailgauge.store import tables
 from tailgauge.store.database import Database, upsert
+from tailgauge.store.tails import TAILS
 
 LARGEST = "model-00"
 # Pages read samples by their key and for an hour at most, and a week of them would take 15 GB.
@@ -38,6 +39,7 @@ _TROUBLES = (
 _SIX_HOURS = tables.TOTALS[6 * HOUR_US]
 _COPIED = [
     *(tables.requests, tables.replica_windows, tables.replica_steps, tables.gpu_flags_hour, tables.incidents),
+    TAILS,
     *(tables.tallies_minute, tables.tallies_hour, tables.meters_minute, tables.meters_hour),
     *(one for one in (*tables.ROLLUPS.values(), *tables.TOTALS.values()) if one is not _SIX_HOURS),
 ]

@@ -4,6 +4,7 @@ The requests are made up, and written straight to the tables with their roll-ups
 """
 
 import argparse
+import gc
 import multiprocessing
 import re
 import statistics
@@ -129,6 +130,8 @@ def _serve(database_url: str, parent: Connection) -> None:
     listener = serving.listen("127.0.0.1", 0, "")
     url = f"http://127.0.0.1:{serving.port_of(listener)}"
     with serving.serve_http(app, listener):
+        gc.set_threshold(50_000)  # As in `tailgauge up`.
+        gc.freeze()
         parent.send(url)
         threading.Event().wait(600)
 

@@ -8,10 +8,15 @@ from alembic import op
 revision = "0007"
 down_revision = "0006"
 
-_CHANGES = """
+_COVERAGE = [
+    f"{name}_seconds" for name in ("decoding", "diagnosed", "gpu_counter", "cpu_counter", "shared_gpu")
+]
+
+_CHANGES = f"""
 CREATE TABLE tails_hour (
     replica_id bigint NOT NULL,
     start_time timestamptz NOT NULL,
+    {"".join(f"{name} smallint NOT NULL, " for name in _COVERAGE)}
     windows bytea NOT NULL,
     PRIMARY KEY (replica_id, start_time)
 ) PARTITION BY RANGE (start_time);
@@ -74,22 +79,29 @@ def _digest_windows() -> None:
         )
     tpots = " || ".join(f"float4send(coalesce({name}_tpot_seconds, 'NaN'))" for name in _TPOTS)
     for day in days:
+        of_day = f"start_time >= '{day} 00:00+00' AND start_time < '{day + timedelta(1)} 00:00+00'"
         op.execute(f"""
+            WITH ranked AS (
+                SELECT replica_id, hour,
+                    int2send(date_part('epoch', start_time - hour)::int2) || {tpots} AS figures,
+                    row_number() OVER (
+                        PARTITION BY replica_id, hour
+                        ORDER BY slowest_tpot_seconds DESC NULLS LAST, start_time
+                    ) AS place
+                FROM replica_windows, date_bin('1 hour', start_time, 'epoch') AS hour
+                WHERE {of_day} AND coalesce(slowest_tpot_seconds, observed_tpot_seconds) IS NOT NULL
+            ), bands AS (
+                SELECT replica_id, hour, min(place) AS first, int2send(count(*)::int2)
+                    || (array_agg(figures ORDER BY place))[(count(*) + 1) / 2] AS entry
+                FROM ranked GROUP BY replica_id, hour, floor(3 * ln(place))
+            ), digests AS (
+                SELECT replica_id, hour, string_agg(entry, '' ORDER BY first) AS windows
+                FROM bands GROUP BY replica_id, hour
+            ), covered AS (
+                SELECT replica_id, date_bin('1 hour', start_time, 'epoch') AS hour,
+                    {", ".join(f"sum({name}) AS {name}" for name in _COVERAGE)}
+                FROM replica_steps WHERE {of_day} GROUP BY 1, 2
+            )
             INSERT INTO tails_hour
-            SELECT replica_id, hour, string_agg(entry, '' ORDER BY first) FROM (
-                SELECT replica_id, hour, min(place) AS first,
-                    int2send(count(*)::int2)
-                        || (array_agg(figures ORDER BY place))[(count(*) + 1) / 2] AS entry
-                FROM (
-                    SELECT replica_id, hour,
-                        int2send(date_part('epoch', start_time - hour)::int2) || {tpots} AS figures,
-                        row_number() OVER (
-                            PARTITION BY replica_id, hour
-                            ORDER BY slowest_tpot_seconds DESC NULLS LAST, start_time
-                        ) AS place
-                    FROM replica_windows, date_bin('1 hour', start_time, 'epoch') AS hour
-                    WHERE coalesce(slowest_tpot_seconds, observed_tpot_seconds) IS NOT NULL
-                        AND start_time >= '{day} 00:00+00' AND start_time < '{day + timedelta(1)} 00:00+00'
-                ) AS ranked GROUP BY replica_id, hour, floor(3 * ln(place))
-            ) AS bands GROUP BY replica_id, hour
+            SELECT covered.*, coalesce(windows, '') FROM covered LEFT JOIN digests USING (replica_id, hour)
         """)

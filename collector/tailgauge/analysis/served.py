@@ -81,7 +81,10 @@ class Served:
 
     @cached_property
     def successes(self) -> tuple[pd.DataFrame, list[Rollup]]:
-        return successful(self.requests), [one for outcome, one in self.rollups if not outcome.failed]
+        # Selecting rows costs more than the rest of a summary from roll-ups.
+        all_succeeded = set(self.requests["outcome"].to_numpy()) <= set(SUCCESSES)
+        rows = self.requests if all_succeeded else successful(self.requests)
+        return rows, [one for outcome, one in self.rollups if outcome in SUCCESSES]
 
     @cached_property
     def gap_tokens(self) -> int:

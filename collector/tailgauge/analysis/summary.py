@@ -40,8 +40,9 @@ def summarize(served: Served, coverage: Coverage, max_windows: int = MAX_WINDOWS
         gaps = view_of(gaps_from, gap_part)
         lead.token_gap_seconds, lead.tokens_per_chunk = gaps.token_gap_seconds, gaps.tokens_per_chunk
     # Some replicas' gaps do not speak for all. Outside an engine, only an unstreamed reply has none.
-    is_whole = gaps_from.vantage is not Vantage.ENGINE or gap_part.reach(GAPS).figure_ratio >= MOST_GAPS
-    on_gaps = bool(lead.token_gap_seconds) and is_whole
+    on_gaps = bool(lead.token_gap_seconds) and (
+        gaps_from.vantage is not Vantage.ENGINE or gap_part.reach(GAPS).figure_ratio >= MOST_GAPS
+    )
     basis: Literal["token_gap", "tpot"] = "token_gap" if on_gaps else "tpot"
     values = lead.token_gap_seconds if on_gaps else lead.tpot_seconds
     tail_ratio, verdict = judge(values, served.ratio_limit)

@@ -27,14 +27,14 @@ def has_tail(deployment: DeploymentSummary) -> bool:
 
 
 def with_tails(
-    deployment: DeploymentSummary, slowest: pd.DataFrame, findings: Mapping[int, Sequence[Finding]]
+    deployment: DeploymentSummary, slowest: pd.DataFrame | Columns, findings: Mapping[int, Sequence[Finding]]
 ) -> DeploymentSummary:
     """`slowest` are windows with their `replica_id`, and a `weight` if they stand for others too."""
-    if slowest.empty or not has_tail(deployment):
+    if not (has_tail(deployment) and len(slowest["replica_id"])):
         return deployment
-    rows = {str(name): column.to_numpy() for name, column in slowest.items()}
-    rows.setdefault("weight", np.ones(len(slowest)))
+    rows = {str(name): np.asarray(column) for name, column in slowest.items()}
     times_us = rows["start_unix_us"]
+    rows.setdefault("weight", np.ones(len(times_us)))
     rows |= _blamed(times_us, rows["replica_id"], findings)
     slowdowns = rows["observed_tpot_seconds"] / rows["expected_tpot_seconds"]
     # In order once, for every median.
@@ -59,7 +59,7 @@ def with_tails(
             for window, tail in zip(windows, tails, strict=True)
         ]
     if jitter.verdict is Verdict.BREACHED and tpot:
-        [tail] = tails_of(np.zeros(len(slowest), np.int64), [tpot.p50], [tpot.p99])
+        [tail] = tails_of(np.zeros(len(times_us), np.int64), [tpot.p50], [tpot.p99])
         jitter = jitter.model_copy(update={"tail": tail})
     return deployment.model_copy(update={"windows": windows, "jitter": jitter})
 

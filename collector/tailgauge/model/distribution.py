@@ -151,8 +151,10 @@ def _values_of(buckets: Ints) -> Floats:
 
 def _totals(histogram: bytes) -> tuple[Ints, Ints]:
     entries = np.frombuffer(histogram, _ENTRY)
-    lowest = int(entries["bucket"].min()) if len(entries) else 0
-    totals = np.bincount(entries["bucket"] - lowest, weights=entries["count"])
+    buckets = entries["bucket"].astype(np.int64)
+    lowest = int(buckets.min()) if len(buckets) else 0
+    buckets -= lowest
+    totals = np.bincount(buckets, weights=entries["count"].astype(float))
     used = np.flatnonzero(totals)
     return used + lowest, totals[used].astype(np.int64)
 

@@ -24,14 +24,15 @@ from tailgauge.model.summary import (
 from tailgauge.model.times import HOUR_US, PLAUSIBLE, Range, to_datetime, to_unix_us
 from tailgauge.model.windows import WINDOW_SECONDS
 from tailgauge.service.ingest import now_us
-from tailgauge.service.traffic import JUDGED, MAX_EXACT_REQUESTS, by_deployment, load_served, total_of
+from tailgauge.service.traffic import MAX_EXACT_REQUESTS, by_deployment, for_summaries, load_served, total_of
 from tailgauge.store.baselines import load_redeploys
 from tailgauge.store.database import Database
 from tailgauge.store.incidents import load_all_findings, load_finding
+from tailgauge.store.rollup_reads import load_totals
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.skips import count_skips
 from tailgauge.store.steps import load_coverage
-from tailgauge.store.tails import load_digests
+from tailgauge.store.tails import Digests
 from tailgauge.store.terms import load_history
 from tailgauge.store.windows import load_slowest
 from tailgauge_agent.errors import NotFoundError
@@ -43,29 +44,30 @@ def summary(
     database: Database, span: Range, only: str | None = None, max_exact_requests: int = MAX_EXACT_REQUESTS
 ) -> Summary:
     with database.snapshot() as connection:
-        activity = load_activity(connection, span)
+        activity = load_totals(connection, span)
         groups = {
             name: group for name, group in by_deployment(connection, activity).items() if only in (None, name)
         }
         everyone = [replica.id for group in groups.values() for replica in group]
         on_record, covered = load_all_findings(connection, span), load_coverage(connection, everyone, span)
-        traffic = load_served(connection, groups, activity, span, None, max_exact_requests, timed=JUDGED)
-        plain = [
-            (summarize(one, Coverage.of(one.replicas, covered)), [replica.id for replica in one.replicas])
-            for one in traffic
-        ]
-        digested = [key for one, ids in plain if is_digested(one) for key in ids]
-        digests = load_digests(connection, digested, span)
+        traffic = load_served(
+            connection, groups, activity, span, None, max_exact_requests, detail=for_summaries(groups)
+        )
+        plain = {one.name: summarize(one, Coverage.of(one.replicas, covered)) for one in traffic}
+        ids = {name: [replica.id for replica in groups[name]] for name in plain}
+        digests = Digests(
+            connection, [key for name in plain if is_digested(plain[name]) for key in ids[name]], span
+        )
         deployments = []
-        for deployment, ids in plain:
-            if is_digested(deployment):
-                deployment = with_tails(
-                    deployment, digests[digests["replica_id"].isin(ids)], by_replica(on_record, ids)
+        for name, deployment in plain.items():
+            if has_tail(deployment):
+                own = ids[name]
+                slowest = (
+                    digests.windows_of(own)
+                    if is_digested(deployment)
+                    else _slowest(connection, deployment, own, span)
                 )
-            elif has_tail(deployment):
-                deployment = with_tails(
-                    deployment, _slowest(connection, deployment, ids, span), by_replica(on_record, ids)
-                )
+                deployment = with_tails(deployment, slowest, by_replica(on_record, own))
             deployments.append(deployment)
         incidents = grouped([finding.incident for _, finding in on_record])
         return Summary(

@@ -7,18 +7,23 @@ import sqlalchemy as sa
 
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import MAX_WINDOWS, window_width_us
-from tailgauge.model.requests import GAPS, LATENCIES, Outcome, Replica
+from tailgauge.model.requests import GAPS, Outcome, Replica
 from tailgauge.model.retention import Data
 from tailgauge.model.rollups import Rollup
-from tailgauge.model.times import MINUTE_US, Range
+from tailgauge.model.times import HOUR_US, MINUTE_US, Range
 from tailgauge.store.expired import expired_ranges
 from tailgauge.store.requests import load_gap_spans, load_replicas, load_requests
-from tailgauge.store.rollup_reads import Whose, load_timed_rollups
+from tailgauge.store.rollup_reads import Detail, Whose, load_detailed
 from tailgauge.store.rollups import Activity
 from tailgauge.store.terms import load_history
 
 MAX_EXACT_REQUESTS = 50_000
 JUDGED = ("tpot_seconds", GAPS)  # All that a summary needs window by window.
+
+# Of more deployments, a range of many days is read in the coarsest stored steps.
+_MOST_IN_FINE_STEPS = 5
+_COARSE_STEP_US = 6 * HOUR_US
+_EVERYTHING = Detail()
 
 
 def by_deployment(connection: sa.Connection, replica_ids: Collection[int]) -> dict[str, list[Replica]]:
@@ -27,6 +32,17 @@ def by_deployment(connection: sa.Connection, replica_ids: Collection[int]) -> di
     for replica in sorted(active, key=lambda replica: (replica.deployment, replica.label)):
         groups.setdefault(replica.deployment, []).append(replica)
     return groups
+
+
+def for_summaries(groups: Mapping[str, Sequence[Replica]]) -> Detail:
+    """A summary tells views and legs apart, and no other replicas."""
+    firsts: dict[object, int] = {}
+    stand_ins = {
+        one.id: firsts.setdefault((name, one.viewpoint, one.role), one.id)
+        for name, own in groups.items()
+        for one in own
+    }
+    return Detail(JUDGED, stand_ins)
 
 
 def total_of(parts: Iterable[Activity]) -> Activity:
@@ -42,7 +58,7 @@ def load_served(
     cohort_ids: list[int] | None = None,
     max_exact_requests: int = MAX_EXACT_REQUESTS,
     max_windows: int = MAX_WINDOWS,
-    timed: Collection[str] = (*LATENCIES, GAPS),
+    detail: Detail = _EVERYTHING,
 ) -> list[Served]:
     """Of those with traffic. Single requests are read at the range's ends too, so counts are exact."""
     names = {replica.id: name for name, replicas in groups.items() for replica in replicas}
@@ -56,10 +72,12 @@ def load_served(
     exact = whole.requests <= max_exact_requests and not expired
     length_us = min(whole.last_end_unix_us, span.end_us) - max(whole.first_end_unix_us, span.start_us)
     grain_us = MINUTE_US if exact else window_width_us(length_us / max_windows, MINUTE_US)
+    if grain_us > HOUR_US and len(groups) > _MOST_IN_FINE_STEPS:
+        grain_us = window_width_us(grain_us, _COARSE_STEP_US)
     minutes = Range(span.end_us, span.end_us) if exact else span.inner(MINUTE_US)
     ends = span.around(minutes)
     requests = pd.concat([load_requests(connection, whose, end) for end in ends], ignore_index=True)
-    rollups = load_timed_rollups(connection, whose, minutes, grain_us, timed) if minutes.length_us else []
+    rollups = load_detailed(connection, whose, minutes, grain_us, detail) if minutes.length_us else []
     rollups += [
         (Outcome.FINISHED, Rollup.of_gaps(one))
         for end in ends
@@ -71,7 +89,9 @@ def load_served(
     rows_of, none = dict(list(requests.groupby(requests["replica_id"].map(names)))), requests[:0]
     limit = load_history(connection).terms_at(span.end_us - 1).p99_over_p50_limit
     return [
-        Served(name, replicas, rows_of.get(name, none), rollups_of.get(name, []), grain_us, limit, timed)
+        Served(
+            name, replicas, rows_of.get(name, none), rollups_of.get(name, []), grain_us, limit, detail.timed
+        )
         for name, replicas in groups.items()
         if name in rows_of or name in rollups_of
     ]

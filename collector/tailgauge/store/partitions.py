@@ -11,6 +11,8 @@ from tailgauge.model.times import DAY_US, Range, floor_to, to_datetime, to_unix_
 
 # Retention may drop an old one, though only minutes after it last took rows.
 _OLD_KNOWN_SECONDS = 60
+# For the small table from which long summaries come, which would spend a third of their time unpacking it.
+_UNCOMPRESSED = " WITH (toast_tuple_target = 8160)"
 
 
 class Partition(NamedTuple):
@@ -41,7 +43,10 @@ class Partition(NamedTuple):
     def create(self, connection: sa.Connection) -> None:
         if not self.exists(connection):
             # Attaching takes a weaker lock than CREATE ... PARTITION OF, so ingest and queries go on.
-            connection.exec_driver_sql(f"CREATE TABLE {self.name} (LIKE {self.parent} INCLUDING ALL)")
+            options = _UNCOMPRESSED if self.parent == "totals_6_hour" else ""
+            connection.exec_driver_sql(
+                f"CREATE TABLE {self.name} (LIKE {self.parent} INCLUDING ALL){options}"
+            )
             connection.exec_driver_sql(self.attachment)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
 
 from tailgauge.model.requests import GAPS, LATENCIES, SUCCESSES, Outcome
 from tailgauge.model.rollups import Rollup
@@ -11,6 +12,7 @@ from tailgauge.model.times import DAY_US, HOUR_US, Range
 from tailgauge.store import tables
 from tailgauge.store.binary_rows import fetch_binary
 from tailgauge.store.database import favour_large_reads
+from tailgauge.store.rollups import Activity
 
 _HISTOGRAMS = (*LATENCIES, GAPS)
 _COHORTS = tables.cohorts
@@ -30,24 +32,62 @@ class Whose(NamedTuple):
         return tables.TOTALS if self.cohort_ids is None else tables.ROLLUPS
 
 
+class Detail(NamedTuple):
+    """What a reader needs told apart. The less it is, the fewer rows and bytes are read."""
+
+    timed: Collection[str] = _HISTOGRAMS  # The latencies that it needs step by step.
+    stand_ins: Mapping[int, int] = {}  # If given: for each replica, the one under whose id it is added up.
+
+
 def load_rollups(
     connection: sa.Connection,
     whose: Whose,
     span: Range,
     step_us: int,
     latencies: Collection[str] = _HISTOGRAMS,
+    stand_ins: Mapping[int, int] | None = None,
 ) -> list[tuple[Outcome, Rollup]]:
     """Of whole minutes, added up by replica, step and outcome. Other latencies are left empty."""
     favour_large_reads(connection)
-    rows = _rows(whose, whose.ladder, span, step_us)
+    return _added_up(
+        connection, _rows(whose, whose.ladder, span, step_us), step_us, latencies, stand_ins or {}
+    )
+
+
+def load_detailed(
+    connection: sa.Connection, whose: Whose, span: Range, step_us: int, detail: Detail
+) -> list[tuple[Outcome, Rollup]]:
+    """The same, but what needs no steps lies whole in one, and is read from the coarsest tables."""
+    favour_large_reads(connection)
+    fine, coarse = (_rows(whose, whose.ladder, span, one) for one in (step_us, DAY_US))
+    summed = [name for name in _HISTOGRAMS if name not in detail.timed]
+    if not summed or step_us % max(whose.ladder) == 0:
+        return _added_up(connection, fine, step_us, _HISTOGRAMS, detail.stand_ins)
+    stepped = _added_up(connection, fine, step_us, detail.timed, detail.stand_ins)
+    places = {(outcome, one.replica_id, not one.requests): at for at, (outcome, one) in enumerate(stepped)}
+    for outcome, whole in _added_up(connection, coarse, None, summed, detail.stand_ins):
+        at = places[outcome, whole.replica_id, not whole.requests]
+        stepped[at] = outcome, stepped[at][1]._replace(**{name: getattr(whole, name) for name in summed})
+    return stepped
+
+
+def _added_up(
+    connection: sa.Connection,
+    rows: sa.Subquery,
+    step_us: int | None,
+    latencies: Collection[str],
+    stand_ins: Mapping[int, int],
+) -> list[tuple[Outcome, Rollup]]:
+    # An engine's gaps stay apart from its requests.
     keys = [
         _COHORTS.c.outcome,
-        rows.c.replica_id,
-        tables.step_of(rows.c.start_time, step_us),
-        rows.c.requests == sa.literal_column("0"),  # An engine's gaps stay apart from its requests.
+        _standing_in(rows.c.replica_id, stand_ins),
+        rows.c.requests == sa.literal_column("0"),
     ]
+    bins = [tables.binned(rows.c.start_time, step_us)] if step_us else []
     query = sa.select(
-        *keys[:3],
+        *keys[:2],
+        tables.unix_us(bins[0] if bins else sa.func.min(rows.c.start_time)),
         sa.literal(0),
         tables.total(rows.c.requests),
         tables.unix_us(sa.func.min(rows.c.first_end_time)),
@@ -60,30 +100,20 @@ def load_rollups(
         ),
         tables.total(rows.c.gap_tokens),
     )
-    found = fetch_binary(connection, _with_cohorts(query, rows).group_by(*keys))
+    found = fetch_binary(connection, _with_cohorts(query, rows).group_by(*keys, *bins))
     return [(_OUTCOMES[row[0]], Rollup._make(row[1:])) for row in found]
 
 
-def load_timed_rollups(
-    connection: sa.Connection, whose: Whose, span: Range, step_us: int, timed: Collection[str]
-) -> list[tuple[Outcome, Rollup]]:
-    """The same, but each latency that is not `timed` lies whole in one of a replica's steps.
-
-    Those come from the coarsest tables, which have a fraction of the bytes.
-    """
-    if not (summed := [name for name in _HISTOGRAMS if name not in timed]):
-        return load_rollups(connection, whose, span, step_us)
-    rollups, rows = (
-        load_rollups(connection, whose, span, step_us, timed),
-        _rows(whose, whose.ladder, span, DAY_US),
+def _standing_in(replica_id: sa.ColumnElement[int], stand_ins: Mapping[int, int]) -> sa.ColumnElement[int]:
+    """A binary search. It holds no parameter, so it can be grouped by."""
+    if not stand_ins:
+        return replica_id
+    ids, others = (
+        sa.literal_column(f"('{{{','.join(f'{key:d}' for key in column)}}}'::int8[])", ARRAY(sa.BigInteger))
+        for column in zip(*sorted(stand_ins.items()), strict=True)
     )
-    keys = [_COHORTS.c.outcome, rows.c.replica_id, rows.c.requests == sa.literal_column("0")]
-    query = sa.select(*keys, *(tables.joined_bytes(rows.c[name]) for name in summed))
-    places = {(outcome, one.replica_id, not one.requests): at for at, (outcome, one) in enumerate(rollups)}
-    for name, key, only_gaps, *sums in fetch_binary(connection, _with_cohorts(query, rows).group_by(*keys)):
-        outcome, rollup = rollups[at := places[name, key, only_gaps]]
-        rollups[at] = outcome, rollup._replace(**dict(zip(summed, sums, strict=True)))
-    return rollups
+    found: sa.ColumnElement[int] = others[sa.func.width_bucket(replica_id, ids)]
+    return found
 
 
 def load_ttft_by_band(connection: sa.Connection, whose: Whose, span: Range) -> dict[int | None, bytes]:
@@ -92,6 +122,15 @@ def load_ttft_by_band(connection: sa.Connection, whose: Whose, span: Range) -> d
     query = _with_cohorts(sa.select(band, tables.joined_bytes(rows.c.ttft_seconds)), rows)
     found = fetch_binary(connection, query.where(_COHORTS.c.outcome.in_(SUCCESSES)).group_by(band))
     return {edge: histogram for edge, histogram in found if histogram}
+
+
+def load_totals(connection: sa.Connection, span: Range) -> dict[int, Activity]:
+    """As `load_activity`, from the coarsest tables."""
+    everyone = Whose(list(connection.scalars(sa.select(tables.replicas.c.replica_id))))
+    rows = _rows(everyone, tables.TOTALS, span.outer(HOUR_US), DAY_US)
+    ends = (sa.func.min(rows.c.first_end_time), sa.func.max(rows.c.last_end_time))
+    query = sa.select(rows.c.replica_id, tables.total(rows.c.requests), *ends).group_by(rows.c.replica_id)
+    return {key: Activity(*figures) for key, *figures in connection.execute(query)}
 
 
 def load_cohorts_used(connection: sa.Connection, replica_ids: list[int], span: Range) -> list[int]:

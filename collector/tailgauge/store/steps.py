@@ -7,10 +7,11 @@ import sqlalchemy as sa
 
 from tailgauge.model.requests import typed_frame
 from tailgauge.model.summary import Coverage
-from tailgauge.model.times import MINUTE_US, Range
+from tailgauge.model.times import HOUR_US, MINUTE_US, Range
 from tailgauge.model.windows import COVERAGE_COLUMNS, LEVEL_COLUMNS, WINDOW_SECONDS, WINDOW_US
 from tailgauge.store import tables
 from tailgauge.store.database import favour_large_reads, upsert_from
+from tailgauge.store.tails import TAILS
 
 STEP_US = 10 * MINUTE_US
 
@@ -45,16 +46,29 @@ def load_levels_by_replica(
 
 def load_coverage(connection: sa.Connection, replica_ids: list[int], span: Range) -> dict[int, Coverage]:
     whole = span.outer(WINDOW_US)
-    middle = whole.inner(STEP_US)
-    sums = [sa.func.sum(_STEPS.c[name]) for name in COVERAGE_COLUMNS]
-    parts = [(_STEPS, sums, middle), *((_WINDOWS, _covered(), end) for end in whole.around(middle))]
-    found: dict[int, Coverage] = {}
-    for table, seconds, part in (one for one in parts if one[2].length_us):
-        query = sa.select(table.c.replica_id, *seconds).where(_of(table, replica_ids, part))
-        for key, *row in connection.execute(query.group_by(table.c.replica_id)):
-            coverage = Coverage(**dict(zip(COVERAGE_COLUMNS, row, strict=True)))
-            found[key] = Coverage.total([coverage, found.get(key, Coverage())])
-    return found
+    steps, hours = whole.inner(STEP_US), whole.inner(STEP_US).inner(HOUR_US)
+    parts = [
+        (TAILS, hours),
+        *((_STEPS, end) for end in steps.around(hours)),
+        *((_WINDOWS, end) for end in whole.around(steps)),
+    ]
+    selects = [
+        sa.select(
+            table.c.replica_id,
+            *(_covered() if table is _WINDOWS else [sa.func.sum(table.c[name]) for name in COVERAGE_COLUMNS]),
+        )
+        .where(_of(table, replica_ids, part))
+        .group_by(table.c.replica_id)
+        for table, part in parts
+        if part.length_us
+    ]
+    found: dict[int, list[list[int]]] = {}
+    for key, *seconds in connection.execute(sa.union_all(*selects)) if selects else ():
+        found.setdefault(key, []).append(seconds)
+    return {
+        key: Coverage(**dict(zip(COVERAGE_COLUMNS, map(sum, zip(*own, strict=True)), strict=True)))
+        for key, own in found.items()
+    }
 
 
 def _grouped(

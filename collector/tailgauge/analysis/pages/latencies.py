@@ -7,7 +7,14 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.served import Served, distribution_of
-from tailgauge.analysis.summary import judge, judging_width_us, percentiles_of, window_width_us, windows_of
+from tailgauge.analysis.summary import (
+    all_percentiles,
+    judge,
+    judging_width_us,
+    percentiles_of,
+    window_width_us,
+    windows_of,
+)
 from tailgauge.analysis.tracks import Steps
 from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE, Latency
 from tailgauge.model.pages.deployment import Band, Heatmap, ReplicaRow
@@ -25,8 +32,11 @@ _ALIKE = 1.15
 
 def bands(served: Served, metric: Latency, count: int, is_judged: bool) -> list[Band]:
     width_us, found = judging_width_us(served, count, MAX_WINDOWS), []
-    for start_us, distribution in served.by_window(metric.column, width_us).items():
-        if values := percentiles_of(distribution):
+    windows = served.by_window(metric.column, width_us)
+    for (start_us, distribution), values in zip(
+        windows.items(), all_percentiles(windows.values()), strict=True
+    ):
+        if values:
             found.append(
                 Band(
                     start=to_datetime(start_us),

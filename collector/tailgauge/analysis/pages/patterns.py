@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.served import Served
-from tailgauge.analysis.summary import percentiles_of
+from tailgauge.analysis.summary import all_percentiles, percentiles_of
 from tailgauge.model.calendars import local
 from tailgauge.model.distribution import Distribution
 from tailgauge.model.incidents import Finding
@@ -99,10 +99,11 @@ def week_hours(served: Served, metric: Latency, zone: ZoneInfo) -> list[WeekHour
     for start_us, distribution in served.by_window(metric.column, HOUR_US).items():
         start = local(start_us, zone)
         parts.setdefault((start.weekday(), start.hour), []).append(distribution)
+    hours = {key: Distribution.merged(parts[key]) for key in sorted(parts)}
     return [
         WeekHour(weekday=weekday, hour=hour, seconds=values, judged=values.count >= MIN_VALUES_TO_JUDGE)
-        for (weekday, hour), own in sorted(parts.items())
-        if (values := percentiles_of(Distribution.merged(own)))
+        for (weekday, hour), values in zip(hours, all_percentiles(hours.values()), strict=True)
+        if values
     ]
 
 

@@ -12,6 +12,7 @@ from tailgauge.model.pages.deployment import Breakdowns, Filters, WeekHour
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, Range
 from tailgauge.service.pages.deployment import select, window_steps
+from tailgauge.service.traffic import for_summaries
 from tailgauge.store import steps
 from tailgauge.store.database import Database
 from tailgauge.store.incidents import count_by_replica
@@ -26,7 +27,9 @@ def breakdowns(
 ) -> Breakdowns:
     metric = filters.metric or Latency.TPOT
     with database.snapshot() as connection:
-        _, chosen, whose, served = select(connection, name, span, filters, latencies.SPARKLINE_WINDOWS)
+        _, chosen, whose, served = select(
+            connection, name, span, filters, latencies.SPARKLINE_WINDOWS, is_pooled=False
+        )
         if not served:
             raise NotFoundError("no request ended in this range")
         ids = [one.id for one in served.replicas]
@@ -60,8 +63,8 @@ def _week(
     viewpoint = served.led_by(metric.column)[0]
     own = [one for one in replicas if one.viewpoint == viewpoint]
     span = Range(end_us - _WEEK_MAP_US, end_us).outer(HOUR_US)
-    rollups = load_rollups(
-        connection, Whose([one.id for one in own], cohort_ids), span, HOUR_US, [metric.column]
-    )
+    stand_ins = for_summaries({served.name: own}).stand_ins
+    whose = Whose([one.id for one in own], cohort_ids)
+    rollups = load_rollups(connection, whose, span, HOUR_US, [metric.column], stand_ins)
     weeks = Served(served.name, own, served.requests[:0], rollups, HOUR_US)
     return patterns.week_hours(weeks.leading(metric.column), metric, zone)

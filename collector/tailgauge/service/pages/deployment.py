@@ -20,8 +20,8 @@ from tailgauge.model.requests import Replica
 from tailgauge.model.summary import Coverage
 from tailgauge.model.times import MINUTE_US, Range, to_datetime
 from tailgauge.model.windows import WINDOW_US
-from tailgauge.service.queries import by_replica
-from tailgauge.service.traffic import load_served
+from tailgauge.service.queries import by_replica, is_digested
+from tailgauge.service.traffic import JUDGED, for_summaries, load_served
 from tailgauge.store import steps
 from tailgauge.store.baselines import load_redeploys
 from tailgauge.store.cohorts import cohorts_of, load_cohorts
@@ -29,8 +29,8 @@ from tailgauge.store.database import Database
 from tailgauge.store.incidents import load_all_findings
 from tailgauge.store.notes import load_notes
 from tailgauge.store.requests import load_replicas
-from tailgauge.store.rollup_reads import Whose, load_cohorts_used
-from tailgauge.store.rollups import load_activity
+from tailgauge.store.rollup_reads import Detail, Whose, load_cohorts_used, load_totals
+from tailgauge.store.tails import Digests
 from tailgauge.store.windows import load_sample
 from tailgauge_agent.errors import NotFoundError
 
@@ -52,22 +52,29 @@ class Selection(NamedTuple):
 
 
 def select(
-    connection: sa.Connection, name: str, span: Range, filters: Filters, max_windows: int
+    connection: sa.Connection, name: str, span: Range, filters: Filters, max_windows: int, is_pooled: bool
 ) -> Selection:
+    """Pooled, its roll-ups do not tell the replicas of one view apart."""
     if not (ever := [one for one in load_replicas(connection).values() if one.deployment == name]):
         raise NotFoundError(f"no deployment is called “{name}”")
-    activity = load_activity(connection, span)
+    activity = load_totals(connection, span)
     active = sorted((one for one in ever if one.id in activity), key=lambda one: one.label)
     chosen = [one for one in ever if filters.replica in (None, one.label)]
     whose = Whose([one.id for one in chosen], cohorts_of(connection, filters.model, filters.tenant))
     serving = {name: [one for one in active if one in chosen]}
-    found = load_served(connection, serving, activity, span, whose.cohort_ids, max_windows=max_windows)
+    detail = for_summaries(serving) if is_pooled else Detail(JUDGED)
+    detail = detail._replace(timed={*JUDGED, (filters.metric or Latency.TPOT).column})
+    found = load_served(
+        connection, serving, activity, span, whose.cohort_ids, max_windows=max_windows, detail=detail
+    )
     return Selection(active, chosen, whose, found[0] if found else None)
 
 
 def deployment(database: Database, name: str, span: Range, filters: Filters, now_us: int) -> DeploymentPage:
     with database.snapshot() as connection:
-        active, chosen, whose, served = select(connection, name, span, filters, latencies.MAX_WINDOWS)
+        active, chosen, whose, served = select(
+            connection, name, span, filters, latencies.MAX_WINDOWS, is_pooled=True
+        )
         ids = whose.replica_ids
         on_record = load_all_findings(connection, span, ids)
         grid = window_steps(span, sum(one in chosen for one in active))
@@ -110,7 +117,8 @@ def _latencies(
     summary = summarize(served, covered, latencies.MAX_WINDOWS)
     findings = by_replica(on_record, ids)
     if whose.cohort_ids is None:  # Windows are of all tenants and models.
-        summary = with_tails(summary, windows, findings)
+        slowest = Digests(connection, ids, span).windows_of(ids) if is_digested(summary) else windows
+        summary = with_tails(summary, slowest, findings)
     basis = Latency(summary.jitter.basis)
     metric = filters.metric or basis
     lead, values = served.leading(metric.column), getattr(summary, metric.column)
