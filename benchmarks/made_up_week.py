@@ -1,10 +1,8 @@
 """Fills a database with a week of made-up requests, far faster than ingest and the analysis would."""
 
-import struct
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,13 +10,23 @@ import sqlalchemy as sa
 
 from tailgauge.model.causes import Cause
 from tailgauge.model.incidents import Culprit, Finding, Incident, Measurement, Revision
-from tailgauge.model.requests import GAPS, LATENCIES, Cohort, Outcome, Replica, Vantage
-from tailgauge.model.rollups import Rollup, merge_rollups, roll_up_minutes
+from tailgauge.model.requests import (
+    GAPS,
+    LATENCIES,
+    Cohort,
+    Columns,
+    Outcome,
+    Replica,
+    Vantage,
+    typed_columns,
+)
+from tailgauge.model.rollups import merge_rollups, roll_up_minutes
 from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, Range, to_datetime
 from tailgauge.model.windows import WINDOW_US
 from tailgauge.store import tables
+from tailgauge.store.bulk import copy_columns
 from tailgauge.store.cohorts import save_cohorts
-from tailgauge.store.database import Database, copy_in, insert_new
+from tailgauge.store.database import Database, insert_new
 from tailgauge.store.incidents import apply_revisions
 from tailgauge.store.steps import add_up_steps
 from tailgauge.store.tails import TAILS, digest_hours
@@ -55,7 +63,7 @@ class MadeUpWeek:
         # The analysis keeps as many windows for few requests as for many.
         for replica, rows, incidents in self._made_up("windows"):
             with database.transaction() as connection:
-                _copy(connection, tables.replica_windows, _windows(rows))
+                copy_columns(connection, tables.replica_windows, _windows(rows))
                 add_up_steps(connection, replica.id, span)
                 digest_hours(connection, replica.id, span)
                 apply_revisions(
@@ -68,7 +76,7 @@ class MadeUpWeek:
             connection.exec_driver_sql(f"TRUNCATE {', '.join(table.name for table in _ROLLUP_TABLES)}")
         for _, rows, _ in self._made_up(f"{requests:,} requests"):
             with self._database.transaction() as connection:
-                _copy(connection, tables.requests, _requests(rows[before : self._stored]))
+                copy_columns(connection, tables.requests, _requests(rows[before : self._stored]))
                 _roll_up(connection, rows[: self._stored])
         with self._database.transaction() as connection:
             connection.exec_driver_sql("ANALYZE; CHECKPOINT")
@@ -139,16 +147,17 @@ def _finding(replica: Replica, seen: Range, cause: Cause) -> Finding:
     return Finding(incident, seen)
 
 
-def _requests(rows: pd.DataFrame) -> dict[str, Any]:
+def _requests(rows: pd.DataFrame) -> Columns:
     rows = rows.sort_values("end_unix_us")
-    columns = {name: rows[name].to_numpy(">i8") for name in ("replica_id", "span_key", "cohort_id")}
-    columns |= {name: rows[name].to_numpy(">f8") for name in LATENCIES}
-    columns |= {name: rows[name].to_numpy(">i4") for name in ("prompt_tokens", "output_tokens")}
-    trace_ids = rows[["replica_id", "end_unix_us"]].to_numpy(">i8").tobytes()
-    return columns | {"end_time": _times(rows["end_unix_us"]), "trace_id": np.frombuffer(trace_ids, "V16")}
+    names = ("replica_id", "span_key", "cohort_id", *LATENCIES, "prompt_tokens", "output_tokens")
+    trace_ids = np.frombuffer(rows[["replica_id", "end_unix_us"]].to_numpy(">i8").tobytes(), "V16")
+    return {name: rows[name].to_numpy() for name in names} | {
+        "end_time": rows["end_unix_us"].to_numpy(),
+        "trace_id": trace_ids,
+    }
 
 
-def _windows(rows: pd.DataFrame) -> dict[str, Any]:
+def _windows(rows: pd.DataFrame) -> Columns:
     by_window = rows.sort_values("tpot_seconds").groupby(rows["end_unix_us"] // WINDOW_US * WINDOW_US)
     figures = by_window.agg(
         decoded_tokens=("output_tokens", "sum"),
@@ -160,48 +169,18 @@ def _windows(rows: pd.DataFrame) -> dict[str, Any]:
         slowest_expected_tpot_seconds=("expected_seconds", "last"),
     )
     keys = {
-        "replica_id": np.full(len(figures), rows["replica_id"][0], ">i8"),
-        "start_time": _times(figures.index),
+        "replica_id": np.full(len(figures), rows["replica_id"][0]),
+        "start_time": figures.index.to_numpy(),
     }
-    return keys | {str(name): figures[name].to_numpy(">f4") for name in figures}
-
-
-def _times(unix_us: Any) -> Any:
-    return (unix_us.to_numpy() - tables.POSTGRES_EPOCH_US).astype(">i8")
-
-
-def _copy(connection: sa.Connection, table: sa.Table, columns: dict[str, Any]) -> None:
-    fields = [
-        (key, kind)
-        for name, one in columns.items()
-        for key, kind in ((f"{name} size", ">i4"), (name, one.dtype))
-    ]
-    rows = np.empty(len(columns["replica_id"]), [("columns", ">i2"), *fields])
-    rows["columns"] = len(columns)
-    for name, column in columns.items():
-        rows[f"{name} size"], rows[name] = column.itemsize, column
-    cursor: Any = connection.connection.cursor()
-    with cursor.copy(f"COPY {table.name} ({', '.join(columns)}) FROM STDIN (FORMAT binary)") as copy:
-        copy.write(b"PGCOPY\n\xff\r\n\0" + bytes(8) + rows.tobytes() + struct.pack(">h", -1))
+    return keys | {str(name): figures[name].to_numpy() for name in figures}
 
 
 def _roll_up(connection: sa.Connection, rows: pd.DataFrame) -> None:
-    kinds = {name: "bytea" if name.endswith("_seconds") else "int8" for name in tables.ROLLUP_COLUMNS}
-    pooled, epoch_us = {one.id: one.pooled.id for one in (_OK, _FAILED)}, tables.POSTGRES_EPOCH_US
-    rollups: list[Rollup] = roll_up_minutes(rows)
+    kinds = {name: "object" if name.endswith("_seconds") else "int64" for name in tables.ROLLUP_COLUMNS}
+    rollups = roll_up_minutes(rows)
     for step_us, totals in tables.TOTALS.items():
-        rollups = merge_rollups(rollups, step_us)
-        for table in (totals, tables.ROLLUPS[step_us]) if step_us in tables.ROLLUPS else (totals,):
-            cells = (
-                (
-                    key,
-                    at - epoch_us,
-                    pooled[cohort] if table is totals else cohort,
-                    count,
-                    first - epoch_us,
-                    last - epoch_us,
-                    *rest,
-                )
-                for key, at, cohort, count, first, last, *rest in rollups
-            )
-            copy_in(connection, table.name, kinds, cells)
+        columns = typed_columns(rollups := merge_rollups(rollups, step_us), kinds)
+        if step_us in tables.ROLLUPS:
+            copy_columns(connection, tables.ROLLUPS[step_us], columns)
+        pooled = np.where(columns["cohort_id"] == _OK.id, _OK.pooled.id, _FAILED.pooled.id)
+        copy_columns(connection, totals, columns | {"cohort_id": pooled})

@@ -28,6 +28,7 @@ from tailgauge.model.times import DAY_US, HOUR_US, Range, floor_to, rfc3339, to_
 from tailgauge.service.app import build_app
 from tailgauge.service.ingest import Ingest, now_us
 from tailgauge.service.metrics import Metrics
+from tailgauge.service.tuning import tune_process
 from tailgauge.service.worker import Worker
 from tailgauge.store.database import Database
 from tailgauge.store.embedded import embedded_postgres
@@ -130,7 +131,8 @@ def _serve(database_url: str, parent: Connection) -> None:
     listener = serving.listen("127.0.0.1", 0, "")
     url = f"http://127.0.0.1:{serving.port_of(listener)}"
     with serving.serve_http(app, listener):
-        gc.set_threshold(50_000)  # As in `tailgauge up`.
+        tune_process()  # These three as in `tailgauge up`.
+        gc.set_threshold(50_000)
         gc.freeze()
         parent.send(url)
         threading.Event().wait(600)

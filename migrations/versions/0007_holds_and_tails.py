@@ -93,7 +93,7 @@ def _digest_windows() -> None:
             ), bands AS (
                 SELECT replica_id, hour, min(place) AS first, int2send(count(*)::int2)
                     || (array_agg(figures ORDER BY place))[(count(*) + 1) / 2] AS entry
-                FROM ranked GROUP BY replica_id, hour, floor(3 * ln(place))
+                FROM ranked GROUP BY replica_id, hour, floor(5 * ln(place))
             ), digests AS (
                 SELECT replica_id, hour, string_agg(entry, '' ORDER BY first) AS windows
                 FROM bands GROUP BY replica_id, hour

@@ -9,7 +9,7 @@ from tailgauge.model.times import DAY_US, Range, floor_to
 from tailgauge.store import tables
 from tailgauge.store.database import Database
 from tailgauge.store.expired import load_expired
-from tailgauge.store.holds import HeldDay, add_holds, load_late_days, lock_holds
+from tailgauge.store.holds import HeldDay, add_holds, load_late, load_late_days, lock_holds
 from tailgauge.store.partitions import load_partitions
 
 OwnerDay = tuple[int, int]  # A replica's or a node's id, and the start of a UTC day.
@@ -38,9 +38,11 @@ def refused_days(
         return refused
     kind = Data.SAMPLES if table is tables.sample_chunks else Data.REQUESTS
     with database.transaction() as connection:
+        whole, owners = Range(min(old.values()).start_us, max(old.values()).end_us), [key for key, _ in old]
+        if old.keys() <= load_late(connection, kind, whole, owners):
+            return refused
         lock_holds(connection)
-        whole = Range(min(old.values()).start_us, max(old.values()).end_us)
-        expired = load_expired(connection, kind, whole, {key for key, _ in old})
+        expired = load_expired(connection, kind, whole, owners)
         refused |= {
             one: _EXPIRED for one, day in old.items() if any(map(day.overlaps, expired.get(one[0], [])))
         }

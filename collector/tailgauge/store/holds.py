@@ -61,9 +61,18 @@ def add_holds(connection: sa.Connection, days: Iterable[HeldDay]) -> None:
         )
 
 
+def load_late(
+    connection: sa.Connection, kind: Data, span: Range, owner_ids: list[int]
+) -> set[tuple[int, int]]:
+    """The owners and days that are held because they arrived old."""
+    query = sa.select(HOLDS.c.owner_id, HOLDS.c.day).where(
+        _is_late(kind), tables.within(HOLDS.c.day, span), tables.among(HOLDS.c.owner_id, owner_ids)
+    )
+    return {(key, day_us) for key, day_us in connection.execute(query)}
+
+
 def load_late_days(connection: sa.Connection, kind: Data) -> set[int]:
-    query = sa.select(HOLDS.c.day).where(HOLDS.c.kind == kind.value, HOLDS.c.reason == HoldReason.LATE.value)
-    return set(connection.scalars(query.distinct()))
+    return set(connection.scalars(sa.select(HOLDS.c.day).where(_is_late(kind)).distinct()))
 
 
 def load_held(connection: sa.Connection, kind: Data, span: Range) -> ByOwner:
@@ -109,6 +118,10 @@ def release_holds(connection: sa.Connection, ids: Sequence[str]) -> list[Hold]:
         [dict(zip(names, key, strict=True)) for key in keys],
     )
     return [hold for hold, _ in chosen]
+
+
+def _is_late(kind: Data) -> sa.ColumnElement[bool]:
+    return (HOLDS.c.kind == kind.value) & (HOLDS.c.reason == HoldReason.LATE.value)
 
 
 def _grouped(connection: sa.Connection) -> list[tuple[Hold, list[HeldDay]]]:

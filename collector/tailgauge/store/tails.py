@@ -40,7 +40,7 @@ _DIGEST = sa.text(f"""
     ), bands AS (
         SELECT hour, min(place) AS first,
             int2send(count(*)::int2) || (array_agg(figures ORDER BY place))[(count(*) + 1) / 2] AS entry
-        FROM ranked GROUP BY hour, floor(3 * ln(place))
+        FROM ranked GROUP BY hour, floor(5 * ln(place))
     ), digests AS (
         SELECT hour, string_agg(entry, '' ORDER BY first) AS windows FROM bands GROUP BY hour
     ), covered AS (

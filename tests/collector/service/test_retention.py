@@ -17,7 +17,7 @@ from tailgauge.service import queries
 from tailgauge.service.counting import count
 from tailgauge.service.retaining import enforce_retention
 from tailgauge.store import days, dropping, partitions, tables, tallies
-from tailgauge.store.requests import save_requests
+from tailgauge.store.arrivals import save_requests
 from tailgauge.store.samples import save_samples
 from tailgauge.store.skips import save_skips
 from tailgauge_agent.errors import NotFoundError
@@ -207,7 +207,6 @@ def test_an_import_holds_only_its_own_minutes_until_it_is_released(pages, sql, c
     payloads = [export([span(T0 + 10), span(T0 + 599)]), Batch(batch(series("gpu", "g", [5], power_watts=9)))]
     send_payloads(client, payloads, Holder(client))
     client.close()
-    sql("DELETE FROM holds WHERE reason = 'late'")  # The test's today is long ago.
 
     expire(watch, 36)
     assert (rows(sql), rows(sql, "sample_chunks")) == (2, 1)
@@ -245,18 +244,17 @@ def test_bad_holds_are_named(pages):
 
 def test_a_dropped_day_takes_no_replay_but_takes_and_holds_a_newcomer(start, sql):
     watch = start("")
-    old = store(watch, [span(T0 + day * DAY) for day in range(3)])
+    store(watch, [span(T0 + day * DAY) for day in range(3)])
     expire(watch, 39)
     assert (parts(sql), rows(sql, "expired")) == (0, 1)
-    new = next(iter(read_spans(export([span()], {"service.name": "new"})).requests().replicas))
 
-    asked = [(old, MIDNIGHT_US), (new, MIDNIGHT_US), (old, MIDNIGHT_US - DAY_US)]
-    refused = days.refused_days(watch.database, tables.requests, asked, watch.now_us())
-    store(watch, [span()], "new")
+    replay = watch.ingest.traces(export([span(), span(T0 - DAY)])).partial_success
+    watch.ingest.traces(export([span()], {"service.name": "new"}))
     expire(watch, 100)
 
-    assert [(key, "twice" in reason) for key, reason in refused.items()] == [(asked[0], True)]
-    assert sql("SELECT replica_id FROM requests") == [(new,)]
+    assert (replay.rejected_spans, "counted twice" in replay.error_message) == (1, True)
+    assert rows(sql) == 2
+    assert [one.requests for one in queries.summary(watch.database, PLAUSIBLE).deployments] == [4, 1]
 
 
 def test_wild_times_open_a_bounded_number_of_days(database):

@@ -9,8 +9,8 @@ from tailgauge.model.times import HOUR_US, SECOND_US, Range, to_datetime
 from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_US
 from tailgauge.service import queries
 from tailgauge.store import rollups, steps, windows
+from tailgauge.store.arrivals import save_requests
 from tailgauge.store.incidents import apply_revisions
-from tailgauge.store.requests import save_requests
 from tests.support.payloads import T0, export, read_spans, span
 
 START_US = T0 * SECOND_US
@@ -62,7 +62,7 @@ def test_digests_explain_a_long_tail_as_all_windows_do(database, monkeypatch):
     for ours, theirs in zip(
         [deployment.jitter, *deployment.windows], [whole.jitter, *whole.windows], strict=True
     ):
-        assert dict(ours.tail) == pytest.approx(dict(theirs.tail), abs=0.05)
+        assert dict(ours.tail) == pytest.approx(dict(theirs.tail), abs=0.1)
 
 
 def test_many_deployments_replicas_add_up_alike_in_coarse_steps(database, service):

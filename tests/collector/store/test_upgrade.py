@@ -7,11 +7,14 @@ from alembic import command
 from alembic.config import Config
 
 from tailgauge.bundled import bundled_folder
+from tailgauge.model.config import Config as Retained
 from tailgauge.model.times import PLAUSIBLE, SECOND_US
 from tailgauge.service import lookups, queries
+from tailgauge.service.retaining import enforce_retention
 from tailgauge.store import count_queue, rollups, tables
 from tailgauge.store.arrivals import save_requests
 from tailgauge.store.database import Database
+from tailgauge.store.holds import list_holds, release_holds
 from tailgauge.store.samples import save_samples
 from tailgauge.store.schema import migrate
 from tests.support.compliance import FAILED, FIRST_TOKEN, Watch
@@ -38,6 +41,25 @@ def as_it_was_written(sql, write):
     write()
     for table, columns in newer.items():
         sql(f"ALTER TABLE {table} " + ", ".join(f"DROP {name}" for name in columns))
+
+
+def test_what_was_stored_before_retention_is_held_until_it_is_released(database_url, sql):
+    with closing(Database(database_url)) as database:
+        upgrade_to("0006", database)
+        save_requests(database, read_spans(export([span(), span(T0 + 9 * 86400)])).requests())
+        migrate(database)
+        sql("TRUNCATE rollups_pending, analysis_queue")
+
+        def left_after(years):
+            for minutes in (0, 10):
+                enforce_retention(database, Retained(), (T0 + years * 365 * 86400 + minutes * 60) * SECOND_US)
+            return sql("SELECT count(*) FROM requests")
+
+        assert left_after(2) == [(2,)]
+        with database.transaction() as connection:
+            [hold] = list_holds(connection)
+            release_holds(connection, [hold.id])
+        assert (hold.reasons, left_after(3)) == (["upgrade"], [(0,)])
 
 
 def test_the_first_schemas_requests_windows_and_incidents(database_url, sql):
