@@ -114,7 +114,7 @@ def bare_copy(target: Collector, batches: list[Template], count: int) -> float:
     for number in range(count // batches[0].count):
         reader = SpanReader()
         reader.read(Export.FromString(just_ended(batches[number % REPLICAS])))
-        contents.append(encoded(tables.requests, columns_to_store(reader.requests().frame)))
+        contents.append(encoded(tables.requests, columns_to_store(reader.arrivals())))
     target.sql("CREATE TABLE bare (LIKE requests INCLUDING ALL)")
 
     def copy_share(first: int) -> None:

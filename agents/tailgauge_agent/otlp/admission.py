@@ -1,6 +1,7 @@
 """Bounds the memory that batches take. What does not fit is refused, and its sender tries again."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ MOST_WAITING_BYTES = 2 * MAX_BODY_BYTES
 LONGEST_WAIT_SECONDS = 4
 
 _THREADS = 3
+_MEMORY_SECONDS = 3
 _LEAST_BYTES = 64 * 2**10  # What a request costs, however small its body.
 _MOST_AT_WORK_BYTES = 16 * 2**20  # Parsed, a body is ten times as large. A larger one goes alone.
 _BUSY = "is taking batches as fast as it can; try again"
@@ -27,11 +29,17 @@ Reply = TypeVar("Reply")
 
 class Admission:
     def __init__(self, refused: Callable[[], None] = lambda: None) -> None:
-        self.waited_at = -float("inf")  # On the monotonic clock, when a batch last had to wait long.
         self._refused = refused
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="ingest")
         self._waiting_bytes = 0  # Only the event loop touches it.
-        self._at_work_bytes, self._room = 0, threading.Condition()
+        self._at_work, self._at_work_bytes, self._room = 0, 0, threading.Condition()
+        self._saturation = (0.0, time.monotonic())
+
+    def saturation(self) -> float:
+        """The share of the last seconds in which all threads had a batch."""
+        share, since = self._saturation
+        kept = math.exp((since - time.monotonic()) / _MEMORY_SECONDS)
+        return share * kept + (1 - kept) * (self._at_work >= _THREADS)
 
     async def take(self, request: Request, work: Callable[[bytes], Reply]) -> Reply:
         """`work` gets the plain body, in a thread."""
@@ -67,17 +75,19 @@ class Admission:
                 lambda: self._at_work_bytes + size_bytes <= _MOST_AT_WORK_BYTES, left_seconds
             ):
                 raise self._refusal()
-            self._at_work_bytes += size_bytes
-        if time.monotonic() > arrived + LONGEST_WAIT_SECONDS / 16:
-            self.waited_at = time.monotonic()
+            self._count(1, size_bytes)
         try:
             yield
         finally:
             with self._room:
-                self._at_work_bytes -= size_bytes
+                self._count(-1, -size_bytes)
                 self._room.notify_all()
 
+    def _count(self, batches: int, size_bytes: int) -> None:
+        self._saturation = (self.saturation(), time.monotonic())
+        self._at_work += batches
+        self._at_work_bytes += size_bytes
+
     def _refusal(self) -> UnavailableError:
-        self.waited_at = time.monotonic()
         self._refused()
         return UnavailableError(_BUSY)

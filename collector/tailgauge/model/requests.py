@@ -254,19 +254,44 @@ class Requests:
         }
         return self.frame.assign(**names)
 
-    def without(self, reason_for: Callable[[int, int, int], str | None]) -> tuple["Requests", list[Skip]]:
+    def in_columns(self) -> "Arrivals":
+        columns = {name: self.frame[name].to_numpy() for name in FULL_COLUMNS}
+        for name in ("request_id", GAPS):
+            columns[name] = np.where(pd.isna(columns[name]), np.array(None), columns[name])
+        return Arrivals(columns, self.replicas, self.cohorts, self.gap_spans)
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    """`Requests` as plain arrays. A frame would cost a small batch more than reading and storing it."""
+
+    columns: Columns
+    replicas: dict[int, Replica]
+    cohorts: dict[int, Cohort]
+    gap_spans: Sequence[GapSpan]
+
+    def __len__(self) -> int:
+        return len(self.columns["span_key"])
+
+    def rows(self, chosen: NDArray[Any]) -> "Arrivals":
+        return replace(self, columns={name: column[chosen] for name, column in self.columns.items()})
+
+    def without(self, reason_for: Callable[[int, int, int], str | None]) -> tuple["Arrivals", list[Skip]]:
         """Those for whose replica, cohort and end there is no reason, and the others as skips."""
-        rows = self.frame[["replica_id", "cohort_id", "end_unix_us"]].to_numpy().tolist()
+        rows = np.transpose(
+            [self.columns[name] for name in ("replica_id", "cohort_id", "end_unix_us")]
+        ).tolist()
         rows += [[one.replica_id, one.cohort_id, one.end_unix_us] for one in self.gap_spans]
-        reasons, count = [reason_for(*row) for row in rows], len(self.frame)
+        reasons, count = [reason_for(*row) for row in rows], len(self)
         skips = [
             Skip(reason, f"a span of {self.replicas[key].deployment}", end_us)
             for reason, (key, _, end_us) in zip(reasons, rows, strict=True)
             if reason
         ]
-        frame = self.frame[np.array([not reason for reason in reasons[:count]], bool)]
         spans = [one for one, reason in zip(self.gap_spans, reasons[count:], strict=True) if not reason]
-        return replace(self, frame=frame, gap_spans=spans), skips
+        return replace(
+            self.rows(np.array([not one for one in reasons[:count]], bool)), gap_spans=spans
+        ), skips
 
 
 def successful(requests: pd.DataFrame) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from tailgauge.model.arrays import Ints
 from tailgauge.model.distribution import as_histogram, count_of, histograms_of, merge_histograms
-from tailgauge.model.requests import GAPS, LATENCIES, GapSpan
+from tailgauge.model.requests import GAPS, LATENCIES, Columns, GapSpan
 from tailgauge.model.times import MINUTE_US, floor_to
 
 _ENTRY = np.dtype([("bucket", "<i2"), ("count", "<u4")])
@@ -37,23 +37,24 @@ class Rollup(NamedTuple):
         return cls(*key, 0, *ends_us, 0, 0, b"", b"", b"", span.token_gap_seconds, span.gap_tokens)
 
 
-def gap_tokens(requests: pd.DataFrame) -> Ints:
+def gap_tokens(requests: pd.DataFrame | Columns) -> Ints:
     """Of each request."""
-    found, timed = np.zeros(len(requests), np.int64), requests[GAPS].notna().to_numpy()
-    counts = [count_of(gaps) for gaps in requests[GAPS][timed]]
-    found[timed] = np.fmax(requests["output_tokens"].to_numpy()[timed] - 1, counts)
+    cells = np.asarray(requests[GAPS])
+    found, timed = np.zeros(len(cells), np.int64), pd.notna(cells)
+    counts = [count_of(gaps) for gaps in cells[timed]]
+    found[timed] = np.fmax(np.asarray(requests["output_tokens"])[timed] - 1, counts)
     return found
 
 
-def roll_up_minutes(requests: pd.DataFrame) -> list[Rollup]:
+def roll_up_minutes(requests: Columns) -> list[Rollup]:
     """There must be a request."""
-    ends_us = requests["end_unix_us"].to_numpy()
+    ends_us = requests["end_unix_us"]
     keys = np.stack([requests["replica_id"], ends_us // MINUTE_US * MINUTE_US, requests["cohort_id"]])
     order = np.lexsort(keys[::-1])
     keys, ends_us = keys[:, order], ends_us[order]
     is_first = np.append(True, (keys[:, 1:] != keys[:, :-1]).any(axis=0))
     firsts, group_of = np.flatnonzero(is_first), np.cumsum(is_first) - 1
-    tokens = (np.nan_to_num(requests[name].to_numpy()[order]) for name in ("prompt_tokens", "output_tokens"))
+    tokens = (np.fmax(requests[name][order], 0) for name in ("prompt_tokens", "output_tokens"))
     numbers = (
         *keys[:, firsts],
         np.bincount(group_of),
@@ -61,12 +62,9 @@ def roll_up_minutes(requests: pd.DataFrame) -> list[Rollup]:
         np.maximum.reduceat(ends_us, firsts),
         *(np.add.reduceat(counts.astype(np.int64), firsts) for counts in tokens),
     )
-    histograms = [
-        histograms_of(requests[name].to_numpy()[order], group_of, len(firsts)) for name in LATENCIES
-    ]
-    gaps, timed = [b""] * len(firsts), np.flatnonzero(requests[GAPS].notna().to_numpy()[order])
-    cells = requests[GAPS].to_numpy()[order]
-    for group, rows in groupby(timed.tolist(), group_of.__getitem__):
+    histograms = [histograms_of(requests[name][order], group_of, len(firsts)) for name in LATENCIES]
+    gaps, cells = [b""] * len(firsts), requests[GAPS][order]
+    for group, rows in groupby(np.flatnonzero(pd.notna(cells)).tolist(), group_of.__getitem__):
         gaps[group] = merge_histograms([as_histogram(cells[row]) for row in rows])
     gap_counts = np.add.reduceat(gap_tokens(requests)[order], firsts).tolist()
     columns = (*(one.tolist() for one in numbers), *histograms, gaps, gap_counts)

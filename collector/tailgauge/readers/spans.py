@@ -12,6 +12,7 @@ from tailgauge.model.names import clean_name, stable_id
 from tailgauge.model.requests import (
     FULL_COLUMNS,
     KEY_COLUMNS,
+    Arrivals,
     Cohort,
     Columns,
     GapSpan,
@@ -111,12 +112,21 @@ class SpanReader:
                 self._skip(SECOND_SPAN, span, faulty=False)
 
     def requests(self) -> Requests:
-        parts = [*self._parts, typed_columns(self._rows, FULL_COLUMNS)]
+        found = self.arrivals()
+        return Requests(frame_of(found.columns), found.replicas, found.cohorts, found.gap_spans)
+
+    def arrivals(self) -> Arrivals:
+        """Each request once."""
+        parts = [
+            *self._parts,
+            *([typed_columns(self._rows, FULL_COLUMNS)] if self._rows or not self._parts else []),
+        ]
         columns = {name: np.concatenate([part[name] for part in parts]) for name in FULL_COLUMNS}
-        frame = frame_of(columns)
-        if (np.diff(np.sort(columns["span_key"])) == 0).any():
-            frame = frame.drop_duplicates(list(KEY_COLUMNS), ignore_index=True)
-        return Requests(frame, self._replicas, self._cohorts, list(self._gap_spans.values()))
+        found = Arrivals(columns, self._replicas, self._cohorts, list(self._gap_spans.values()))
+        if np.diff(np.sort(columns["span_key"])).all():
+            return found
+        firsts = np.unique([columns[name] for name in KEY_COLUMNS], axis=1, return_index=True)[1]
+        return found.rows(np.sort(firsts))
 
     def _beyond_bulk(self, export: Export) -> Iterable[tuple[int, Span, Sender, str]]:
         """Takes what can be read at once, and gives the other spans with their places and scopes."""

@@ -32,11 +32,15 @@ class Chore:
         self.done_us, self.problem = began_us, None
         return finished
 
-    def run(self, stop: threading.Event) -> None:
+    def run(self, stop: threading.Event, pressure: Callable[[], float] = lambda: 0) -> None:
+        """`pressure` says, from 0 to 1, how much ingest needs the core."""
         while not stop.is_set():
             began = time.monotonic()
             try:
                 if not self.once():
+                    stop.wait(
+                        min(3 * pressure() ** 3 * (time.monotonic() - began), self._longest_rest_seconds)
+                    )
                     continue
             except Exception as error:
                 if self.problem != str(error) and not stop.is_set():
@@ -44,6 +48,5 @@ class Chore:
                     log.error("%s is held up: %s", self.name, error, exc_info=not expected)
                 self.problem = str(error)
             # Resting longer after more work leaves the cores to ingest.
-            stop.wait(
-                min(max(self._rest_seconds, 10 * (time.monotonic() - began)), self._longest_rest_seconds)
-            )
+            rest_seconds = (10 + 30 * pressure() ** 3) * (time.monotonic() - began)
+            stop.wait(min(max(self._rest_seconds, rest_seconds), self._longest_rest_seconds))

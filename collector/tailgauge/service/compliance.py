@@ -1,9 +1,9 @@
 """Wires up what the config drives: counting, alerts, delivery, reports, gauges and the heartbeat."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from tailgauge.alerts.links import Links
 from tailgauge.model.alerts import Alerts
@@ -49,14 +49,14 @@ class Compliance:
         self.config, self.links = config or LiveConfig(), Links(dashboard_url, trace_url)
         self._is_counted = True
         self._hearing = ingest.hearing
-        worker.is_pressed = lambda: time.monotonic() < ingest.admission.waited_at + 1
+        worker.pressure = ingest.admission.saturation
         self.budgets = Budgets(database)
         self.reporter = Reporter(database, self._current, self.links)
         self.couriers = Couriers(database, self._current, self.clock_us)
         alerter = Alerter(database, self.config, ingest.hearing, self.links)
         # The least and the most rest between two runs, in seconds.
         self._alerting = [
-            Chore("counting", self._count, self.clock_us, 2, 30),
+            Chore("counting", self._count, self.clock_us, 2, 45),
             Chore("the check of incidents", self._led(alerter.check_incidents), self.clock_us, 2, 5),
             Chore("the check of objectives", self._led(alerter.check_objectives), self.clock_us, 10, 60),
             Chore(
@@ -87,7 +87,10 @@ class Compliance:
         self.config.record(self._database, self.clock_us())
         tune_process()
         self._check_in(self.clock_us())
-        loops = [*(chore.run for chore in self.chores), self.couriers.run]
+        loops = [
+            *(partial(chore.run, pressure=self._worker.pressure) for chore in self.chores),
+            self.couriers.run,
+        ]
         try:
             with background("compliance", lambda stop: _side_by_side(loops, stop)):
                 yield

@@ -51,7 +51,7 @@ class Ingest:
         reader = SpanReader(plausible_at(now_us()), stages, self._folder)
         with self._measured("traces"):
             reader.read(export)
-            requests, untimely = timely_requests(self._database, reader.requests(), self.clock_us())
+            requests, untimely = timely_requests(self._database, reader.arrivals(), self.clock_us())
             stored, refused = save_requests(self._database, requests)
             reader.skips += (left_out := [*untimely, *refused])
             # Not before the requests, or a wrapper could be taken for one that is counted and is not.
@@ -59,7 +59,7 @@ class Ingest:
             if reader.skips:
                 digest = hashlib.blake2b(export.SerializeToString(deterministic=True)).hexdigest()
                 save_skips(self._database, reader.skips, digest, now_us())
-        ends_us, replica_ids = (requests.frame[name].to_numpy() for name in ("end_unix_us", "replica_id"))
+        ends_us, replica_ids = (requests.columns[name] for name in ("end_unix_us", "replica_id"))
         for key, replica in requests.replicas.items():
             # A benchmark is meant to end.
             if replica.source not in BENCHMARK_SOURCES and (own := replica_ids == key).any():

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tailgauge.model.names import stable_id
-from tailgauge.model.requests import Requests
+from tailgauge.model.requests import Arrivals
 from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
 from tailgauge.model.times import DAY_US, floor_to
@@ -14,8 +14,8 @@ from tailgauge.store.database import Database
 from tailgauge.store.days import refused_days
 
 
-def timely_requests(database: Database, requests: Requests, now_us: int) -> tuple[Requests, list[Skip]]:
-    replica_ids, ends_us = (requests.frame[name].to_numpy() for name in ("replica_id", "end_unix_us"))
+def timely_requests(database: Database, requests: Arrivals, now_us: int) -> tuple[Arrivals, list[Skip]]:
+    replica_ids, ends_us = (requests.columns[name] for name in ("replica_id", "end_unix_us"))
     days_us = ends_us // DAY_US * DAY_US
     firsts = np.flatnonzero(np.diff(replica_ids, prepend=0) | np.diff(days_us, prepend=0))
     days = set(zip(replica_ids[firsts].tolist(), days_us[firsts].tolist(), strict=True))

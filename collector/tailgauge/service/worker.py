@@ -42,7 +42,7 @@ class Worker:
         self.clock_us = clock_us
         self.crew = Crew(database)
         self.own_until_us = self._last_pass_us = self.clock_us()
-        self.is_pressed: Callable[[], bool] = lambda: False  # Whether ingest needs the core.
+        self.pressure: Callable[[], float] = lambda: 0  # From 0 to 1: how much ingest needs the core.
         self._last_problem: str | None = None
         self._own_jobs: set[int] = set()  # They stay in the queue, and bring nothing new to join.
         self._waiting_since_us: dict[int, int] = {}  # By replica.
@@ -62,7 +62,8 @@ class Worker:
             try:
                 # Beside a running worker, the counting folds at its own pace.
                 caught_up, self._last_problem = self.work(stop, fold=False), None
-                if not caught_up and not self.is_pressed():
+                if not caught_up:
+                    stop.wait(_PASS_SECONDS * 6 * self.pressure() ** 3)
                     continue
             except Exception as error:
                 if self._last_problem != str(error):

@@ -10,7 +10,7 @@ from psycopg.errors import UniqueViolation
 from sqlalchemy.dialects.postgresql import insert
 
 from tailgauge.model.distribution import as_histogram
-from tailgauge.model.requests import GAPS, KEY_COLUMNS, Columns, GapSpan, Requests, typed_frame
+from tailgauge.model.requests import GAPS, KEY_COLUMNS, Arrivals, Columns, GapSpan, Requests
 from tailgauge.model.rollups import Rollup, roll_up_minutes
 from tailgauge.model.skips import Skip
 from tailgauge.model.times import DAY_US, Range
@@ -33,32 +33,31 @@ class Saved(NamedTuple):
     refused: list[Skip]
 
 
-def save_requests(database: Database, requests: Requests) -> Saved:
+def save_requests(database: Database, requests: Arrivals | Requests) -> Saved:
     """Commits those that are not there yet."""
-    if requests.frame.empty and not requests.gap_spans:
+    arrivals = requests.in_columns() if isinstance(requests, Requests) else requests
+    if not len(arrivals) and not arrivals.gap_spans:
         return Saved(0, [])
-    database.prepare(
-        _TABLE, (np.unique(requests.frame["end_unix_us"].to_numpy() // DAY_US) * DAY_US).tolist()
-    )
-    database.prepare(tables.gap_spans, [one.end_unix_us for one in requests.gap_spans])
+    database.prepare(_TABLE, (np.unique(arrivals.columns["end_unix_us"] // DAY_US) * DAY_US).tolist())
+    database.prepare(tables.gap_spans, [one.end_unix_us for one in arrivals.gap_spans])
     try:
-        return _save(database, requests, staged=False)
+        return _save(database, arrivals, staged=False)
     except UnavailableError as error:
         if not isinstance(error.__cause__, UniqueViolation):
             raise
-    return _save(database, requests, staged=True)
+    return _save(database, arrivals, staged=True)
 
 
-def _save(database: Database, requests: Requests, staged: bool) -> Saved:
+def _save(database: Database, arrivals: Arrivals, staged: bool) -> Saved:
     with database.transaction() as connection:
         skips: list[Skip] = []
-        if refused := save_names(connection, requests):
-            requests, skips = requests.without(
+        if refused := save_names(connection, arrivals):
+            arrivals, skips = arrivals.without(
                 lambda replica, cohort, _: refused.get(replica) or refused.get(cohort)
             )
-        new = _insert(connection, requests.frame, staged) if len(requests.frame) else requests.frame
-        minutes = roll_up_minutes(new) if len(new) else []
-        gaps = map(Rollup.of_gaps, _insert_gaps(connection, requests.gap_spans))
+        new = _insert(connection, arrivals, staged) if len(arrivals) else arrivals
+        minutes = roll_up_minutes(new.columns) if len(new) else []
+        gaps = map(Rollup.of_gaps, _insert_gaps(connection, arrivals.gap_spans))
         rollups.add_pending(connection, [*minutes, *gaps])
         changed = [
             (one.replica_id, Range(one.first_end_unix_us, one.last_end_unix_us + 1)) for one in minutes
@@ -67,30 +66,29 @@ def _save(database: Database, requests: Requests, staged: bool) -> Saved:
     return Saved(len(new), skips)
 
 
-def _insert(connection: sa.Connection, frame: pd.DataFrame, staged: bool) -> pd.DataFrame:
+def _insert(connection: sa.Connection, arrivals: Arrivals, staged: bool) -> Arrivals:
     """COPY cannot skip duplicates. A batch that has some passes through a temporary table."""
-    columns = columns_to_store(frame)
     if not staged:
-        copy_columns(connection, _TABLE, columns)
-        return frame
+        copy_columns(connection, _TABLE, columns_to_store(arrivals))
+        return arrivals
     connection.exec_driver_sql(
         "CREATE TEMPORARY TABLE IF NOT EXISTS arriving (LIKE requests) ON COMMIT DELETE ROWS"
     )
-    copy_columns(connection, _TABLE, columns, into="arriving")
-    return frame.merge(
-        typed_frame(connection.exec_driver_sql(_STAGED).all(), KEY_COLUMNS), on=list(KEY_COLUMNS)
-    )
+    copy_columns(connection, _TABLE, columns_to_store(arrivals), into="arriving")
+    added = set(map(tuple, connection.exec_driver_sql(_STAGED)))
+    keys = zip(*(arrivals.columns[name].tolist() for name in KEY_COLUMNS), strict=True)
+    return arrivals.rows(np.array([key in added for key in keys]))
 
 
-def columns_to_store(frame: pd.DataFrame) -> Columns:
+def columns_to_store(arrivals: Arrivals) -> Columns:
     """In one order for all writers, against deadlocks."""
-    columns = {name: frame["end_unix_us" if name == "end_time" else name].to_numpy() for name in _NAMES}
-    for name in ("request_id", GAPS):
-        columns[name] = np.where(pd.isna(columns[name]), np.array(None), columns[name])
+    order = np.lexsort([arrivals.columns[name] for name in reversed(KEY_COLUMNS)])
+    columns = {
+        name: arrivals.columns["end_unix_us" if name == "end_time" else name][order] for name in _NAMES
+    }
     for row in np.flatnonzero(pd.notna(columns[GAPS])):
         columns[GAPS][row] = as_histogram(columns[GAPS][row])
-    order = np.lexsort([columns[name] for name in ("span_key", "end_time", "replica_id")])
-    return {name: column[order] for name, column in columns.items()}
+    return columns
 
 
 def _insert_gaps(connection: sa.Connection, spans: Sequence[GapSpan]) -> list[GapSpan]:

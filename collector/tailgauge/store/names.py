@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from tailgauge.model.requests import Requests
+from tailgauge.model.requests import Arrivals
 from tailgauge.store import tables
 from tailgauge.store.cohorts import save_cohorts
 from tailgauge.store.database import insert_new
@@ -18,7 +18,7 @@ _KNOWN = """SELECT ARRAY(SELECT replica_id FROM replicas WHERE replica_id = ANY(
     ARRAY(SELECT cohort_id FROM cohorts WHERE cohort_id = ANY(%s::int8[]))"""
 
 
-def save_names(connection: sa.Connection, requests: Requests) -> dict[int, str]:
+def save_names(connection: sa.Connection, requests: Arrivals) -> dict[int, str]:
     """Gives the ids for which there is no room, each with the reason. Known names always pass."""
     wanted = (tables.array_of(requests.replicas), tables.array_of(requests.cohorts))
     replicas, cohorts = connection.exec_driver_sql(_KNOWN, wanted).one()
