@@ -139,11 +139,8 @@ class Feed:
 
     def _due(self, number: int, place: int) -> float:
         """Healthy nodes are a little late, each by its own amount, to spread the load."""
-        parcel = self._nodes[number][place]
-        step_seconds = _SPAN_SECONDS if isinstance(parcel.content, Template) else _SAMPLE_SECONDS
-        return parcel.due + (number >= len(_TROUBLES)) * (number * 0.618 % 1) * min(
-            step_seconds, _SAMPLE_SECONDS
-        )
+        late_seconds = (number >= len(_TROUBLES)) * (number * 0.618 % 1) * _SPAN_SECONDS
+        return self._nodes[number][place].due + late_seconds
 
 
 def watch(target: Collector, plan: Plan) -> tuple[dict[int, float], set[tuple[str, str]], list[float]]:

@@ -87,10 +87,8 @@ class Compliance:
         self.config.record(self._database, self.clock_us())
         tune_process()
         self._check_in(self.clock_us())
-        loops = [
-            *(partial(chore.run, pressure=self._worker.pressure) for chore in self.chores),
-            self.couriers.run,
-        ]
+        loops: list[Callable[[threading.Event], None]] = [self.couriers.run]
+        loops += [partial(chore.run, pressure=self._worker.pressure) for chore in self.chores]
         try:
             with background("compliance", lambda stop: _side_by_side(loops, stop)):
                 yield
