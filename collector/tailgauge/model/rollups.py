@@ -46,8 +46,9 @@ def gap_tokens(requests: pd.DataFrame | Columns) -> Ints:
     return found
 
 
-def roll_up_minutes(requests: Columns) -> list[Rollup]:
+def roll_up_minutes(given: pd.DataFrame | Columns) -> list[Rollup]:
     """There must be a request."""
+    requests = {str(name): np.asarray(column) for name, column in given.items()}
     ends_us = requests["end_unix_us"]
     keys = np.stack([requests["replica_id"], ends_us // MINUTE_US * MINUTE_US, requests["cohort_id"]])
     order = np.lexsort(keys[::-1])
