@@ -1,4 +1,5 @@
-# Set the image and the collector's URL. The namespace must admit privileged pods.
+# For a collector that the Helm chart does not run. Set the image and the collector's URL, and put an ingest
+# token in the Secret tailgauge-agent, under the key token. The namespace must admit privileged pods.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -34,6 +35,7 @@ spec:
           args:
             - run
             - --collector=http://tailgauge:4318
+            - --token-file=/etc/tailgauge/token
             - --node=$(NODE_NAME)
             - --host=$(NODE_IP)
             - --state-dir=/var/lib/tailgauge-agent
@@ -63,9 +65,12 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/tailgauge-agent}
             - {name: pod-names, mountPath: /var/log/pods, readOnly: true}
+            - {name: token, mountPath: /etc/tailgauge, readOnly: true}
       volumes:
         # On the host, so that the spool outlives the pod.
         - name: state
           hostPath: {path: /var/lib/tailgauge-agent, type: DirectoryOrCreate}
         - name: pod-names
           hostPath: {path: /var/log/pods}
+        - name: token
+          secret: {secretName: tailgauge-agent}

@@ -22,6 +22,7 @@ processors:
 exporters:
   otlphttp/tailgauge:
     endpoint: http://tailgauge:4318
+    headers: {Authorization: "Bearer ${env:TAILGAUGE_TOKEN}"}
   otlp/your-tracing:
     endpoint: your-tracing:4317
 

@@ -1,0 +1,90 @@
+{{- define "tailgauge.name" -}}
+{{ .Release.Name | trunc 52 | trimSuffix "-" }}
+{{- end }}
+
+{{/* These two take the root and a component's name. */}}
+{{- define "tailgauge.selector" -}}
+app.kubernetes.io/name: tailgauge
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "tailgauge.metadata" -}}
+name: {{ include "tailgauge.name" (first .) }}-{{ last . }}
+labels:
+  {{- include "tailgauge.selector" . | nindent 2 }}
+  app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{- define "tailgauge.tokens" -}}
+{{ .Values.tokens.secret | default (printf "%s-tokens" (include "tailgauge.name" .)) | quote }}
+{{- end }}
+
+{{- define "tailgauge.scheme" -}}
+{{ if .Values.tls.secret }}https{{ else }}http{{ end }}
+{{- end }}
+
+{{- define "tailgauge.collectorUrl" -}}
+{{ include "tailgauge.scheme" . }}://{{ include "tailgauge.name" . }}-collector.{{ .Release.Namespace }}.svc:4318
+{{- end }}
+
+{{- define "tailgauge.databaseUrl" -}}
+name: TAILGAUGE_DATABASE_URL
+valueFrom:
+  secretKeyRef:
+    name: {{ required "set database.secret to a Secret that holds Postgres's URL" .Values.database.secret | quote }}
+    key: {{ .Values.database.key | quote }}
+{{- end }}
+
+{{- define "tailgauge.pod" -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+{{- end }}
+
+{{- define "tailgauge.unprivileged" -}}
+runAsNonRoot: true
+runAsUser: 10001
+readOnlyRootFilesystem: true
+allowPrivilegeEscalation: false
+capabilities: {drop: [ALL]}
+seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{/* What the collector and the dashboard share. */}}
+{{- define "tailgauge.serverArgs" -}}
+- --host=0.0.0.0
+- --config=/etc/tailgauge/config/tailgauge.toml
+{{- if .Values.tls.secret }}
+- --tls-cert=/etc/tailgauge/tls/tls.crt
+- --tls-key=/etc/tailgauge/tls/tls.key
+{{- end }}
+{{- end }}
+
+{{- define "tailgauge.serverMounts" -}}
+- {name: tmp, mountPath: /tmp}
+- {name: config, mountPath: /etc/tailgauge/config, readOnly: true}
+- {name: tokens, mountPath: /etc/tailgauge/tokens, readOnly: true}
+{{- if .Values.tls.secret }}
+- {name: tls, mountPath: /etc/tailgauge/tls, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "tailgauge.serverVolumes" -}}
+- {name: tmp, emptyDir: {}}
+- {name: config, configMap: {name: {{ include "tailgauge.name" . }}-config}}
+{{- if .Values.tls.secret }}
+- {name: tls, secret: {secretName: {{ .Values.tls.secret | quote }}}}
+{{- end }}
+{{- end }}
+
+{{/* It takes the root and the keys that a pod may see. */}}
+{{- define "tailgauge.tokenVolume" -}}
+name: tokens
+secret:
+  secretName: {{ include "tailgauge.tokens" (first .) }}
+  items:
+    {{- range rest . }}
+    - {key: {{ . }}, path: {{ . }}}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,92 @@
+{{- if .Values.agent.enabled }}
+{{- $me := list . "agent" }}
+{{- $hasCa := and .Values.tls.secret .Values.tls.privateCa }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "tailgauge.metadata" $me | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "tailgauge.selector" $me | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "tailgauge.selector" $me | nindent 8 }}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "14318"
+    spec:
+      {{- include "tailgauge.pod" . | nindent 6 }}
+      # Without the host's pids, the driver leaves out exactly the neighbors.
+      hostPID: true
+      # Engines reach the agent at their node's address, and it sees which pod each connection is from.
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- with .Values.agent.runtimeClassName }}
+      runtimeClassName: {{ . }}
+      {{- end }}
+      nodeSelector: {{ toJson .Values.agent.nodeSelector }}
+      tolerations: {{ toJson .Values.agent.tolerations }}
+      containers:
+        - name: agent
+          image: {{ .Values.agent.image | quote }}
+          args:
+            - run
+            - --collector={{ include "tailgauge.collectorUrl" . }}
+            - --token-file=/etc/tailgauge/tokens/ingest
+            - --node=$(NODE_NAME)
+            - --host=$(NODE_IP)
+            - --port=14318
+            - --grpc-port=14317
+            - --state-dir=/var/lib/tailgauge-agent
+            {{- if $hasCa }}
+            - --ca-file=/etc/tailgauge/tls/ca.crt
+            {{- end }}
+            {{- range .Values.agent.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - name: NODE_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            # Every GPU is shown to the agent, and none is reserved for it.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- if .Values.agent.mig }}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+            {{- end }}
+          ports:
+            - {name: otlp-grpc, containerPort: 14317}
+            - {name: otlp-http, containerPort: 14318}
+          readinessProbe:
+            tcpSocket: {port: otlp-http}
+          resources: {{ toJson .Values.agent.resources }}
+          securityContext:
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              # To read engines' environments and sockets.
+              add: [SYS_PTRACE, DAC_READ_SEARCH{{ if .Values.agent.mig }}, SYS_ADMIN{{ end }}]
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/tailgauge-agent}
+            - {name: pod-names, mountPath: /var/log/pods, readOnly: true}
+            - {name: tokens, mountPath: /etc/tailgauge/tokens, readOnly: true}
+            {{- if $hasCa }}
+            - {name: tls, mountPath: /etc/tailgauge/tls, readOnly: true}
+            {{- end }}
+      volumes:
+        # On the host, so that the spool outlives the pod.
+        - name: state
+          hostPath: {path: /var/lib/tailgauge-agent, type: DirectoryOrCreate}
+        - name: pod-names
+          hostPath: {path: /var/log/pods}
+        - {{- include "tailgauge.tokenVolume" (list . "ingest") | nindent 10 }}
+        {{- if $hasCa }}
+        - name: tls
+          secret:
+            secretName: {{ .Values.tls.secret | quote }}
+            items: [{key: ca.crt, path: ca.crt}]
+        {{- end }}
+{{- end }}

@@ -1,0 +1,86 @@
+{{- $me := list . "collector" }}
+{{- $scheme := include "tailgauge.scheme" . | upper }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "tailgauge.metadata" $me | nindent 2 }}
+spec:
+  replicas: {{ .Values.collector.replicas }}
+  selector:
+    matchLabels:
+      {{- include "tailgauge.selector" $me | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "tailgauge.selector" $me | nindent 8 }}
+      annotations:
+        checksum/config: {{ .Values.config | sha256sum | quote }}
+    spec:
+      {{- include "tailgauge.pod" . | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "tailgauge.selector" $me | nindent 14 }}
+      containers:
+        - name: collector
+          image: {{ .Values.image | quote }}
+          args:
+            - collector
+            - --port=4318
+            - --grpc-port=4317
+            {{- include "tailgauge.serverArgs" . | nindent 12 }}
+          envFrom: {{ toJson .Values.collector.envFrom }}
+          env:
+            - {{- include "tailgauge.databaseUrl" . | nindent 14 }}
+            - {name: TAILGAUGE_INGEST_TOKEN_FILE, value: /etc/tailgauge/tokens/ingest}
+            - {name: TAILGAUGE_READ_TOKEN_FILE, value: /etc/tailgauge/tokens/read}
+            - {name: TAILGAUGE_ADMIN_TOKEN_FILE, value: /etc/tailgauge/tokens/admin}
+          ports:
+            - {name: otlp-grpc, containerPort: 4317}
+            - {name: http, containerPort: 4318}
+          startupProbe:
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 150
+          # A restart would not mend the database, so only readiness asks for it.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http, scheme: {{ $scheme }}}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http, scheme: {{ $scheme }}}
+            timeoutSeconds: 10
+          resources: {{ toJson .Values.collector.resources }}
+          securityContext:
+            {{- include "tailgauge.unprivileged" . | nindent 12 }}
+          volumeMounts:
+            {{- include "tailgauge.serverMounts" . | nindent 12 }}
+      volumes:
+        {{- include "tailgauge.serverVolumes" . | nindent 8 }}
+        - {{- include "tailgauge.tokenVolume" (list . "ingest" "read" "admin") | nindent 10 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "tailgauge.metadata" $me | nindent 2 }}
+spec:
+  type: {{ .Values.collector.serviceType }}
+  selector:
+    {{- include "tailgauge.selector" $me | nindent 4 }}
+  ports:
+    - {name: otlp-grpc, port: 4317, targetPort: otlp-grpc}
+    - {name: {{ lower $scheme }}, port: 4318, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "tailgauge.metadata" $me | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- include "tailgauge.selector" $me | nindent 6 }}

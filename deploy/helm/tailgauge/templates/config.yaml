@@ -1,0 +1,6 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "tailgauge.metadata" (list . "config") | nindent 2 }}
+data:
+  tailgauge.toml: {{ .Values.config | toJson }}

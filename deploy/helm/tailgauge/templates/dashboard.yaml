@@ -1,0 +1,75 @@
+{{- if .Values.dashboard.enabled }}
+{{- $me := list . "dashboard" }}
+{{- $scheme := include "tailgauge.scheme" . | upper }}
+{{- $keys := list . "cookie" }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "tailgauge.metadata" $me | nindent 2 }}
+spec:
+  # A download is served from the memory of the process that has the page's websocket.
+  replicas: 1
+  selector:
+    matchLabels:
+      {{- include "tailgauge.selector" $me | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "tailgauge.selector" $me | nindent 8 }}
+      annotations:
+        checksum/config: {{ .Values.config | sha256sum | quote }}
+    spec:
+      {{- include "tailgauge.pod" . | nindent 6 }}
+      containers:
+        - name: dashboard
+          image: {{ .Values.image | quote }}
+          args:
+            - dashboard
+            - --port=8501
+            - --url={{ include "tailgauge.collectorUrl" . }}
+            {{- include "tailgauge.serverArgs" . | nindent 12 }}
+            {{- if and .Values.tls.secret .Values.tls.privateCa }}
+            - --ca-file=/etc/tailgauge/tls/ca.crt
+            {{- end }}
+            {{- range .Values.dashboard.allowedHosts }}
+            - {{ printf "--allow-host=%s" . | quote }}
+            {{- end }}
+          env:
+            - {name: TAILGAUGE_COOKIE_SECRET_FILE, value: /etc/tailgauge/tokens/cookie}
+            {{- if .Values.dashboard.oidcSecret }}
+            {{- $keys = append $keys "admin" }}
+            - {name: TAILGAUGE_TOKEN_FILE, value: /etc/tailgauge/tokens/admin}
+            - name: TAILGAUGE_OIDC_CLIENT_SECRET
+              valueFrom:
+                secretKeyRef: {name: {{ .Values.dashboard.oidcSecret | quote }}, key: client-secret}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8501}
+          readinessProbe:
+            httpGet: {path: /_stcore/health, port: http, scheme: {{ $scheme }}}
+            timeoutSeconds: 10
+          livenessProbe:
+            httpGet: {path: /_stcore/health, port: http, scheme: {{ $scheme }}}
+            initialDelaySeconds: 90
+            timeoutSeconds: 10
+            failureThreshold: 6
+          resources: {{ toJson .Values.dashboard.resources }}
+          securityContext:
+            {{- include "tailgauge.unprivileged" . | nindent 12 }}
+          volumeMounts:
+            {{- include "tailgauge.serverMounts" . | nindent 12 }}
+      volumes:
+        {{- include "tailgauge.serverVolumes" . | nindent 8 }}
+        - {{- include "tailgauge.tokenVolume" $keys | nindent 10 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "tailgauge.metadata" $me | nindent 2 }}
+spec:
+  type: {{ .Values.dashboard.serviceType }}
+  selector:
+    {{- include "tailgauge.selector" $me | nindent 4 }}
+  ports:
+    - {name: {{ lower $scheme }}, port: 8501, targetPort: http}
+{{- end }}

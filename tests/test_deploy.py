@@ -1,0 +1,184 @@
+"""deploy/, as far as it can be tried without Docker or a cluster."""
+
+import base64
+import json
+import re
+import shutil
+import subprocess
+from contextlib import ExitStack, suppress
+
+import httpx
+import pytest
+import typer
+import yaml
+
+from tailgauge.cli.main import app as collector_commands
+from tailgauge_agent.cli import app as agent_commands
+from tests.support.access import bearer, certificates
+from tests.support.exporters import http_exporter, sdk_spans
+from tests.support.needs import ROOT
+from tests.support.programs import eventually, free_port, run, running
+
+DEPLOY = ROOT / "deploy"
+CHART = DEPLOY / "helm/tailgauge"
+
+
+def flags_of(app, name):
+    return {flag for option in typer.main.get_command(app).commands[name].params for flag in option.opts}
+
+
+@pytest.mark.parametrize(
+    ("file", "app", "commands"),
+    [
+        ("Dockerfile", collector_commands, ["collector"]),
+        ("compose.yaml", collector_commands, ["collector", "dashboard"]),
+        ("helm/tailgauge/templates/_helpers.tpl", collector_commands, ["collector", "dashboard"]),
+        ("helm/tailgauge/templates/collector.yaml", collector_commands, ["collector"]),
+        ("helm/tailgauge/templates/dashboard.yaml", collector_commands, ["dashboard"]),
+        ("helm/tailgauge/templates/agent.yaml", agent_commands, ["run"]),
+    ],
+)
+def test_they_use_flags_that_exist(file, app, commands):
+    used = set(re.findall(r"(?<!COPY )(--[a-z-]+)=", (DEPLOY / file).read_text()))
+
+    assert used
+    for command in commands:
+        assert used <= flags_of(app, command)
+
+
+def output_of(program, *arguments):
+    if not shutil.which(program):
+        pytest.skip(f"needs {program}")
+    done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def answers(program, http, url):
+    def probe():
+        assert program.process.poll() is None, program.output
+        with suppress(httpx.TransportError):
+            return http.get(url).is_success
+
+    return eventually(probe)
+
+
+class Cluster:
+    """Gives a pod's container its files and variables, as a kubelet would. Only paths and ports differ."""
+
+    def __init__(self, folder, objects, secrets):
+        self._folder, self._objects, self._files = folder, objects, secrets
+        for one in objects:
+            decode = (lambda text: base64.b64decode(text).decode()) if one["kind"] == "Secret" else str
+            if "data" in one:
+                secrets[one["metadata"]["name"]] = {key: decode(text) for key, text in one["data"].items()}
+
+    def pod(self, name):
+        [pod] = [
+            one for one in self._objects if one["metadata"]["name"] == name and "template" in one["spec"]
+        ]
+        return pod["spec"]["template"]["spec"]
+
+    def command(self, name, changes):
+        pod, changes = self.pod(name), dict(changes)
+        [container] = pod["containers"]
+        volumes = {one["name"]: one for one in pod.get("volumes", [])}
+        for mount in container.get("volumeMounts", []):
+            (folder := self._folder / name / mount["name"]).mkdir(parents=True, exist_ok=True)
+            changes[mount["mountPath"]] = str(folder)
+            source = volumes[mount["name"]].get("secret") or volumes[mount["name"]].get("configMap")
+            files = self._files[source.get("secretName") or source["name"]] if source else {}
+            for item in (source or {}).get("items") or [{"key": key, "path": key} for key in files]:
+                (folder / item["path"]).write_text(files[item["key"]])
+        fields, environment = {"spec.nodeName": "gpu-07", "status.hostIP": "127.0.0.1"}, {}
+        for one in container["env"]:
+            source = one.get("valueFrom", {})
+            if secret := source.get("secretKeyRef"):
+                environment[one["name"]] = self._files[secret["name"]][secret["key"]]
+            elif source:
+                environment[one["name"]] = changes[f"$({one['name']})"] = fields[
+                    source["fieldRef"]["fieldPath"]
+                ]
+            else:
+                environment[one["name"]] = changed(one["value"], changes)
+        return [changed(one, changes) for one in container["args"]], environment
+
+
+def changed(text, changes):
+    return re.sub("|".join(map(re.escape, changes)) or "$^", lambda found: str(changes[found[0]]), text)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("has_tls", [False, True])
+def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_url, sql, has_tls):
+    tls, ca_file = certificates(tmp_path)
+    files = {"tls.crt": tls.certificate, "tls.key": tls.key, "ca.crt": ca_file}
+    secrets = {"db": {"url": database_url}, "cert": {key: path.read_text() for key, path in files.items()}}
+    values = {"database": {"secret": "db"}, "vllm": {"enabled": True, "image": "vllm", "model": "m"}}
+    if has_tls:
+        secrets["idp"] = {"client-secret": "unused"}
+        config = '[server]\noidc_issuer = "https://127.0.0.1:1"\noidc_client_id = "a"\noidc_people."sub:a" = "admin"'
+        values |= {"tls": {"secret": "cert"}, "dashboard": {"oidcSecret": "idp"}, "config": config}
+    (tmp_path / "values.json").write_text(json.dumps(values))
+    output_of("helm", "lint", "--strict", CHART, "--values", tmp_path / "values.json")
+    rendered = output_of("helm", "template", "tg", CHART, "--values", tmp_path / "values.json")
+    cluster = Cluster(tmp_path, list(filter(None, yaml.safe_load_all(rendered))), secrets)
+    scheme, tokens = "https" if has_tls else "http", secrets["tg-tokens"]
+    assert cluster.pod("tg-agent")["hostPID"]
+
+    with ExitStack() as stack:
+        http = stack.enter_context(httpx.Client(verify=False, timeout=60))
+
+        def start(name, program, changes):
+            arguments, environment = cluster.command(name, changes)
+            started = stack.enter_context(running(tmp_path, program, *arguments, environment=environment))
+            for kind, probe in cluster.pod(name)["containers"][0].items():
+                if kind.endswith("Probe") and (get := probe.get("httpGet")):
+                    port = changes.get("=4318") or changes["=8501"]
+                    answers(started, http, f"{get['scheme'].lower()}://127.0.0.1:{port[1:]}{get['path']}")
+            return started
+
+        arguments, environment = cluster.command("tg-migrate", {})
+        assert run("tailgauge", *arguments, environment=environment).returncode == 0
+        first, second, pages = free_port(), free_port(), free_port()
+        for port in (first, second):
+            start("tg-collector", "tailgauge", {"=4318": f"={port}", "=4317": "=0"})
+        service = {"tg-collector.default.svc:4318": f"127.0.0.1:{first}"}
+        agent = start("tg-agent", "tailgauge-agent", service | {"=14318": "=0", "=14317": "=0"})
+        start("tg-dashboard", "tailgauge", service | {"=8501": f"={pages}"})
+
+        assert http_exporter(agent).export(sdk_spans(3)).name == "SUCCESS"
+        eventually(lambda: sql("SELECT count(*) FROM requests") == [(3,)])
+        summary = f"{scheme}://127.0.0.1:{second}/api/v1/summary"
+        assert http.get(summary).status_code == 401
+        assert http.get(summary, headers=bearer(tokens["read"])).json()["deployments"][0]["requests"] == 3
+        signed_in = http.post(f"{scheme}://127.0.0.1:{pages}/login", data={"token": tokens["admin"]})
+        assert signed_in.status_code == 303
+    assert [path.name for path in (tmp_path / "tg-agent/tokens").iterdir()] == ["ingest"]
+
+
+@pytest.mark.long
+def test_the_compose_files_commands_come_up_from_an_empty_database(tmp_path, database_url):
+    # The manual's own recipe.
+    recipe = re.search(r"^for name in .*?\.env$", (ROOT / "docs/deploying.md").read_text(), re.M | re.S)[0]
+    subprocess.run(["sh", "-c", recipe], cwd=tmp_path, check=True)
+    files = ["--file", DEPLOY / "compose.yaml", "--env-file", tmp_path / ".env"]
+    services = json.loads(output_of("docker-compose", *files, "config", "--format=json"))["services"]
+    port, pages = free_port(), free_port()
+    changes = {
+        "/etc/tailgauge": DEPLOY / "config",
+        "postgresql://tailgauge@postgres:5432/tailgauge": database_url,
+        "collector:4318": f"127.0.0.1:{port}",
+    }
+
+    def start(name, *flags):
+        environment = {key: changed(value, changes) for key, value in services[name]["environment"].items()}
+        arguments = [changed(one, changes) for one in services[name]["command"]]
+        return running(tmp_path, "tailgauge", *arguments, *flags, environment=environment)
+
+    with start("collector", f"--port={port}", "--grpc-port=0") as collector, httpx.Client() as http:
+        answers(collector, http, f"http://127.0.0.1:{port}/readyz")
+        with start("dashboard", f"--port={pages}") as dashboard:
+            answers(dashboard, http, f"http://127.0.0.1:{pages}/_stcore/health")
+            token = services["collector"]["environment"]["TAILGAUGE_ADMIN_TOKEN"]
+            assert http.post(f"http://127.0.0.1:{pages}/login", data={"token": token}).status_code == 303
