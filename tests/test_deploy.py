@@ -117,7 +117,8 @@ def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_u
     values = {"database": {"secret": "db"}, "vllm": {"enabled": True, "image": "vllm", "model": "m"}}
     if has_tls:
         secrets["idp"] = {"client-secret": "unused"}
-        config = '[server]\noidc_issuer = "https://127.0.0.1:1"\noidc_client_id = "a"\noidc_people."sub:a" = "admin"'
+        config = '[server]\noidc_issuer = "https://127.0.0.1:1"\noidc_client_id = "a"\n'
+        config += 'oidc_people."sub:a" = "admin"'
         values |= {"tls": {"secret": "cert"}, "dashboard": {"oidcSecret": "idp"}, "config": config}
     (tmp_path / "values.json").write_text(json.dumps(values))
     output_of("helm", "lint", "--strict", CHART, "--values", tmp_path / "values.json")

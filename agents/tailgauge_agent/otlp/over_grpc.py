@@ -18,8 +18,9 @@ from tailgauge_agent.tls import Tls
 
 SERVICE = "opentelemetry.proto.collector.trace.v1.TraceService"
 
-_WORKING = 4  # Only these have a body in memory.
+_WORKING = 4  # Only these have a whole body in memory.
 _ADMITTED = 32
+_WINDOW_BYTES = 2**20
 _REFUSING = 4  # Threads that are always free to turn a call away.
 _WAIT_SECONDS = 3  # An exporter has 10 s for all its tries.
 
@@ -35,19 +36,22 @@ def serve_grpc(
     """`admit` gets the `authorization` header before the body is read, and raises to refuse the call."""
     # gRPC's own cap answers RESOURCE_EXHAUSTED, on which exporters drop their spans.
     admitted, working = threading.Semaphore(_ADMITTED), threading.Semaphore(_WORKING)
+    # Always the same few threads, as the allocator keeps for each thread what that has freed.
+    workers = ThreadPoolExecutor(_WORKING, thread_name_prefix="grpc work")
 
     # Parsing here, not in gRPC, answers bad bytes with INVALID_ARGUMENT instead of INTERNAL.
+    def work(bodies: Iterator[bytes], peer: tuple[str, int] | None) -> bytes:
+        if (body := next(bodies, None)) is None:
+            raise BadPayloadError("the call had no message that could be read")
+        return accept(Delivery(export_from_protobuf(body), body, False, peer)).SerializeToString()
+
     def export(bodies: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         try:
             with _one_of(admitted, 0):
                 if admit:
                     admit(_authorization(context))
                 with _one_of(working, _WAIT_SECONDS):
-                    if (body := next(bodies, None)) is None:
-                        raise BadPayloadError("the call had no message that could be read")
-                    return accept(
-                        Delivery(export_from_protobuf(body), body, False, _peer(context))
-                    ).SerializeToString()
+                    return workers.submit(work, bodies, _peer(context)).result()
         except NoTokenError as error:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         except DeniedError as error:
@@ -64,7 +68,9 @@ def serve_grpc(
     # gRPC shares ports by default, and a second server would silently get half of the spans.
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)]
     options += [("grpc.max_concurrent_streams", _ADMITTED)]
-    with ThreadPoolExecutor(_ADMITTED + _REFUSING, thread_name_prefix="grpc") as threads:
+    # Left to itself, gRPC widens the window until the calls that wait have sent their whole bodies.
+    options += [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", _WINDOW_BYTES)]
+    with workers, ThreadPoolExecutor(_ADMITTED + _REFUSING, thread_name_prefix="grpc") as threads:
         server = grpc.server(threads, handlers=[handler], options=options)
         try:
             if tls:

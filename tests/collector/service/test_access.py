@@ -3,6 +3,7 @@ import json
 import re
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -222,7 +223,7 @@ def test_real_exporters_and_the_client_speak_tls(start, tmp_path, sql, monkeypat
     for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):  # They would win over the exporter's own.
         monkeypatch.delenv(variable, raising=False)
     tls, ca_file = certificates(tmp_path)
-    with guarded(start(""), tls) as closed:
+    with guarded(start("", time.time()), tls) as closed:
         headers = {"authorization": f"Bearer {closed.tokens['ingest']}"}
         trust = grpc.ssl_channel_credentials(ca_file.read_bytes())
         for exporter in (
