@@ -13,7 +13,7 @@ PIP_INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SEED_PIP = { $(BIN)/python -m ensurepip >/dev/null 2>&1 || $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; }
 install_with = $(1) --require-hashes -r requirements.lock && $(1) --no-deps --no-build-isolation -e .
 
-.PHONY: demo test test-long lint install lock
+.PHONY: demo test test-long test-citus lint install lock
 
 demo: $(READY)
 	@exec $(BIN)/tailgauge demo $(ARGS)
@@ -25,6 +25,10 @@ test: $(READY)
 
 test-long:
 	$(MAKE) test MARKS=long
+
+test-citus:
+	@test -n "$$TAILGAUGE_TEST_CITUS_URL" || { echo "Set TAILGAUGE_TEST_CITUS_URL to a coordinator." >&2; exit 2; }
+	$(MAKE) test ARGS="tests/collector/store tests/collector/service $(ARGS)"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import gc
+import inspect
 import itertools
 import os
 import threading
@@ -14,11 +15,13 @@ from tailgauge.service.app import build_app
 from tailgauge.service.ingest import Ingest
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.worker import Worker
+from tailgauge.store.citus import distribute
 from tailgauge.store.database import Database
 from tailgauge.store.embedded import embedded_postgres
 from tailgauge.store.schema import migrate
 from tailgauge_agent import serving
 from tailgauge_agent.otlp.over_grpc import serve_grpc
+from tests.support.citus import CITUS_URL, citus_schema
 from tests.support.nvml import StandIn
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -79,8 +82,17 @@ def database_name(request, admin):
 
 
 @pytest.fixture
-def database_url(postgres, database_name):
-    return url_of(postgres, database_name)
+def database_url(request, postgres, database_name):
+    """On Citus where there is one, unless the test needs an empty database or the server's own."""
+    own_server = {"admin", "postgres", "database_name"} & {*inspect.signature(request.function).parameters}
+    if CITUS_URL and "database" in request.fixturenames and not own_server:
+        with citus_schema() as url:
+            with closing(Database(url)) as opened:
+                migrate(opened)
+                list(distribute(opened, shards=2))
+            yield url
+    else:
+        yield url_of(postgres, database_name)
 
 
 @pytest.fixture

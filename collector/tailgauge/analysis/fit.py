@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+import pandas as pd
 
 from tailgauge.model.arrays import Floats, Mask
 
@@ -60,7 +60,8 @@ def _fits_throughout(fit: Fit) -> bool:
 
 def fastest_stretch(errors: Floats, points: int) -> tuple[Mask, float]:
     """The points in a row with the lowest median error, and that error."""
-    medians = np.median(sliding_window_view(errors, min(points, len(errors))), axis=1)
+    length = min(points, len(errors))
+    medians = pd.Series(errors).rolling(length).median().to_numpy()[length - 1 :]
     offsets = np.arange(len(errors)) - int(medians.argmin())
     return (offsets >= 0) & (offsets < points), float(medians.min())
 

@@ -1,4 +1,4 @@
-"""Sums over time of amounts that are spread evenly over intervals, in O(n log n)."""
+"""Sums over time of amounts that are spread evenly over intervals."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,17 +15,50 @@ _SHORTEST_SECONDS = 1e-3  # An instant would have an infinite rate.
 _NEGLIGIBLE = 1e-4  # Rounding in the running sums leaves traces where there was nothing.
 
 
+class Intervals:
+    """They are put in order once, for any number of amounts."""
+
+    def __init__(self, starts: Floats, ends: Floats) -> None:
+        starts = np.minimum(starts, ends - _SHORTEST_SECONDS)
+        times, self._lengths = np.concatenate([starts, ends]), ends - starts
+        self._order = np.argsort(times)
+        self._times = times[self._order]
+        self._steps = np.diff(self._times)
+
+    def accumulated(self, amounts: Floats, at: Floats) -> Floats:
+        """How much of all the amounts lies before each time in `at`."""
+        if not len(amounts):
+            return np.zeros_like(at)
+        rates = amounts / self._lengths
+        rate_after = np.cumsum(np.concatenate([rates, -rates])[self._order])
+        totals = np.concatenate([[0], np.cumsum(rate_after[:-1] * self._steps)])
+        return np.asarray(np.interp(at, self._times, totals))
+
+
 def accumulated(starts: Floats, ends: Floats, amounts: Floats, at: Floats) -> Floats:
-    """How much of all the amounts lies before each time in `at`."""
-    if not len(starts):
-        return np.zeros_like(at)
-    starts = np.minimum(starts, ends - _SHORTEST_SECONDS)
-    rates = amounts / (ends - starts)
-    times = np.concatenate([starts, ends])
-    order = np.argsort(times)
-    times, rate_after = times[order], np.cumsum(np.concatenate([rates, -rates])[order])
-    totals = np.concatenate([[0], np.cumsum(rate_after[:-1] * np.diff(times))])
-    return np.asarray(np.interp(at, times, totals))
+    return Intervals(starts, ends).accumulated(amounts, at)
+
+
+class Spread:
+    """Each interval's shares of `size` windows: of its first, its last, and each one between."""
+
+    def __init__(self, starts: Floats, ends: Floats, size: int) -> None:
+        starts, ends = np.minimum(starts, ends - _SHORTEST_SECONDS) / WINDOW_SECONDS, ends / WINDOW_SECONDS
+        each, starts, ends = 1 / (ends - starts), np.clip(starts, 0, size), np.clip(ends, 0, size)
+        self._size, self._first, self._last = size, starts.astype(np.int64), ends.astype(np.int64)
+        self._of_first = (np.minimum(self._first + 1, ends) - starts) * each
+        self._of_last = (ends - self._last) * each * (self._last > self._first)
+        self._long = np.flatnonzero(self._last > self._first + 1)
+        self._of_each = each[self._long]
+
+    def __call__(self, amounts: Floats) -> Floats:
+        def added(windows: Ints, weights: Floats) -> Floats:
+            return np.bincount(windows, weights, self._size + 1)[: self._size].astype(float)
+
+        between = amounts[self._long] * self._of_each
+        sums = np.cumsum(added(self._first[self._long] + 1, between) - added(self._last[self._long], between))
+        sums += added(self._first, amounts * self._of_first) + added(self._last, amounts * self._of_last)
+        return np.where(sums > _NEGLIGIBLE, sums, 0.0)
 
 
 def ratio(numerators: Floats, denominators: Floats) -> Floats:
@@ -90,14 +123,13 @@ class Grid:
         return self.start_us + round(windows * WINDOW_SECONDS) * SECOND_US
 
     def index(self, seconds: Floats) -> Ints:
-        return np.clip(seconds // WINDOW_SECONDS, 0, self.size - 1).astype(np.int64)
+        return np.clip(seconds / WINDOW_SECONDS, 0, self.size - 1).astype(np.int64)
 
     def unknown(self) -> Floats:
         return np.full(self.size, np.nan)
 
     def spread(self, starts: Floats, ends: Floats, amounts: Floats) -> Floats:
-        sums = np.diff(accumulated(starts, ends, amounts, self.edges))
-        return np.where(sums > _NEGLIGIBLE, sums, 0.0)
+        return Spread(starts, ends, self.size)(amounts)
 
     def touches(self, starts: Floats, ends: Floats, windows: Mask) -> Mask:
         """Which intervals overlap one of the marked windows."""

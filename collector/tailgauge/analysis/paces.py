@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from tailgauge.analysis.engine_load import EngineLoad
-from tailgauge.analysis.grid import Grid, nearby_sum, quantile_known, ratio, widened
+from tailgauge.analysis.grid import Grid, Spread, nearby_sum, quantile_known, ratio, widened
 from tailgauge.analysis.traffic import Traffic
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.windows import WINDOW_SECONDS
@@ -39,7 +39,11 @@ class Pace:
     def by_window(self, amounts: Floats, which: Mask) -> Floats:
         if self.by_windows:
             return np.where(which, amounts, 0.0)
-        return self.grid.spread(self.starts[which], self.ends[which], amounts[which])
+        return self._spread(np.where(which, amounts, 0.0))
+
+    @cached_property
+    def _spread(self) -> Spread:
+        return Spread(self.starts, self.ends, self.grid.size)
 
     def totalled(self) -> "Pace":
         """With a row for each window, of the rows that end in it."""

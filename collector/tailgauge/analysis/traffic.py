@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.engine_load import EngineLoad
-from tailgauge.analysis.grid import Grid, accumulated, first_known, quantile_known, ratio
+from tailgauge.analysis.grid import Grid, Intervals, Spread, first_known, quantile_known, ratio
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.requests import Outcome, successful
 from tailgauge.model.windows import WINDOW_SECONDS
@@ -50,6 +50,11 @@ class Traffic:
         self.prefill_tokens = self.prompt_tokens - np.nan_to_num(self.cached_tokens)
         self.attended_pairs = self.prefill_tokens * self.prompt_tokens
         self.context_tokens = self.prompt_tokens + self.output_tokens / 2
+        self._decodes, self._prefills = (
+            Intervals(self.first_token, self.end),
+            Intervals(self.scheduled, self.first_token),
+        )
+        self._spread_decodes = Spread(self.first_token, self.end, grid.size)
 
     @cached_property
     def batch_size(self) -> Floats:
@@ -68,14 +73,14 @@ class Traffic:
 
     def decoded_between(self, amounts: Floats, starts: Floats, ends: Floats) -> Floats:
         """How much of all requests' amounts, each spread over its decode, falls in each interval."""
-        return _between(self.first_token, self.end, amounts, starts, ends)
+        return _between(self._decodes, amounts, starts, ends)
 
     def prefilled_between(self, amounts: Floats, starts: Floats, ends: Floats) -> Floats:
-        return _between(self.scheduled, self.first_token, amounts, starts, ends)
+        return _between(self._prefills, amounts, starts, ends)
 
     def over_decodes(self, amounts: Floats, which: Mask) -> Floats:
         """By window: each chosen request's amount, spread over its decode."""
-        return self.grid.spread(self.first_token[which], self.end[which], amounts[which])
+        return self._spread_decodes(np.where(which, amounts, 0.0))
 
     def by_arrival(self, amounts: Floats | Mask) -> Floats:
         """By window: the sum over the requests that arrived in it."""
@@ -112,13 +117,13 @@ class Traffic:
         starts, ends = self.first_token[self.timed], self.end[self.timed]
         moments = np.unique(np.concatenate([starts, ends]))
         tokens, seconds = (
-            np.diff(accumulated(starts, ends, amounts[self.timed], moments))
+            np.diff(self._decodes.accumulated(np.where(self.timed, amounts, 0.0), moments))
             for amounts in (self.gaps, self.decode_seconds)
         )
         batch = np.maximum(seconds / np.diff(moments), 1)
         return self.grid.spread(moments[:-1], moments[1:], tokens / batch)
 
 
-def _between(starts: Floats, ends: Floats, amounts: Floats, froms: Floats, tos: Floats) -> Floats:
-    before, after = accumulated(starts, ends, amounts, np.stack([froms, tos]))
+def _between(intervals: Intervals, amounts: Floats, froms: Floats, tos: Floats) -> Floats:
+    before, after = intervals.accumulated(amounts, np.stack([froms, tos]))
     return np.asarray(np.maximum(after - before, 0.0))

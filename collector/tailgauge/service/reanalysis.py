@@ -24,16 +24,19 @@ _SLACK_US = 15 * SECOND_US
 _CONTEXT_US = 4 * MINUTE_US
 _LEARNED_FROM_US = 25 * MINUTE_US
 _RELEARN_US = 10 * MINUTE_US
+_RELEARN_HURRIED_US = 60 * MINUTE_US  # Learning costs as much as five analyses.
 _RELEARN_YOUNG_US = 15 * SECOND_US
 
 
-def reanalyse(database: Database, fleet: Fleet, replica: Replica, changed: Range, now_us: int) -> None:
+def reanalyse(
+    database: Database, fleet: Fleet, replica: Replica, changed: Range, now_us: int, hurried: bool = False
+) -> None:
     zone = changed.widened(_REVISED_US).outer(MINUTE_US)
     with database.snapshot() as connection:
         latest = [
             (one, learning) for _, one, learning in baselines.latest_baselines(connection, [replica.id])
         ]
-        due = all(_is_due(one, changed, learning) for one, learning in latest)
+        due = all(_is_due(one, changed, learning, hurried) for one, learning in latest)
         starts_us = [
             old.seen.start_us for old in incidents.load_findings(connection, zone, replica.id).values()
         ]
@@ -44,7 +47,7 @@ def reanalyse(database: Database, fleet: Fleet, replica: Replica, changed: Range
     study, before = loaded.study, loaded.study.stored
     if not study.cases:
         return
-    if any(_is_due(one, changed, one.learning) for one in study.baselines_in_use()):
+    if any(_is_due(one, changed, one.learning, hurried) for one in study.baselines_in_use()):
         study.learn(on_record, loaded.peers)
     diagnosis = study.diagnose(loaded.peers)
     silent = max(case.stretch.span.end_us for case in study.cases) < now_us - ABANDONED_US
@@ -72,12 +75,12 @@ def reanalyse(database: Database, fleet: Fleet, replica: Replica, changed: Range
         )
 
 
-def _is_due(baseline: Baseline, changed: Range, learning: bool) -> bool:
+def _is_due(baseline: Baseline, changed: Range, learning: bool, hurried: bool) -> bool:
     if baseline.pinned:
         return False
     ahead_us = changed.end_us - baseline.learned_until_unix_us
     if is_settled(baseline) and not learning:
-        return ahead_us >= _RELEARN_US
+        return ahead_us >= (_RELEARN_HURRIED_US if hurried else _RELEARN_US)
     pause_us = max(_RELEARN_YOUNG_US, baseline.clean_seconds * SECOND_US // 4)
     return ahead_us >= pause_us or changed.start_us < baseline.learned_until_unix_us - MINUTE_US
 

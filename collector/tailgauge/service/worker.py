@@ -32,6 +32,7 @@ _REST_SECONDS = 2.0
 _LONGEST_REST_SECONDS = 10.0
 _PASS_SECONDS = 3.0
 _LEAST_A_PASS = 2
+_MANY_WAITING = 20
 _AHEAD_US = 15 * MINUTE_US  # Data from further in the future waits for its time.
 _AGAIN_US = 4 * SECOND_US  # How soon a replica that looks odd is analysed again,
 _FOLLOW_US = 20 * SECOND_US  # and one with an open incident.
@@ -160,7 +161,8 @@ class Worker:
     def _do(self, job: Job, fleet: Fleet) -> None:
         replica = fleet.replicas[job.replica_id]
         try:
-            reanalyse(self._database, fleet, replica, job.span, self.clock_us())
+            hurried = len(self._waiting_since_us) >= _MANY_WAITING
+            reanalyse(self._database, fleet, replica, job.span, self.clock_us(), hurried)
             self._metrics.analyses.labels("done").inc()
         except UnavailableError:
             raise

@@ -1,7 +1,7 @@
 """Evidence of a GPU neighbor where processes are hidden: work on the GPU that is not the replica's."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -96,7 +96,7 @@ class UnaccountedGpuWork(Suspect):
         case, memory = self._watch.case, self._watch.memory
         grid, use = case.grid, case.counters.mean(device, metric)
         shares = [grid.unknown()]
-        for source, work, usable in self._works():
+        for source, work, usable in self._works:
             # A counter that is averaged over half a minute must meet work that is averaged alike.
             terms = np.column_stack([grid.averaged_like(device.samples, metric, term) for term in work])
             usable = usable & self._hidden & (use > 0) & ~np.isnan(terms).any(axis=1)
@@ -110,7 +110,11 @@ class UnaccountedGpuWork(Suspect):
                 shares.append(np.where(usable, ratio(np.where(excess >= least, excess, 0), use), np.nan))
         return first_known(*shares)
 
-    def _works(self) -> Iterator[tuple[str, list[Floats], Mask]]:
+    @cached_property
+    def _works(self) -> list[tuple[str, list[Floats], Mask]]:
+        return list(self._each_work())
+
+    def _each_work(self) -> Iterator[tuple[str, list[Floats], Mask]]:
         """By window: steps, tokens, context read and prompt tokens."""
         case = self._watch.case
         traffic, engine = case.traffic, case.engine
