@@ -1,7 +1,10 @@
 """Answers for the HTTP API, from the store through the same analysis that files get."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import NamedTuple
 
 import pandas as pd
 import sqlalchemy as sa
@@ -10,10 +13,12 @@ from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.sides import evidence_of
 from tailgauge.analysis.summary import summarize
 from tailgauge.analysis.tails import has_tail, with_tails
+from tailgauge.model.baselines import Redeploy
 from tailgauge.model.calendars import range_named
 from tailgauge.model.comparisons import Evidence
 from tailgauge.model.incidents import Finding
 from tailgauge.model.names import clean_name
+from tailgauge.model.requests import Replica
 from tailgauge.model.summary import (
     Catalog,
     Coverage,
@@ -21,7 +26,7 @@ from tailgauge.model.summary import (
     KnownDeployment,
     Summary,
 )
-from tailgauge.model.times import HOUR_US, PLAUSIBLE, Range, to_datetime, to_unix_us
+from tailgauge.model.times import HOUR_US, PLAUSIBLE, Range, to_datetime
 from tailgauge.model.windows import WINDOW_SECONDS
 from tailgauge.service.ingest import now_us
 from tailgauge.service.traffic import MAX_EXACT_REQUESTS, by_deployment, for_summaries, load_served, total_of
@@ -38,44 +43,59 @@ from tailgauge.store.windows import load_slowest
 from tailgauge_agent.errors import NotFoundError
 
 _MAX_TAIL_WINDOWS = 10_000
+_DIGESTED_FROM_US = 6 * HOUR_US
+
+
+class _Analysed(NamedTuple):
+    on_record: list[tuple[int, Finding]]
+    coverage: dict[str, Coverage]  # By deployment.
+    digests: Digests
+    redeploys: list[Redeploy]
 
 
 def summary(
     database: Database, span: Range, only: str | None = None, max_exact_requests: int = MAX_EXACT_REQUESTS
 ) -> Summary:
-    with database.snapshot() as connection:
+    # Each of the two is unpacked while the database works on the other. Neither waits with a connection.
+    with ThreadPoolExecutor(1) as beside, database.snapshot() as connection:
         activity = load_totals(connection, span)
         groups = {
             name: group for name, group in by_deployment(connection, activity).items() if only in (None, name)
         }
-        everyone = [replica.id for group in groups.values() for replica in group]
-        on_record, covered = load_all_findings(connection, span), load_coverage(connection, everyone, span)
+        analysing = beside.submit(_load_analysed, database, groups, span)
         traffic = load_served(
             connection, groups, activity, span, None, max_exact_requests, detail=for_summaries(groups)
         )
-        plain = {one.name: summarize(one, Coverage.of(one.replicas, covered)) for one in traffic}
-        ids = {name: [replica.id for replica in groups[name]] for name in plain}
-        digests = Digests(
-            connection, [key for name in plain if is_digested(plain[name]) for key in ids[name]], span
-        )
-        deployments = []
-        for name, deployment in plain.items():
-            if has_tail(deployment):
-                own = ids[name]
-                slowest = (
-                    digests.windows_of(own)
-                    if is_digested(deployment)
-                    else _slowest(connection, deployment, own, span)
-                )
-                deployment = with_tails(deployment, slowest, by_replica(on_record, own))
-            deployments.append(deployment)
-        incidents = grouped([finding.incident for _, finding in on_record])
-        return Summary(
-            deployments=deployments,
-            incidents=[incident for incident in incidents if only in (None, incident.deployment)],
-            redeploys=load_redeploys(connection, everyone, span),
-            skipped=count_skips(connection, span),
-        )
+        skipped = count_skips(connection, span)
+    on_record, coverage, digests, redeploys = analysing.result()
+    deployments = []
+    for served in traffic:
+        deployment, ids = summarize(served, coverage[served.name]), [one.id for one in served.replicas]
+        if has_tail(deployment):
+            slowest = (
+                digests.windows_of(ids)
+                if is_digested(deployment, span)
+                else _slowest(database, deployment, ids, span)
+            )
+            deployment = with_tails(deployment, slowest, by_replica(on_record, ids))
+        deployments.append(deployment)
+    incidents = grouped([finding.incident for _, finding in on_record])
+    return Summary(
+        deployments=deployments,
+        incidents=[incident for incident in incidents if only in (None, incident.deployment)],
+        redeploys=redeploys,
+        skipped=skipped,
+    )
+
+
+def _load_analysed(database: Database, groups: Mapping[str, Sequence[Replica]], span: Range) -> _Analysed:
+    everyone = [replica.id for group in groups.values() for replica in group]
+    with database.snapshot() as connection:
+        on_record, covered = load_all_findings(connection, span), load_coverage(connection, everyone, span)
+        coverage = {name: Coverage.of(group, covered) for name, group in groups.items()}
+        digested = [one.id for name in groups if _is_long(coverage[name], span) for one in groups[name]]
+        digests = Digests(connection, digested, span)
+        return _Analysed(on_record, coverage, digests, load_redeploys(connection, everyone, span))
 
 
 def by_replica(
@@ -111,20 +131,26 @@ def incident_by_id(connection: sa.Connection, incident_id: int) -> tuple[int, Fi
     return replica_id, finding._replace(incident=next(one for one in together if one.id == incident_id))
 
 
-def is_digested(deployment: DeploymentSummary) -> bool:
+def is_digested(deployment: DeploymentSummary, span: Range) -> bool:
     """Whether its tail is explained from each hour's digest, which says little of a part of the hour."""
-    first = deployment.windows[0] if has_tail(deployment) and deployment.windows else None
-    is_coarse = first is not None and to_unix_us(first.end) - to_unix_us(first.start) >= HOUR_US
-    return is_coarse and deployment.coverage.decoding_seconds > _MAX_TAIL_WINDOWS * WINDOW_SECONDS
+    is_coarse = all(one.end - one.start >= timedelta(hours=1) for one in deployment.windows[:1])
+    return is_coarse and _is_long(deployment.coverage, span)
+
+
+def _is_long(coverage: Coverage, span: Range) -> bool:
+    return (
+        span.length_us >= _DIGESTED_FROM_US and coverage.decoding_seconds > _MAX_TAIL_WINDOWS * WINDOW_SECONDS
+    )
 
 
 def _slowest(
-    connection: sa.Connection, deployment: DeploymentSummary, replica_ids: list[int], span: Range
+    database: Database, deployment: DeploymentSummary, replica_ids: list[int], span: Range
 ) -> pd.DataFrame:
     """A long range has too many windows to read, so only its tail and a sample of the rest are."""
     every = max(deployment.coverage.decoding_seconds // WINDOW_SECONDS // _MAX_TAIL_WINDOWS, 1)
     least_seconds = deployment.tpot_seconds.p99 if deployment.tpot_seconds else math.inf
-    return load_slowest(connection, replica_ids, span, least_seconds, every)
+    with database.snapshot() as connection:
+        return load_slowest(connection, replica_ids, span, least_seconds, every)
 
 
 def catalog(database: Database, analysed_until_us: int) -> Catalog:

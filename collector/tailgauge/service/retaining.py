@@ -90,7 +90,7 @@ def _expire(
         log.info(
             "retention dropped the %s from %s to %s", kind.label, *(to_datetime(at).date() for at in period)
         )
-    if kind is Data.REQUESTS:
+    if marked and kind is Data.REQUESTS:
         with database.transaction() as connection:
             pruning.compact_skips(connection, period)
 
@@ -137,7 +137,7 @@ def hold_imported(database: Database, wanted: Sequence[NewHold]) -> None:
 
 def _by_day(hold: NewHold, span: Range) -> Iterator[holds.HeldDay]:
     name = clean_name(hold.name)
-    for day_us in range(*span.outer(DAY_US), DAY_US):
+    for day_us in range(*span.outer(DAY_US), DAY_US) if span.length_us else ():
         part = span.cut_to(Range(day_us, day_us + DAY_US))
         yield holds.HeldDay(Data(hold.kind), stable_id(name), HoldReason.IMPORT, name, part)
 

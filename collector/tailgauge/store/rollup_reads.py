@@ -1,6 +1,7 @@
 """Roll-ups over a range, read from the coarsest tables that fit it."""
 
 from collections.abc import Collection, Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -10,8 +11,8 @@ from tailgauge.model.requests import GAPS, LATENCIES, SUCCESSES, Outcome
 from tailgauge.model.rollups import Rollup
 from tailgauge.model.times import DAY_US, HOUR_US, Range
 from tailgauge.store import tables
-from tailgauge.store.binary_rows import fetch_binary
 from tailgauge.store.database import favour_large_reads
+from tailgauge.store.fetching import fetch_sums
 from tailgauge.store.rollups import Activity
 
 _HISTOGRAMS = (*LATENCIES, GAPS)
@@ -100,7 +101,7 @@ def _added_up(
         ),
         tables.total(rows.c.gap_tokens),
     )
-    found = fetch_binary(connection, _with_cohorts(query, rows).group_by(*keys, *bins))
+    found = fetch_sums(connection, _with_cohorts(query, rows).group_by(*keys, *bins))
     return [(_OUTCOMES[row[0]], Rollup._make(row[1:])) for row in found]
 
 
@@ -120,7 +121,7 @@ def load_ttft_by_band(connection: sa.Connection, whose: Whose, span: Range) -> d
     """Of the successful requests in whole minutes, by the lower edge of their prompts' band."""
     rows, band = _rows(whose, tables.ROLLUPS, span, HOUR_US), _COHORTS.c.prompt_band_tokens
     query = _with_cohorts(sa.select(band, tables.joined_bytes(rows.c.ttft_seconds)), rows)
-    found = fetch_binary(connection, query.where(_COHORTS.c.outcome.in_(SUCCESSES)).group_by(band))
+    found = fetch_sums(connection, query.where(_COHORTS.c.outcome.in_(SUCCESSES)).group_by(band))
     return {edge: histogram for edge, histogram in found if histogram}
 
 
@@ -147,12 +148,15 @@ def _rows(whose: Whose, ladder: Mapping[int, sa.Table], span: Range, step_us: in
     fitting = {grain_us: table for grain_us, table in ladder.items() if step_us % grain_us == 0}
     return sa.union_all(
         *(
-            sa.select(*(table.c[name] for name in tables.ROLLUP_COLUMNS)).where(
-                whose.rows_of(table), tables.within(table.c.start_time, part)
-            )
+            _select(table).where(whose.rows_of(table), tables.within(table.c.start_time, part))
             for table, part in (*_pieces(span, fitting), (tables.rollups_pending, span))
         )
     ).subquery()
+
+
+@cache
+def _select(table: sa.Table) -> Any:
+    return sa.select(*(table.c[name] for name in tables.ROLLUP_COLUMNS))
 
 
 def _pieces(span: Range, ladder: Mapping[int, sa.Table]) -> Iterator[tuple[sa.Table, Range]]:

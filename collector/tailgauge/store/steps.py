@@ -11,6 +11,7 @@ from tailgauge.model.times import HOUR_US, MINUTE_US, Range
 from tailgauge.model.windows import COVERAGE_COLUMNS, LEVEL_COLUMNS, WINDOW_SECONDS, WINDOW_US
 from tailgauge.store import tables
 from tailgauge.store.database import favour_large_reads, upsert_from
+from tailgauge.store.fetching import fetch_sums
 from tailgauge.store.tails import TAILS
 
 STEP_US = 10 * MINUTE_US
@@ -63,7 +64,7 @@ def load_coverage(connection: sa.Connection, replica_ids: list[int], span: Range
         if part.length_us
     ]
     found: dict[int, list[list[int]]] = {}
-    for key, *seconds in connection.execute(sa.union_all(*selects)) if selects else ():
+    for key, *seconds in fetch_sums(connection, sa.union_all(*selects)) if selects else ():
         found.setdefault(key, []).append(seconds)
     return {
         key: Coverage(**dict(zip(COVERAGE_COLUMNS, map(sum, zip(*own, strict=True)), strict=True)))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tailgauge.model.times import HOUR_US, SECOND_US, Range
 from tailgauge.model.windows import COVERAGE_COLUMNS
 from tailgauge.store import tables
-from tailgauge.store.binary_rows import fetch_binary
+from tailgauge.store.fetching import fetch_sums
 
 TAILS = tables.table(
     "tails_hour",
@@ -77,7 +77,7 @@ class Digests:
             tables.among(TAILS.c.replica_id, replica_ids),
             tables.within(TAILS.c.start_time, span.outer(HOUR_US)),
         )
-        rows = fetch_binary(connection, query.group_by(TAILS.c.replica_id)) if replica_ids else []
+        rows = fetch_sums(connection, query.group_by(TAILS.c.replica_id)) if replica_ids else []
         self._span, self._packed = span, {key: (hours, entries) for key, hours, entries in rows}
 
     def windows_of(self, replica_ids: list[int]) -> dict[str, NDArray[Any]]:

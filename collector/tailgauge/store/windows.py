@@ -11,8 +11,10 @@ from tailgauge.model.requests import typed_frame
 from tailgauge.model.times import DAY_US, Range, floor_to, to_datetime
 from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_SECONDS, WINDOW_US
 from tailgauge.store import tables
+from tailgauge.store.bulk import packed, unpacked
 from tailgauge.store.database import Database, insert_new, upsert
 from tailgauge.store.expired import beyond_analysis
+from tailgauge.store.fetching import fetch_sums
 from tailgauge.store.steps import add_up_steps
 from tailgauge.store.tails import TAILS, digest_hours
 
@@ -76,12 +78,16 @@ def load_sample(connection: sa.Connection, replica_ids: list[int], span: Range, 
         return _load(connection, _SAMPLED, span, replica_ids, sa.true())
     # A day at a time, or each partition would be searched for all the times.
     days = groupby(range(*span, every * WINDOW_US), lambda at_us: floor_to(at_us, DAY_US))
-    frames = []
+    columns = {name: _TABLE.c[name] for name in ("replica_id", "start_time", *_SAMPLED)}
+    selects = []
     for day_us, own in days:
         times = sa.literal(list(map(to_datetime, own)), ARRAY(sa.DateTime(timezone=True)))
-        day = Range(day_us, day_us + DAY_US)
-        frames.append(_load(connection, _SAMPLED, day, replica_ids, _TABLE.c.start_time == sa.any_(times)))
-    return pd.concat(frames, ignore_index=True)
+        chosen = tables.among(_TABLE.c.replica_id, replica_ids) & (_TABLE.c.start_time == sa.any_(times))
+        of_day = tables.within(_TABLE.c.start_time, Range(day_us, day_us + DAY_US))
+        selects.append(packed(list(columns.values())).where(chosen, of_day))
+    by_column = zip(*fetch_sums(connection, sa.union_all(*selects)), strict=True)
+    found = unpacked(columns, [b"".join(filter(None, parts)) for parts in by_column])
+    return pd.DataFrame(found).rename(columns={"start_time": "start_unix_us"})
 
 
 def _load(

@@ -236,6 +236,7 @@ def test_bad_holds_are_named(pages):
         return reply.status_code, reply.json()
 
     assert refusal(name="a\0b") == (200, {"taken": 1})
+    assert refusal(start="9999-12-31T23:00:00-12:00", end="9999-12-31T23:59:59-12:00")[0] == 200
     assert refusal(end=at(0)) == (400, {"error": "a hold's 'end' must be after its 'start'"})
     assert "10,000 days" in refusal(end="9999-12-31T23:59:59-12:00")[1]["error"]
     assert refusal(kind="rollups")[0] == refusal(start="2026-09-21T14:20:00")[0] == 400

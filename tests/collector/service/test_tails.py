@@ -54,10 +54,12 @@ def test_digests_explain_a_long_tail_as_all_windows_do(database, monkeypatch):
     monkeypatch.setattr(queries, "_MAX_TAIL_WINDOWS", 1000)
     monkeypatch.setattr("tailgauge.analysis.summary._VALUES_PER_WINDOW", 1000)
 
-    [deployment] = queries.summary(database, Range(START_US, START_US + 6 * HOUR_US)).deployments
+    [deployment] = queries.summary(
+        database, whole_span := Range(START_US, START_US + 6 * HOUR_US)
+    ).deployments
 
     whole = with_tails(deployment, frame.assign(replica_id=key), {key: [Finding(incident, seen)]})
-    assert queries.is_digested(deployment)
+    assert queries.is_digested(deployment, whole_span)
     assert whole.jitter.tail.outside_ratio > 0.3
     for ours, theirs in zip(
         [deployment.jitter, *deployment.windows], [whole.jitter, *whole.windows], strict=True

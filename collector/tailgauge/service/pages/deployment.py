@@ -10,7 +10,7 @@ from tailgauge.analysis.pages import failures, latencies, patterns
 from tailgauge.analysis.pages.fleet import gravest_first, is_silent
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import summarize
-from tailgauge.analysis.tails import with_tails
+from tailgauge.analysis.tails import has_tail, with_tails
 from tailgauge.analysis.tracks import Steps, worth_showing
 from tailgauge.model.incidents import Finding, Mark
 from tailgauge.model.objectives import Latency
@@ -117,7 +117,11 @@ def _latencies(
     summary = summarize(served, covered, latencies.MAX_WINDOWS)
     findings = by_replica(on_record, ids)
     if whose.cohort_ids is None:  # Windows are of all tenants and models.
-        slowest = Digests(connection, ids, span).windows_of(ids) if is_digested(summary) else windows
+        slowest = (
+            Digests(connection, ids, span).windows_of(ids)
+            if has_tail(summary) and is_digested(summary, span)
+            else windows
+        )
         summary = with_tails(summary, slowest, findings)
     basis = Latency(summary.jitter.basis)
     metric = filters.metric or basis
