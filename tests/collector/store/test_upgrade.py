@@ -8,7 +8,7 @@ from alembic.config import Config
 
 from tailgauge.bundled import bundled_folder
 from tailgauge.model.config import Config as Retained
-from tailgauge.model.times import PLAUSIBLE, SECOND_US
+from tailgauge.model.times import PLAUSIBLE, SECOND_US, Range
 from tailgauge.service import lookups, queries
 from tailgauge.service.retaining import enforce_retention
 from tailgauge.store import count_queue, rollups, tables
@@ -17,6 +17,8 @@ from tailgauge.store.database import Database
 from tailgauge.store.holds import list_holds, release_holds
 from tailgauge.store.samples import save_samples
 from tailgauge.store.schema import migrate
+from tailgauge.store.steps import add_up_steps
+from tailgauge.store.tails import Digests, digest_hours
 from tests.support.compliance import FAILED, FIRST_TOKEN, Watch
 from tests.support.payloads import T0, batch, export, read_batches, read_spans, series, span
 
@@ -60,6 +62,29 @@ def test_what_was_stored_before_retention_is_held_until_it_is_released(database_
             [hold] = list_holds(connection)
             release_holds(connection, [hold.id])
         assert (hold.reasons, left_after(3)) == (["upgrade"], [(0,)])
+
+
+def test_older_windows_get_the_digests_that_new_ones_would(database_url, sql):
+    hours = Range(T0 * SECOND_US, (T0 + 7200) * SECOND_US)
+    with closing(Database(database_url)) as database:
+        upgrade_to("0006", database)
+        for table in (tables.replica_windows, tables.replica_steps):
+            database.prepare(table, hours)
+        sql(f"""
+            INSERT INTO replica_windows
+                (replica_id, start_time, decoded_tokens, observed_tpot_seconds, slowest_tpot_seconds)
+            SELECT 1, to_timestamp({T0} + 5 * n), 9, 0.02, n * 37 % 1000 FROM generate_series(0, 999) AS n
+        """)
+        with database.transaction() as connection:
+            add_up_steps(connection, 1, hours)
+        migrate(database)
+        migrated = sql("DELETE FROM tails_hour RETURNING *")
+        with database.transaction() as connection:
+            digest_hours(connection, 1, hours)
+            weights = Digests(connection, [1], hours).windows_of([1])["weight"]
+
+    assert sorted(migrated) == sorted(sql("SELECT * FROM tails_hour"))
+    assert (weights.sum(), len(weights) < 60) == (1000, True)
 
 
 def test_the_first_schemas_requests_windows_and_incidents(database_url, sql):
