@@ -1,14 +1,19 @@
 """Where one program wraps a call's span in another, they are one request."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tailgauge.model.requests import Measures
+from tailgauge.model.stages import Call
 from tailgauge.readers.dialects.reading import Reading
 from tailgauge.readers.dialects.stages import Stage, Stages
 from tailgauge_agent.otlp.messages import Span
 
 Key = tuple[bytes, bytes]  # A trace's id and a span's.
+
+_MOST_INNER_SPANS = 32
+_DEEPEST = 64  # Or a batch that is one long line of spans would take quadratic time.
 
 
 class Found(NamedTuple):
@@ -18,30 +23,84 @@ class Found(NamedTuple):
 
 
 def once_each(found: Sequence[Found], parents: Mapping[Key, bytes], earlier: Stages) -> dict[Key, Reading]:
-    """The spans that count. `parents` are of the whole batch."""
-    by_key = {_key(one): one for one in found}
-    families: dict[Key, list[Found]] = {}
-    wrappers: set[Key] = set()
-    for one in by_key.values():
-        above = [
-            key for key in _ancestors(_key(one), parents) if key in by_key and by_key[key].maker == one.maker
-        ]
-        wrappers.update(above)
-        families.setdefault(above[-1] if above else _key(one), []).append(one)
+    """The spans that count. `parents` are of the whole batch. What an earlier batch decided stands."""
+    if not (by_key := {_key(one): one for one in found}):
+        return {}
+    decided = _decided(by_key, earlier)
+    counted = _choose(by_key, parents, decided)
+    for trace_id, stage in _notes(by_key, parents, counted):
+        if (trace_id, stage.span_id) not in decided:
+            earlier.add(trace_id, stage)
+
+    def holds(later: Stages) -> bool:
+        news = decided | _decided(by_key, later)
+        return news == decided or _choose(by_key, parents, news) == counted
+
+    earlier.rely_on(holds)
+    return counted
+
+
+def _decided(by_key: Mapping[Key, Found], stages: Stages) -> dict[Key, Stage]:
+    traces = {trace_id for trace_id, _ in by_key}
+    return {(trace_id, one.span_id): one for trace_id in traces for one in stages.of(trace_id) if one.call}
+
+
+def _choose(
+    by_key: Mapping[Key, Found], parents: Mapping[Key, bytes], decided: Mapping[Key, Stage]
+) -> dict[Key, Reading]:
+    calls = {key: Call(one.maker, one.reading.outcome.failed, counted=False) for key, one in by_key.items()}
+    calls |= {key: stage.call for key, stage in decided.items() if stage.call}
+    links = {(key[0], bytes.fromhex(one)): key[1] for key, call in calls.items() for one in call.inner_ids}
+    links |= {key: stage.parent_id for key, stage in decided.items()} | dict(parents)
+    above = {
+        key: [one for one in _ancestors(key, links) if one in calls and calls[one].maker == call.maker]
+        for key, call in calls.items()
+    }
+    wrappers = {one for own in above.values() for one in own}
+    families: dict[Key, list[Key]] = {}
+    for key, own in above.items():
+        families.setdefault(own[-1] if own else key, []).append(key)
     counted: dict[Key, Reading] = {}
     for top, family in families.items():
-        outer = by_key[top]
-        calls = [one for one in family if _key(one) not in wrappers]
-        if sum(not one.reading.outcome.failed for one in calls) > 1:  # It is a chain of calls, and not one.
-            counted |= {_key(one): one.reading for one in calls}
-        elif not _was_counted(outer, earlier):
-            counted[top] = _filled_in(outer, family)
-        span = outer.span
-        inner = (outer.maker, outer.reading.outcome.failed)
-        earlier.add(
-            span.trace_id, Stage(span.span_id, span.parent_span_id, span.start_time_unix_nano, call=inner)
-        )
+        innermost = [key for key in family if key not in wrappers]
+        is_chain = sum(not calls[key].failed for key in innermost) > 1
+        wanted = innermost if is_chain else [top]
+        # One that was counted stands for another of its outcome. A failure that it did not show still counts.
+        owed = Counter(calls[key].failed for key in wanted)
+        owed.subtract(calls[key].failed for key in family if calls[key].counted)
+        chosen = [key for key in family if key in by_key and calls[key].counted]
+        for key in wanted:
+            if key not in decided and owed[calls[key].failed] > 0:
+                owed[calls[key].failed] -= 1
+                chosen.append(key)
+        for key in chosen:
+            reading = by_key[key].reading
+            if key in wrappers:
+                inner = [by_key[one] for one in family if one in by_key and key in above[one]]
+                reading = _filled_in(by_key[key], [by_key[key], *inner])
+            # The model is part of a view's key, so a replay must get the same.
+            counted[key] = reading._replace(model=calls[key].model) if key in decided else reading
     return counted
+
+
+def _notes(
+    by_key: Mapping[Key, Found], parents: Mapping[Key, bytes], counted: Mapping[Key, Reading]
+) -> Iterator[tuple[bytes, Stage]]:
+    """The spans between two calls are not kept, so each call's note bridges those of its batch."""
+
+    def next_call(key: Key) -> bytes:
+        """Above it, or else the span at which the batch ends."""
+        line = [key, *_ancestors(key, parents)]
+        return next((one[1] for one in line[1:] if one in by_key), parents[line[-1]])
+
+    inner_ids: dict[Key, list[str]] = {}
+    for key in parents:
+        if key not in by_key:
+            inner_ids.setdefault((key[0], next_call(key)), []).append(key[1].hex())
+    for key, (span, reading, maker) in by_key.items():
+        inner = tuple(inner_ids.get(key, ())[:_MOST_INNER_SPANS])
+        call = Call(maker, reading.outcome.failed, key in counted, counted.get(key, reading).model, inner)
+        yield key[0], Stage(key[1], next_call(key), span.start_time_unix_nano, call=call)
 
 
 def _key(one: Found) -> Key:
@@ -52,13 +111,9 @@ def _ancestors(key: Key, parents: Mapping[Key, bytes]) -> list[Key]:
     chain = {key: None}
     while (key := (key[0], parents.get(key, b""))) in parents and key not in chain:
         chain[key] = None
+        if len(chain) > _DEEPEST:
+            break
     return list(chain)[1:]
-
-
-def _was_counted(outer: Found, earlier: Stages) -> bool:
-    """As its child, in an earlier batch. A failure that the child did not show still counts."""
-    below = [one.call for one in earlier.of(outer.span.trace_id) if one.parent_id == outer.span.span_id]
-    return (outer.maker, outer.reading.outcome.failed) in below
 
 
 def _filled_in(outer: Found, family: Sequence[Found]) -> Reading:

@@ -52,10 +52,9 @@ class Ingest:
         with self._measured("traces"):
             reader.read(export)
             requests, untimely = timely_requests(self._database, reader.arrivals(), self.clock_us())
-            stored, refused = save_requests(self._database, requests)
+            keep = partial(save_stages, stages=stages.added, holds=stages.hold_against, now_us=now_us())
+            stored, refused = save_requests(self._database, requests, keep if stages.added else None)
             reader.skips += (left_out := [*untimely, *refused])
-            # Not before the requests, or a wrapper could be taken for one that is counted and is not.
-            save_stages(self._database, stages.added, now_us())
             if reader.skips:
                 digest = hashlib.blake2b(export.SerializeToString(deterministic=True)).hexdigest()
                 save_skips(self._database, reader.skips, digest, now_us())

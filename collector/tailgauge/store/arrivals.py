@@ -1,6 +1,6 @@
 """Writes requests, each once, together with their roll-ups and the work that they bring."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,22 +33,25 @@ class Saved(NamedTuple):
     refused: list[Skip]
 
 
-def save_requests(database: Database, requests: Arrivals | Requests) -> Saved:
-    """Commits those that are not there yet."""
+Also = Callable[[sa.Connection], None] | None
+
+
+def save_requests(database: Database, requests: Arrivals | Requests, also: Also = None) -> Saved:
+    """Commits those that are not there yet, together with what `also` writes."""
     arrivals = requests.in_columns() if isinstance(requests, Requests) else requests
-    if not len(arrivals) and not arrivals.gap_spans:
+    if not len(arrivals) and not arrivals.gap_spans and not also:
         return Saved(0, [])
     database.prepare(_TABLE, (np.unique(arrivals.columns["end_unix_us"] // DAY_US) * DAY_US).tolist())
     database.prepare(tables.gap_spans, [one.end_unix_us for one in arrivals.gap_spans])
     try:
-        return _save(database, arrivals, staged=False)
+        return _save(database, arrivals, also, staged=False)
     except UnavailableError as error:
         if not isinstance(error.__cause__, UniqueViolation):
             raise
-    return _save(database, arrivals, staged=True)
+    return _save(database, arrivals, also, staged=True)
 
 
-def _save(database: Database, arrivals: Arrivals, staged: bool) -> Saved:
+def _save(database: Database, arrivals: Arrivals, also: Also, staged: bool) -> Saved:
     with database.transaction() as connection:
         skips: list[Skip] = []
         if refused := save_names(connection, arrivals):
@@ -63,6 +66,8 @@ def _save(database: Database, arrivals: Arrivals, staged: bool) -> Saved:
             (one.replica_id, Range(one.first_end_unix_us, one.last_end_unix_us + 1)) for one in minutes
         ]
         analysis_queue.enqueue(connection, "replica_id", changed)
+        if also:
+            also(connection)
     return Saved(len(new), skips)
 
 

@@ -19,6 +19,7 @@ class Stages:
         """`recall` gives those that others have seen. With it, `added` has the ones to keep for them."""
         self.added: list[tuple[bytes, Stage]] = []
         self._recall = recall
+        self._premises: list[Callable[[Stages], bool]] = []
         self._young: dict[bytes, list[Stage]] = {}
         self._old: dict[bytes, list[Stage]] = {}
 
@@ -28,8 +29,20 @@ class Stages:
 
     def add(self, trace_id: bytes, stage: Stage) -> None:
         self._keep(trace_id, stage)
-        if self._recall and stage.parent_id:  # Only a span above it will ask for it.
+        if self._recall and (stage.parent_id or stage.call):  # Nobody will ask for any other root.
             self.added.append((trace_id, stage))
+
+    def rely_on(self, premise: Callable[["Stages"], bool]) -> None:
+        """It says whether a decision would be the same with other stages."""
+        if self._recall:
+            self._premises.append(premise)
+
+    def hold_against(self, stored: Iterable[tuple[bytes, Stage]]) -> bool:
+        """Whether what was decided still holds, now that others may have stored more."""
+        later = Stages()
+        for trace_id, stage in stored:
+            later.add(trace_id, stage)
+        return all(premise(later) for premise in self._premises)
 
     def of(self, trace_id: bytes) -> list[Stage]:
         return [*self._old.get(trace_id, ()), *self._young.get(trace_id, ())]
