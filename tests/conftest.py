@@ -21,7 +21,7 @@ from tailgauge.store.embedded import embedded_postgres
 from tailgauge.store.schema import migrate
 from tailgauge_agent import serving
 from tailgauge_agent.otlp.over_grpc import serve_grpc
-from tests.support.citus import CITUS_URL, citus_schema
+from tests.support.citus import CITUS_URL, citus_schema, empty_tables
 from tests.support.nvml import StandIn
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -70,6 +70,15 @@ def migrated_template(postgres):
     return "migrated"
 
 
+@pytest.fixture(scope="session")
+def distributed():
+    with citus_schema() as url:
+        with closing(Database(url)) as opened:
+            migrate(opened)
+            list(distribute(opened, shards=2))
+        yield url
+
+
 @pytest.fixture
 def database_name(request, admin):
     """Migrated for a test that uses `database`, and otherwise empty."""
@@ -86,11 +95,8 @@ def database_url(request, postgres, database_name):
     """On Citus where there is one, unless the test needs an empty database or the server's own."""
     own_server = {"admin", "postgres", "database_name"} & {*inspect.signature(request.function).parameters}
     if CITUS_URL and "database" in request.fixturenames and not own_server:
-        with citus_schema() as url:
-            with closing(Database(url)) as opened:
-                migrate(opened)
-                list(distribute(opened, shards=2))
-            yield url
+        yield (url := request.getfixturevalue("distributed"))
+        empty_tables(url)
     else:
         yield url_of(postgres, database_name)
 

@@ -19,3 +19,17 @@ def citus_schema():
             yield f"{CITUS_URL}{'&' if '?' in CITUS_URL else '?'}options=-csearch_path%3D{name}"
         finally:
             connection.execute(f"DROP SCHEMA {name} CASCADE")
+
+
+def empty_tables(url):
+    """Distributing them again for each test would take several seconds."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        found = connection.execute(
+            """SELECT relname, relkind, relispartition FROM pg_class WHERE relkind IN ('r', 'S')
+            AND relnamespace = current_schema()::regnamespace AND relname <> 'tailgauge_version'"""
+        ).fetchall()
+        for name, kind, is_partition in found:
+            if kind == "S":
+                connection.execute("SELECT setval(%s, 1, false)", [name])
+            else:
+                connection.execute(f"DROP TABLE {name}" if is_partition else f"DELETE FROM {name}")

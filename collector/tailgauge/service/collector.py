@@ -13,6 +13,7 @@ from tailgauge.service.compliance import Compliance
 from tailgauge.service.ingest import Ingest
 from tailgauge.service.live_config import LiveConfig
 from tailgauge.service.metrics import Metrics
+from tailgauge.service.tuning import tune_process
 from tailgauge.service.worker import Worker
 from tailgauge.store.database import Database
 from tailgauge_agent.otlp.over_grpc import serve_grpc
@@ -41,6 +42,7 @@ def run_collector(
     trace_url: str | None = None,
     doors: Doors | None = None,
 ) -> Iterator[None]:
+    tune_process()
     doors = doors or Doors()
     metrics = Metrics()
     ingest, worker = Ingest(database, metrics), Worker(database, metrics)

@@ -20,7 +20,6 @@ from tailgauge.service.live_config import LiveConfig
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.reporting import Reporter
 from tailgauge.service.retaining import enforce_retention
-from tailgauge.service.tuning import tune_process
 from tailgauge.service.vitals import PARTS, Vitals
 from tailgauge.service.worker import Worker
 from tailgauge.store import alerts, outbox, stages
@@ -85,7 +84,6 @@ class Compliance:
     @contextmanager
     def running(self) -> Iterator[None]:
         self.config.record(self._database, self.clock_us())
-        tune_process()
         self._check_in(self.clock_us())
         loops: list[Callable[[threading.Event], None]] = [self.couriers.run]
         loops += [partial(chore.run, pressure=self._worker.pressure) for chore in self.chores]

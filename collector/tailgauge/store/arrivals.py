@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import sqlalchemy as sa
-from psycopg.errors import UniqueViolation
+from psycopg.errors import InternalError_, UniqueViolation
 from sqlalchemy.dialects.postgresql import insert
 
 from tailgauge.model.distribution import as_histogram
@@ -25,7 +25,7 @@ _NAMES = _TABLE.c.keys()
 _STAGED = f"""INSERT INTO requests ({", ".join(_NAMES)})
     SELECT {", ".join(_NAMES)} FROM arriving ORDER BY replica_id, end_time, span_key
     ON CONFLICT DO NOTHING
-    RETURNING replica_id, (extract(epoch FROM end_time) * 1000000)::int8, span_key"""
+    RETURNING replica_id, (extract(epoch FROM end_time - timestamptz 'epoch') * 1000000)::int8, span_key"""
 
 
 class Saved(NamedTuple):
@@ -46,7 +46,8 @@ def save_requests(database: Database, requests: Arrivals | Requests, also: Also 
     try:
         return _save(database, arrivals, also, staged=False)
     except UnavailableError as error:
-        if not isinstance(error.__cause__, UniqueViolation):
+        # Citus passes a worker's error in COPY on without its code.
+        if not isinstance(error.__cause__, UniqueViolation | InternalError_):
             raise
     return _save(database, arrivals, also, staged=True)
 

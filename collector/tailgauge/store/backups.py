@@ -21,6 +21,7 @@ from tailgauge_agent.errors import TailgaugeError
 _VERSION_TABLE = "tailgauge_version"
 _MAGIC = b"PGDMP"
 _NEWER_MAJORS = 10
+_NO_EXTENSIONS = "--extension=plpgsql"  # So that a backup from Citus restores without it.
 _PORTABLE = ("--no-owner", "--no-privileges", "--no-comments", "--no-tablespaces")
 
 
@@ -33,7 +34,12 @@ def back_up(url: str, path: Path) -> None:
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tailgauge-backup-") as folder:
             (partial := Path(folder, "partial").absolute()).touch(0o600)
-            _run("pg_dump", major, url, ["--format=custom", "--compress=1", f"--file={partial}"])
+            _run(
+                "pg_dump",
+                major,
+                url,
+                ["--format=custom", "--compress=1", _NO_EXTENSIONS, f"--file={partial}"],
+            )
             check_target(path)
             partial.rename(path)
     except OSError as error:

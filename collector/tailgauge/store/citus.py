@@ -25,9 +25,8 @@ def distribute(database: Database, shards: int | None = None) -> Iterator[str]:
     """Gives each table's name once it is moved, in a transaction of its own. It skips those that are done."""
     with database.transaction() as connection:
         workers = _workers(connection)
-        owners: dict[str, str] = dict(
-            connection.exec_driver_sql(_LARGE, (list(tables.metadata.tables),)).tuples().all()
-        )
+        found = connection.exec_driver_sql(_LARGE, (list(tables.metadata.tables),))
+        owners: dict[str, str] = {row.relname: row.attname for row in found}
     for name, owner in (dict.fromkeys(table.name for table in _EVERYWHERE) | owners).items():
         with database.transaction() as connection:
             connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
@@ -52,8 +51,20 @@ def distribute(database: Database, shards: int | None = None) -> Iterator[str]:
         yield name
 
 
+def has_citus(connection: sa.Connection) -> bool:
+    return bool(connection.exec_driver_sql("SELECT 1 FROM pg_extension WHERE extname = 'citus'").scalar())
+
+
+def size_of(connection: sa.Connection, relation: str) -> str:
+    """SQL for a table's bytes with its indexes, wherever they are."""
+    if not has_citus(connection):
+        return f"pg_total_relation_size({relation})"
+    return f"""CASE WHEN {relation} IN (SELECT logicalrelid FROM pg_dist_partition)
+        THEN citus_total_relation_size({relation}) ELSE pg_total_relation_size({relation}) END"""
+
+
 def _workers(connection: sa.Connection) -> int:
-    if not connection.exec_driver_sql("SELECT count(*) FROM pg_extension WHERE extname = 'citus'").scalar():
+    if not has_citus(connection):
         raise TailgaugeError(
             "this database has no Citus; install it, and run CREATE EXTENSION citus on every node"
         )

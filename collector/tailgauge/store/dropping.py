@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from tailgauge.model.retention import Data
 from tailgauge.model.times import Range, to_datetime, without
 from tailgauge.store import tables
+from tailgauge.store.citus import size_of
 from tailgauge.store.database import lock
 from tailgauge.store.partitions import Partition, load_partitions
 from tailgauge.store.tails import TAILS
@@ -39,8 +40,8 @@ def load_periods(connection: sa.Connection, kind: Data) -> dict[Range, list[Part
 def load_sizes(connection: sa.Connection) -> dict[Data | None, int]:
     """In bytes, with indexes. None is the tables that are not partitioned."""
     kinds = {table.name: kind for kind, own in _TABLES.items() for table in own}
-    query = sa.text("""
-        SELECT name, sum(pg_total_relation_size(coalesce(inhrelid, to_regclass(name))))::int8
+    query = sa.text(f"""
+        SELECT name, sum({size_of(connection, "coalesce(inhrelid, to_regclass(name))")})::int8
         FROM unnest(CAST(:names AS text[])) AS name LEFT JOIN pg_inherits ON inhparent = to_regclass(name)
         GROUP BY name
     """)

@@ -42,7 +42,9 @@ def total(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
 
 def unix_us(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
     """Making a datetime per row would cost more than the rest of a query."""
-    return sa.cast(sa.extract("epoch", column) * 1_000_000, sa.BigInteger)
+    # Unlike a time's, an interval's seconds are immutable, which Citus needs of RETURNING.
+    since = column.op("-")(sa.literal_column("timestamptz 'epoch'")).self_group()
+    return sa.cast(sa.extract("epoch", since) * 1_000_000, sa.BigInteger)
 
 
 def binned(column: sa.ColumnElement[Any], step_us: int) -> sa.ColumnElement[Any]:
