@@ -1,0 +1,54 @@
+"""Far more than a collector can take, over HTTP and gRPC at once."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.faults.audit import assert_whole
+from tests.faults.senders import REFUSED, TAKEN, over_grpc, over_http
+from tests.faults.traffic import last_week, lately
+from tests.support.programs import eventually
+
+pytestmark = pytest.mark.long
+
+MOST_GROWTH_MEGABYTES = 800
+
+
+def megabytes(collector, field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{collector.pid}/status").read_text())[1]) // 1024
+
+
+@pytest.mark.parametrize(("batch_megabytes", "at_once"), [(16, 96), (60, 24), (1, 400)])
+def test_it_refuses_what_does_not_fit_and_keeps_what_it_took(rig, senders, batch_megabytes, at_once):
+    [collector] = rig.start()
+    batches = [last_week(), *lately()]
+    with_spans = [one for one in batches if one.spans][:at_once]
+    flood = [(with_spans[n % len(with_spans)], (over_http, over_grpc)[n // 2 % 2]) for n in range(at_once)]
+    senders.send(one for one in batches if one not in with_spans)
+    before = megabytes(collector, "VmRSS")
+
+    def send(batch, transport):
+        # Protobuf messages join end to end, so this is as dense with spans as a real one.
+        body = batch.body * (batch_megabytes * 2**20 // len(batch.body))
+        return transport(collector, batch._replace(body=body))
+
+    with ThreadPoolExecutor(at_once) as threads:
+        # However fast the machine, nothing gets through until both ways in have refused something.
+        with rig.holding(rig.LAST_WRITE):
+            futures = [(threads.submit(send, *one), *one) for one in flood]
+
+            def refusing():
+                return {way for one, _, way in futures if one.done() and one.result() == REFUSED}
+
+            eventually(lambda: len(refusing()) == 2 and collector.metric("tailgauge_ingest_overloaded_total"))
+        answers = [(future.result(), batch) for future, batch, _ in futures]
+
+    peak = megabytes(collector, "VmHWM")
+    print(f"{before} MB before, {peak} MB at the peak, {sum(one == TAKEN for one, _ in answers)} taken")
+    assert {answer for answer, _ in answers} <= {TAKEN, REFUSED}
+    assert peak - before < MOST_GROWTH_MEGABYTES
+    taken = [batch for answer, batch in answers if answer == TAKEN]
+    senders.send(one for one in with_spans if one not in taken)
+    assert_whole(rig, [*taken, *senders.acknowledged])
