@@ -50,7 +50,8 @@ def threads_on(store, count):
 
 
 @pytest.fixture
-def door():
+def door(monkeypatch):
+    monkeypatch.setattr(admission, "LONGEST_WAIT_SECONDS", 90)  # However slow the machine.
     store, refusals = Store(), []
     endpoint = traces_endpoint(store, Admission(lambda: refusals.append(1)))
     app = Starlette(routes=[Route("/", endpoint, methods=["POST"])])

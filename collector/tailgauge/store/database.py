@@ -14,6 +14,8 @@ from tailgauge_agent.errors import TailgaugeError, UnavailableError
 
 # An exporter has 10 s for all its tries, so a refusal has to come well inside that.
 _WAIT_SECONDS = 4
+# A collector whose machine has died says no goodbye, and its locks would stop the others for hours.
+_ABANDONED_SECONDS = 60
 _URL_EXAMPLE = "postgresql://user:password@host:5432/tailgauge"
 
 
@@ -46,7 +48,10 @@ class Database:
                 self._engine.connect().execution_options(isolation_level=isolation) as connection,
                 connection.begin(),
             ):
-                connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'")
+                limits = f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'"
+                if isolation == "READ COMMITTED":  # A snapshot is idle while a report is worked out.
+                    limits += f"; SET LOCAL idle_in_transaction_session_timeout = '{_ABANDONED_SECONDS}s'"
+                connection.exec_driver_sql(limits)
                 yield connection
         except (sa.exc.DBAPIError, sa.exc.TimeoutError, psycopg.Error) as error:
             self._partitions.forget()  # One of them may have been dropped.
