@@ -131,6 +131,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise TailgaugeError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise TailgaugeError(f"{path} is not valid TOML: {error}") from None
+    except (RecursionError, ValueError):
+        raise TailgaugeError(f"a value in {path} is far too long or too deeply nested") from None
 
 
 def path_from(config_file: Path, written: str) -> Path:

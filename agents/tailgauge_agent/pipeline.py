@@ -12,6 +12,7 @@ from tailgauge_agent import serving
 from tailgauge_agent.config import Config
 from tailgauge_agent.metrics import AgentMetrics, metrics_endpoint
 from tailgauge_agent.origins import OwnOrigin
+from tailgauge_agent.otlp.bodies import check_sendable
 from tailgauge_agent.otlp.messages import Delivery, ExportReply, count_spans
 from tailgauge_agent.otlp.over_grpc import serve_grpc
 from tailgauge_agent.otlp.over_http import traces_endpoint
@@ -79,7 +80,9 @@ class Pipeline:
             if kept := count_spans(delivery.export):
                 self._stamper.stamp(delivery.export, delivery.peer)
                 scrub(delivery.export)
-                self._sink("traces", kept, delivery.export.SerializeToString())
+                # Stamps may take it past a limit, and the engine must hear that while it still has the spans.
+                check_sendable(body := delivery.export.SerializeToString())
+                self._sink("traces", kept, body)
             self.metrics.spans.inc(count)
         return ExportReply()
 

@@ -11,13 +11,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from tailgauge_agent.errors import BadPayloadError
+from tailgauge_agent.otlp.limits import too_many
 from tailgauge_agent.otlp.messages import AnyValue, Export, Resource, Span, Status
 
 _KINDS = dict(Span.SpanKind.items())
 _STATUS_CODES = dict(Status.StatusCode.items())
 
 
-def export_from_json(document: object) -> Export:
+def export_from_json(document: object, most_spans: float = math.inf) -> Export:
+    if max(_sizes(document)) > most_spans:
+        raise too_many("spans, scopes or resources", int(most_spans))
     export = Export()
     for resource_json in _children(document, "resourceSpans"):
         resource_spans = export.resource_spans.add()
@@ -30,6 +33,12 @@ def export_from_json(document: object) -> Export:
                 if isinstance(span_json, dict):
                     _copy_span(span_json, span)
     return export
+
+
+def _sizes(document: object) -> tuple[int, int, int]:
+    resources = _children(document, "resourceSpans")
+    scopes = [scope for one in resources for scope in _children(one, "scopeSpans")]
+    return len(resources), len(scopes), sum(len(_children(one, "spans")) for one in scopes)
 
 
 def _children(parent: object, key: str) -> list[Any]:

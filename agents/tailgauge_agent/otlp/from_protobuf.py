@@ -1,24 +1,35 @@
 """OTLP protobuf to messages, saving the sound spans of a batch that does not parse whole."""
 
+from contextlib import suppress
+
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from tailgauge_agent.errors import BadPayloadError
+from tailgauge_agent.otlp.limits import MAX_PROTOBUF_DEPTH, check_protobuf, check_spans, may_swell
 from tailgauge_agent.otlp.messages import Export, ResourceSpans, ScopeSpans, Span, count_spans
 
 
-def export_from_protobuf(body: bytes) -> Export:
+def export_from_protobuf(body: bytes, limited: bool = True) -> Export:
+    """A user's own file need not be `limited`."""
+    if is_counted := limited and may_swell(body):
+        check_protobuf(body)
     try:
-        return Export.FromString(body)
-    except DecodeError:
-        pass
-    try:
-        export = _span_by_span(body)
-        if count_spans(export):
+        export = Export.FromString(body)
+    except DecodeError as error:
+        if limited and not is_counted:
+            check_protobuf(body)
+        export = _salvaged(body, str(error))
+    return check_spans(export) if limited else export
+
+
+def _salvaged(body: bytes, complaint: str) -> Export:
+    with suppress(DecodeError):
+        if count_spans(export := _span_by_span(body)):
             return export
-    except DecodeError:
-        pass
+    if "depth" in complaint.lower():
+        raise BadPayloadError(f"the message is nested too deeply; the limit is {MAX_PROTOBUF_DEPTH} levels")
     raise BadPayloadError("not an OTLP ExportTraceServiceRequest in protobuf")
 
 

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import grpc
 
 from tailgauge_agent.credentials import DeniedError, NoTokenError
-from tailgauge_agent.errors import BadPayloadError, TailgaugeError, UnavailableError
+from tailgauge_agent.errors import BadPayloadError, TailgaugeError, TooLargeError, UnavailableError
 from tailgauge_agent.otlp.bodies import MAX_BODY_BYTES
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
 from tailgauge_agent.otlp.messages import Delivery, ExportReply
@@ -56,6 +56,8 @@ def serve_grpc(
             context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         except DeniedError as error:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
+        except TooLargeError as error:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except BadPayloadError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         except UnavailableError as error:

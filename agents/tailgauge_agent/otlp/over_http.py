@@ -20,6 +20,7 @@ from tailgauge_agent.otlp.admission import Admission
 from tailgauge_agent.otlp.bodies import parse_json
 from tailgauge_agent.otlp.from_json import export_from_json
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
+from tailgauge_agent.otlp.limits import MAX_SPANS
 from tailgauge_agent.otlp.messages import Delivery, ExportReply
 
 PROTOBUF = "application/x-protobuf"
@@ -43,9 +44,11 @@ def traces_endpoint(
 
     def decode_and_accept(content_type: str, peer: tuple[str, int] | None, body: bytes) -> ExportReply:
         if content_type not in (PROTOBUF, JSON):
-            raise UnsupportedFormatError(f"Content-Type must be {PROTOBUF} or {JSON}, not {content_type!r}")
+            raise UnsupportedFormatError(
+                f"Content-Type must be {PROTOBUF} or {JSON}, not {content_type!r:.80}"
+            )
         is_json = content_type == JSON and bool(body)
-        export = export_from_json(parse_json(body)) if is_json else export_from_protobuf(body)
+        export = export_from_json(parse_json(body), MAX_SPANS) if is_json else export_from_protobuf(body)
         return accept(Delivery(export, body, is_json, peer))
 
     async def receive_traces(request: Request) -> Response:

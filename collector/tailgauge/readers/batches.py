@@ -16,11 +16,14 @@ from tailgauge.model.samples import MAX_INTERVAL_MS, Samples, Series, SeriesKey,
 from tailgauge.model.skips import Skip
 from tailgauge.model.times import PLAUSIBLE, Range
 from tailgauge_agent.errors import BadPayloadError
+from tailgauge_agent.otlp.limits import too_many
 from tailgauge_agent.protocol import BATCH_VERSION, LABELS, METRICS
 
 BAD_SERIES = "sample in a malformed series"
 UNKNOWN_SCOPE = "series of an unknown scope"
 BAD_TIME = "sample with a missing or implausible time"
+
+MAX_SERIES_IN_A_BATCH = 20_000
 
 _ROUNDING_SLACK = 1.01  # Counters and clocks are read a moment apart, so a full ratio can pass 1.
 
@@ -36,6 +39,11 @@ def checked_batch(batch: object) -> dict[str, Any]:
     if not isinstance(batch.get("series"), list):
         raise BadPayloadError("'series' must be a list")
     return batch
+
+
+def check_series_count(document: object) -> None:
+    if len(checked_batch(document)["series"]) > MAX_SERIES_IN_A_BATCH:
+        raise too_many("series", MAX_SERIES_IN_A_BATCH)
 
 
 class BatchReader:

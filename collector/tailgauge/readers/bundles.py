@@ -14,7 +14,7 @@ from tailgauge.model.requests import Requests
 from tailgauge.model.samples import Series
 from tailgauge.readers.batches import BatchReader
 from tailgauge.readers.spans import SpanReader
-from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.errors import BadPayloadError, TailgaugeError
 from tailgauge_agent.otlp.bodies import parse_json
 from tailgauge_agent.otlp.from_json import export_from_json
 
@@ -57,15 +57,20 @@ def read_bundle(source: Path | bytes) -> Contents:
                 f"{name} has format {version!r:.20}; this release reads format {bundles.BUNDLE_FORMAT}"
             )
         manifest = Manifest.model_validate(document)
+    except BadPayloadError as error:
+        raise TailgaugeError(f"{name}: {bundles.MANIFEST_FILE}: {error}") from None
     except ValidationError as error:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise TailgaugeError(f"{name}: {bundles.MANIFEST_FILE}: {where}: {problem['msg']}") from None
     spans, batches = SpanReader(), BatchReader()
-    for line in files[bundles.SPANS_FILE].splitlines():
-        spans.read(export_from_json(parse_json(line)))
-    for line in files[bundles.SAMPLES_FILE].splitlines():
-        batches.read(parse_json(line))
+    try:
+        for line in files[bundles.SPANS_FILE].splitlines():
+            spans.read(export_from_json(parse_json(line, most_values=None)))
+        for line in files[bundles.SAMPLES_FILE].splitlines():
+            batches.read(parse_json(line, most_values=None))
+    except BadPayloadError as error:
+        raise TailgaugeError(f"{name} has a row that cannot be read: {error}") from None
     return manifest, spans.requests(), batches.series()
 
 

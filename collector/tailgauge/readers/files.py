@@ -19,7 +19,8 @@ from tailgauge.readers.results.table import read_table
 from tailgauge.readers.results.table_rows import HEAD_LINES, find_header
 from tailgauge.readers.smi import TITLE_LINES, begins_log, read_log
 from tailgauge.readers.smi_times import LogFacts
-from tailgauge_agent.errors import BadPayloadError, TailgaugeError
+from tailgauge.readers.uploads import check_upload, within_limits
+from tailgauge_agent.errors import BadPayloadError, TailgaugeError, TooLargeError
 from tailgauge_agent.otlp.bodies import GZIP_MAGIC
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
 from tailgauge_agent.otlp.messages import count_spans
@@ -42,19 +43,23 @@ def read_file(path: Path, facts: LogFacts = _NO_FACTS) -> Iterator[Payload]:
     try:
         with path.open("rb") as file:
             modified = datetime.fromtimestamp(int(path.stat().st_mtime), UTC)
-            yield from _read(file, Origin(str(path), facts, modified))
+            origin = Origin(str(path), facts, modified)
+            yield from _unless_empty(_payloads(file, origin), origin)
     except OSError as error:
         raise TailgaugeError(f"cannot read {path}: {error.strerror or error}") from None
 
 
 def read_content(name: str, content: bytes, modified: datetime) -> Iterator[Payload]:
-    """The same for a file that was uploaded."""
-    return _read(io.BufferedReader(io.BytesIO(content)), Origin(name, _NO_FACTS, modified))
+    """The same for a file that was uploaded, and so has limits."""
+    check_upload(name, content)
+    origin = Origin(name, _NO_FACTS, modified, is_upload=True)
+    payloads = _payloads(io.BufferedReader(io.BytesIO(content)), origin)
+    return _unless_empty(within_limits(name, payloads), origin)
 
 
-def _read(file: "io.BufferedReader[Any]", origin: Origin) -> Iterator[Payload]:
+def _unless_empty(payloads: Iterator[Payload], origin: Origin) -> Iterator[Payload]:
     held: list[Skip | Notice] | None = []
-    for payload in _payloads(file, origin):
+    for payload in payloads:
         if held is not None and isinstance(payload, Skip | Notice):
             held.append(payload)
         else:
@@ -86,9 +91,9 @@ def _payloads(file: io.BufferedReader, origin: Origin) -> Iterator[Payload]:
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's > writes this.
         yield from _from_text(stream, "utf-16", origin, unzipped)
     elif head[:1] < b"\x04" and head[4:5] == b"\n":
-        yield from _from_length_prefixed(stream, name)
+        yield from _from_length_prefixed(stream, name, origin.is_upload)
     elif head.startswith(b"\n") and re.search(rb"[\x00-\x08\x10-\x19]", head):  # Field 1, then binary.
-        yield _from_protobuf(stream.read(), name)
+        yield _from_protobuf(stream.read(), name, origin.is_upload)
     else:
         yield from _from_text(stream, "utf-8-sig", origin, unzipped)
     if unzipped and unzipped.damage:
@@ -113,7 +118,7 @@ class _Gunzip(io.RawIOBase):
             return 0
 
 
-def _from_length_prefixed(stream: io.BufferedReader, name: str) -> Iterator[Payload]:
+def _from_length_prefixed(stream: io.BufferedReader, name: str, limited: bool) -> Iterator[Payload]:
     number = 0
     while prefix := stream.read(4):
         number += 1
@@ -121,12 +126,14 @@ def _from_length_prefixed(stream: io.BufferedReader, name: str) -> Iterator[Payl
         if len(prefix) < 4 or len(body) < size:
             yield Skip(BAD_LINE, f"{name} record {number}: it is cut short")
         else:
-            yield _from_protobuf(body, f"{name} record {number}")
+            yield _from_protobuf(body, f"{name} record {number}", limited)
 
 
-def _from_protobuf(body: bytes, where: str) -> Payload:
+def _from_protobuf(body: bytes, where: str, limited: bool) -> Payload:
     try:
-        export = export_from_protobuf(body)
+        export = export_from_protobuf(body, limited)
+    except TooLargeError as error:
+        raise TooLargeError(f"{where}: {error}") from None
     except BadPayloadError as error:
         return Skip(BAD_LINE, f"{where}: {error}")
     return export if count_spans(export) else Skip(BAD_LINE, f"{where}: it holds no spans")

@@ -1,6 +1,7 @@
 """JSON to payloads: a value a line, or indented ones that follow one another."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -12,7 +13,8 @@ from tailgauge.readers.payloads import BAD_LINE, Batch, Payload
 from tailgauge.readers.results.documents import Results
 from tailgauge.readers.results.runs import Origin
 from tailgauge.readers.smi import Line
-from tailgauge_agent.errors import BadPayloadError
+from tailgauge.readers.uploads import MAX_UPLOADED_SPANS
+from tailgauge_agent.errors import BadPayloadError, TooLargeError
 from tailgauge_agent.otlp.from_json import export_from_json
 
 OTHER_SIGNAL = "line of OTLP metrics or logs"
@@ -78,13 +80,15 @@ def _from_document(document: object, where: str, results: Results) -> Iterator[P
     for item in document if isinstance(document, list) else [document]:
         try:
             yield from _from_object(item if isinstance(item, dict) else {}, where, results)
+        except TooLargeError:
+            raise
         except BadPayloadError as error:
             yield Skip(BAD_LINE, f"{where}: {error}")
 
 
 def _from_object(item: dict[str, Any], where: str, results: Results) -> Iterator[Payload]:
     if "resourceSpans" in item:
-        yield export_from_json(item)
+        yield export_from_json(item, MAX_UPLOADED_SPANS if results.origin.is_upload else math.inf)
     elif "series" in item:
         yield Batch(checked_batch(item))
     elif item.keys() & {"resourceMetrics", "resourceLogs"}:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from tailgauge.model.names import clean_name
+from tailgauge.model.names import MAX_NAME_CHARACTERS, clean_name
 from tailgauge.model.requests import Cohort, Replica, Role, Vantage
 from tailgauge.readers.dialects.reading import Reading
 from tailgauge.readers.fields import Fields
@@ -14,6 +14,7 @@ from tailgauge_agent.otlp.messages import Resource
 cohort_of = lru_cache(maxsize=16384)(Cohort)  # Spares hashing the same id for each span.
 
 _MOST_REMEMBERED_BYTES = 4096
+_MOST_GPUS = 1024
 
 
 class Sender(NamedTuple):
@@ -36,7 +37,11 @@ def sender_of(resource: Resource) -> Sender:
 
 @lru_cache(maxsize=4096)
 def _sender(encoded: bytes) -> Sender:
-    resource = Fields(Resource.FromString(encoded).attributes)
+    attributes = Resource.FromString(encoded).attributes
+    for pair in attributes:  # Some are read again for each span.
+        if len(pair.value.string_value) > MAX_NAME_CHARACTERS and pair.key != protocol.GPUS_KEY:
+            pair.value.string_value = clean_name(pair.value.string_value)
+    resource = Fields(attributes)
     names = (name_in(resource, key) for key in (protocol.TENANT_KEY, protocol.MODEL_KEY))
     return Sender(resource, engine_replica(resource), *names)
 
@@ -48,7 +53,8 @@ def name_in(fields: Fields, *keys: str) -> str | None:
 
 def engine_replica(resource: Fields) -> Replica:
     node, name = name_in(resource, *protocol.NODE_KEYS), name_in(resource, protocol.REPLICA_KEY)
-    gpus = tuple(sorted({clean_name(gpu) for gpu in (resource.text(protocol.GPUS_KEY) or "").split()}))
+    listed = (resource.text(protocol.GPUS_KEY) or "").split(maxsplit=_MOST_GPUS)[:_MOST_GPUS]
+    gpus = tuple(sorted(set(map(clean_name, listed))))
     pod_keys = (protocol.POD_KEY, protocol.POD_UID_KEY, protocol.NAMESPACE_KEY)
     pod, pod_uid, namespace = (name_in(resource, key) for key in pod_keys)
     return Replica(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tailgauge.model.distribution import as_histogram, count_of
-from tailgauge.model.names import clean_name, stable_id
+from tailgauge.model.names import MAX_NAME_CHARACTERS, clean_name, stable_id
 from tailgauge.model.requests import (
     FULL_COLUMNS,
     KEY_COLUMNS,
@@ -138,7 +138,7 @@ class SpanReader:
             for scoped in resource_spans.scope_spans:
                 spans += scoped.spans[:]
                 senders += [sender] * len(scoped.spans)
-                scopes += [scoped.scope.name] * len(scoped.spans)
+                scopes += [scoped.scope.name[:MAX_NAME_CHARACTERS]] * len(scoped.spans)
         left: Iterable[int] = range(len(spans))
         if len(spans) >= LEAST_BULK_SPANS and any(one.name == protocol.VLLM_REQUEST_SPAN for one in spans):
             columns, filed, left = read_in_bulk(spans, senders, self._plausible)

@@ -6,6 +6,7 @@ from typing import Annotated
 from fastapi import FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
+from starlette.exceptions import HTTPException
 
 from tailgauge.model.access import Holder
 from tailgauge.model.baselines import BaselineChange, Baselines
@@ -20,6 +21,7 @@ from tailgauge.service import lookups, queries
 from tailgauge.service.access.gate import Caller, Gate
 from tailgauge.service.access.keyring import Keyring
 from tailgauge.service.access.rules import Need, meets
+from tailgauge.service.bounds import Bounds
 from tailgauge.service.compliance import Compliance
 from tailgauge.service.evidence import evidence_bundle
 from tailgauge.service.ingest import Ingest, now_us
@@ -52,6 +54,7 @@ def build_app(
     """Without a keyring it asks for no token."""
     # The interactive pages load their scripts from other sites.
     app = FastAPI(title="tailgauge", docs_url=None, redoc_url=None)
+    app.add_middleware(Bounds)
     app.add_middleware(Gate, keyring)
     app.add_middleware(OwnOrigin, allowed_hosts, any_host)
     app.include_router(ingest_routes(ingest))
@@ -65,6 +68,10 @@ def build_app(
     def refuse(request: Request, error: TailgaugeError) -> JSONResponse:
         status = error.status if isinstance(error, DeniedError) else http_status(error)
         return JSONResponse({"error": str(error)}, status, RETRY_HEADERS if status == 503 else None)
+
+    @app.exception_handler(HTTPException)
+    def reword(request: Request, error: HTTPException) -> JSONResponse:
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
 
     @app.exception_handler(RequestValidationError)
     def name_the_mistake(request: Request, error: RequestValidationError) -> JSONResponse:

@@ -10,7 +10,7 @@ from tailgauge.model.alert_state import Heard
 from tailgauge.model.requests import BENCHMARK_SOURCES
 from tailgauge.model.summary import SamplesReply
 from tailgauge.model.times import plausible_at
-from tailgauge.readers.batches import BatchReader
+from tailgauge.readers.batches import BatchReader, check_series_count
 from tailgauge.readers.dialects.stages import Stages
 from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.spans import SpanReader
@@ -20,6 +20,7 @@ from tailgauge.service.timeliness import timely_requests, timely_series
 from tailgauge.store.arrivals import save_requests
 from tailgauge.store.database import Database
 from tailgauge.store.samples import save_samples
+from tailgauge.store.series_room import SeriesRoom, check_chunk_count
 from tailgauge.store.skips import save_skips
 from tailgauge.store.stages import load_stages, save_stages
 from tailgauge_agent.errors import UnavailableError
@@ -37,6 +38,7 @@ class Ingest:
         self._database = database
         self._metrics = metrics
         self._folder = DecodeFolder()
+        self._series_room = SeriesRoom(database)
         self.admission = Admission(metrics.overloaded.inc)
         self.hearing = Hearing()
         self.clock_us: Callable[[], int] = now_us
@@ -81,11 +83,14 @@ class Ingest:
         return reply
 
     def samples(self, batch: object) -> SamplesReply:
+        check_series_count(batch)
         reader = BatchReader(plausible_at(now_us()))
         with self._measured("samples"):
             reader.read(batch)
-            series, untimely = timely_series(self._database, reader.series(), self.clock_us())
-            reader.skips += untimely
+            check_chunk_count(series := reader.series())
+            series, untimely = timely_series(self._database, series, self.clock_us())
+            series, unnamed = self._series_room.admit(series)
+            reader.skips += untimely + unnamed
             stored = save_samples(self._database, series)
         if series:
             simulated = any("simulated" in one.labels for one in series)

@@ -24,7 +24,7 @@ class Results:
     """The benchmark results in one file."""
 
     def __init__(self, origin: Origin) -> None:
-        self._origin, self._vllm = origin, VllmRuns(origin)
+        self.origin, self._vllm = origin, VllmRuns(origin)
         self._aiperf_calls: list[Call] = []
         self._llmperf_calls: list[Call] = []
 
@@ -35,7 +35,7 @@ class Results:
         elif "ttfts" in item:
             yield from self._vllm.read(item, where)
         elif any(inside(level, "requests") is not None for level in listed(item.get("benchmarks"))):
-            yield from read_guidellm(item, where, self._origin)
+            yield from read_guidellm(item, where, self.origin)
         elif aiperf.is_record(item):
             if isinstance(read := aiperf.read_record(item, where), Skip):
                 yield read
@@ -50,14 +50,14 @@ class Results:
 
     def _read_certificate(self, item: dict[str, Any], where: str) -> Iterator[Payload]:
         for payload in read_certificate(item, where):
-            if isinstance(payload, Export) and (deployment := self._origin.facts.deployment):
-                self._origin.runs[where] += 1
+            if isinstance(payload, Export) and (deployment := self.origin.facts.deployment):
+                self.origin.runs[where] += 1
                 for resource_spans in payload.resource_spans:
                     set_attribute(resource_spans.resource, protocol.DEPLOYMENT_KEY, deployment)
             yield payload
 
     def finish(self) -> Iterator[Payload]:
-        origin = self._origin
+        origin = self.origin
         if self._aiperf_calls:
             yield from read_run(self._aiperf_calls, origin.name_run(None), origin)
         if self._llmperf_calls:

@@ -30,6 +30,7 @@ class Origin:
     facts: LogFacts
     modified: datetime
     runs: Counter[str] = field(default_factory=Counter)
+    is_upload: bool = False
 
     @property
     def stem(self) -> str:
