@@ -36,18 +36,21 @@ def wait_for_analysis(rig):
     eventually(lambda: not rig.sql("SELECT 1 FROM analysis_queue LIMIT 1"), _SETTLING_SECONDS)
 
 
-def settle(rig, ask_for_report=True):
+def settle(rig, hurry=True):
     """Waits until the collectors that run have nothing left to do."""
-    eventually(lambda: rig.sql(_WORK_LEFT) == [(False,)], _SETTLING_SECONDS)
-    if ask_for_report:  # That issues it if it is due, sooner than the schedule would.
-        for collector in rig.collectors:
-            assert not collector.runs or collector.get("/api/v1/report").status_code == 200
+
+    def answers(path):
+        return all(one.get(path).is_success for one in rig.collectors if one.runs)
+
+    wait_for_analysis(rig)
+    if hurry:  # Asking does the counting, and issues a report that is due, sooner than the chores would.
+        eventually(lambda: answers("/api/v1/objectives") and answers("/api/v1/report"), _SETTLING_SECONDS)
     eventually(lambda: rig.sql(_ALL_TOLD) == [(True,)], _SETTLING_SECONDS)
     eventually(lambda: rig.sql(_WORK_LEFT) == [(False,)], _SETTLING_SECONDS)
 
 
-def assert_whole(rig, acknowledged, ask_for_report=True, **expected):
-    settle(rig, ask_for_report)
+def assert_whole(rig, acknowledged, hurry=True, **expected):
+    settle(rig, hurry)
     with rig.connect() as connection:
         connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         assert problems(connection, acknowledged, rig.hook.requests, **expected) == {}

@@ -18,18 +18,22 @@ def aftermath(tmp_path_factory):
         rig = Rig(tmp_path_factory.mktemp("faults"), stack)
         for _ in range(2):
             rig.launch()
-        batches = muddled([last_week(), *lately()], random.Random(0))
+        batches = muddled([last_week(), *lately(batch_seconds=24)], random.Random(0))
         senders = stack.enter_context(sending([one.ready() for one in rig.collectors]))
         leader = rig.leader()
 
-        senders.send(batches[:20])
+        senders.send(batches[:12])
         with rig.holding(rig.LAST_WRITE):
-            senders.offer(batches[20:120])
+            senders.offer(batches[12:70])
             rig.wait_until_blocked(leader, "INSERT INTO analysis_queue")
             leader.kill()
+        # Its last word is made older, to spare CI the wait. A long test sits it out.
+        rig.sql(
+            "UPDATE collectors SET seen_at = 'epoch' WHERE joined_at = (SELECT min(joined_at) FROM collectors)"
+        )
         senders.wait(left=10)
         rig.kill_postgres()
-        senders.offer(batches[120:])
+        senders.offer(batches[70:])
         senders.wait_for_refusal()
         rig.postgres.start()
         senders.wait()

@@ -91,7 +91,7 @@ def test_the_survivor_takes_over_the_leaders_share_its_alerts_and_its_schedule(r
 
     senders.send([*batches[100:], last_week()])
 
-    assert_whole(rig, senders.acknowledged, ask_for_report=False)
+    assert_whole(rig, senders.acknowledged, hurry=False)
 
 
 def test_a_collector_that_freezes_with_a_lock_does_not_hold_up_the_other_for_good(rig, senders):

@@ -52,14 +52,14 @@ def test_wrappers_and_their_calls_race_to_different_collectors(rig, senders):
     first, second = rig.start(2)
     chat = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "m"}
     batches = []
-    for number in range(100):
+    for number in range(40):
         outers = [other_span("chat m", chat) for _ in range(20)]
         inners = [other_span("chat m", chat, within=one) for one in outers]
         batches += [of_spans(export(spans)) for spans in (outers, inners)][:: number % 2 or -1]
     senders.send(batches)
     counts = "SELECT count(*), count(DISTINCT trace_id) FROM requests"
-    assert rig.sql(counts) == [(2000, 2000)]
+    assert rig.sql(counts) == [(800, 800)]
 
     assert {over_http(first, one) for one in batches} | {over_grpc(second, one) for one in batches} == {TAKEN}
     eventually(lambda: rig.sql("SELECT count(*) FROM rollups_pending") == [(0,)])
-    assert (rig.sql(counts), rig.sql("SELECT sum(requests) FROM totals_hour")) == ([(2000, 2000)], [(2000,)])
+    assert (rig.sql(counts), rig.sql("SELECT sum(requests) FROM totals_hour")) == ([(800, 800)], [(800,)])

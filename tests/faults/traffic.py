@@ -12,7 +12,6 @@ INCIDENTS = [("gpu-01", "gpu_neighbor"), ("gpu-02", "cpu_neighbor")]
 
 _TROUBLES = [{"gpu_share_lost": 0.4}, {"cpu_share_lost": 0.6}]
 _SECONDS = 480
-_BATCH_SECONDS = 10
 _WEEK_SECONDS = 7 * 86400
 
 
@@ -49,12 +48,12 @@ def _node(place, origin, seed=0, **trouble):
     raise AssertionError("no name gives such an id")
 
 
-def lately():
+def lately(batch_seconds=10):
     """In order. It ends in a minute that is over, as only those are metered."""
     origin = int(time.time()) // 60 * 60 - 60 - _SECONDS
     nodes = [_node(place, origin, **trouble) for place, trouble in enumerate(_TROUBLES)]
     batches = []
-    for second in range(_BATCH_SECONDS, _SECONDS + 1, _BATCH_SECONDS):
+    for second in range(batch_seconds, _SECONDS + 1, batch_seconds):
         for spans, samples in (node.advance(origin + second) for node in nodes):
             batches += [of_samples(samples), of_spans(spans)]
     return batches
@@ -67,7 +66,7 @@ def last_week(seed=0):
 
 
 def muddled(batches, draw):
-    """Each comes up to a minute late. Only one in four is replayed, as a replay would hide a loss."""
+    """Each comes up to 24 places late. Only one in four is replayed, as a replay would hide a loss."""
     places = [(place + draw.uniform(0, 24), batch) for place, batch in enumerate(batches)]
     places += [(place + draw.uniform(0, 24), batch) for place, batch in draw.sample(places, len(places) // 4)]
     return [batch for _, batch in sorted(places)]
