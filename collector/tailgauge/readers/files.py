@@ -19,7 +19,7 @@ from tailgauge.readers.results.table import read_table
 from tailgauge.readers.results.table_rows import HEAD_LINES, find_header
 from tailgauge.readers.smi import TITLE_LINES, begins_log, read_log
 from tailgauge.readers.smi_times import LogFacts
-from tailgauge.readers.uploads import check_upload, within_limits
+from tailgauge.readers.uploads import check_rows, check_upload, within_limits
 from tailgauge_agent.errors import BadPayloadError, TailgaugeError, TooLargeError
 from tailgauge_agent.otlp.bodies import GZIP_MAGIC
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
@@ -155,6 +155,8 @@ def _from_text(
             whole = [line.replace("\x1a", "").lstrip("\ufeff") for line in chain(head, text)]
             if unzipped and unzipped.damage and not whole[-1].endswith("\n"):
                 whole.pop()  # It may end in the middle of a number.
+            if origin.is_upload:
+                check_rows(origin.name, len(whole) - 1)
             yield from read_table(whole, header, origin)
         else:
             yield from read_json(filled, origin)

@@ -23,6 +23,12 @@ def check_upload(name: str, content: bytes) -> None:
         raise _over(name, MAX_UPLOADED_VALUES, "values")
 
 
+def check_rows(name: str, rows: int) -> None:
+    """A table gives its first span only once all its rows are read."""
+    if rows > MAX_UPLOADED_SPANS:
+        raise _over(name, MAX_UPLOADED_SPANS, "rows")
+
+
 def within_limits(name: str, payloads: Iterator[Payload]) -> Iterator[Payload]:
     spans = unreadable = 0
     for payload in payloads:
