@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import grpc
@@ -110,15 +111,27 @@ def test_a_turn_is_given_back_after_a_failure_and_saturation_follows_the_turns(m
     assert (round(busy, 2), round(gate.saturation(), 2)) == (1, 0)
 
 
+def over_grpc_to(port, sent):
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        return channel.unary_unary(f"/{over_grpc.SERVICE}/Export").future(sent, timeout=90).code()
+
+
+def test_a_grpc_body_is_not_parsed_until_there_is_room(monkeypatch):
+    monkeypatch.setattr(admission, "LONGEST_WAIT_SECONDS", 0)
+    gate, port = Admission(), free_port()
+
+    with over_grpc.serve_grpc("127.0.0.1", port, Store(), admission=gate):
+        with gate.turn(16 * MEGABYTE, time.monotonic()):
+            assert over_grpc_to(port, b"\xff") is grpc.StatusCode.UNAVAILABLE
+        assert over_grpc_to(port, b"\xff") is grpc.StatusCode.INVALID_ARGUMENT
+
+
 @pytest.mark.parametrize("limit", [{"_WAIT_SECONDS": 0}, {"_ADMITTED": 4}], ids=["waiting", "admitted"])
 def test_grpc_calls_beyond_its_places_get_unavailable(monkeypatch, limit):
     for name, value in limit.items():
         monkeypatch.setattr(over_grpc, name, value)
     store, port = Store(), free_port()
-
-    def call():
-        with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.use_local_subchannel_pool", 1)]) as channel:
-            return channel.unary_unary(f"/{over_grpc.SERVICE}/Export").future(body(), timeout=90).code()
+    call = partial(over_grpc_to, port, body())
 
     with over_grpc.serve_grpc("127.0.0.1", port, store):
         with threads_on(store, 10) as threads:

@@ -28,9 +28,8 @@ def aftermath(tmp_path_factory):
             rig.wait_until_blocked(leader, "INSERT INTO analysis_queue")
             leader.kill()
         # Its last word is made older, to spare CI the wait. A long test sits it out.
-        rig.sql(
-            "UPDATE collectors SET seen_at = 'epoch' WHERE joined_at = (SELECT min(joined_at) FROM collectors)"
-        )
+        oldest = "joined_at = (SELECT min(joined_at) FROM collectors)"
+        rig.sql(f"UPDATE collectors SET seen_at = 'epoch' WHERE {oldest}")
         senders.wait(left=10)
         rig.kill_postgres()
         senders.offer(batches[70:])

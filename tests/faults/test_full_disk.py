@@ -95,7 +95,12 @@ def test_a_limit_on_the_size_of_files(rig, senders):
     owner = Path(f"/proc/{pids[0]}").stat()
     as_postgres = {"user": owner.st_uid, "group": owner.st_gid} if os.geteuid() == 0 else {}
     for pid in pids:  # A backend may have ended meanwhile. New ones inherit the postmaster's limit.
-        subprocess.run([prlimit, f"--pid={pid}", "--fsize=65536"], check=pid == pids[0], **as_postgres)
+        subprocess.run(
+            [prlimit, f"--pid={pid}", "--fsize=65536"],
+            check=pid == pids[0],
+            capture_output=True,
+            **as_postgres,
+        )
     senders.offer(batches[60:])
     senders.wait_for_refusal()
     eventually(lambda: not rig.postgres.running)

@@ -9,6 +9,7 @@ import pytest
 from tests.faults.audit import assert_whole
 from tests.faults.senders import REFUSED, TAKEN, over_grpc, over_http
 from tests.faults.traffic import last_week, lately
+from tests.support.payloads import export, other_span
 from tests.support.programs import eventually
 
 pytestmark = pytest.mark.long
@@ -20,18 +21,23 @@ def megabytes(collector, field):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{collector.pid}/status").read_text())[1]) // 1024
 
 
-@pytest.mark.parametrize(("batch_megabytes", "at_once"), [(16, 96), (60, 24), (1, 400)])
-def test_it_refuses_what_does_not_fit_and_keeps_what_it_took(rig, senders, batch_megabytes, at_once):
+@pytest.mark.parametrize(
+    ("span_megabytes", "prompt_megabytes", "at_once"), [(1, 0, 400), (20, 0, 96), (20, 40, 32)]
+)
+def test_it_refuses_what_does_not_fit_and_keeps_what_it_took(
+    rig, senders, span_megabytes, prompt_megabytes, at_once
+):
     [collector] = rig.start()
     batches = [last_week(), *lately()]
     with_spans = [one for one in batches if one.spans][:at_once]
     flood = [(with_spans[n % len(with_spans)], (over_http, over_grpc)[n // 2 % 2]) for n in range(at_once)]
     senders.send(one for one in batches if one not in with_spans)
+    prompt = export([other_span("log", {"prompt": "x" * prompt_megabytes * 2**20})]).SerializeToString()
     before = megabytes(collector, "VmRSS")
 
     def send(batch, transport):
-        # Protobuf messages join end to end, so this is as dense with spans as a real one.
-        body = batch.body * (batch_megabytes * 2**20 // len(batch.body))
+        # Protobuf messages join end to end. 20 MB of spans is near the most that a batch may hold.
+        body = batch.body * (span_megabytes * 2**20 // len(batch.body)) + prompt
         return transport(collector, batch._replace(body=body))
 
     with ThreadPoolExecutor(at_once) as threads:

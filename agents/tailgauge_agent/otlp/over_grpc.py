@@ -1,6 +1,7 @@
 """The OTLP trace service over gRPC."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import grpc
 
 from tailgauge_agent.credentials import DeniedError, NoTokenError
 from tailgauge_agent.errors import BadPayloadError, TailgaugeError, TooLargeError, UnavailableError
+from tailgauge_agent.otlp.admission import Admission
 from tailgauge_agent.otlp.bodies import MAX_BODY_BYTES
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
 from tailgauge_agent.otlp.messages import Delivery, ExportReply
@@ -32,8 +34,10 @@ def serve_grpc(
     accept: Callable[[Delivery], ExportReply],
     tls: Tls | None = None,
     admit: Callable[[str], None] | None = None,
+    admission: Admission | None = None,
 ) -> Iterator[None]:
     """`admit` gets the `authorization` header before the body is read, and raises to refuse the call."""
+    turn = (admission or Admission()).turn
     # gRPC's own cap answers RESOURCE_EXHAUSTED, on which exporters drop their spans.
     admitted, working = threading.Semaphore(_ADMITTED), threading.Semaphore(_WORKING)
     # Always the same few threads, as the allocator keeps for each thread what that has freed.
@@ -43,7 +47,8 @@ def serve_grpc(
     def work(bodies: Iterator[bytes], peer: tuple[str, int] | None) -> bytes:
         if (body := next(bodies, None)) is None:
             raise BadPayloadError("the call had no message that could be read")
-        return accept(Delivery(export_from_protobuf(body), body, False, peer)).SerializeToString()
+        with turn(len(body), time.monotonic()):  # Before parsing, which takes most of the memory.
+            return accept(Delivery(export_from_protobuf(body), body, False, peer)).SerializeToString()
 
     def export(bodies: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         try:

@@ -54,7 +54,12 @@ def run_collector(
         compliance.running(),
         background("worker", worker.run),
         serve_grpc(
-            host, grpc_port, ingest.delivery, doors.tls, partial(admit_sender, keyring) if keyring else None
+            host,
+            grpc_port,
+            ingest.delivery,
+            doors.tls,
+            partial(admit_sender, keyring) if keyring else None,
+            ingest.admission,
         ),
         serve_http(app, listener, doors.tls, doors.private),
     ):

@@ -44,9 +44,7 @@ class Ingest:
         self.clock_us: Callable[[], int] = now_us
 
     def delivery(self, delivery: Delivery) -> ExportReply:
-        """Of gRPC. HTTP is admitted before its body is read."""
-        with self.admission.turn(len(delivery.body), time.monotonic()):
-            return self.traces(delivery.export)
+        return self.traces(delivery.export)
 
     def traces(self, export: Export) -> ExportReply:
         stages = Stages(partial(load_stages, self._database))
