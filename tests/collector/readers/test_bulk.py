@@ -13,8 +13,9 @@ from tailgauge.readers.dialects import vllm, vllm_bulk
 from tailgauge.readers.files import read_file
 from tailgauge_agent.errors import BadPayloadError
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
-from tailgauge_agent.otlp.messages import AnyValue, Export, count_spans, spans_of
+from tailgauge_agent.otlp.messages import AnyValue, Export, Span, count_spans, spans_of
 from tests.support.payloads import CAPTURE_SPANS, T0, export, span
+from tests.support.wire import field
 
 EDGES = [0, 1, 2, -1, 127, 128, 511, 512, 10**8, 10**8 + 1, 2**28, 2**63 - 1, 429, 499, 500, 86400, 86401]
 WORDS = ["", " ", "7", "1e3", "nan", " a b ", "é\x00", "\xa0x", "abort", "not_finished", "x" * 127, "x" * 300]
@@ -27,6 +28,15 @@ VALUES = st.one_of(
     st.just(AnyValue(array_value={"values": [{"string_value": "error"}]})),
 )
 TIMES_NS = st.sampled_from([0, 2**63, 2**64 - 1, T0 * 10**9, (T0 - 86401) * 10**9, (T0 + 9) * 10**9])
+_LOOKALIKE = [{"key": "gen_ai.latency.e2e", "value": {"double_value": 9}}]  # Not the span's own.
+OTHER_FIELDS = [
+    Span(events=[{"attributes": _LOOKALIKE}], flags=257).SerializeToString(),
+    Span(links=[{"attributes": _LOOKALIKE}], dropped_attributes_count=300).SerializeToString(),
+    b"\xa2\x06\x01x",  # Field 100, of a later OTLP.
+    field(
+        9, field(1, b"gen_ai.latency.e2e") + field(2, b"\x18\x07") + b"\x78\x01"
+    ),  # And one in an attribute.
+]
 CHANGES = st.one_of(
     st.tuples(st.just("add"), st.sampled_from([*vllm_bulk.KEYS, "other"]), VALUES),
     st.tuples(st.just("add"), st.sampled_from(vllm_bulk.KEYS), VALUES),
@@ -34,6 +44,11 @@ CHANGES = st.one_of(
     st.tuples(st.just("set"), st.sampled_from(["start_time_unix_nano", "end_time_unix_nano"]), TIMES_NS),
     st.tuples(st.just("set"), st.just("name"), st.sampled_from(["", "chat", "tailgauge.request"])),
     st.sampled_from([("set", "trace_id", bytes(16)), ("set", "span_id", bytes(8))]),
+    st.sampled_from(
+        [("set", "trace_id", b"x" * 15), ("set", "span_id", b"x" * 9), ("set", "trace_state", "J" * 200)]
+    ),
+    st.tuples(st.just("merge"), st.sampled_from(OTHER_FIELDS), st.none()),
+    st.tuples(st.just("repeat"), st.none(), st.none()),
     st.tuples(st.just("status"), st.integers(0, 3), st.none()),
 )
 
@@ -79,7 +94,7 @@ def test_a_real_capture_is_read_alike_and_hardly_a_span_of_it_one_by_one():
 def test_odd_spans_are_read_alike(changes):
     sent = two_senders(8)
     for one, own in zip(
-        (one for part in sent.resource_spans for one in spans_of(part)), changes, strict=True
+        [one for part in sent.resource_spans for one in spans_of(part)], changes, strict=True
     ):
         for action, what, value in own:
             if action == "add":
@@ -88,8 +103,12 @@ def test_odd_spans_are_read_alike(changes):
                 del one.attributes[what : what + 1]
             elif action == "set":
                 setattr(one, what, value)
-            else:
+            elif action == "merge":
+                one.MergeFromString(what)
+            elif action == "status":
                 one.status.code = what
+        if ("repeat", None, None) in own:  # Exactly: of two that differ under one id, either may be kept.
+            sent.resource_spans[0].scope_spans.add(spans=[one])
 
     assert_alike(sent)
 

@@ -124,8 +124,5 @@ def test_an_odd_value_in_any_parameter_or_field_is_answered_or_refused_in_words(
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("mode", GenerationMode)
-def test_schemathesis_gets_no_server_error(api, mode):
-    modes = {mode, GenerationMode.POSITIVE}  # A route without parameters cannot be asked wrongly.
-
-    assert_generated_requests_are_answered(api, api.get("/openapi.json").json(), 20, sorted(modes))
+def test_schemathesis_gets_no_server_error(api):
+    assert_generated_requests_are_answered(api, api.get("/openapi.json").json(), 25, list(GenerationMode))

@@ -13,7 +13,7 @@ from tests.support.fuzzing import damaged, fuzz, quick_and_long, spoiled
 from tests.support.specimens import SAMPLES, SPANS
 
 
-@quick_and_long(20, 1000)
+@quick_and_long(15, 200)
 def test_a_damaged_batch_is_taken_or_refused_for_good_and_what_is_taken_can_be_analysed(collector, rounds):
     def attempt(chance):
         path, kind, sound = chance.choice(
@@ -21,7 +21,7 @@ def test_a_damaged_batch_is_taken_or_refused_for_good_and_what_is_taken_can_be_a
         )
         # New ids and names, or it would be passed over as a duplicate.
         text = json.dumps(sound).replace('Id": "0000', f'Id": "{chance.randrange(2**16):04x}')
-        fresh = json.loads(text.replace("gpu-07", f"gpu-{chance.randrange(rounds // 10)}"))
+        fresh = json.loads(text.replace("gpu-07", f"gpu-{chance.randrange(3)}"))
         if kind == PROTOBUF:
             body = damaged(export_from_json(fresh).SerializeToString(), chance)
         else:

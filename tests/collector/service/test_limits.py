@@ -20,7 +20,7 @@ from tailgauge_agent.relay.spool import Spool
 from tests.collector.service.test_api_fuzz import BODIES
 from tests.collector.service.test_ingest import call_grpc
 from tests.collector.service.test_runs import benchmark
-from tests.support.payloads import T0, at, batch, document, export, series, span
+from tests.support.payloads import T0, at, batch, document, export, read_spans, series, span
 from tests.support.wire import field, of_spans
 
 JSON = {"Content-Type": "application/json"}
@@ -150,3 +150,13 @@ def test_past_a_limit_on_series_the_known_ones_go_on_even_after_a_restart(databa
             )
             assert (reply.stored, reply.rejected) == (stored, 1)
             assert f"past the limit of {limit}'" in reply.problems[0]
+
+
+def test_long_names_are_cut_and_stay_apart_and_a_list_of_gpus_is_cut():
+    gpus = " ".join(f"GPU-{n}" for n in range(1025))
+    sent = (export([span()], {"service.name": "x" * 9000 + end, "tailgauge.gpus": gpus}) for end in "ab")
+
+    one, other = read_spans(*sent).requests().replicas.values()
+
+    assert one.deployment != other.deployment
+    assert (len(one.deployment), len(one.gpus)) == (MAX_NAME_CHARACTERS, 1024)
