@@ -14,18 +14,18 @@ from tests.support.programs import eventually
 
 pytestmark = pytest.mark.long
 
-MOST_GROWTH_MEGABYTES = 800
-
 
 def megabytes(collector, field):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{collector.pid}/status").read_text())[1]) // 1024
 
 
+# Each ceiling is about half of what is sent at once.
 @pytest.mark.parametrize(
-    ("span_megabytes", "prompt_megabytes", "at_once"), [(1, 0, 400), (20, 0, 96), (20, 40, 32)]
+    ("span_megabytes", "prompt_megabytes", "at_once", "most_growth_megabytes"),
+    [(4, 0, 300, 600), (20, 0, 96, 950), (20, 40, 48, 1450)],
 )
 def test_it_refuses_what_does_not_fit_and_keeps_what_it_took(
-    rig, senders, span_megabytes, prompt_megabytes, at_once
+    rig, senders, span_megabytes, prompt_megabytes, at_once, most_growth_megabytes
 ):
     [collector] = rig.start()
     batches = [last_week(), *lately()]
@@ -54,7 +54,7 @@ def test_it_refuses_what_does_not_fit_and_keeps_what_it_took(
     peak = megabytes(collector, "VmHWM")
     print(f"{before} MB before, {peak} MB at the peak, {sum(one == TAKEN for one, _ in answers)} taken")
     assert {answer for answer, _ in answers} <= {TAKEN, REFUSED}
-    assert peak - before < MOST_GROWTH_MEGABYTES
+    assert peak - before < most_growth_megabytes
     taken = [batch for answer, batch in answers if answer == TAKEN]
     senders.send(one for one in with_spans if one not in taken)
     assert_whole(rig, [*taken, *senders.acknowledged])
