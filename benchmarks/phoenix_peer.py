@@ -36,7 +36,9 @@ def main(program: Path, seconds: float = 60) -> None:
             "PHOENIX_SQL_DATABASE_URL": postgres.url.partition("?")[0],
         }
         with (
-            subprocess.Popen([program, "serve"], env=os.environ | settings, stdout=subprocess.DEVNULL) as peer,
+            subprocess.Popen(
+                [program, "serve"], env=os.environ | settings, stdout=subprocess.DEVNULL
+            ) as peer,
             httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http,
             psycopg.connect(postgres.url, autocommit=True) as connection,
         ):

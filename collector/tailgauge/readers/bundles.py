@@ -20,6 +20,8 @@ from tailgauge_agent.otlp.from_json import export_from_json
 
 _NEEDED = (bundles.MANIFEST_FILE, bundles.SPANS_FILE, bundles.SAMPLES_FILE)
 _MAX_FILE_BYTES = 2**30
+# The zip module lets out the errors of whatever reads a damaged name, offset or version.
+_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError, ValueError)
 
 Contents = tuple[Manifest, Requests, list[Series]]
 
@@ -37,7 +39,7 @@ def is_bundle(path: Path) -> bool:
             return True
         with zipfile.ZipFile(path) as archive:
             return any(Path(name).name == bundles.MANIFEST_FILE for name in archive.namelist())
-    except (OSError, zipfile.BadZipFile):
+    except _DAMAGE:
         return False
 
 
@@ -45,7 +47,7 @@ def read_bundle(source: Path | bytes) -> Contents:
     name = str(source) if isinstance(source, Path) else "the bundle"
     try:
         files = _files(source)
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+    except _DAMAGE as error:
         raise TailgaugeError(f"cannot read {name}: it is damaged or cut short ({error})") from None
     _verify(files, name)
     try:

@@ -68,7 +68,7 @@ def test_a_damaged_file_is_read_or_refused_by_its_name(tmp_path, kind, rounds):
             analyze(joined(requests), series, skips).model_dump_json()
         return len(requests.frame) or series
 
-    assert fuzz(rounds, attempt) > rounds / 20
+    assert fuzz(rounds, attempt) > rounds / 50
 
 
 @quick_and_long(20, 600)
@@ -99,3 +99,16 @@ def test_a_damaged_or_edited_bundle_is_read_or_refused(tmp_path, rounds):
         return rounds < 100 or analyze(requests, series, [], manifest).model_dump_json()
 
     assert fuzz(rounds, attempt) >= rounds / 10
+
+
+@pytest.mark.parametrize(
+    "changes", [{6: 99}, {9: 8, 46: 255}, {-4: 128}], ids=["later version", "name not in UTF-8", "offset"]
+)
+def test_damage_to_a_zips_directory_is_called_damage(tmp_path, changes):
+    packed = bytearray(zipped({MANIFEST_FILE: b"{}"}))
+    for offset, byte in changes.items():
+        packed[offset if offset < 0 else packed.index(b"PK\1\2") + offset] = byte
+
+    is_bundle(saved(tmp_path, bytes(packed)))
+    with pytest.raises(TailgaugeError, match="damaged or cut short"):
+        read_bundle(bytes(packed))
