@@ -15,6 +15,7 @@ from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, Range
 from tailgauge.store import tables
 from tailgauge.store.database import favour_large_reads
 from tailgauge.store.expired import expired_ranges
+from tailgauge.store.pieces import pieced_together
 
 _REPLICAS, _COHORTS = tables.replicas, tables.cohorts
 _SUMS = ("requests", "prompt_tokens", "output_tokens", "gap_tokens")
@@ -168,9 +169,6 @@ def _rows(
     middle = span.inner(HOUR_US)
     parts = [(hours, middle), (minutes, Range(span.start_us, middle.start_us))]
     parts += [(minutes, Range(middle.end_us, span.end_us)), *([] if pending is None else [(pending, span)])]
-    selects = [
-        sa.select(*(table.c[name] for name in names)).where(tables.within(table.c.start_time, part))
-        for table, part in parts
-        if part.length_us or table is hours
-    ]
-    return sa.union_all(*selects).subquery()
+    return pieced_together(
+        [(table, part) for table, part in parts if part.length_us or table is hours], names
+    )

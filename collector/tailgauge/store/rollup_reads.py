@@ -1,7 +1,6 @@
 """Roll-ups over a range, read from the coarsest tables that fit it."""
 
 from collections.abc import Collection, Iterator, Mapping
-from functools import cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -13,6 +12,7 @@ from tailgauge.model.times import DAY_US, HOUR_US, Range
 from tailgauge.store import tables
 from tailgauge.store.database import favour_large_reads
 from tailgauge.store.fetching import fetch_sums
+from tailgauge.store.pieces import pieced_together
 from tailgauge.store.rollups import Activity
 
 _HISTOGRAMS = (*LATENCIES, GAPS)
@@ -146,17 +146,8 @@ def _with_cohorts(query: Any, rows: sa.Subquery) -> Any:
 
 def _rows(whose: Whose, ladder: Mapping[int, sa.Table], span: Range, step_us: int) -> sa.Subquery:
     fitting = {grain_us: table for grain_us, table in ladder.items() if step_us % grain_us == 0}
-    return sa.union_all(
-        *(
-            _select(table).where(whose.rows_of(table), tables.within(table.c.start_time, part))
-            for table, part in (*_pieces(span, fitting), (tables.rollups_pending, span))
-        )
-    ).subquery()
-
-
-@cache
-def _select(table: sa.Table) -> Any:
-    return sa.select(*(table.c[name] for name in tables.ROLLUP_COLUMNS))
+    rows = pieced_together([*_pieces(span, fitting), (tables.rollups_pending, span)], tables.ROLLUP_COLUMNS)
+    return sa.select(rows).where(whose.rows_of(rows)).subquery()
 
 
 def _pieces(span: Range, ladder: Mapping[int, sa.Table]) -> Iterator[tuple[sa.Table, Range]]:

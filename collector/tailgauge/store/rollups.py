@@ -16,6 +16,7 @@ from tailgauge.store import count_queue, tables
 from tailgauge.store.bulk import copy_columns
 from tailgauge.store.cohorts import load_cohorts, save_cohorts
 from tailgauge.store.database import Database, lock
+from tailgauge.store.pieces import pieced_together
 
 _FOLD_ROWS = 20_000
 _COPIED = {name: "object" if name.endswith("_seconds") else "int64" for name in tables.ROLLUP_COLUMNS}
@@ -141,11 +142,9 @@ def load_served(
 
 
 def _with_pending(step_us: int, span: Range) -> sa.Subquery:
-    sources = (tables.TOTALS[step_us], tables.rollups_pending)
-    selects = (
-        sa.select(*_columns(table)).where(tables.within(table.c.start_time, span)) for table in sources
+    return pieced_together(
+        [(tables.TOTALS[step_us], span), (tables.rollups_pending, span)], tables.ROLLUP_COLUMNS
     )
-    return sa.union_all(*selects).subquery()
 
 
 def _columns(source: sa.FromClause) -> list[sa.ColumnElement[Any]]:

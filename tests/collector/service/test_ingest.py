@@ -128,7 +128,7 @@ def test_prompts_and_outputs_are_stored_nowhere(collector, sql):
 
     dumped = [
         sql(f"SELECT t::text FROM {name} t")
-        for (name,) in sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+        for (name,) in sql("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
     ]
     assert "chat" in str(dumped)
     assert "tell-tale" not in str(dumped)

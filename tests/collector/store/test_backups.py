@@ -24,7 +24,7 @@ def empty_url(postgres, admin):
 
 
 def test_a_backup_under_ingest_restores_to_one_moment(
-    service, database_url, empty_url, tmp_path, monkeypatch
+    service, postgres, database_url, empty_url, tmp_path, monkeypatch
 ):
     commands, start_child, stop = [], backups.start_child, threading.Event()
     monkeypatch.setattr(
@@ -75,7 +75,7 @@ def test_nothing_is_made_of_the_wrong_database_or_file(empty_url, tmp_path):
 
 @pytest.mark.long
 def test_the_commands_go_from_an_external_database_to_an_embedded_one_and_back(
-    service, database, database_url, empty_url, tmp_path
+    service, postgres, database, database_url, empty_url, tmp_path
 ):
     service.ingest.traces(export([span(T0 + n) for n in range(200)]))
     service.ingest.samples(batch(series("gpu", "g", range(60), power_watts=9)))
