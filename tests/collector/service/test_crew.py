@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from tailgauge.service import reanalysis
 from tailgauge.service.crew import Crew
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.worker import Worker
@@ -62,6 +63,23 @@ def test_each_analyses_its_share_and_the_survivor_the_rest(service, database, sq
     meet(workers[1].crew)
     assert left_after_the_second_works() == set()
     assert workers[1].analysed_until_us > 0
+
+
+def test_an_analysis_that_was_overtaken_does_not_have_the_last_word(service, database, sql, monkeypatch):
+    service.ingest.traces(export([span(T0 + n) for n in range(20)]))
+    prepare = reanalysis.prepare_windows
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(reanalysis, "prepare_windows", prepare)
+        service.ingest.traces(export([span(T0 + 10, tpot=0.5)]))
+        assert Worker(database, Metrics()).work(threading.Event())
+        prepare(*arguments)
+
+    monkeypatch.setattr(reanalysis, "prepare_windows", overtaken)
+    service.work()
+    service.work()
+
+    assert sql("SELECT max(slowest_tpot_seconds) FROM replica_windows") == [(0.5,)]
 
 
 def test_a_collector_that_vanishes_within_a_transaction_loses_its_locks(database, sql, monkeypatch):
