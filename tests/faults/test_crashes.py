@@ -83,6 +83,7 @@ def test_postgres_goes_away_again_and_again(rig, senders, fault):
 
 def test_the_survivor_takes_over_the_leaders_share_its_alerts_and_its_schedule(rig, senders):
     rig.start(2)
+    eventually(lambda: rig.sql("SELECT min(seen_at) >= max(joined_at) FROM collectors") == [(True,)])
     batches = lately()
     senders.send(batches[:100])
     eventually(lambda: all(one.metric('tailgauge_analyses_total{result="done"}') for one in rig.collectors))
@@ -100,6 +101,7 @@ def test_a_collector_that_freezes_with_a_lock_does_not_hold_up_the_other_for_goo
     batches = [last_week(), *lately()]
     with rig.holding("LOCK totals_6_hour IN SHARE MODE"):
         senders.send(batches[:100])
+        wait_for_analysis(rig)
         rig.wait_until_blocked(frozen, "totals_6_hour")
         frozen.freeze()
     rig.start()

@@ -171,7 +171,7 @@ class Worker:
             log.exception("the analysis of %s failed", replica.label)
             self._metrics.analyses.labels("failed").inc()
         with self._database.transaction() as connection:
-            analysis_queue.finish(connection, [job.id])
+            analysis_queue.finish(connection, job)
 
 
 def _jobs(

@@ -89,5 +89,8 @@ def add_jobs(connection: sa.Connection, work: Sequence[tuple[int, Range]]) -> li
     return [Job(row.id, row.replica_id, Range(row.start_time, row.end_time)) for row in added]
 
 
-def finish(connection: sa.Connection, ids: list[int]) -> None:
-    connection.execute(sa.delete(tables.analysis_queue).where(tables.among(tables.analysis_queue.c.id, ids)))
+def finish(connection: sa.Connection, job: Job) -> None:
+    """If another collector took it meanwhile, our results may have replaced newer ones. It is done again."""
+    table = tables.analysis_queue
+    if not connection.execute(sa.delete(table).where(table.c.id == job.id)).rowcount:
+        enqueue(connection, "replica_id", [(job.replica_id, job.span)])
