@@ -99,5 +99,5 @@ def test_a_fleet_gets_the_same_answers_once_it_is_distributed_and_is_watched_as_
         ("gpu-1", "gpu_neighbor"),
     ]
     watch.now = T0 + 8 * DAY
-    watch.run("counting", "report schedule")
+    watch.run("counting", "report schedule", "report schedule")  # It waits for the week to hold still.
     assert watch.http.get("/api/v1/reports").json()["reports"]
