@@ -32,6 +32,7 @@ class Database:
                 parsed.set(drivername="postgresql+psycopg", query=defaults | dict(parsed.query)),
                 pool_pre_ping=True,
                 pool_size=10,
+                pool_use_lifo=True,  # Each server process has to fault in the shared pages that it uses.
                 pool_timeout=_WAIT_SECONDS,
                 hide_parameters=True,
             )
