@@ -1,7 +1,7 @@
 """Spans as columns, read from protobuf's wire format with no Python object made for a field.
 
-All spans are walked in step, one field at a time. They were parsed and written anew, so they are sound, and a
-field that is not repeated is there once. A span with anything unusual is marked `odd`, for the plain reader.
+All spans are walked in step, one field at a time. They must have parsed, so they are sound. A span with
+anything unusual, in its content or in how it is written, is marked `odd`, for the plain reader.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tailgauge.model.arrays import Floats, Ints, Mask
-from tailgauge_agent.otlp.messages import Span
 
 # A field's first byte has its number and its form.
 _TRACE_ID, _SPAN_ID, _NAME, _START, _END, _ATTRIBUTE, _STATUS = 0x0A, 0x12, 0x2A, 0x39, 0x41, 0x4A, 0x7A
@@ -26,6 +25,7 @@ _FOLLOWING[[_START, _END, 0x30, 0x50, 0x60, 0x70, 0x85]] = 8, 8, 1, 1, 1, 1, 5
 
 _MOST_FIELDS = 64
 _KEY_BYTES = 48
+_PADDING_BYTES = 512  # Reads go past the end by what one byte can say.
 _KEY_MASKS = np.array([b"\xff" * (length + 1) for length in range(_KEY_BYTES)])
 _MIXERS = np.array([pow(0x9E3779B97F4A7C15, power, 2**64) for power in range(_KEY_BYTES // 8)], np.uint64)
 _VARINT_SHIFTS = np.array([0, 7, 14, 21])
@@ -34,16 +34,16 @@ _VARINT_SHIFTS = np.array([0, 7, 14, 21])
 class FlatSpans:
     """Only the attributes in `keys` can be asked for."""
 
-    def __init__(self, spans: Sequence[Span], keys: tuple[str, ...]) -> None:
-        encoded = [span.SerializeToString() for span in spans]
-        self._content = b"".join([*encoded, bytes(2 * _KEY_BYTES)])
+    def __init__(self, spans: Sequence[bytes], keys: tuple[str, ...]) -> None:
+        self._content = b"".join([*spans, bytes(_PADDING_BYTES)])
         self._bytes = np.frombuffer(self._content, np.uint8)
         self.odd: Mask = np.zeros(len(spans), bool)
-        owners, tags, starts, sizes = self._walk(np.fromiter(map(len, encoded), np.int64, len(spans)))
+        owners, tags, starts, sizes = self._walk(np.fromiter(map(len, spans), np.int64, len(spans)))
 
         def field(tag: int) -> tuple[Ints, Ints]:
             found, chosen = np.zeros((2, len(spans)), np.int64), np.flatnonzero(tags == tag)
             found[0, owners[chosen]], found[1, owners[chosen]] = starts[chosen], sizes[chosen]
+            self.odd |= np.bincount(owners[chosen], minlength=len(spans)) > 1
             return found[0], found[1]
 
         def fixed(tag: int, size_bytes: int) -> NDArray[Any]:
@@ -120,18 +120,21 @@ class FlatSpans:
     def _values(self, keys: tuple[str, ...], owners: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, Ints]:
         """By key and span, the start and size of the value. A key that repeats keeps its last."""
         marks, rows, spellings = _key_table(keys)
-        self.odd[owners[self._bytes[starts] != _KEY]] = True
-        lengths = np.minimum(self._bytes[starts + 1], _KEY_BYTES - 1).astype(np.int64)
-        spelled = _words(self._read(starts + 1, _KEY_BYTES)) & _words(_KEY_MASKS[lengths])
+        lengths = self._bytes[starts + 1].astype(np.int64)
+        at, left = (
+            starts + 2 + lengths,
+            sizes - lengths - 4,
+        )  # The value's field, and the size of its content.
+        first, second = self._bytes[at + 1], self._bytes[at + 2].astype(np.int64)
+        is_short = (first == left) & (first < 128)
+        is_long = (first >= 128) & (second < 128) & ((first & 127) + (second << 7) == left - 1)
+        # One key and then one value, or a second key could hide behind the first.
+        is_pair = (self._bytes[starts] == _KEY) & (lengths < 128) & (self._bytes[at] == _VALUE)
+        spelled = _words(self._read(starts + 1, _KEY_BYTES))
+        spelled &= _words(_KEY_MASKS[np.minimum(lengths, _KEY_BYTES - 1)])
         row = rows[np.minimum(np.searchsorted(marks, spelled @ _MIXERS), len(marks) - 1)]
-        is_key, at = spelled.view(spellings.dtype)[:, 0] == spellings[row], starts + 2 + lengths
-        at *= is_key
-        is_plain = (
-            (self._bytes[at] == _VALUE)
-            & (self._bytes[at + 1] == sizes - lengths - 4)
-            & (sizes - lengths < 132)
-        )
-        self.odd[owners[is_key & ~is_plain]] = True
+        is_key, is_plain = spelled.view(spellings.dtype)[:, 0] == spellings[row], is_pair & is_short
+        self.odd[owners[~(is_plain | (is_pair & is_long & ~is_key))]] = True
         found, chosen = np.zeros((2, len(keys), len(self.odd)), np.int64), np.flatnonzero(is_key & is_plain)
         found[0, row[chosen], owners[chosen]] = at[chosen] + 2
         found[1, row[chosen], owners[chosen]] = self._bytes[at[chosen] + 1]

@@ -80,10 +80,12 @@ class SpanReader:
     def request_spans(self) -> int:
         return len(self._rows) + sum(len(part["span_key"]) for part in self._parts)
 
-    def read(self, export: Export) -> None:
-        self._folder.fold(export)
+    def read(self, export: Export, body: bytes = b"") -> None:
+        """It is quicker with the protobuf `body` that `export` was parsed from."""
+        if self._folder.fold(export):
+            body = b""
         others: list[tuple[Span, Fields, Sender, str]] = []
-        for span, sender, scope in self._with_ids(self._beyond_bulk(export)):
+        for span, sender, scope in self._with_ids(self._beyond_bulk(export, body)):
             fields = Fields(span.attributes)
             if span.name not in _OURS:
                 others.append((span, fields, sender, scope))
@@ -128,7 +130,7 @@ class SpanReader:
         firsts = np.unique([columns[name] for name in KEY_COLUMNS], axis=1, return_index=True)[1]
         return found.rows(np.sort(firsts))
 
-    def _beyond_bulk(self, export: Export) -> Iterable[tuple[int, Span, Sender, str]]:
+    def _beyond_bulk(self, export: Export, body: bytes) -> Iterable[tuple[int, Span, Sender, str]]:
         """Takes what can be read at once, and gives the other spans with their places and scopes."""
         spans: list[Span] = []
         senders: list[Sender] = []
@@ -141,7 +143,7 @@ class SpanReader:
                 scopes += [scoped.scope.name[:MAX_NAME_CHARACTERS]] * len(scoped.spans)
         left: Iterable[int] = range(len(spans))
         if len(spans) >= LEAST_BULK_SPANS and any(one.name == protocol.VLLM_REQUEST_SPAN for one in spans):
-            columns, filed, left = read_in_bulk(spans, senders, self._plausible)
+            columns, filed, left = read_in_bulk(spans, senders, self._plausible, body)
             self._parts += [*([typed_columns(self._rows, FULL_COLUMNS)] if self._rows else []), columns]
             self._rows = []
             for replica, cohort in filed:

@@ -10,6 +10,7 @@ from tailgauge.model.times import Range
 from tailgauge.readers.dialects import vllm, vllm_bulk
 from tailgauge.readers.fields import Fields
 from tailgauge.readers.flat import FlatSpans
+from tailgauge.readers.raw_spans import raw_spans
 from tailgauge.readers.resources import Sender, cohort_of
 from tailgauge_agent.otlp.messages import Span
 
@@ -22,9 +23,13 @@ class InBulk(NamedTuple):
     left: list[int]  # The places of the spans that must be read one by one.
 
 
-def read_in_bulk(spans: Sequence[Span], senders: Sequence[Sender], plausible: Range) -> InBulk:
-    """`senders` has each span's."""
-    flat = FlatSpans(spans, vllm_bulk.KEYS)
+def read_in_bulk(spans: Sequence[Span], senders: Sequence[Sender], plausible: Range, body: bytes) -> InBulk:
+    """`senders` has each span's. `body` is the protobuf that the spans came in, or empty."""
+    encoded = raw_spans(body)
+    # A span that did not parse was left blank.
+    if len(encoded) != len(spans) or not all(span.trace_id for span in spans):
+        encoded = [span.SerializeToString() for span in spans]
+    flat = FlatSpans(encoded, vllm_bulk.KEYS)
     bulk = vllm_bulk.read(flat, plausible)
     chosen, tokens = np.flatnonzero(bulk.ordinary), bulk.measures["prompt_tokens"]
     bands = np.where(np.isnan(tokens), 0, np.searchsorted(PROMPT_BAND_EDGES_TOKENS, tokens, "right"))

@@ -44,13 +44,13 @@ class Ingest:
         self.clock_us: Callable[[], int] = now_us
 
     def delivery(self, delivery: Delivery) -> ExportReply:
-        return self.traces(delivery.export)
+        return self.traces(delivery.export, b"" if delivery.is_json else delivery.body)
 
-    def traces(self, export: Export) -> ExportReply:
+    def traces(self, export: Export, body: bytes = b"") -> ExportReply:
         stages = Stages(partial(load_stages, self._database))
         reader = SpanReader(plausible_at(now_us()), stages, self._folder)
         with self._measured("traces"):
-            reader.read(export)
+            reader.read(export, body)
             requests, untimely = timely_requests(self._database, reader.arrivals(), self.clock_us())
             keep = partial(save_stages, stages=stages.added, holds=stages.hold_against, now_us=now_us())
             stored, refused = save_requests(self._database, requests, keep if stages.added else None)

@@ -12,7 +12,7 @@ def ingest_routes(ingest: Ingest) -> APIRouter:
     router = APIRouter()
     router.add_route(
         "/v1/traces",
-        traces_endpoint(lambda delivery: ingest.traces(delivery.export), ingest.admission),
+        traces_endpoint(ingest.delivery, ingest.admission),
         methods=["POST"],
     )
 

@@ -56,7 +56,8 @@ CHANGES = st.one_of(
 def read(sent, least_bulk_spans):
     with patch.object(spans, "LEAST_BULK_SPANS", least_bulk_spans):
         reader = spans.SpanReader()
-        reader.read(Export.FromString(sent.SerializeToString()))
+        body = sent if isinstance(sent, bytes) else sent.SerializeToString()
+        reader.read(export_from_protobuf(body), body)
     requests = reader.requests()
     frame = requests.frame.sort_values(["span_key", "end_unix_us", "replica_id"], ignore_index=True)
     return frame, (requests.replicas, requests.cohorts, reader.skips, reader.impossible_fields)
@@ -113,6 +114,34 @@ def test_odd_spans_are_read_alike(changes):
     assert_alike(sent)
 
 
+TTFT, SEVEN = field(1, vllm.TTFT_KEY.encode()), field(2, AnyValue(double_value=0.07).SerializeToString())
+SPELLINGS = {
+    "the value first": field(9, SEVEN + TTFT),
+    "a second key": field(9, field(1, b"other") + SEVEN + TTFT),
+    "a second key behind a long value": field(
+        9, field(1, b"x") + field(2, field(1, b"y" * 200)) + SEVEN + TTFT
+    ),
+    "a second value": field(9, TTFT + SEVEN + field(2, b"")),
+    "a padded length": field(9, b"\x0a" + bytes([TTFT[1] | 128, 0]) + TTFT[2:] + SEVEN),
+    "a padded tag": b"\xca\x00" + field(9, TTFT + SEVEN)[1:],
+    "no value": field(9, TTFT),
+    "an empty attribute": field(9, b""),
+    "two statuses": field(15, b"\x18\x02") + field(15, b""),
+    "two ids": field(2, b"12345678"),
+    "text that is not UTF-8": field(5, b"\xff"),
+    "cut short": b"\x4a\xff\x7f",
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_what_protobuf_allows_and_no_encoder_writes_is_read_alike(spelling):
+    own = [one.SerializeToString() for one in spans_of(two_senders(3).resource_spans[0])]
+    for place in (0, 2):
+        written = (one + SPELLINGS[spelling] * (at == place) for at, one in enumerate(own))
+
+        assert_alike(field(1, field(2, b"".join(field(2, one) for one in written))))
+
+
 @pytest.mark.parametrize("rounds", [150, pytest.param(5000, marks=pytest.mark.long)])
 def test_damaged_bytes_are_read_alike_or_refused(rounds):
     body, chance, usable = two_senders(3).SerializeToString(), random.Random(rounds), 0
@@ -121,7 +150,7 @@ def test_damaged_bytes_are_read_alike_or_refused(rounds):
         for place in chance.sample(range(len(body)), chance.randint(1, 3)):
             damaged[place] = chance.choice([0, 0x0A, 0x12, 0x18, 0x21, 0x4A, 0xFF, chance.randrange(256)])
         try:
-            sent = export_from_protobuf(bytes(damaged))
+            export_from_protobuf(sent := bytes(damaged))
         except BadPayloadError:
             continue
         assert_alike(sent)
