@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
-from uuid import UUID
 
 import numpy as np
 import pandas as pd
@@ -22,6 +21,7 @@ from tailgauge.model.requests import (
 from tailgauge.model.times import Range
 from tailgauge.store import tables
 from tailgauge.store.bulk import packed, unpacked
+from tailgauge.store.by_id import conditions_for
 from tailgauge.store.cohorts import load_cohorts
 from tailgauge.store.rollup_reads import Whose
 
@@ -89,14 +89,13 @@ def find_requests(
     connection: sa.Connection, trace_id: bytes | None, request_ids: list[str], limit: int
 ) -> pd.DataFrame:
     """The latest that have the trace id or one of the request ids."""
-    hashes = [sa.func.hashtext(request_id) for request_id in request_ids]
-    chosen = sa.func.hashtext(_TABLE.c.request_id).in_(hashes) & _TABLE.c.request_id.in_(request_ids)
-    if trace_id:
-        chosen |= _TABLE.c.trace_id == UUID(bytes=trace_id)
-    more = _NAMES | _IDS
-    return _frame(
-        connection, _select(more).where(chosen).order_by(_TABLE.c.end_time.desc()).limit(limit), more
-    )
+    more, rows = _NAMES | _IDS, list[Any]()
+    for chosen in conditions_for(connection, trace_id, request_ids):
+        latest = _select(more).where(chosen).order_by(_TABLE.c.end_time.desc())
+        rows += connection.execute(latest.limit(limit - len(rows)))
+        if len(rows) == limit:
+            break
+    return typed_frame(rows, _READ_COLUMNS | dict.fromkeys(more, "object"))
 
 
 def load_highest(

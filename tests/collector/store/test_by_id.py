@@ -1,0 +1,47 @@
+import pytest
+import sqlalchemy as sa
+
+from tailgauge.store import tables
+from tailgauge.store.arrivals import save_requests
+from tailgauge.store.by_id import conditions_for
+from tailgauge.store.requests import find_requests
+from tests.support.payloads import T0, export, read_spans, span
+
+DAY = 86400
+MIDNIGHT = T0 // DAY * DAY
+STARTS = [MIDNIGHT + day * DAY + second for day in range(0, 21, 3) for second in (-9, 0, 3590, 3600)]
+
+
+@pytest.fixture
+def stored(database):
+    sent = [span(start, {"gen_ai.request.id": name}) for start in STARTS for name in ("same", f"r{start}")]
+    save_requests(database, requests := read_spans(export(sent)).requests())
+    return requests.frame
+
+
+def test_a_request_is_found_by_either_id_in_whatever_hour_and_day(database, stored):
+    with database.snapshot() as connection:
+        for row in stored[stored["request_id"] != "same"].itertuples():
+            for ids in ((row.trace_id, []), (None, ["unknown", row.request_id])):
+                assert list(find_requests(connection, *ids, 5)["span_key"]) == [row.span_key]
+        latest = find_requests(connection, None, ["same"], 20)
+
+    ends_us = stored.loc[stored["request_id"] == "same", "end_unix_us"]
+    assert list(latest["end_unix_us"]) == sorted(ends_us, reverse=True)[:20]
+
+
+def test_the_indexes_serve_both_ids(postgres, database, stored, sql):
+    sql("""INSERT INTO requests (replica_id, end_time, span_key, trace_id, cohort_id, request_id)
+        SELECT 1, (SELECT max(end_time) FROM requests), n, md5(n::text)::uuid, 1, n
+        FROM generate_series(1, 60000) AS n; ANALYZE requests""")
+    with database.snapshot() as connection:
+        chosen = next(conditions_for(connection, b"t" * 16, ["r"]))
+        query = (
+            sa.select(tables.requests)
+            .where(chosen)
+            .compile(connection, compile_kwargs={"literal_binds": True})
+        )
+        plan = connection.exec_driver_sql(f"EXPLAIN {query}").scalars().all()
+
+    conditions = [line for line in plan if "Index Cond" in line]
+    assert all(any(name in line for line in conditions) for name in ("uuid_hash", "hashtext")), plan
