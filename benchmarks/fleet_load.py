@@ -29,7 +29,7 @@ GPUS = 1000
 REQUESTS_PER_GPU_SECOND = 5
 HISTORY_SECONDS = 600  # Sent as fast as it is taken, for the baselines.
 
-_SPAN_SECONDS, _SAMPLE_SECONDS, _OLD_SECONDS = 5, 3, 30  # As the SDK and the agent send, and for the history.
+_SPAN_SECONDS, _SAMPLE_SECONDS, _OLD_SECONDS = 5, 5, 30  # As the SDK and the agent send, and for the history.
 _HEALTHY_KINDS = 3
 _TROUBLE_SECONDS, _TROUBLE_EVERY_SECONDS = 90, 12
 _TROUBLES = 2 * [

@@ -91,13 +91,19 @@ class Collector:
 
     @property
     def peak_megabytes(self) -> float:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) / 1000
+        return sum(int(re.findall(r"VmHWM:\s+(\d+)", one)[0]) for one in self._read("status")) / 1000
 
     @property
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        ticks = (int(field) for one in self._read("stat") for field in one.rpartition(")")[2].split()[11:13])
+        return sum(ticks) / os.sysconf("SC_CLK_TCK")
+
+    def _read(self, name: str) -> list[str]:
+        """Of the collector and its helper."""
+        found = subprocess.run(["pgrep", "-P", str(self.pid), "-f", "service.helper"], capture_output=True)
+        return [
+            Path(f"/proc/{pid}/{name}").read_text() for pid in (self.pid, *map(int, found.stdout.split()))
+        ]
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from tailgauge_agent.sampler import Sampler, repeating
 from tailgauge_agent.sources.procfs import Procfs
 from tailgauge_agent.taps.sglang import DecodeFolder
 
-_BATCH_SECONDS = 3
+_BATCH_SECONDS = 5
 
 Sink = Callable[[Kind, int, bytes], None]  # Takes so many spans or samples, serialized, or raises.
 

@@ -34,10 +34,12 @@ class Chore:
 
     def run(self, stop: threading.Event, pressure: Callable[[], float] = lambda: 0) -> None:
         """`pressure` says, from 0 to 1, how much ingest needs the core."""
+        worked_seconds = 0.0  # In the runs that left more to do.
         while not stop.is_set():
             began = time.monotonic()
             try:
                 if not self.once():
+                    worked_seconds += time.monotonic() - began
                     stop.wait(
                         min(3 * pressure() ** 3 * (time.monotonic() - began), self._longest_rest_seconds)
                     )
@@ -48,5 +50,6 @@ class Chore:
                     log.error("%s is held up: %s", self.name, error, exc_info=not expected)
                 self.problem = str(error)
             # Resting longer after more work leaves the cores to ingest.
-            rest_seconds = (10 + 30 * pressure() ** 3) * (time.monotonic() - began)
+            rest_seconds = (10 + 30 * pressure() ** 3) * (worked_seconds + time.monotonic() - began)
+            worked_seconds = 0
             stop.wait(min(max(self._rest_seconds, rest_seconds), self._longest_rest_seconds))

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -51,6 +51,7 @@ def run_collector(
     app = build_app(database, ingest, worker, metrics, compliance, keyring, names, is_exposed(listener))
     with (
         background("tokens", keyring.run) if keyring else nullcontext(),
+        closing(worker.helper),
         compliance.running(),
         background("worker", worker.run),
         serve_grpc(

@@ -27,7 +27,7 @@ from tailgauge.store.database import Database
 from tailgauge_agent.errors import UnavailableError
 from tailgauge_agent.serving import background
 
-_COUNTING_SECONDS = 3
+_COUNTING_SECONDS = 1
 _RECENT_US = 5 * MINUTE_US
 _MOST_RESOLVED = 200
 _MOST_EXACT_REQUESTS = 10_000
@@ -122,7 +122,9 @@ class Compliance:
 
     def _count(self, now_us: int) -> bool:
         # A fold rewrites each row that it touches, so one is enough for a round.
-        self._is_counted = count(self._database, PLAUSIBLE, now_us, _COUNTING_SECONDS, fold=self._is_counted)
+        self._is_counted = self._worker.helper.call(
+            count, PLAUSIBLE, now_us, _COUNTING_SECONDS, fold=self._is_counted
+        )
         return self._is_counted
 
     def _retain(self, now_us: int) -> None:

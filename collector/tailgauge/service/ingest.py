@@ -23,6 +23,7 @@ from tailgauge.store.samples import save_samples
 from tailgauge.store.series_room import SeriesRoom, check_chunk_count
 from tailgauge.store.skips import save_skips
 from tailgauge.store.stages import load_stages, save_stages
+from tailgauge.store.turns import taking_turns
 from tailgauge_agent.errors import UnavailableError
 from tailgauge_agent.otlp.admission import Admission
 from tailgauge_agent.otlp.messages import Delivery, Export, ExportReply
@@ -111,5 +112,6 @@ class Ingest:
         with (
             self._metrics.ingest_seconds.labels(signal).time(),
             self._metrics.unavailable.labels(signal).count_exceptions(UnavailableError),
+            taking_turns(),
         ):
             yield

@@ -14,6 +14,7 @@ from tailgauge.model.requests import Replica
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, join_ranges
 from tailgauge.service.crew import Crew
 from tailgauge.service.evidence import keep_due_evidence
+from tailgauge.service.helper import Helper
 from tailgauge.service.ingest import now_us
 from tailgauge.service.joining import join
 from tailgauge.service.metrics import Metrics
@@ -41,7 +42,7 @@ _FOLLOW_US = 20 * SECOND_US  # and one with an open incident.
 class Worker:
     def __init__(self, database: Database, metrics: Metrics, clock_us: Callable[[], int] = now_us) -> None:
         self.clock_us = clock_us
-        self.crew = Crew(database)
+        self.crew, self.helper = Crew(database), Helper(database)
         self.own_until_us = self._last_pass_us = self.clock_us()
         self.pressure: Callable[[], float] = lambda: 0  # From 0 to 1: how much ingest needs the core.
         self._last_problem: str | None = None
@@ -63,6 +64,7 @@ class Worker:
             try:
                 # Beside a running worker, the counting folds at its own pace.
                 caught_up, self._last_problem = self.work(stop, fold=False), None
+                self.helper.wanted |= len(self._waiting_since_us) >= _MANY_WAITING
                 if not caught_up:
                     stop.wait(_PASS_SECONDS * 6 * self.pressure() ** 3)
                     continue
@@ -162,7 +164,7 @@ class Worker:
         replica = fleet.replicas[job.replica_id]
         try:
             hurried = len(self._waiting_since_us) >= _MANY_WAITING
-            reanalyse(self._database, fleet, replica, job.span, self.clock_us(), hurried)
+            self.helper.call(reanalyse, fleet, replica, job.span, self.clock_us(), hurried)
             self._metrics.analyses.labels("done").inc()
         except UnavailableError:
             raise

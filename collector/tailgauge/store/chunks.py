@@ -27,7 +27,10 @@ def encode_chunk(start_unix_ms: int, samples: Samples) -> bytes:
     # Grouping first bytes, second bytes and so on puts the slowly changing ones side by side.
     shuffled = words.view(np.uint8).reshape(-1, 4).T.tobytes()
     codes = _codes(table.names)[known].tobytes()
-    return _HEADER.pack(_FORMAT, len(samples), len(known)) + zlib.compress(codes + shuffled)
+    packer = zlib.compressobj(wbits=12, memLevel=5)  # Clearing the default tables takes longer than a chunk.
+    return (
+        _HEADER.pack(_FORMAT, len(samples), len(known)) + packer.compress(codes + shuffled) + packer.flush()
+    )
 
 
 def decode_chunk(start_unix_ms: int, chunk: bytes) -> Samples:

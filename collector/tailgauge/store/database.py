@@ -1,5 +1,6 @@
 """Connections, transactions and locks."""
 
+import select
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,12 +11,14 @@ from sqlalchemy.dialects.postgresql import Insert, insert
 
 from tailgauge.model.names import stable_id
 from tailgauge.store.partitions import Partitions
+from tailgauge.store.turns import YieldingConnection
 from tailgauge_agent.errors import TailgaugeError, UnavailableError
 
 # An exporter has 10 s for all its tries, so a refusal has to come well inside that.
 _WAIT_SECONDS = 4
 # A collector whose machine has died says no goodbye, and its locks would stop the others for hours.
 _ABANDONED_SECONDS = 60
+_USUAL = "READ COMMITTED"
 _URL_EXAMPLE = "postgresql://user:password@host:5432/tailgauge"
 
 
@@ -30,7 +33,7 @@ class Database:
             defaults |= {"tcp_user_timeout": "10000", "keepalives_idle": "4", "keepalives_interval": "2"}
             self._engine = sa.create_engine(
                 parsed.set(drivername="postgresql+psycopg", query=defaults | dict(parsed.query)),
-                pool_pre_ping=True,
+                isolation_level=_USUAL,
                 pool_size=10,
                 pool_use_lifo=True,  # Each server process has to fault in the shared pages that it uses.
                 pool_timeout=_WAIT_SECONDS,
@@ -39,18 +42,18 @@ class Database:
         except (sa.exc.ArgumentError, ValueError):
             # The URL is not repeated, as it may hold a password.
             raise TailgaugeError(f"the database URL must look like {_URL_EXAMPLE}") from None
-        self._partitions = Partitions()
+        self.url, self._partitions = url, Partitions()
+        sa.event.listen(self._engine, "do_connect", _connect)
+        sa.event.listen(self._engine, "checkout", _check)
 
     @contextmanager
-    def transaction(self, isolation: str = "READ COMMITTED") -> Iterator[sa.Connection]:
+    def transaction(self, isolation: str = _USUAL) -> Iterator[sa.Connection]:
         """Commits on the way out. Any failure of the database becomes `UnavailableError`."""
         try:
-            with (
-                self._engine.connect().execution_options(isolation_level=isolation) as connection,
-                connection.begin(),
-            ):
+            options: dict[str, Any] = {} if isolation == _USUAL else {"isolation_level": isolation}
+            with self._engine.connect().execution_options(**options) as connection, connection.begin():
                 limits = f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'"
-                if isolation == "READ COMMITTED":  # A snapshot is idle while a report is worked out.
+                if isolation == _USUAL:  # A snapshot is idle while a report is worked out.
                     limits += f"; SET LOCAL idle_in_transaction_session_timeout = '{_ABANDONED_SECONDS}s'"
                 connection.exec_driver_sql(limits)
                 yield connection
@@ -80,11 +83,22 @@ class Database:
         self._engine.dispose()
 
 
+def _connect(_: sa.Dialect, __: object, arguments: list[Any], options: dict[str, Any]) -> YieldingConnection:
+    return YieldingConnection.connect(*arguments, **options)
+
+
+def _check(connection: YieldingConnection, *_: object) -> None:
+    """An idle connection has nothing to read until it ends. Looking is much quicker than a ping."""
+    watched = select.poll()
+    if not connection.closed:
+        watched.register(connection.fileno(), select.POLLIN)
+    if connection.closed or watched.poll(0):
+        raise sa.exc.DisconnectionError
+
+
 def lock(connection: sa.Connection, *name: object) -> None:
     """Held to the end of the transaction, against every collector on this database."""
-    connection.execute(
-        sa.select(sa.func.pg_advisory_xact_lock(sa.literal(stable_id("tailgauge", *name), sa.BigInteger)))
-    )
+    connection.exec_driver_sql("SELECT pg_advisory_xact_lock(%s::int8)", (stable_id("tailgauge", *name),))
 
 
 def insert_new(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
