@@ -16,6 +16,7 @@ from tailgauge.model.skips import Skip
 from tailgauge.model.times import DAY_US, Range
 from tailgauge.store import analysis_queue, rollups, tables
 from tailgauge.store.bulk import copy_columns
+from tailgauge.store.by_id import shortened
 from tailgauge.store.database import Database
 from tailgauge.store.names import save_names
 from tailgauge_agent.errors import UnavailableError
@@ -92,6 +93,7 @@ def columns_to_store(arrivals: Arrivals) -> Columns:
     columns = {
         name: arrivals.columns["end_unix_us" if name == "end_time" else name][order] for name in _NAMES
     }
+    columns["request_id"] = np.fromiter(shortened(columns["request_id"].tolist()), object, len(order))
     for row in np.flatnonzero(pd.notna(columns[GAPS])):
         columns[GAPS][row] = as_histogram(columns[GAPS][row])
     return columns

@@ -1,6 +1,6 @@
-"""Where to look for a trace id or a request id. Their indexes hold the hour and a hash of the id."""
+"""How ids are stored and found. Their indexes hold the hour and a hash of the id."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from uuid import UUID
 
@@ -16,6 +16,13 @@ _HOUR = "(floor(date_part('epoch', requests.end_time - timestamptz 'epoch') / 36
 _TRACE_KEY: Any = sa.literal_column(f"({_HOUR} + uuid_hash(requests.trace_id))")
 _REQUEST_KEY: Any = sa.literal_column(f"({_HOUR} + hashtext(requests.request_id))")
 _DAYS_A_QUERY = 5  # Each day's index is asked for the hours of them all.
+# Nearly every request id begins so, and none holds a control character.
+_PREFIX, _MARK = "chatcmpl-", "\x01"
+REQUEST_ID = sa.func.replace(_TABLE.c.request_id, _MARK, _PREFIX, type_=sa.Text)
+
+
+def shortened(request_ids: Iterable[str | None]) -> list[str | None]:
+    return [one and one.replace(_PREFIX, _MARK, 1) for one in request_ids]
 
 
 def conditions_for(
@@ -23,16 +30,17 @@ def conditions_for(
 ) -> Iterator[sa.ColumnElement[bool]]:
     """One for every few days that have requests, the latest first."""
     trace = UUID(bytes=trace_id) if trace_id else None
+    spellings = list({*request_ids, *shortened(request_ids)})  # Older rows are not shortened.
     trace_hash, hashes = connection.exec_driver_sql(
         "SELECT uuid_hash(%s::uuid), ARRAY(SELECT hashtext(one) FROM unnest(%s::text[]) AS one)",
-        (trace, request_ids),
+        (trace, spellings),
     ).one()
     days = sorted((one.span for one in load_partitions(connection, [_TABLE.name])), reverse=True)
     for first in range(0, len(days), _DAYS_A_QUERY):
         own = days[first : first + _DAYS_A_QUERY]
         hours = [at_us // HOUR_US << 32 for day in own for at_us in range(*day, HOUR_US)]
         keys = [hour + one for hour in hours for one in hashes]
-        chosen = tables.among(_REQUEST_KEY, keys) & _TABLE.c.request_id.in_(request_ids)
+        chosen = tables.among(_REQUEST_KEY, keys) & _TABLE.c.request_id.in_(spellings)
         if trace:
             keys = [hour + trace_hash for hour in hours]
             chosen |= tables.among(_TRACE_KEY, keys) & (_TABLE.c.trace_id == trace)

@@ -21,7 +21,7 @@ from tailgauge.model.requests import (
 from tailgauge.model.times import Range
 from tailgauge.store import tables
 from tailgauge.store.bulk import packed, unpacked
-from tailgauge.store.by_id import conditions_for
+from tailgauge.store.by_id import REQUEST_ID, conditions_for
 from tailgauge.store.cohorts import load_cohorts
 from tailgauge.store.rollup_reads import Whose
 
@@ -35,7 +35,7 @@ _TABLE = tables.requests
 _NAMES: dict[str, sa.ColumnElement[Any]] = {name: tables.cohorts.c[name] for name in ("model", "tenant")}
 _IDS: dict[str, sa.ColumnElement[Any]] = {
     "trace_id": sa.func.uuid_send(_TABLE.c.trace_id, type_=sa.LargeBinary),
-    "request_id": _TABLE.c.request_id,
+    "request_id": REQUEST_ID,
 }
 _GAPS: dict[str, sa.ColumnElement[Any]] = {GAPS: _TABLE.c[GAPS]}
 _PACKED_COLUMNS = {

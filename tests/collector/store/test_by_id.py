@@ -30,6 +30,19 @@ def test_a_request_is_found_by_either_id_in_whatever_hour_and_day(database, stor
     assert list(latest["end_unix_us"]) == sorted(ends_us, reverse=True)[:20]
 
 
+def test_a_shortened_id_comes_back_whole_and_so_does_one_that_was_stored_whole(database, sql):
+    ids = ["chatcmpl-a", "chatcmpl-chatcmpl-b", "cmpl-c", "chatcmpl-old"]
+    sent = [span(T0, {"gen_ai.request.id": one}) for one in [*ids, "\x01a"]] + [span(T0)]
+    save_requests(database, read_spans(export(sent)).requests())
+    sql("UPDATE requests SET request_id = 'chatcmpl-old' WHERE request_id = chr(1) || 'old'")
+
+    with database.snapshot() as connection:
+        assert [list(find_requests(connection, None, [one], 5)["request_id"]) for one in ids] == [
+            [one] for one in ids
+        ]
+    assert sql("SELECT count(*) FROM requests WHERE length(request_id) = 2") == [(2,)]
+
+
 def test_the_indexes_serve_both_ids(postgres, database, stored, sql):
     sql("""INSERT INTO requests (replica_id, end_time, span_key, trace_id, cohort_id, request_id)
         SELECT 1, (SELECT max(end_time) FROM requests), n, md5(n::text)::uuid, 1, n
