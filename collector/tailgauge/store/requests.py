@@ -21,7 +21,7 @@ from tailgauge.model.requests import (
 from tailgauge.model.times import Range
 from tailgauge.store import tables
 from tailgauge.store.bulk import packed, unpacked
-from tailgauge.store.by_id import REQUEST_ID, conditions_for
+from tailgauge.store.by_id import REQUEST_ID, Wanted, stored_days
 from tailgauge.store.cohorts import load_cohorts
 from tailgauge.store.rollup_reads import Whose
 
@@ -90,8 +90,9 @@ def find_requests(
 ) -> pd.DataFrame:
     """The latest that have the trace id or one of the request ids."""
     more, rows = _NAMES | _IDS, list[Any]()
-    for chosen in conditions_for(connection, trace_id, request_ids):
-        latest = _select(more).where(chosen).order_by(_TABLE.c.end_time.desc())
+    wanted = Wanted(connection, [trace_id] if trace_id else [], request_ids)
+    for days in stored_days(connection):
+        latest = _select(more).where(wanted.within(days)).order_by(_TABLE.c.end_time.desc())
         rows += connection.execute(latest.limit(limit - len(rows)))
         if len(rows) == limit:
             break

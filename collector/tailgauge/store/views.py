@@ -1,15 +1,14 @@
 """What joins read and write."""
 
-from collections.abc import Iterable
-from uuid import UUID
+from collections.abc import Collection, Iterable
 
 import pandas as pd
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY
 
 from tailgauge.model.requests import JOINED_SOURCE, Replica
 from tailgauge.model.times import Range
 from tailgauge.store import tables
+from tailgauge.store.by_id import Wanted
 from tailgauge.store.requests import load_whole
 
 _TABLE, _REPLICAS = tables.requests, tables.replicas
@@ -30,16 +29,10 @@ def load_first(
 
 
 def load_mates(
-    connection: sa.Connection, trace_ids: Iterable[bytes], request_ids: Iterable[str], span: Range
+    connection: sa.Connection, trace_ids: Iterable[bytes], request_ids: Collection[str], span: Range
 ) -> pd.DataFrame:
-    """Those in the range with one of the ids, and perhaps a few more."""
-    given = sa.func.unnest(sa.literal(list(request_ids), ARRAY(sa.Text))).column_valued()
-    hashes = sa.literal(list(connection.scalars(sa.select(sa.func.hashtext(given)))), ARRAY(sa.Integer))
-    traces = sa.literal([UUID(bytes=one) for one in trace_ids], ARRAY(sa.Uuid))
-    chosen = (_TABLE.c.trace_id == sa.any_(traces)) | (
-        sa.func.hashtext(_TABLE.c.request_id) == sa.any_(hashes)
-    )
-    return load_whole(connection, chosen & tables.within(_TABLE.c.end_time, span))
+    """Those in the range with one of the ids."""
+    return load_whole(connection, Wanted(connection, trace_ids, request_ids).within(span))
 
 
 def save_placed(connection: sa.Connection, replica: Replica) -> None:

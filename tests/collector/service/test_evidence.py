@@ -45,7 +45,9 @@ def recomputed(bundle):
 def test_a_bundle_names_the_machine_hides_the_customers_and_gives_the_finding_again(download, on_record, sql):
     bundle, [stated] = download(), on_record()
     files, [(gpus,)] = files_in(bundle), sql("SELECT gpus FROM replicas")
-    [(trace_id, request_id)] = sql("SELECT trace_id, request_id FROM requests LIMIT 1")
+    [(trace_id, request_id)] = sql(
+        "SELECT trace_id, replace(request_id, chr(1), 'chatcmpl-') FROM requests LIMIT 1"
+    )
     private = ["acme-corp", "globex-inc", trace_id.hex, request_id]
 
     named = [

@@ -23,7 +23,9 @@ def health(database):
 def test_a_request_is_explained_by_either_id(collector, live, sql):
     live(troubled_node(spec={"request_ids": True}, gpu_share_lost=0.35), 600)
     during = f"end_time > to_timestamp({T0 + 360}) ORDER BY end_time LIMIT 1"
-    [(trace_id, request_id)] = sql(f"SELECT trace_id, request_id FROM requests WHERE {during}")
+    [(trace_id, request_id)] = sql(
+        f"SELECT trace_id, replace(request_id, chr(1), 'chatcmpl-') FROM requests WHERE {during}"
+    )
 
     by_trace = collector.http.get("/api/v1/requests", params={"id": trace_id.hex}).json()
     printed = run("tailgauge", "explain", request_id, "--url", collector.url)

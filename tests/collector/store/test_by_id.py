@@ -1,15 +1,19 @@
 import pytest
 import sqlalchemy as sa
 
+from tailgauge.model.times import Range
 from tailgauge.store import tables
 from tailgauge.store.arrivals import save_requests
-from tailgauge.store.by_id import conditions_for
+from tailgauge.store.by_id import Wanted, stored_days
 from tailgauge.store.requests import find_requests
+from tailgauge.store.views import load_mates
 from tests.support.payloads import T0, export, read_spans, span
 
 DAY = 86400
 MIDNIGHT = T0 // DAY * DAY
-STARTS = [MIDNIGHT + day * DAY + second for day in range(0, 21, 3) for second in (-9, 0, 3590, 3600)]
+STARTS = [
+    MIDNIGHT + day * DAY + second for day in (0, 1, 2, 3, 4, 5, 6, 20) for second in (-9, 0, 3590, 3600)
+]
 
 
 @pytest.fixture
@@ -40,6 +44,8 @@ def test_a_shortened_id_comes_back_whole_and_so_does_one_that_was_stored_whole(d
         assert [list(find_requests(connection, None, [one], 5)["request_id"]) for one in ids] == [
             [one] for one in ids
         ]
+        mates = load_mates(connection, [], ids, Range(T0 * 10**6, (T0 + 7200) * 10**6))
+    assert sorted(mates["request_id"]) == sorted(ids)
     assert sql("SELECT count(*) FROM requests WHERE length(request_id) = 2") == [(2,)]
 
 
@@ -48,13 +54,10 @@ def test_the_indexes_serve_both_ids(postgres, database, stored, sql):
         SELECT 1, (SELECT max(end_time) FROM requests), n, md5(n::text)::uuid, 1, n
         FROM generate_series(1, 60000) AS n; ANALYZE requests""")
     with database.snapshot() as connection:
-        chosen = next(conditions_for(connection, b"t" * 16, ["r"]))
-        query = (
-            sa.select(tables.requests)
-            .where(chosen)
-            .compile(connection, compile_kwargs={"literal_binds": True})
-        )
-        plan = connection.exec_driver_sql(f"EXPLAIN {query}").scalars().all()
+        chosen = Wanted(connection, [b"t" * 16], ["r"]).within(next(stored_days(connection)))
+        explain = lambda _, __, statement, given, *___: (f"EXPLAIN {statement}", given)  # noqa: E731
+        sa.event.listen(connection, "before_cursor_execute", explain, retval=True)
+        plan = connection.scalars(sa.select(tables.requests.c.request_id).where(chosen)).all()
 
     conditions = [line for line in plan if "Index Cond" in line]
     assert all(any(name in line for line in conditions) for name in ("uuid_hash", "hashtext")), plan
