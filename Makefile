@@ -28,7 +28,8 @@ test-long:
 
 test-citus:
 	@test -n "$$TAILGAUGE_TEST_CITUS_URL" || { echo "Set TAILGAUGE_TEST_CITUS_URL to a coordinator." >&2; exit 2; }
-	$(MAKE) test ARGS="tests/collector/store tests/collector/service $(ARGS)"
+	$(MAKE) test ARGS="tests/collector/store tests/collector/service tests/collector/cli/test_sla.py \
+		tests/collector/cli/test_tokens.py tests/dashboard/test_sign_in.py $(ARGS)"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -34,13 +34,11 @@ def backup(
     file: BackupFile, data_dir: DataDir = None, database_url: DatabaseUrl = None, config: ConfigFile = None
 ) -> None:
     """Write the whole database to a new file. The collector may be running."""
-    from tailgauge.cli.own_database import reached
+    from tailgauge.cli.own_database import check_exists, reached
     from tailgauge.store.backups import back_up, check_target
-    from tailgauge_agent.errors import TailgaugeError
 
     check_target(file)
-    if data_dir and not database_url and not data_dir.is_dir():
-        raise TailgaugeError(f"there is no data folder {data_dir}")
+    check_exists(data_dir, database_url)
     with reached(data_dir, database_url, config) as url:
         back_up(url, file)
     print(f"Wrote {file}, {file.stat().st_size / 1e6:,.1f} MB.")
@@ -58,3 +56,4 @@ def restore(
     with reached(data_dir, database_url, config) as url:
         backups.restore(url, file)
     print(f"Restored {file}. Retention applies to it once a collector runs.")
+    print("Tokens are as they were then: revoke again any that you have revoked since.")

@@ -9,6 +9,13 @@ from tailgauge.store.database import Database
 from tailgauge.store.embedded import embedded_postgres, running_url
 from tailgauge.store.schema import migrate
 from tailgauge_agent import serving
+from tailgauge_agent.errors import TailgaugeError
+
+
+def check_exists(data_dir: Path | None, database_url: str | None) -> None:
+    """For commands that would find nothing in a new database."""
+    if data_dir and not database_url and not data_dir.is_dir():
+        raise TailgaugeError(f"there is no data folder {data_dir}")
 
 
 @contextmanager

@@ -37,9 +37,10 @@ def list_(
     config: ConfigFile = None,
 ) -> None:
     """Show each token's name and role."""
-    from tailgauge.cli.own_database import opened
+    from tailgauge.cli.own_database import check_exists, opened
     from tailgauge.cli.tokens import run_list
 
+    check_exists(data_dir, database_url)
     with opened(data_dir, database_url, config) as database:
         run_list(database, as_json)
 
@@ -49,8 +50,9 @@ def revoke(
     name: Name, data_dir: DataDir = None, database_url: DatabaseUrl = None, config: ConfigFile = None
 ) -> None:
     """End a token, on every collector."""
-    from tailgauge.cli.own_database import opened
+    from tailgauge.cli.own_database import check_exists, opened
     from tailgauge.cli.tokens import run_revoke
 
+    check_exists(data_dir, database_url)
     with opened(data_dir, database_url, config) as database:
         run_revoke(database, name)

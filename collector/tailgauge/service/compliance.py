@@ -130,6 +130,8 @@ class Compliance:
     def _retain(self, now_us: int) -> None:
         with self._database.transaction() as connection:
             stages.forget_stages(connection, now_us)
+        if not self.config.path:  # Another collector may have one.
+            self.config.record(self._database, now_us)
         enforce_retention(self._database, self._current(), now_us)
 
     def _reload(self, alerter: Alerter, now_us: int) -> None:

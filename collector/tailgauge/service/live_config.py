@@ -7,6 +7,7 @@ from pathlib import Path
 from tailgauge.config.loading import load_config
 from tailgauge.model.config import Config
 from tailgauge.store.database import Database
+from tailgauge.store.retention import load_retention, save_retention
 from tailgauge.store.terms import record_terms
 from tailgauge_agent.errors import TailgaugeError
 
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 class LiveConfig:
     def __init__(self, path: Path | None = None, heartbeat: bool = True) -> None:
-        """Without a file, the objectives on record stay in force and nobody is notified."""
+        """Without a file, the objectives and the retention on record stay, and nobody is notified."""
         self.path, self._heartbeat = path, heartbeat
         self.problem: str | None = None
         self._last_read = self._in_force = self._contents()
@@ -24,6 +25,11 @@ class LiveConfig:
     def record(self, database: Database, now_us: int) -> None:
         with database.transaction() as connection:
             record_terms(connection, self.current.terms if self.path else None, now_us)
+            if self.path:
+                save_retention(connection, self.current.retention_days)
+            else:
+                days = {**self.current.retention_days, **load_retention(connection)}
+                self.current = replace(self.current, retention_days=days)
 
     def reload(self, database: Database, now_us: int) -> None:
         before, self._last_read = self._last_read, self._contents()
@@ -39,9 +45,10 @@ class LiveConfig:
             return
         if self._contents() != before:
             return
-        if config.terms != self.current.terms:
+        if (config.terms, config.retention_days) != (self.current.terms, self.current.retention_days):
             with database.transaction() as connection:
                 record_terms(connection, config.terms, now_us)
+                save_retention(connection, config.retention_days)
         if config != self.current or self.problem or before != self._in_force:
             log.info("the config was reloaded; changes to [server] wait for a restart")
         self.current, self.problem, self._in_force = config, None, before

@@ -1,7 +1,7 @@
 """Drops what is past its retention, and says what is kept."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -62,37 +62,50 @@ def _expire(
     database: Database, kind: Data, period: Range, partitions: Sequence[Partition], now_us: int
 ) -> None:
     with database.transaction() as connection:
-        if not expired.load_marked(connection, kind, period):
-            if _is_all_held(connection, kind, period) or _waits_for(connection, period):
-                return
-            if owners := dropping.load_owners(connection, partitions):
-                holds.lock_holds(connection)
-                expired.mark(connection, kind, _unheld(connection, kind, period, partitions, owners), now_us)
-                return
-        elif not expired.load_marked(connection, kind, period, now_us - GRACE_US):
+        if (doomed := _doomed(connection, kind, period, partitions, now_us)) is None:
             return
-        marked, held = (
-            expired.load_marked(connection, kind, period),
-            holds.load_held(connection, kind, period),
-        )
-    doomed = {
-        key: [part for one in own for part in without(one, held.get(key, []))] for key, own in marked.items()
-    }
     for partition in partitions:
         with database.transaction() as connection:
             if not dropping.drop_rows(connection, partition, doomed):
                 log.info("%s is in use, so retention will drop it later", partition.name)
                 return
-    with database.transaction() as connection:
-        holds.lock_holds(connection)
-        expired.settle(connection, kind, period, now_us)
-    if marked:
+    if doomed:
         log.info(
             "retention dropped the %s from %s to %s", kind.label, *(to_datetime(at).date() for at in period)
         )
-    if marked and kind is Data.REQUESTS:
+    if doomed and kind is Data.REQUESTS:
         with database.transaction() as connection:
             pruning.compact_skips(connection, period)
+
+
+def _doomed(
+    connection: sa.Connection, kind: Data, period: Range, partitions: Sequence[Partition], now_us: int
+) -> ByOwner | None:
+    """What may go now, if anything. It is on record for good first, as the drops may be cut short."""
+    if expired.load_marked(connection, kind, period):
+        holds.lock_holds(connection)
+        if not (marked := expired.load_marked(connection, kind, period, now_us - GRACE_US)):
+            return None
+        expired.settle(
+            connection, kind, period, _less(marked, holds.load_held(connection, kind, period)), now_us
+        )
+    elif _is_all_held(connection, kind, period) or _waits_for(connection, period):
+        return None
+    elif owners := dropping.load_owners(connection, partitions):
+        holds.lock_holds(connection)
+        unheld = _unheld(connection, kind, period, partitions, owners)
+        if (fresh := _less(unheld, expired.load_expired(connection, kind, period))) or not unheld:
+            expired.mark(connection, kind, fresh, now_us)
+            return None
+    return _less(expired.load_dropped(connection, kind, period), holds.load_held(connection, kind, period))
+
+
+def _less(ranges: ByOwner, others: Mapping[int, Sequence[Range]]) -> ByOwner:
+    left = {
+        key: [part for one in own for part in without(one, others.get(key, []))]
+        for key, own in ranges.items()
+    }
+    return {key: own for key, own in left.items() if own}
 
 
 def _is_all_held(connection: sa.Connection, kind: Data, period: Range) -> bool:

@@ -22,7 +22,7 @@ from tailgauge.service.reanalysis import ABANDONED_US, reanalyse
 from tailgauge.service.studies import Fleet
 from tailgauge.store import analysis_queue, baselines, incidents, rollups
 from tailgauge.store.analysis_queue import Job
-from tailgauge.store.database import Database, lock
+from tailgauge.store.database import BadValueError, Database, lock
 from tailgauge.store.requests import load_pace
 from tailgauge.store.samples import sightings
 from tailgauge_agent.errors import UnavailableError
@@ -166,9 +166,10 @@ class Worker:
             hurried = len(self._waiting_since_us) >= _MANY_WAITING
             self.helper.call(reanalyse, fleet, replica, job.span, self.clock_us(), hurried)
             self._metrics.analyses.labels("done").inc()
-        except UnavailableError:
-            raise
-        except Exception:
+        except Exception as error:
+            if isinstance(error, UnavailableError) and not isinstance(error, BadValueError):
+                self._served_us[replica.id] = self.clock_us()  # In case it is the cause, others go first.
+                raise
             # One replica's odd data must not stop the others. Its coverage shows the gap.
             log.exception("the analysis of %s failed", replica.label)
             self._metrics.analyses.labels("failed").inc()

@@ -22,6 +22,10 @@ _USUAL = "READ COMMITTED"
 _URL_EXAMPLE = "postgresql://user:password@host:5432/tailgauge"
 
 
+class BadValueError(UnavailableError):
+    """The database would not take a value, so trying again will not help."""
+
+
 class Database:
     def __init__(self, url: str) -> None:
         try:
@@ -60,7 +64,10 @@ class Database:
         except (sa.exc.DBAPIError, sa.exc.TimeoutError, psycopg.Error) as error:
             self._partitions.forget()  # One of them may have been dropped.
             reason = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            raise UnavailableError(f"cannot use the database: {reason}") from error
+            kind = (
+                BadValueError if isinstance(error, sa.exc.DataError | psycopg.DataError) else UnavailableError
+            )
+            raise kind(f"cannot use the database: {reason}") from error
 
     def snapshot(self) -> AbstractContextManager[sa.Connection]:
         """For reads that must agree with each other."""

@@ -32,7 +32,8 @@ _PAUSES_SECONDS = (0, 0.5, 1, 2)
 def load_periods(connection: sa.Connection, kind: Data) -> dict[Range, list[Partition]]:
     """What expires together, oldest first: a day of raw rows, or a month of every kind of roll-up."""
     found: dict[Range, list[Partition]] = {}
-    for partition in load_partitions(connection, [table.name for table in _TABLES[kind]]):
+    names = [table.name for table in _TABLES[kind]]
+    for partition in sorted(load_partitions(connection, names), key=lambda one: names.index(one.parent)):
         found.setdefault(partition.month if kind is Data.ROLLUPS else partition.span, []).append(partition)
     return dict(sorted(found.items()))
 

@@ -78,13 +78,17 @@ def load_marked(
     return _load(connection, _of(kind, span, None) & _MARKED & (_TABLE.c.marked_at <= until_us))
 
 
+def load_dropped(connection: sa.Connection, kind: Data, span: Range) -> ByOwner:
+    found = _load(connection, _of(kind, span, None) & _TABLE.c.is_dropped)
+    return {key: [one.cut_to(span) for one in own] for key, own in found.items()}
+
+
 def unmark(connection: sa.Connection, kind: Data, span: Range) -> None:
     connection.execute(sa.delete(_TABLE).where(_of(kind, span, None), _MARKED))
 
 
-def settle(connection: sa.Connection, kind: Data, span: Range, now_us: int) -> None:
-    """The marked rows are gone. Joining its ranges leaves an owner with one row, however long it has run."""
-    marked = load_marked(connection, kind, span)
+def settle(connection: sa.Connection, kind: Data, span: Range, marked: ByOwner, now_us: int) -> None:
+    """Makes these marks final, and ends the others. Joined, an owner's ranges stay one row for ever."""
     earlier = _of(kind, span.widened(1), marked) & _TABLE.c.is_dropped
     dropped = _load(connection, earlier)
     connection.execute(sa.delete(_TABLE).where(earlier))

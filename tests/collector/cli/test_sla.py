@@ -25,7 +25,9 @@ def up(folder, database_url, environment=None):
     )
 
 
-def test_a_neighbor_fires_one_signed_webhook_and_one_resolve_through_a_kill(tmp_path, database_url, sql):
+def test_a_neighbor_fires_one_signed_webhook_and_one_resolve_through_a_kill(
+    tmp_path, database, database_url, sql
+):
     with receiver() as hook, receiver() as notified, alertmanager(notified.url) as manager:
         write_config(
             tmp_path,

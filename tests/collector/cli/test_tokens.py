@@ -217,3 +217,9 @@ def test_the_agents_commands_and_import_use_an_ingest_token(database, database_u
         )
         assert (imported.returncode, "Imported into" in imported.stdout) == (0, True), imported.stderr
     assert secret not in collector.output + agent.output + program.output
+
+
+def test_a_mistyped_data_folder_is_not_taken_for_one_without_tokens(tmp_path):
+    result = run("tailgauge", "token", "list", "--data-dir", tmp_path / "typo")
+
+    assert "no data folder" in one_line_error(result)

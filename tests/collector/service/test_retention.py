@@ -198,6 +198,51 @@ def test_nothing_goes_before_it_is_worked_off_nor_while_it_is_read(pages, sql, d
     assert (parts(sql), sql("SELECT is_dropped FROM expired")) == (0, [(True,)])
 
 
+def marked_day(watch):
+    store(watch, [span()])
+    watch.now += 40 * DAY
+    work_off(watch)
+    watch.run("retention")
+    watch.now += 600
+
+
+def test_a_drop_that_is_cut_short_is_not_taken_back(start, database_url, sql):
+    watch = start("")
+    watch.database.prepare(tables.gap_spans, [T0_US])
+    marked_day(watch)
+    with psycopg.connect(database_url) as reader:
+        reader.execute("SELECT * FROM gap_spans")
+        watch.run("retention")
+    assert (parts(sql), parts(sql, "gap_spans")) == (0, 1)
+
+    watch.configure('[retention]\nrequests = "forever"')
+    watch.run("retention")
+
+    assert "counted twice" in watch.ingest.traces(export([span()])).partial_success.error_message
+    assert [one.requests for one in queries.summary(watch.database, HOUR).deployments] == [1]
+
+
+def test_a_hold_on_a_marked_day_leaves_it_unexpired(pages, sql):
+    marked_day(watch := pages())
+    hold = {"kind": "requests", "name": "chat", "start": at(-DAY), "end": at(DAY)}
+    watch.http.post("/api/v1/holds", json={"holds": [hold]}).raise_for_status()
+
+    watch.run("retention")
+
+    assert (rows(sql), rows(sql, "expired")) == (1, 0)
+
+
+def test_a_start_without_the_config_keeps_the_retention_on_record(start, sql):
+    start("").configure('[retention]\nrequests = "forever"')
+    marked_day(watch := start(None))
+    watch.run("retention")
+    assert (rows(sql), rows(sql, "expired")) == (1, 0)
+
+    start("")
+    expire(watch, 41)
+    assert rows(sql) == 0
+
+
 def test_an_import_holds_only_its_own_minutes_until_it_is_released(pages, sql, capsys):
     watch = pages()
     store(watch, [span(T0 + n) for n in (-3600, 3600)])

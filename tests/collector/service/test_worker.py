@@ -1,6 +1,7 @@
 """Continuous analysis, as timelines: data arrives, the worker passes, and the record is looked at."""
 
 import threading
+from functools import partial
 
 import pytest
 
@@ -78,3 +79,18 @@ def test_a_backlog_does_not_hold_up_new_data_and_finished_jobs_stay_done(service
 
     assert sql("SELECT count(DISTINCT replica_id) FROM replica_windows") == [(2,)]
     assert sql("SELECT count(*) FROM analysis_queue") == [(28,)]
+
+
+def test_a_value_that_the_database_refuses_fails_only_that_replicas_analysis(service, sql, monkeypatch):
+    def refuse_one(database, fleet, replica, *rest):
+        with database.transaction() as connection:
+            connection.exec_driver_sql(f"SELECT {2**20 * (replica.deployment == 'odd')}::smallint")
+
+    monkeypatch.setattr("tailgauge.service.worker.reanalyse", refuse_one)
+    for name in ("a", "odd", "z"):
+        service.ingest.traces(export([span()], {"service.name": name}))
+
+    assert service.worker.work(threading.Event())
+
+    count = partial(service.worker._metrics.registry.get_sample_value, "tailgauge_analyses_total")
+    assert (count({"result": "done"}), count({"result": "failed"})) == (2, 1)
