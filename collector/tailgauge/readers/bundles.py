@@ -46,7 +46,7 @@ def is_bundle(path: Path) -> bool:
 def read_bundle(source: Path | bytes) -> Contents:
     name = str(source) if isinstance(source, Path) else "the bundle"
     try:
-        files = _files(source)
+        files = _files(source, name)
     except _DAMAGE as error:
         raise TailgaugeError(f"cannot read {name}: it is damaged or cut short ({error})") from None
     _verify(files, name)
@@ -76,7 +76,7 @@ def read_bundle(source: Path | bytes) -> Contents:
     return manifest, spans.requests(), batches.series()
 
 
-def _files(source: Path | bytes) -> dict[str, bytes]:
+def _files(source: Path | bytes, bundle_name: str) -> dict[str, bytes]:
     known = (*_NEEDED, bundles.PAGE_FILE, bundles.CHECKSUMS_FILE)
     if isinstance(source, Path) and source.is_dir():
         return {name: (source / name).read_bytes() for name in known if (source / name).exists()}
@@ -86,7 +86,7 @@ def _files(source: Path | bytes) -> dict[str, bytes]:
             Path(one.filename).name: one for one in archive.infolist() if Path(one.filename).name in known
         }
         if large := [name for name, one in members.items() if one.file_size > _MAX_FILE_BYTES]:
-            raise TailgaugeError(f"{large[0]} in the bundle is over 1 GiB")
+            raise TailgaugeError(f"{large[0]} in {bundle_name} is over 1 GiB")
         return {name: archive.read(one) for name, one in members.items()}
 
 

@@ -30,6 +30,7 @@ T0_US = T0 * SECOND_US
 MIDNIGHT_US = floor_to(T0_US, DAY_US)
 HOUR = Range(T0_US, T0_US + 3600 * SECOND_US)
 WEEK = "2026-W39"
+OWN_PARTITIONS = "pg_class WHERE relispartition AND relnamespace = current_schema()::regnamespace"
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +112,7 @@ def test_each_kind_goes_at_its_own_time_and_sums_outlive_requests(pages, sql):
     assert watch.page("slowest", 0, 300)["headline"].startswith("Requests from before 2026-09-22")
 
     expire(watch, 440)
-    assert rows(sql, "pg_inherits") == rows(sql, "series") == rows(sql, "skipped_spans") == 0
+    assert rows(sql, OWN_PARTITIONS) == rows(sql, "series") == rows(sql, "skipped_spans") == 0
     assert watch.report(week=WEEK) == issued
     for ask in (
         lambda: watch.report(span=HOUR),
