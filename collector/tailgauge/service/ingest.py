@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from tailgauge.model.alert_state import Heard
@@ -26,8 +26,10 @@ from tailgauge.store.stages import load_stages, save_stages
 from tailgauge.store.turns import taking_turns
 from tailgauge_agent.errors import UnavailableError
 from tailgauge_agent.otlp.admission import Admission
-from tailgauge_agent.otlp.messages import Delivery, Export, ExportReply
+from tailgauge_agent.otlp.messages import Delivery, Export, ExportReply, count_spans
 from tailgauge_agent.taps.sglang import DecodeFolder
+
+_MOST_SPANS_IN_TURNS = 400  # A larger batch's turn would keep Postgres waiting for the others' rows.
 
 
 def now_us() -> int:
@@ -50,7 +52,8 @@ class Ingest:
     def traces(self, export: Export, body: bytes = b"") -> ExportReply:
         stages = Stages(partial(load_stages, self._database))
         reader = SpanReader(plausible_at(now_us()), stages, self._folder)
-        with self._measured("traces"):
+        is_small = count_spans(export) <= _MOST_SPANS_IN_TURNS
+        with self._measured("traces"), taking_turns() if is_small else nullcontext():
             reader.read(export, body)
             requests, untimely = timely_requests(self._database, reader.arrivals(), self.clock_us())
             keep = partial(save_stages, stages=stages.added, holds=stages.hold_against, now_us=now_us())
@@ -84,7 +87,7 @@ class Ingest:
     def samples(self, batch: object) -> SamplesReply:
         check_series_count(batch)
         reader = BatchReader(plausible_at(now_us()))
-        with self._measured("samples"):
+        with self._measured("samples"), taking_turns():
             reader.read(batch)
             check_chunk_count(series := reader.series())
             series, untimely = timely_series(self._database, series, self.clock_us())
@@ -112,6 +115,5 @@ class Ingest:
         with (
             self._metrics.ingest_seconds.labels(signal).time(),
             self._metrics.unavailable.labels(signal).count_exceptions(UnavailableError),
-            taking_turns(),
         ):
             yield
