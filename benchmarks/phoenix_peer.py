@@ -43,15 +43,17 @@ def main(program: Path, seconds: float = 60) -> None:
             psycopg.connect(postgres.url, autocommit=True) as connection,
         ):
             try:
-                _wait_for(http)
+                _wait_for(http, peer)
                 rate = _committed_per_second(http, connection, seconds)
             finally:
                 peer.kill()
     print(f"Arize Phoenix, HTTP to commit: {rate:,.0f} spans/s for {seconds:.0f} s")
 
 
-def _wait_for(http: httpx.Client) -> None:
+def _wait_for(http: httpx.Client, peer: subprocess.Popen[bytes]) -> None:
     for _ in range(_START_SECONDS):
+        if peer.poll() is not None:
+            break
         with suppress(httpx.TransportError):
             if http.get("/healthz").is_success:
                 return

@@ -1,4 +1,4 @@
-"""Speed, memory and size at the scale of a fleet, on simulated traffic. All parts take 25 minutes.
+"""Speed, memory and size at the scale of a fleet, on simulated traffic. All parts take 20 minutes.
 
 The sender, the collector with all its background work, and Postgres share this machine.
 """

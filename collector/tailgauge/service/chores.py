@@ -41,7 +41,7 @@ class Chore:
                 if not self.once():
                     worked_seconds += time.monotonic() - began
                     stop.wait(
-                        min(3 * pressure() ** 3 * (time.monotonic() - began), self._longest_rest_seconds)
+                        min(10 * pressure() ** 3 * (time.monotonic() - began), self._longest_rest_seconds)
                     )
                     continue
             except Exception as error:
