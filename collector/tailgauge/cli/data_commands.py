@@ -34,11 +34,10 @@ def backup(
     file: BackupFile, data_dir: DataDir = None, database_url: DatabaseUrl = None, config: ConfigFile = None
 ) -> None:
     """Write the whole database to a new file. The collector may be running."""
-    from tailgauge.cli.own_database import check_exists, reached
+    from tailgauge.cli.own_database import reached
     from tailgauge.store.backups import back_up, check_target
 
     check_target(file)
-    check_exists(data_dir, database_url)
     with reached(data_dir, database_url, config) as url:
         back_up(url, file)
     print(f"Wrote {file}, {file.stat().st_size / 1e6:,.1f} MB.")
@@ -53,7 +52,7 @@ def restore(
     from tailgauge.store import backups
 
     backups.check_backup(file)
-    with reached(data_dir, database_url, config) as url:
+    with reached(data_dir, database_url, config, may_be_new=True) as url:
         backups.restore(url, file)
     print(f"Restored {file}. Retention applies to it once a collector runs.")
     print("Tokens are as they were then: revoke again any that you have revoked since.")

@@ -14,7 +14,7 @@ def migrate(data_dir: DataDir = None, database_url: DatabaseUrl = None, config: 
     """Bring the database up to this release, as each collector does when it starts."""
     from tailgauge.cli.own_database import opened
 
-    with opened(data_dir, database_url, config):
+    with opened(data_dir, database_url, config, may_be_new=True):
         print("The database is up to date.")
 
 

@@ -1,5 +1,6 @@
 """For commands that work on the database itself, and not through a collector."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -12,17 +13,18 @@ from tailgauge_agent import serving
 from tailgauge_agent.errors import TailgaugeError
 
 
-def check_exists(data_dir: Path | None, database_url: str | None) -> None:
-    """For commands that would find nothing in a new database."""
-    if data_dir and not database_url and not data_dir.is_dir():
-        raise TailgaugeError(f"there is no data folder {data_dir}")
-
-
 @contextmanager
-def reached(data_dir: Path | None, database_url: str | None, config: Path | None) -> Iterator[str]:
+def reached(
+    data_dir: Path | None, database_url: str | None, config: Path | None, may_be_new: bool = False
+) -> Iterator[str]:
     """The URL of the database that `up` would use. An embedded one that is not running is started."""
     flags = {"data_dir": data_dir, "database_url": database_url}
     settings = load_settings(config, flags, serving.user_data_folder("tailgauge"), demo=False)
+    if not settings.database_url and not settings.data_dir.is_dir():
+        if not may_be_new:
+            raise TailgaugeError(f"there is no data folder {settings.data_dir}")
+        # A mistyped folder would otherwise go unnoticed.
+        print(f"Starting a new data folder, {settings.data_dir}.", file=sys.stderr)
     with ExitStack() as stack:
         if not (url := settings.database_url or running_url(settings.data_dir)):
             stack.enter_context(serving.own_folder(settings.data_dir, "--data-dir"))
@@ -31,7 +33,9 @@ def reached(data_dir: Path | None, database_url: str | None, config: Path | None
 
 
 @contextmanager
-def opened(data_dir: Path | None, database_url: str | None, config: Path | None) -> Iterator[Database]:
-    with reached(data_dir, database_url, config) as url, closing(Database(url)) as database:
+def opened(
+    data_dir: Path | None, database_url: str | None, config: Path | None, may_be_new: bool = False
+) -> Iterator[Database]:
+    with reached(data_dir, database_url, config, may_be_new) as url, closing(Database(url)) as database:
         migrate(database)
         yield database

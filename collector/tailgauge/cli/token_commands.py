@@ -25,7 +25,7 @@ def create(
     from tailgauge.cli.tokens import checked_holder, run_create
 
     holder = checked_holder(name, role, tenant)
-    with opened(data_dir, database_url, config) as database:
+    with opened(data_dir, database_url, config, may_be_new=True) as database:
         run_create(database, holder)
 
 
@@ -37,10 +37,9 @@ def list_(
     config: ConfigFile = None,
 ) -> None:
     """Show each token's name and role."""
-    from tailgauge.cli.own_database import check_exists, opened
+    from tailgauge.cli.own_database import opened
     from tailgauge.cli.tokens import run_list
 
-    check_exists(data_dir, database_url)
     with opened(data_dir, database_url, config) as database:
         run_list(database, as_json)
 
@@ -50,9 +49,8 @@ def revoke(
     name: Name, data_dir: DataDir = None, database_url: DatabaseUrl = None, config: ConfigFile = None
 ) -> None:
     """End a token, on every collector."""
-    from tailgauge.cli.own_database import check_exists, opened
+    from tailgauge.cli.own_database import opened
     from tailgauge.cli.tokens import run_revoke
 
-    check_exists(data_dir, database_url)
     with opened(data_dir, database_url, config) as database:
         run_revoke(database, name)

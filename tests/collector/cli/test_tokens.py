@@ -223,3 +223,12 @@ def test_a_mistyped_data_folder_is_not_taken_for_one_without_tokens(tmp_path):
     result = run("tailgauge", "token", "list", "--data-dir", tmp_path / "typo")
 
     assert "no data folder" in one_line_error(result)
+
+
+def test_a_token_for_a_new_data_folder_says_so(tmp_path):
+    create = ("tailgauge", "token", "create", "--role=read", "--data-dir", tmp_path / "new")
+    first, second = run(*create, "one"), run(*create, "two")
+
+    assert f"new data folder, {tmp_path / 'new'}" in first.stderr
+    assert (second.returncode, "new data folder" in second.stderr) == (0, False)
+    assert len(first.stdout.split()) == 1
