@@ -15,9 +15,9 @@ class Budgets:
         self._database, self._lock = database, threading.Lock()
         self._latest: Standings | None = None
 
-    def refresh(self, now_us: int) -> Standings:
+    def refresh(self, now_us: int, fold: bool = True) -> Standings:
         with self._lock:
-            self._latest = standings(self._database, now_us)
+            self._latest = standings(self._database, now_us, fold)
             return self._latest
 
     def at_hand(self, now_us: int) -> Standings | None:

@@ -8,12 +8,12 @@ from functools import partial
 from tailgauge.alerts.links import Links
 from tailgauge.model.alerts import Alerts
 from tailgauge.model.config import Config
-from tailgauge.model.times import DAY_US, MINUTE_US, PLAUSIBLE, SECOND_US, Range, to_datetime
+from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range, to_datetime
 from tailgauge.service import gauges, lookups, queries
 from tailgauge.service.alerting import Alerter
 from tailgauge.service.budgets import STALE_AFTER_US, Budgets
 from tailgauge.service.chores import Chore
-from tailgauge.service.counting import count
+from tailgauge.service.counting import Rounds
 from tailgauge.service.couriers import Couriers
 from tailgauge.service.ingest import Ingest
 from tailgauge.service.live_config import LiveConfig
@@ -27,7 +27,6 @@ from tailgauge.store.database import Database
 from tailgauge_agent.errors import UnavailableError
 from tailgauge_agent.serving import background
 
-_COUNTING_SECONDS = 1
 _RECENT_US = 5 * MINUTE_US
 _MOST_RESOLVED = 200
 _MOST_EXACT_REQUESTS = 10_000
@@ -46,7 +45,7 @@ class Compliance:
     ) -> None:
         self._database, self._worker, self._gauges = database, worker, metrics.gauges
         self.config, self.links = config or LiveConfig(), Links(dashboard_url, trace_url)
-        self._is_counted = True
+        self._counting = Rounds(worker.helper)
         self._hearing = ingest.hearing
         worker.pressure = ingest.admission.saturation
         self.budgets = Budgets(database)
@@ -55,7 +54,7 @@ class Compliance:
         alerter = Alerter(database, self.config, ingest.hearing, self.links)
         # The least and the most rest between two runs, in seconds.
         self._alerting = [
-            Chore("counting", self._count, self.clock_us, 2, 45),
+            Chore("counting", self._counting.step, self.clock_us, 2, 45),
             Chore("the check of incidents", self._led(alerter.check_incidents), self.clock_us, 2, 5),
             Chore("the check of objectives", self._led(alerter.check_objectives), self.clock_us, 10, 60),
             Chore(
@@ -120,18 +119,10 @@ class Compliance:
     def _check_in(self, now_us: int) -> None:
         self._worker.crew.check_in(self._worker.own_until_us, self._hearing.last_stored_us)
 
-    def _count(self, now_us: int) -> bool:
-        # A fold rewrites each row that it touches, so one is enough for a round.
-        self._is_counted = self._worker.helper.call(
-            count, PLAUSIBLE, now_us, _COUNTING_SECONDS, fold=self._is_counted
-        )
-        return self._is_counted
-
     def _retain(self, now_us: int) -> None:
         with self._database.transaction() as connection:
             stages.forget_stages(connection, now_us)
-        if not self.config.path:  # Another collector may have one.
-            self.config.record(self._database, now_us)
+        self.config.follow_retention(self._database)
         enforce_retention(self._database, self._current(), now_us)
 
     def _reload(self, alerter: Alerter, now_us: int) -> None:
@@ -153,10 +144,14 @@ class Compliance:
         readings += gauges.of_traffic(summary, lookups.health(self._database, None, None, now_us))
         self._gauges.publish("traffic", readings, good_for_seconds=180)
 
-    def _export_budgets(self, now_us: int) -> None:
+    def _export_budgets(self, now_us: int) -> bool:
         self.couriers.give_up_on_removed(now_us)
-        readings = list(gauges.of_objectives(self.budgets.refresh(now_us)))
+        if not self._counting.step(now_us):
+            return False
+        latest = self.budgets.refresh(self._counting.counted_until_us, fold=False)
+        readings = list(gauges.of_objectives(latest))
         self._gauges.publish("budgets", readings, good_for_seconds=STALE_AFTER_US / SECOND_US)
+        return True
 
 
 def _side_by_side(loops: Sequence[Callable[[threading.Event], None]], stop: threading.Event) -> None:

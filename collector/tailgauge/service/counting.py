@@ -1,6 +1,6 @@
 """Brings tallies, meters and GPUs' flags up to date with the stored requests and samples."""
 
-import logging
+import threading
 import time
 
 import numpy as np
@@ -11,7 +11,8 @@ from tailgauge.analysis.owners import possible_nodes
 from tailgauge.analysis.sla.counting import tally_minutes
 from tailgauge.analysis.sla.metering import Spans, meter_minutes
 from tailgauge.model.requests import Replica
-from tailgauge.model.times import MINUTE_US, Range, floor_to
+from tailgauge.model.times import MINUTE_US, PLAUSIBLE, Range, floor_to
+from tailgauge.service.helper import Helper
 from tailgauge.store import count_queue, rollups, tallies
 from tailgauge.store.database import Database, lock
 from tailgauge.store.gpu_flags import save_flags
@@ -20,9 +21,27 @@ from tailgauge.store.samples import load_samples, sightings
 from tailgauge.store.terms import load_history
 from tailgauge_agent.errors import UnavailableError
 
-log = logging.getLogger(__name__)
-
 _PATIENCE_SECONDS = 40  # Clients wait for a minute.
+_STEP_SECONDS = 1
+
+
+class Rounds:
+    """Counting in the background, in steps that leave the helper and the cores to others in between."""
+
+    def __init__(self, helper: Helper) -> None:
+        self.counted_until_us = 0  # What had arrived by then is counted.
+        self._helper, self._lock = helper, threading.Lock()
+        self._began_us: int | None = None
+
+    def step(self, now_us: int) -> bool:
+        """Whether it ended a round."""
+        with self._lock:
+            # A fold rewrites each row that it touches, so one is enough for a round.
+            is_done = self._helper.call(count, PLAUSIBLE, now_us, _STEP_SECONDS, fold=self._began_us is None)
+            self._began_us = self._began_us or now_us
+            if is_done:
+                self.counted_until_us, self._began_us = self._began_us, None
+            return is_done
 
 
 def count(database: Database, span: Range, now_us: int, seconds: float, fold: bool = True) -> bool:
@@ -36,9 +55,9 @@ def count(database: Database, span: Range, now_us: int, seconds: float, fold: bo
     return _work_off(database, "node", past, max(deadline, time.monotonic() + seconds / 4)) and tallied
 
 
-def catch_up(database: Database, span: Range, now_us: int) -> None:
+def catch_up(database: Database, span: Range, now_us: int, fold: bool = True) -> None:
     """No verdict may rest on half of the counts."""
-    if not count(database, span, now_us, _PATIENCE_SECONDS):
+    if not count(database, span, now_us, _PATIENCE_SECONDS, fold):
         raise UnavailableError(
             "is still counting stored requests against the objectives; try again in a minute"
         )

@@ -23,13 +23,19 @@ class LiveConfig:
         self.current = self._load(path) if path else Config()
 
     def record(self, database: Database, now_us: int) -> None:
-        with database.transaction() as connection:
-            record_terms(connection, self.current.terms if self.path else None, now_us)
-            if self.path:
-                save_retention(connection, self.current.retention_days)
-            else:
+        if self.path:
+            _save(database, self.current, now_us)
+        else:
+            with database.transaction() as connection:
+                record_terms(connection, None, now_us)
+            self.follow_retention(database)
+
+    def follow_retention(self, database: Database) -> None:
+        """Without a file, it is what another collector has put on record."""
+        if not self.path:
+            with database.snapshot() as connection:
                 days = {**self.current.retention_days, **load_retention(connection)}
-                self.current = replace(self.current, retention_days=days)
+            self.current = replace(self.current, retention_days=days)
 
     def reload(self, database: Database, now_us: int) -> None:
         before, self._last_read = self._last_read, self._contents()
@@ -46,9 +52,7 @@ class LiveConfig:
         if self._contents() != before:
             return
         if (config.terms, config.retention_days) != (self.current.terms, self.current.retention_days):
-            with database.transaction() as connection:
-                record_terms(connection, config.terms, now_us)
-                save_retention(connection, config.retention_days)
+            _save(database, config, now_us)
         if config != self.current or self.problem or before != self._in_force:
             log.info("the config was reloaded; changes to [server] wait for a restart")
         self.current, self.problem, self._in_force = config, None, before
@@ -62,3 +66,9 @@ class LiveConfig:
             return self.path.read_bytes() if self.path else None
         except OSError:
             return None
+
+
+def _save(database: Database, config: Config, now_us: int) -> None:
+    with database.transaction() as connection:
+        record_terms(connection, config.terms, now_us)
+        save_retention(connection, config.retention_days)

@@ -16,9 +16,10 @@ def with_budgets(span: Range) -> Range:
     return Range(min(span.start_us, span.end_us - (MAX_ROLLING_DAYS + 1) * DAY_US), span.end_us)
 
 
-def standings(database: Database, now_us: int) -> Standings:
+def standings(database: Database, now_us: int, fold: bool = True) -> Standings:
+    """There is no need to `fold` where all that had arrived by `now_us` is folded."""
     end_us = ceil_to(now_us, MINUTE_US)
-    catch_up(database, with_budgets(Range(end_us, end_us)), now_us)
+    catch_up(database, with_budgets(Range(end_us, end_us)), now_us, fold)
     found = []
     with database.snapshot() as connection:
         history = load_history(connection)
