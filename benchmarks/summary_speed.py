@@ -131,8 +131,7 @@ def _serve(database_url: str, parent: Connection) -> None:
     listener = serving.listen("127.0.0.1", 0, "")
     url = f"http://127.0.0.1:{serving.port_of(listener)}"
     with serving.serve_http(app, listener):
-        tune_process()  # These three as in `tailgauge up`.
-        gc.set_threshold(50_000)
+        tune_process()  # Both as in `tailgauge up`.
         gc.freeze()
         parent.send(url)
         threading.Event().wait(600)

@@ -18,6 +18,7 @@ from tailgauge.cli import (
     token_commands,
 )
 from tailgauge.cli.options import DEFAULT_URL, AsJson, Check, Url, command_group
+from tailgauge.service.tuning import collect_seldom
 from tailgauge_agent.errors import run_command
 
 app = command_group()
@@ -166,7 +167,6 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     # The fits are small, and more threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # At Python's default, collecting takes a fifth of the start, and as much again at the exit.
-    gc.set_threshold(50_000)
+    collect_seldom()
     atexit.register(gc.freeze)
     run_command("tailgauge", lambda: app(prog_name="tailgauge"))

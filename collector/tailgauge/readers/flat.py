@@ -121,10 +121,8 @@ class FlatSpans:
         """By key and span, the start and size of the value. A key that repeats keeps its last."""
         marks, rows, spellings = _key_table(keys)
         lengths = self._bytes[starts + 1].astype(np.int64)
-        at, left = (
-            starts + 2 + lengths,
-            sizes - lengths - 4,
-        )  # The value's field, and the size of its content.
+        # The value's field, and the size of its content.
+        at, left = starts + 2 + lengths, sizes - lengths - 4
         first, second = self._bytes[at + 1], self._bytes[at + 2].astype(np.int64)
         is_short = (first == left) & (first < 128)
         is_long = (first >= 128) & (second < 128) & ((first & 127) + (second << 7) == left - 1)

@@ -21,7 +21,7 @@ from tailgauge.service import lookups, queries
 from tailgauge.service.access.gate import Caller, Gate
 from tailgauge.service.access.keyring import Keyring
 from tailgauge.service.access.rules import Need, meets
-from tailgauge.service.bounds import Bounds
+from tailgauge.service.bounds import Bounds, refusal
 from tailgauge.service.compliance import Compliance
 from tailgauge.service.evidence import evidence_bundle
 from tailgauge.service.ingest import Ingest, now_us
@@ -34,11 +34,9 @@ from tailgauge.service.run_routes import run_routes
 from tailgauge.service.sla_routes import sla_routes
 from tailgauge.service.worker import Worker
 from tailgauge.store.database import Database
-from tailgauge_agent.credentials import DeniedError
 from tailgauge_agent.errors import TailgaugeError, UnavailableError
 from tailgauge_agent.metrics import metrics_endpoint
 from tailgauge_agent.origins import OwnOrigin
-from tailgauge_agent.otlp.over_http import RETRY_HEADERS, http_status
 
 
 def build_app(
@@ -66,8 +64,7 @@ def build_app(
 
     @app.exception_handler(TailgaugeError)
     def refuse(request: Request, error: TailgaugeError) -> JSONResponse:
-        status = error.status if isinstance(error, DeniedError) else http_status(error)
-        return JSONResponse({"error": str(error)}, status, RETRY_HEADERS if status == 503 else None)
+        return refusal(error)
 
     @app.exception_handler(HTTPException)
     def reword(request: Request, error: HTTPException) -> JSONResponse:

@@ -5,6 +5,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tailgauge_agent.credentials import DeniedError
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.otlp.bodies import parse_json, read_body
 from tailgauge_agent.otlp.over_http import RETRY_HEADERS, http_status
@@ -14,6 +15,11 @@ MAX_API_BODY_BYTES = 8 * 2**20  # The largest is a full list of holds.
 MAX_API_VALUES = 100_000
 
 _WITH_OWN_LIMITS = ("/v1/traces", "/v1/samples", "/api/internal/runs")
+
+
+def refusal(error: TailgaugeError) -> JSONResponse:
+    status = error.status if isinstance(error, DeniedError) else http_status(error)
+    return JSONResponse({"error": str(error)}, status, RETRY_HEADERS if status == 503 else None)
 
 
 class Bounds:
@@ -34,8 +40,7 @@ class Bounds:
                     await run_in_threadpool(parse_json, body, MAX_API_VALUES)
                 receive = _replaying(body, receive)
             except TailgaugeError as error:
-                status = http_status(error)
-                app = JSONResponse({"error": str(error)}, status, RETRY_HEADERS if status == 503 else None)
+                app = refusal(error)
         await app(scope, receive, send)
 
 

@@ -1,6 +1,5 @@
 """A second process for analysis and counting, once a fleet needs more than the core that Python gives one."""
 
-import gc
 import logging
 import os
 import pickle
@@ -104,7 +103,6 @@ def _serve(orders: IO[bytes], replies: IO[bytes]) -> None:
 if __name__ == "__main__":
     os.nice(_NICENESS)
     tune_process()
-    gc.set_threshold(50_000)
     own_output, sys.stdout = sys.stdout.buffer, sys.stderr
     with suppress(EOFError, BrokenPipeError):
         _serve(sys.stdin.buffer, own_output)

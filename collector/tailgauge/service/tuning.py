@@ -1,6 +1,7 @@
 """Settings of the process that suit a collector."""
 
 import ctypes
+import gc
 import sys
 from contextlib import suppress
 
@@ -8,7 +9,13 @@ from contextlib import suppress
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8
 
 
+def collect_seldom() -> None:
+    """At Python's default, collecting takes a fifth of the start, and as much again at the exit."""
+    gc.set_threshold(50_000)
+
+
 def tune_process() -> None:
+    collect_seldom()
     # By default each batch's arrays are fresh pages, and faulting them in takes as long as reading the batch.
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt

@@ -60,7 +60,7 @@ def load_requests(connection: sa.Connection, whose: Whose, span: Range) -> pd.Da
         _PACKED.add_columns(sa.func.count(_TABLE.c[GAPS])).where(chosen)
     ).one()
     if with_gaps:
-        return _frame(connection, _select(_GAPS).where(chosen), _GAPS)
+        return _frame(connection.execute(_select(_GAPS).where(chosen)), _GAPS)
     columns = _with_cohorts(connection, packs, ["outcome"])
     return frame_of(columns | {GAPS: np.full(len(columns["span_key"]), None)})
 
@@ -70,7 +70,7 @@ def load_named_requests(
 ) -> pd.DataFrame:
     chosen = (_TABLE.c.replica_id == replica_id) & tables.within(_TABLE.c.end_time, span)
     if with_ids:
-        return _frame(connection, _select(_NAMES | _IDS).where(chosen), _NAMES | _IDS)
+        return _frame(connection.execute(_select(_NAMES | _IDS).where(chosen)), _NAMES | _IDS)
     return frame_of(
         _with_cohorts(connection, connection.execute(_PACKED.where(chosen)).one(), ["outcome", *_NAMES])
     )
@@ -96,7 +96,7 @@ def find_requests(
         rows += connection.execute(latest.limit(limit - len(rows)))
         if len(rows) == limit:
             break
-    return typed_frame(rows, _READ_COLUMNS | dict.fromkeys(more, "object"))
+    return _frame(rows, more)
 
 
 def load_highest(
@@ -105,7 +105,7 @@ def load_highest(
     """The slowest successes in any of the parts, with their ids and names."""
     more, column = _NAMES | _IDS, _TABLE.c[latency]
     chosen = sa.or_(sa.false(), *parts) & column.is_not(None) & tables.cohorts.c.outcome.in_(SUCCESSES)
-    return _frame(connection, _select(more).where(chosen).order_by(column.desc()).limit(limit), more)
+    return _frame(connection.execute(_select(more).where(chosen).order_by(column.desc()).limit(limit)), more)
 
 
 def load_pace(connection: sa.Connection, replica_ids: list[int], span: Range) -> list[Any]:
@@ -134,7 +134,7 @@ def load_whole(
     """With `FULL_COLUMNS`, the earliest first."""
     more = _IDS | _GAPS | {"cohort_id": _TABLE.c.cohort_id}
     query = _select(more).where(chosen).order_by(_TABLE.c.end_time).limit(limit)
-    return _frame(connection, query, more).astype({"cohort_id": "int64"})
+    return _frame(connection.execute(query), more).astype({"cohort_id": "int64"})
 
 
 def _select(more: Mapping[str, sa.ColumnElement[Any]]) -> Any:
@@ -149,8 +149,8 @@ def _select(more: Mapping[str, sa.ColumnElement[Any]]) -> Any:
     ).join_from(_TABLE, tables.cohorts, tables.cohorts.c.cohort_id == _TABLE.c.cohort_id)
 
 
-def _frame(connection: sa.Connection, query: Any, more: Iterable[str]) -> pd.DataFrame:
-    return typed_frame(connection.execute(query).all(), _READ_COLUMNS | dict.fromkeys(more, "object"))
+def _frame(rows: Iterable[Any], more: Iterable[str]) -> pd.DataFrame:
+    return typed_frame(list(rows), _READ_COLUMNS | dict.fromkeys(more, "object"))
 
 
 def load_replicas(connection: sa.Connection) -> dict[int, Replica]:
