@@ -28,6 +28,7 @@ from tailgauge_agent.otlp.over_http import JSON, PROTOBUF
 
 REPLICAS = 100
 SENDERS = 4
+_MOST_CATCHING_UP_SECONDS = 600
 _SPREAD_NS = 4 * 10**9  # A batch's spans ended over so long.
 
 
@@ -131,6 +132,15 @@ def bare_copy(target: Collector, batches: list[Template], count: int) -> float:
     return rate
 
 
+def seconds_to_catch_up(target: Collector) -> float:
+    began = time.monotonic()
+    queues = " OR ".join(f"EXISTS (TABLE {one})" for one in ("rollups_pending", "analysis_queue"))
+    while target.sql(f"SELECT {queues} OR EXISTS (SELECT FROM count_queue WHERE node IS NULL)")[0][0]:
+        assert time.monotonic() < began + _MOST_CATCHING_UP_SECONDS, "the background work does not catch up"
+        time.sleep(1)
+    return time.monotonic() - began
+
+
 def main(seconds: float = 60) -> None:
     large = templates(2000)
     with collector() as target:
@@ -139,6 +149,9 @@ def main(seconds: float = 60) -> None:
         analyses = target.metric('tailgauge_analyses_total{result="done"}')
         print(f"  Bare binary COPY: {bare:,.0f} rows/s, of which that is {rate / bare:.0%}.")
         print(f"  Meanwhile {analyses:.0f} analyses ran. Peak memory: {target.peak_megabytes:.0f} MB.")
+        print(
+            f"  Counting and analysis had caught up {seconds_to_catch_up(target):.0f} s after the last batch."
+        )
     with collector() as target:
         sustain(target, "HTTP, batches of 512", seconds / 2, over_http(target, templates(512)))
     with collector() as target, grpc.insecure_channel(f"127.0.0.1:{target.grpc_port}") as channel:

@@ -68,9 +68,9 @@ class FlatSpans:
         return np.asarray(self._starts[self._rows[key]] > 0)
 
     def encoded(self, key: str) -> list[bytes]:
-        """Empty where it is absent or has no value."""
+        """Equal where the values are, and empty where it is absent or has no value."""
         starts, sizes = self._starts[self._rows[key]], self._sizes[self._rows[key]]
-        return self._slices(starts, starts + sizes)
+        return self._slices(starts - 1, sizes + (sizes > 0))  # With the size, as a value may end in zeros.
 
     def numbers(self, keys: Sequence[str]) -> tuple[Floats, Mask]:
         """A row for each key, with NaN where it is absent, and the spans that have no plain number in one."""
@@ -90,10 +90,11 @@ class FlatSpans:
         return numbers, (present & np.isnan(numbers)).any(axis=0)
 
     def texts(self, key: str) -> tuple[list[str], Mask]:
-        """Empty where it is absent, and the spans where it is no string."""
+        """Empty where it is absent, and the spans where it is no string, or ends in a NUL."""
         starts, sizes = self._starts[self._rows[key]], self._sizes[self._rows[key]]
         fits = (self._bytes[starts] == _STRING) & (self._bytes[starts + 1] == sizes - 2)
-        return list(map(bytes.decode, self._slices(starts + 2, starts + sizes * fits))), (starts > 0) & ~fits
+        fits &= (sizes == 2) | (self._bytes[starts + sizes - 1] > 0)
+        return list(map(bytes.decode, self._slices(starts + 2, (sizes - 2) * fits))), (starts > 0) & ~fits
 
     def _walk(self, lengths: Ints) -> tuple[Ints, ...]:
         """For every field: its span, its first byte, and the start and size of its content."""
@@ -144,9 +145,13 @@ class FlatSpans:
         )
         return everywhere[starts]
 
-    def _slices(self, starts: Ints, ends: Ints) -> list[bytes]:
-        content = self._content
-        return [content[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+    def _slices(self, starts: Ints, sizes: Ints) -> list[bytes]:
+        """Without any zeros at their ends."""
+        width = max(int(sizes.max(initial=0)), 1)
+        cells = self._read(starts, width).view(np.uint8).reshape(-1, width)
+        cells *= np.arange(width, dtype=np.uint8) < sizes.astype(np.uint8)[:, None]
+        found: list[bytes] = cells.view(f"S{width}").ravel().tolist()
+        return found
 
 
 def _words(keys: NDArray[Any]) -> NDArray[np.uint64]:

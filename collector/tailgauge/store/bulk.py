@@ -6,6 +6,7 @@ from itertools import accumulate, chain, pairwise
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 import psycopg
 import sqlalchemy as sa
 
@@ -39,7 +40,7 @@ def encoded(table: sa.Table, columns: Columns) -> tuple[str, bytes]:
     """The columns' names, and their rows in COPY's binary format."""
     fixed = {name: wire[0] for name in columns if (wire := _WIRE.get(type(table.c[name].type)))}
     # A column without a value is left to its default.
-    others = [name for name in columns if name not in fixed and any(one is not None for one in columns[name])]
+    others = [name for name in columns if name not in fixed and pd.notna(columns[name]).any()]
     fields = [
         ("count", ">i2"),
         *chain(*(((f"{name} size", ">i4"), (name, kind)) for name, kind in fixed.items())),

@@ -79,6 +79,13 @@ def two_senders(count):
     return sent
 
 
+def test_texts_that_differ_only_in_zeros_at_their_ends_are_told_apart():
+    texts = ["a", "a\0", "a\0\0", "\0", "", "a" * 125]
+    pairs = [{vllm.REQUEST_ID_KEY: one, "tailgauge.tenant": other} for one in texts for other in texts]
+
+    assert_alike(export([span(T0 + n, extra=extra) for n, extra in enumerate(pairs)]))
+
+
 def test_a_real_capture_is_read_alike_and_hardly_a_span_of_it_one_by_one():
     sent = Export()
     for part in read_file(CAPTURE_SPANS):
