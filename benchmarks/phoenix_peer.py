@@ -10,9 +10,11 @@ from pathlib import Path
 import httpx
 import psycopg
 from ingest_speed import just_ended, templates
+from loading import Template
 
 from tailgauge.store.embedded import embedded_postgres
 from tailgauge_agent import serving
+from tailgauge_agent.otlp.messages import Export, spans_of
 from tailgauge_agent.otlp.over_http import PROTOBUF
 
 _START_SECONDS = 180
@@ -47,7 +49,7 @@ def main(program: Path, seconds: float = 60) -> None:
                 rate = _committed_per_second(http, connection, seconds)
             finally:
                 peer.kill()
-    print(f"Arize Phoenix, HTTP to commit: {rate:,.0f} spans/s for {seconds:.0f} s")
+    print(f"Arize Phoenix, HTTP to commit: {rate:,.0f} spans/s")
 
 
 def _wait_for(http: httpx.Client, peer: subprocess.Popen[bytes]) -> None:
@@ -64,14 +66,24 @@ def _wait_for(http: httpx.Client, peer: subprocess.Popen[bytes]) -> None:
 def _committed_per_second(
     http: httpx.Client, connection: psycopg.Connection[tuple[int]], seconds: float
 ) -> float:
+    """Until the last span is there, so that one which it dropped cannot pass for slowness."""
     batch, sent, began = templates(2000)[0], 0, time.monotonic()
     while True:
         [(committed,)] = connection.execute("SELECT count(*) FROM spans")
-        if (elapsed := time.monotonic() - began) > seconds:
+        if (elapsed := time.monotonic() - began) > seconds and committed == sent:
             return committed / elapsed
-        if sent - committed < _MOST_UNCOMMITTED:
-            reply = http.post("/v1/traces", content=just_ended(batch), headers={"Content-Type": PROTOBUF})
+        assert elapsed < 3 * seconds, f"Phoenix has stored {committed:,} spans of {sent:,}"
+        if elapsed < seconds and sent - committed < _MOST_UNCOMMITTED:
+            reply = http.post("/v1/traces", content=_unique(batch), headers={"Content-Type": PROTOBUF})
             reply.raise_for_status()
             sent += batch.count
         else:
             time.sleep(0.5)
+
+
+def _unique(batch: Template) -> bytes:
+    """Phoenix takes a span id that it has seen in another trace for a duplicate."""
+    export = Export.FromString(just_ended(batch))
+    for span in spans_of(export.resource_spans[0]):
+        span.span_id = os.urandom(8)
+    return export.SerializeToString()
