@@ -160,6 +160,10 @@ def watch(target: Collector, plan: Plan) -> tuple[dict[int, float], set[tuple[st
     return opened, wrong, lags
 
 
+def causes_on(target: Collector, number: int) -> list[str]:
+    return [cause for (cause,) in target.sql(f"SELECT cause FROM incidents WHERE node = 'node-{number:03}'")]
+
+
 def print_sizes(target: Collector) -> None:
     """As the tables stand, with whatever room the rewriting of chunks has left unused."""
     [(requests,)] = target.sql("SELECT count(*) FROM requests")
@@ -203,6 +207,11 @@ def main(gpus_per_replica: int = 8, lead_seconds: int = 420) -> None:
             f"{GPUS:,} GPUs in {len(nodes)} replicas, {count / (plan.end - plan.troubles):,.0f} requests/s:",
             f"Batches took {p50:.2f} s at P50 and {p99:.2f} s at P99, with {refusals.sum():.0f} refusals.",
             f"{len(opened)} of {len(_TROUBLES)} incidents opened with their cause, after {times} s.",
+            *(
+                f"Missed: {cause} on node {number}, which has {causes_on(target, number) or 'no incident'}."
+                for number, (cause, _) in enumerate(_TROUBLES)
+                if number not in opened
+            ),
             f"Other outside causes on record at any moment: {sorted(wrong) or 'none'}.",
             f"The longest wait for analysis: {statistics.median(lags):.0f} s, at worst {max(lags):.0f} s.",
             f"The collector took {cores:.2f} cores, and {target.peak_megabytes:.0f} MB at its peak.",

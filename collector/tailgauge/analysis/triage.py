@@ -30,19 +30,25 @@ class _Usual(NamedTuple):
     levels: Floats
     variances: Floats
     glances: int
+    last_pass: int = 0
 
 
 class Triage:
     def __init__(self) -> None:
         self._usual: dict[int, _Usual] = {}
+        self._passes = 0
 
     def odd_ones(self, replica_ids: Iterable[int], glances: Mapping[int, Glance]) -> dict[int, float]:
         """Those that are slower or quieter than they were, each with by how many deviations."""
-        before, self._usual, found = self._usual, {}, {}
+        self._passes, found = self._passes + 1, {}
+        # One that has just been analysed may have nothing new for a few passes.
+        self._usual = {
+            key: one for key, one in self._usual.items() if one.last_pass > self._passes - _MEMORY_GLANCES
+        }
         for key in replica_ids:
             requests, *means = glances.get(key, Glance())
             levels = np.log([requests + 1, *(one or math.nan for one in means)])
-            usual = before.get(key, _Usual(levels, np.zeros(3), 0))
+            usual = self._usual.get(key, _Usual(levels, np.zeros(3), 0))
             deviations = np.maximum(np.sqrt(usual.variances), _LEAST_DEVIATIONS)
             change = np.nan_to_num(levels - usual.levels)
             if (oddness := float((_SIGNS * change / deviations).max())) > _ODD_DEVIATIONS:
@@ -54,5 +60,6 @@ class Triage:
                 np.where(np.isnan(usual.levels), levels, usual.levels + weight * change),
                 usual.variances + weight * (change**2 - usual.variances),
                 usual.glances + 1,
+                self._passes,
             )
         return found

@@ -110,9 +110,8 @@ class Worker:
         if self.crew.leads:
             keep_due_evidence(self._database, self.clock_us())
         self._waiting_since_us = {key: self._waiting_since_us.get(key, self._last_pass_us) for key in waiting}
-        self._served_us = {
-            key: began_us if key in begun else self._served_us.get(key, 0) for key in waiting | begun
-        }
+        self._served_us = {key: at_us for key, at_us in self._served_us.items() if at_us > began_us - HOUR_US}
+        self._served_us |= dict.fromkeys(begun, began_us)
         if len(changes) == analysis_queue.TAKE_ROWS:
             return False
         self._last_pass_us = began_us

@@ -49,8 +49,10 @@ def test_trouble_stays_odd_for_a_while_and_then_becomes_usual():
     assert not any(odd[-10:])
 
 
-def test_a_replica_that_was_away_starts_afresh():
+@pytest.mark.parametrize(("passes_away", "odd"), [(1, [1, 2]), (10, [1, 2]), (100, [2])])
+def test_a_replica_is_remembered_between_its_batches_but_not_for_ever(passes_away, odd):
     triage, slow = after([USUAL] * 5), Glance(100, 0.04, 0.2)
-    triage.odd_ones([2], {2: USUAL})
+    for _ in range(passes_away):
+        triage.odd_ones([2], {2: USUAL})
 
-    assert list(triage.odd_ones([1, 2], {1: slow, 2: slow})) == [2]
+    assert list(triage.odd_ones([1, 2], {1: slow, 2: slow})) == odd

@@ -81,6 +81,22 @@ def test_a_backlog_does_not_hold_up_new_data_and_finished_jobs_stay_done(service
     assert sql("SELECT count(*) FROM analysis_queue") == [(28,)]
 
 
+def test_a_replica_that_was_just_analysed_keeps_its_place_at_the_back(service, monkeypatch):
+    monkeypatch.setattr(worker, "_PASS_SECONDS", 0)
+    served, names = [], set("abcdefgh")
+    monkeypatch.setattr(
+        worker, "reanalyse", lambda _, fleet, replica, *rest: served.append(replica.deployment)
+    )
+    for second in range(8):
+        service.worker.clock_us = lambda second=second: (T0 + second) * 10**6
+        # Passes are shorter than the time between batches, so the last ones served have nothing new.
+        for name in names - set(served[-2:]):
+            service.ingest.traces(export([span(T0 + second)], {"service.name": name}))
+        service.worker.work(threading.Event())
+
+    assert sorted(served[:8]) == sorted(served[8:]) == sorted(names)
+
+
 def test_a_value_that_the_database_refuses_fails_only_that_replicas_analysis(service, sql, monkeypatch):
     def refuse_one(database, fleet, replica, *rest):
         with database.transaction() as connection:
