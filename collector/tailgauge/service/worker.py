@@ -3,15 +3,15 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, zip_longest
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import sqlalchemy as sa
 
 from tailgauge.analysis.diagnosis import is_settled
-from tailgauge.analysis.triage import GLANCE_US, Glance, Triage
+from tailgauge.analysis.triage import GLANCE_US, Glance
+from tailgauge.model.incidents import Incident
 from tailgauge.model.requests import Replica
-from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, join_ranges
+from tailgauge.model.times import HOUR_US, MINUTE_US, Range, join_ranges
 from tailgauge.service.crew import Crew
 from tailgauge.service.evidence import keep_due_evidence
 from tailgauge.service.helper import Helper
@@ -19,6 +19,7 @@ from tailgauge.service.ingest import now_us
 from tailgauge.service.joining import join
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.reanalysis import ABANDONED_US, reanalyse
+from tailgauge.service.rota import Rota
 from tailgauge.service.studies import Fleet
 from tailgauge.store import analysis_queue, baselines, incidents, rollups
 from tailgauge.store.analysis_queue import Job
@@ -35,8 +36,6 @@ _PASS_SECONDS = 3.0
 _LEAST_A_PASS = 2
 _MANY_WAITING = 20
 _AHEAD_US = 15 * MINUTE_US  # Data from further in the future waits for its time.
-_AGAIN_US = 4 * SECOND_US  # How soon a replica that looks odd is analysed again,
-_FOLLOW_US = 20 * SECOND_US  # and one with an open incident.
 
 
 class Worker:
@@ -48,8 +47,7 @@ class Worker:
         self._last_problem: str | None = None
         self._own_jobs: set[int] = set()  # They stay in the queue, and bring nothing new to join.
         self._waiting_since_us: dict[int, int] = {}  # By replica.
-        self._served_us: dict[int, int] = {}
-        self._triage = Triage()
+        self._rota = Rota()
         self._database = database
         self._metrics = metrics
 
@@ -90,7 +88,7 @@ class Worker:
             changes = analysis_queue.take(connection, changes)
             whole = join_ranges((change.span for change in changes), 2**62)
             fleet = Fleet(connection, whole[0], began_us + _AHEAD_US) if changes else None
-            in_trouble = set(incidents.load_open(connection))
+            in_trouble = incidents.load_open(connection)
             work = list(_jobs(connection, changes, fleet, in_trouble)) if fleet else []
             jobs = [job for job in analysis_queue.add_jobs(connection, work) if share.has(job.replica_id)]
         self._own_jobs = {job.id for job in jobs}
@@ -110,8 +108,7 @@ class Worker:
         if self.crew.leads:
             keep_due_evidence(self._database, self.clock_us())
         self._waiting_since_us = {key: self._waiting_since_us.get(key, self._last_pass_us) for key in waiting}
-        self._served_us = {key: at_us for key, at_us in self._served_us.items() if at_us > began_us - HOUR_US}
-        self._served_us |= dict.fromkeys(begun, began_us)
+        self._rota.served(begun, began_us)
         if len(changes) == analysis_queue.TAKE_ROWS:
             return False
         self._last_pass_us = began_us
@@ -119,32 +116,14 @@ class Worker:
         self._metrics.analysed_until.set(self.own_until_us / 1e6)
         return not left
 
-    def _in_order(self, jobs: list[Job], in_trouble: set[int], now_us: int) -> list[Job]:
-        """A replica's newest data comes first, unless its normal has yet to be learned from its oldest."""
-        jobs, ids = sorted(jobs, key=lambda job: job.span), list({job.replica_id for job in jobs})
+    def _in_order(self, jobs: list[Job], in_trouble: dict[int, list[Incident]], now_us: int) -> list[Job]:
+        ids, glances = list({job.replica_id for job in jobs}), None
         with self._database.snapshot() as connection:
             settled = {key for key, one, _ in baselines.latest_baselines(connection, ids) if is_settled(one)}
-            # Only a fleet that is too large for one pass needs a closer look.
-            paces = (
-                load_pace(connection, ids, Range(now_us - GLANCE_US, now_us))
-                if self._waiting_since_us
-                else None
-            )
-        urgent = {job.replica_id: job for job in reversed(jobs)}
-        urgent |= {job.replica_id: job for job in jobs if job.replica_id in settled}
-        backlog = [job for job in jobs if urgent[job.replica_id] != job]
-        odd = (
-            {} if paces is None else self._triage.odd_ones(ids, {key: Glance(*rest) for key, *rest in paces})
-        )
-        rested_us = {key: now_us - self._served_us.get(key, 0) for key in ids}
-        new = sorted(
-            (key for key in odd.keys() - in_trouble if rested_us[key] > _AGAIN_US), key=lambda key: -odd[key]
-        )
-        known = [key for key in ids if key in in_trouble and rested_us[key] > _FOLLOW_US]
-        by_rest = sorted(urgent, key=lambda key: -rested_us[key])
-        # In turns, so that no number of odd ones can keep the others waiting for ever.
-        turns = chain.from_iterable(zip_longest(new, known, by_rest))
-        return [urgent[key] for key in dict.fromkeys(turns) if key is not None] + backlog
+            if self._waiting_since_us:  # Only a fleet that is too large for one pass needs a closer look.
+                paces = load_pace(connection, ids, Range(now_us - GLANCE_US, now_us))
+                glances = {key: Glance(*rest) for key, *rest in paces}
+        return self._rota.in_order(jobs, settled, glances, in_trouble, now_us)
 
     def _join(self, changes: Sequence[analysis_queue.Change]) -> None:
         arrived = join_ranges((change.span for change in changes if change.replica_id), MINUTE_US)
@@ -167,7 +146,7 @@ class Worker:
             self._metrics.analyses.labels("done").inc()
         except Exception as error:
             if isinstance(error, UnavailableError) and not isinstance(error, BadValueError):
-                self._served_us[replica.id] = self.clock_us()  # In case it is the cause, others go first.
+                self._rota.served([replica.id], self.clock_us())  # In case it is the cause, others go first.
                 raise
             # One replica's odd data must not stop the others. Its coverage shows the gap.
             log.exception("the analysis of %s failed", replica.label)
@@ -177,7 +156,10 @@ class Worker:
 
 
 def _jobs(
-    connection: sa.Connection, changes: Sequence[analysis_queue.Change], fleet: Fleet, in_trouble: set[int]
+    connection: sa.Connection,
+    changes: Sequence[analysis_queue.Change],
+    fleet: Fleet,
+    in_trouble: Collection[int],
 ) -> Iterator[tuple[int, Range]]:
     spans: dict[int | str | None, list[Range]] = {}
     for change in changes:
