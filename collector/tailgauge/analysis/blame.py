@@ -126,10 +126,10 @@ class Hearing:
         ):
             return None
         # Siblings point outside the machine only once the machine itself has been looked at.
-        cpu, gpu, windows = self._lineup.cpu, self._lineup.gpu, period.windows
-        counters = self._case.counters
+        counters, windows = self._case.counters, period.windows
         looked = counters.reported([*counters.hosts, *counters.gpus])[windows].mean() >= 0.5
-        quiet = all(suspect.contended[windows].mean() < 0.5 for suspect in (cpu, gpu))
+        # A suspect that has only just come cannot be accused yet, but it is not ruled out either.
+        quiet = not any(suspect.was_there(windows) for suspect in self._lineup.measured)
         # A cache that stopped hitting, unseen, hurts first tokens far more than the rest.
         maybe_misses = period.prefill.value > period.decode.value**2 and np.isnan(
             self._demand.misses.mean(windows)

@@ -7,8 +7,9 @@ import pytest
 
 from tailgauge.analysis.recording import analyze
 from tailgauge.model.causes import Cause, Kind
+from tailgauge.simulator.arrivals import Workload
 from tailgauge.simulator.conditions import Conditions
-from tailgauge.simulator.fleet import CODE
+from tailgauge.simulator.fleet import CODE, LLAMA_70B
 from tailgauge.simulator.hardware import Hardware
 from tailgauge.simulator.scenarios import incident_scenario, quiet_scenario
 from tests.support.payloads import T0, export, read_batches, read_spans, span
@@ -143,6 +144,21 @@ def test_a_culprit_in_another_machine_is_only_ever_suspected(spec, siblings, cau
 
     assert (incident.cause, incident.culprit, incident.responsible) == (cause, None, "unknown")
     assert ("consistent with" in incident.summary) == (cause == "hidden_contention")
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [{"troubled_gpu": 0, "clock_ratio": 0.5, "clock_event": "thermal"}, {"cpu_frozen_share": 0.4}],
+    ids=["a fallen clock", "its own CPU quota"],
+)
+def test_siblings_point_at_nobody_while_a_cause_on_the_node_is_too_new_to_accuse(trouble):
+    workload = Workload(40, median_prompt_tokens=150, median_output_tokens=60)
+    spec = {"model": LLAMA_70B, "hardware": Hardware(tensor_parallel=8), "workload": workload}
+    troubled = scene(215, start=204, seed=4, spec=spec, **trouble)
+
+    [incident] = incidents_of(*together(troubled, scene(215, seed=99, spec=spec | {"node": "gpu-08"})))
+
+    assert incident.cause == "unexplained"
 
 
 def test_siblings_that_slowed_alike_are_no_evidence():

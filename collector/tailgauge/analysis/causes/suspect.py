@@ -123,6 +123,11 @@ class Suspect(ABC):
     def could_see(self) -> Mask:
         return ~np.isnan(self.level)
 
+    def was_there(self, windows: Mask) -> bool:
+        """For half of those in which it could be seen."""
+        contended = int((windows & self.contended).sum())
+        return contended > 0 and 2 * contended >= int((windows & ~np.isnan(self.level)).sum())
+
     @abstractmethod
     def evidence(self, period: Period) -> Evidence | None:
         """The case against it for contended, slow windows. None if it may be self-inflicted."""
