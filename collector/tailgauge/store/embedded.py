@@ -34,7 +34,7 @@ class EmbeddedPostgres:
 
     def __init__(self, data_dir: Path, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
-        self._cluster = data_dir.absolute() / "postgres"
+        self._cluster = cluster_in(data_dir.absolute())
         self._log = data_dir / "postgres.log"
         self._password_file = data_dir / _PASSWORD_FILE
         self._account = _unprivileged_account() if os.geteuid() == 0 else None
@@ -174,10 +174,14 @@ def embedded_postgres(data_dir: Path) -> Iterator[EmbeddedPostgres]:
         yield postgres
 
 
+def cluster_in(data_dir: Path) -> Path:
+    return data_dir / "postgres"
+
+
 def running_url(data_dir: Path) -> str | None:
     """Of the Postgres that another process runs in this folder."""
     try:
-        url = _url(data_dir, int((data_dir / "postgres/postmaster.pid").read_text().splitlines()[3]))
+        url = _url(data_dir, int((cluster_in(data_dir) / "postmaster.pid").read_text().splitlines()[3]))
         psycopg.connect(url, connect_timeout=2).close()
     except (OSError, ValueError, IndexError, psycopg.OperationalError):
         return None

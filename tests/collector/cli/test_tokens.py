@@ -219,10 +219,12 @@ def test_the_agents_commands_and_import_use_an_ingest_token(database, database_u
     assert secret not in collector.output + agent.output + program.output
 
 
-def test_a_mistyped_data_folder_is_not_taken_for_one_without_tokens(tmp_path):
-    result = run("tailgauge", "token", "list", "--data-dir", tmp_path / "typo")
+@pytest.mark.parametrize("name", ["typo", "."])
+def test_a_mistyped_data_folder_is_not_taken_for_one_without_tokens(tmp_path, name):
+    result = run("tailgauge", "token", "list", "--data-dir", tmp_path / name)
 
     assert "no data folder" in one_line_error(result)
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_token_for_a_new_data_folder_says_so(tmp_path):
