@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from tailgauge.analysis.causes.suspect import Suspect
 from tailgauge.analysis.recording import analyze
 from tailgauge.model.causes import Cause, Kind
 from tailgauge.simulator.arrivals import Workload
@@ -159,6 +162,16 @@ def test_siblings_point_at_nobody_while_a_cause_on_the_node_is_too_new_to_accuse
     [incident] = incidents_of(*together(troubled, scene(215, seed=99, spec=spec | {"node": "gpu-08"})))
 
     assert incident.cause == "unexplained"
+
+
+@pytest.mark.parametrize(
+    ("levels", "was_there"),
+    [([0, 1, 1], True), ([0, 0, 1], False), ([0, 1, np.nan], True), ([np.nan] * 3, False)],
+)
+def test_samples_that_are_yet_to_come_do_not_clear_a_suspect(levels, was_there):
+    suspect = SimpleNamespace(level=np.array(levels), contended=np.array(levels) > 0)
+
+    assert Suspect.was_there(suspect, np.ones(3, bool)) == was_there
 
 
 def test_siblings_that_slowed_alike_are_no_evidence():
