@@ -8,7 +8,7 @@ from functools import partial
 from tailgauge.alerts.links import Links
 from tailgauge.model.alerts import Alerts
 from tailgauge.model.config import Config
-from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range, to_datetime
+from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range, to_datetime, to_unix_us
 from tailgauge.service import gauges, lookups, queries
 from tailgauge.service.alerting import Alerter
 from tailgauge.service.budgets import STALE_AFTER_US, Budgets
@@ -20,6 +20,7 @@ from tailgauge.service.live_config import LiveConfig
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.reporting import Reporter
 from tailgauge.service.retaining import enforce_retention
+from tailgauge.service.standings import with_budgets
 from tailgauge.service.vitals import PARTS, Vitals
 from tailgauge.service.worker import Worker
 from tailgauge.store import alerts, outbox, stages
@@ -45,7 +46,7 @@ class Compliance:
     ) -> None:
         self._database, self._worker, self._gauges = database, worker, metrics.gauges
         self.config, self.links = config or LiveConfig(), Links(dashboard_url, trace_url)
-        self._counting = Rounds(worker.helper)
+        self._for_budgets = Rounds(worker.helper)
         self._hearing = ingest.hearing
         worker.pressure = ingest.admission.saturation
         self.budgets = Budgets(database)
@@ -54,7 +55,7 @@ class Compliance:
         alerter = Alerter(database, self.config, ingest.hearing, self.links)
         # The least and the most rest between two runs, in seconds.
         self._alerting = [
-            Chore("counting", self._counting.step, self.clock_us, 2, 45),
+            Chore("counting", Rounds(worker.helper).step, self.clock_us, 2, 45),
             Chore("the check of incidents", self._led(alerter.check_incidents), self.clock_us, 2, 5),
             Chore("the check of objectives", self._led(alerter.check_objectives), self.clock_us, 10, 60),
             Chore(
@@ -146,11 +147,11 @@ class Compliance:
 
     def _export_budgets(self, now_us: int) -> bool:
         self.couriers.give_up_on_removed(now_us)
-        if not self._counting.step(now_us):
+        if not self._for_budgets.step(now_us, with_budgets(Range(now_us, now_us + MINUTE_US))):
             return False
-        latest = self.budgets.refresh(self._counting.counted_until_us, fold=False)
-        readings = list(gauges.of_objectives(latest))
-        self._gauges.publish("budgets", readings, good_for_seconds=STALE_AFTER_US / SECOND_US)
+        latest = self.budgets.refresh(self._for_budgets.counted_until_us, fold=False)
+        left_us = to_unix_us(latest.as_of) + STALE_AFTER_US - now_us
+        self._gauges.publish("budgets", list(gauges.of_objectives(latest)), left_us / SECOND_US)
         return True
 
 

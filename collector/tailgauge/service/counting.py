@@ -1,6 +1,5 @@
 """Brings tallies, meters and GPUs' flags up to date with the stored requests and samples."""
 
-import threading
 import time
 
 import numpy as np
@@ -23,6 +22,8 @@ from tailgauge_agent.errors import UnavailableError
 
 _PATIENCE_SECONDS = 40  # Clients wait for a minute.
 _STEP_SECONDS = 1
+# A fold rewrites each row that it touches, so it is done seldom. But no backlog may keep new requests out.
+_REFOLD_US = MINUTE_US
 
 
 class Rounds:
@@ -30,25 +31,33 @@ class Rounds:
 
     def __init__(self, helper: Helper) -> None:
         self.counted_until_us = 0  # What had arrived by then is counted.
-        self._helper, self._lock = helper, threading.Lock()
-        self._began_us: int | None = None
+        self._helper = helper
+        self._folded_us: int | None = None  # In this round.
 
-    def step(self, now_us: int) -> bool:
+    def step(self, now_us: int, span: Range = PLAUSIBLE) -> bool:
         """Whether it ended a round."""
-        with self._lock:
-            # A fold rewrites each row that it touches, so one is enough for a round.
-            is_done = self._helper.call(count, PLAUSIBLE, now_us, _STEP_SECONDS, fold=self._began_us is None)
-            self._began_us = self._began_us or now_us
-            if is_done:
-                self.counted_until_us, self._began_us = self._began_us, None
-            return is_done
+        if self._folded_us is None or now_us >= self._folded_us + _REFOLD_US:
+            self._folded_us = now_us if self._helper.call(fold_all) else None
+        if not self._helper.call(count, span, now_us, _STEP_SECONDS, fold=False) or self._folded_us is None:
+            return False
+        self.counted_until_us, self._folded_us = self._folded_us, None
+        return True
+
+
+def fold_all(database: Database) -> bool:
+    """False if the time ran out."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while rollups.fold_pending(database):
+        if time.monotonic() > deadline:
+            return False
+    return True
 
 
 def count(database: Database, span: Range, now_us: int, seconds: float, fold: bool = True) -> bool:
     """The newest first. False if the time ran out. Doing it in two places at once does no harm."""
     deadline = time.monotonic() + seconds
-    while fold and rollups.fold_pending(database) and time.monotonic() < deadline + _PATIENCE_SECONDS:
-        pass
+    if fold and not fold_all(database):
+        return False
     # A minute is metered once it is over.
     past = span.cut_to(Range(span.start_us, floor_to(now_us, MINUTE_US)))
     tallied = _work_off(database, "replica_id", span, deadline)

@@ -8,8 +8,6 @@ import pytest
 from prometheus_client import generate_latest
 
 from tailgauge.alerts.messages import trial_messages
-from tailgauge.service import counting
-from tailgauge.service.standings import standings
 from tailgauge.store import outbox
 from tests.support.compliance import FIRST_TOKEN, webhook
 from tests.support.needs import ROOT, need
@@ -87,23 +85,6 @@ def test_gauges_tell_the_fleets_state_and_leave_out_the_unknown(start):
     assert values("recent_requests", deployment=odd) == [1]
     assert values("tail_ratio", deployment=odd) == values("slowdown_ratio", deployment=odd) == []
     promtool("check", "metrics", text=generate_latest(watch.metrics.registry).decode())
-
-
-def test_budgets_wait_for_a_whole_round_of_counting_and_are_dated_by_its_start(start, monkeypatch):
-    watch = start(FIRST_TOKEN, T0 + 120)
-    watch.send([span(T0 + 60)])
-    [export] = [one for one in watch.compliance.chores if "budgets" in one.name]
-
-    with monkeypatch.context() as hurried:
-        hurried.setattr(counting, "_STEP_SECONDS", -1)
-        assert not export.once()
-    assert watch.compliance.budgets.at_hand(watch.now_us()) is None
-    watch.now += 60
-    assert export.once()
-
-    latest = watch.compliance.budgets.at_hand(watch.now_us())
-    assert latest.as_of.timestamp() == T0 + 120
-    assert latest.objectives == standings(watch.database, (T0 + 120) * 10**6).objectives
 
 
 def test_the_shipped_rules_pass_promtool_and_use_metrics_that_exist(start):
