@@ -1,6 +1,5 @@
 """Settings of the process that suit a collector."""
 
-import ctypes
 import gc
 import sys
 from contextlib import suppress
@@ -15,6 +14,8 @@ def collect_seldom() -> None:
 
 
 def tune_process() -> None:
+    import ctypes  # Every command loads this module, and few get here.
+
     collect_seldom()
     # By default each batch's arrays are fresh pages, and faulting them in takes as long as reading the batch.
     with suppress(AttributeError):
