@@ -89,11 +89,15 @@ class Watch:
         while not self.worker.work(threading.Event()):
             pass
 
+    def step(self, word):
+        """Runs the chore with this word in its name once, and says whether it finished."""
+        [chore] = [one for one in self.compliance.chores if word in one.name]
+        return chore.once()
+
     def run(self, *words):
         """The chores with these words in their names, in that order, and then the deliveries."""
         for word in words:
-            [chore] = [one for one in self.compliance.chores if word in one.name]
-            while not chore.once():
+            while not self.step(word):
                 pass
         self.deliver()
 

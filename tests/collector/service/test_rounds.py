@@ -16,11 +16,6 @@ def watch(start):
     return watch
 
 
-def step(watch, word):
-    [chore] = [one for one in watch.compliance.chores if word in one.name]
-    return chore.once()
-
-
 def budget(watch):
     """As of which second, and of how many requests."""
     latest = watch.compliance.budgets.at_hand(watch.now_us())
@@ -33,12 +28,12 @@ def test_budgets_wait_for_the_round_and_are_dated_by_what_it_took_in(
 ):
     with monkeypatch.context() as hurried:
         hurried.setattr(counting, "_STEP_SECONDS", -1)
-        assert not step(watch, "budgets")
+        assert not watch.step("budgets")
     assert budget(watch) is None
     watch.now += round_seconds
     watch.send([span(T0 + 70)], host_name="another")
 
-    assert step(watch, "budgets")
+    assert watch.step("budgets")
     assert budget(watch) == expected
 
 
@@ -49,20 +44,20 @@ def test_a_fold_that_runs_out_of_time_does_not_end_the_round(watch, monkeypatch)
 
     with monkeypatch.context() as hurried:
         hurried.setattr(counting, "_PATIENCE_SECONDS", -1)
-        assert not step(watch, "budgets")
-    assert step(watch, "budgets")
+        assert not watch.step("budgets")
+    assert watch.step("budgets")
     assert budget(watch) == (120, 6)
 
 
 def test_a_backlog_keeps_new_requests_out_for_no_more_than_a_minute(watch, monkeypatch, sql):
     monkeypatch.setattr(counting, "_STEP_SECONDS", -1)
-    assert not step(watch, "counting")
+    assert not watch.step("counting")
     watch.send([span(T0 + 70)])
     pending = []
 
     for _ in range(2):
         watch.now += 30
-        assert not step(watch, "counting")
+        assert not watch.step("counting")
         pending += sql("SELECT count(*) FROM rollups_pending")
 
     assert pending == [(1,), (0,)]
@@ -73,6 +68,6 @@ def test_budgets_do_not_wait_for_history_that_is_older_than_any_of_them(watch, s
     with watch.database.transaction() as connection:
         count_queue.enqueue(connection, "node", [("old", Range(old_us, old_us + HOUR_US))])
 
-    assert step(watch, "budgets")
+    assert watch.step("budgets")
     assert budget(watch) == (120, 1)
     assert sql("SELECT DISTINCT node FROM count_queue WHERE node = 'old'") == [("old",)]

@@ -124,7 +124,7 @@ class Suspect(ABC):
         return ~np.isnan(self.level)
 
     def was_there(self, windows: Mask) -> bool:
-        """For half of those in which it could be seen."""
+        """For half of those with a reading. `could_see` is stricter: it also wants every process visible."""
         contended = int((windows & self.contended).sum())
         return contended > 0 and 2 * contended >= int((windows & ~np.isnan(self.level)).sum())
 
