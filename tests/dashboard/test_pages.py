@@ -40,7 +40,9 @@ def fleet(tmp_path_factory):
     ):
         now, client = int(time.time()), Client(program.collector)
         odd = {"node": ODD, "gpu_neighbor": CULPRIT, "tenants": (ODD, "acme"), "request_ids": True}
-        node = troubled_node(origin=now - 420, end=9999, name=ODD, spec=odd, gpu_share_lost=0.35)
+        # The clock seeds the arrivals, and at an even load they are now and then more than usual by chance.
+        trouble = {"gpu_share_lost": 0.35, "load_factor": 0.6}
+        node = troubled_node(origin=now - 420, end=9999, name=ODD, spec=odd, **trouble)
         spans, samples = node.advance(now)
         client.send_samples(samples)
         client.send_spans(spans)
