@@ -19,8 +19,9 @@ demo: $(READY)
 	@exec $(BIN)/tailgauge demo $(ARGS)
 
 # Tests start the commands a hundred times, hence the bytecode, and often wait for them, hence a third worker.
+# The other two settings are the command's own, as tests also start Postgres from a process that runs gRPC.
 test: $(READY)
-	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 $(BIN)/pytest \
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 GRPC_ENABLE_FORK_SUPPORT=0 $(BIN)/pytest \
 		--numprocesses 3 --dist loadfile --no-loadscope-reorder -m '$(MARKS)' $(ARGS)
 
 test-long:
