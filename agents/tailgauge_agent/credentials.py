@@ -3,7 +3,7 @@
 import os
 import re
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tailgauge_agent.errors import TailgaugeError
@@ -11,6 +11,12 @@ from tailgauge_agent.errors import TailgaugeError
 TOKEN_VARIABLE = "TAILGAUGE_TOKEN"
 TOKEN_FILE_VARIABLE = f"{TOKEN_VARIABLE}_FILE"
 CA_FILE_VARIABLE = "TAILGAUGE_CA_FILE"
+ENCRYPTED_ELSEWHERE_VARIABLE = "TAILGAUGE_ENCRYPTED_ELSEWHERE"
+ENCRYPTED_ELSEWHERE_HELP = "A proxy, service mesh or VPN encrypts the traffic, so tokens may use plain HTTP."
+HOW_TO_STATE_ENCRYPTION = (
+    "if a proxy, service mesh or VPN encrypts this traffic, say so with --encrypted-elsewhere"
+    f" or {ENCRYPTED_ELSEWHERE_VARIABLE}=true"
+)
 HOW_TO_GIVE = f"give the token with --token-file or {TOKEN_VARIABLE}"
 
 _TOKEN = re.compile(r"[\w.~+/=-]{1,512}", re.ASCII)
@@ -34,17 +40,21 @@ class Credentials:
     token_file: Path | None = None
     ca_file: Path | None = None
     token: str | None = field(default=None, repr=False)
+    encrypted_elsewhere: bool = False
 
     @classmethod
-    def given(cls, token_file: Path | None = None, ca_file: Path | None = None) -> "Credentials":
-        """These files, or else what the environment has."""
+    def given(
+        cls, token_file: Path | None = None, ca_file: Path | None = None, encrypted_elsewhere: bool = False
+    ) -> "Credentials":
+        """These settings, or else what the environment has."""
         found = cls(
             token_file or _path_in(TOKEN_FILE_VARIABLE),
             ca_file or _path_in(CA_FILE_VARIABLE),
             os.environ.get(TOKEN_VARIABLE, "").strip() or None,
+            encrypted_elsewhere or environment_states_encryption(),
         )
         if found.token_file and not found.token_file.is_file():  # A pipe can be read only once.
-            found = cls(None, found.ca_file, found.current_token())
+            found = replace(found, token_file=None, token=found.current_token())
         found.current_token()
         return found
 
@@ -62,6 +72,14 @@ class Credentials:
         except OSError as error:
             reason = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
             raise TailgaugeError(f"cannot use the CA file {self.ca_file}: {reason}") from None
+
+
+def environment_states_encryption() -> bool:
+    """Whether the operator has stated, by the variable, that something else encrypts our traffic."""
+    value = os.environ.get(ENCRYPTED_ELSEWHERE_VARIABLE, "").strip().lower()
+    if value not in ("", "0", "false", "1", "true"):
+        raise TailgaugeError(f"{ENCRYPTED_ELSEWHERE_VARIABLE} must be true or false")
+    return value in ("1", "true")
 
 
 def is_token(text: str) -> bool:

@@ -1,16 +1,22 @@
 """Reaching a collector over HTTP."""
 
+import ipaddress
 from collections.abc import Collection
 
 import httpx
 from google.protobuf.message import DecodeError
 from google.rpc import status_pb2
 
-from tailgauge_agent.credentials import CA_FILE_VARIABLE, HOW_TO_GIVE, Credentials, DeniedError, NoTokenError
+from tailgauge_agent.credentials import (
+    CA_FILE_VARIABLE,
+    HOW_TO_GIVE,
+    HOW_TO_STATE_ENCRYPTION,
+    Credentials,
+    DeniedError,
+    NoTokenError,
+)
 from tailgauge_agent.errors import TailgaugeError, UnavailableError
 from tailgauge_agent.otlp.over_http import PROTOBUF
-
-_LOOPBACK_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
 def is_url(text: str, schemes: Collection[str]) -> bool:
@@ -24,8 +30,22 @@ def is_url(text: str, schemes: Collection[str]) -> bool:
 
 
 def is_loopback(url: str) -> bool:
-    """A proxy from the environment cannot reach our loopback."""
-    return httpx.URL(url).host in _LOOPBACK_HOSTS
+    """Whether the URL names loopback, which a proxy from the environment cannot reach."""
+    host = httpx.URL(url).host
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def require_encryption(url: str, encrypted_elsewhere: bool) -> None:
+    """Refuse a URL to which a token would cross the network in clear text."""
+    parsed = httpx.URL(url.strip())
+    if not (parsed.scheme in ("https", "grpcs") or is_loopback(str(parsed)) or encrypted_elsewhere):
+        raise TailgaugeError(
+            f"a token would travel to {parsed.host} in clear text; use {parsed.scheme}s://, or,"
+            f" {HOW_TO_STATE_ENCRYPTION}"
+        )
 
 
 def collector_session(
@@ -35,6 +55,9 @@ def collector_session(
         shown = "that" if "@" in url else repr(url)  # It may hold a password.
         raise TailgaugeError(f"{shown} is not a collector's URL; give one such as http://127.0.0.1:4318")
     given = credentials or Credentials.given()
+    has_token = bool(given.token or given.token_file)
+    if has_token or httpx.URL(url.strip()).password:
+        require_encryption(url, given.encrypted_elsewhere)
 
     def with_token(request: httpx.Request) -> httpx.Request:
         request.headers["Authorization"] = f"Bearer {given.current_token()}"
@@ -45,7 +68,7 @@ def collector_session(
     # Loading the certificates costs memory, and plain HTTP has no use for them.
     return httpx.Client(
         base_url=base_url,
-        auth=with_token if given.token or given.token_file else None,
+        auth=with_token if has_token else None,
         timeout=timeout_seconds,
         trust_env=not is_loopback(url),
         verify=url.lower().startswith("https") and (given.trust() or True),
