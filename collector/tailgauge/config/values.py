@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tailgauge.config.mistakes import UnfitError, either, nearest
 from tailgauge.config.table import Reader
-from tailgauge.model.names import clean_name
+from tailgauge.model.names import clean_name, clean_text
 
 T = TypeVar("T")
 Word = TypeVar("Word", bound=str)
@@ -36,7 +36,7 @@ def text(value: object) -> str:
         raise UnfitError("must be text", "Write some, in quotes")
     if holds_credential(value):
         raise UnfitError("looks like a secret, and would be shown to others", "Take the secret out")
-    return clean_name(" ".join(value.split()))
+    return clean_text(" ".join(value.split()))
 
 
 def name(value: object) -> str:
