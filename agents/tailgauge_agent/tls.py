@@ -4,6 +4,7 @@ import ssl
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from tailgauge_agent.credentials import HOW_TO_STATE_ENCRYPTION
 from tailgauge_agent.errors import TailgaugeError
 
 
@@ -29,3 +30,12 @@ def checked_tls(certificate: Path | None, key: Path | None) -> Tls | None:
     except OSError as error:
         raise TailgaugeError(f"cannot read {error.filename}: {error.strerror}") from None
     return Tls(certificate, key)
+
+
+def require_tls(host: str, has_tls: bool, encrypted_elsewhere: bool) -> None:
+    """Refuse to take tokens in clear text on `host`, which is an address other than loopback."""
+    if not (has_tls or encrypted_elsewhere):
+        raise TailgaugeError(
+            f"tokens would reach the address {host} in clear text; give --tls-cert and --tls-key, or,"
+            f" {HOW_TO_STATE_ENCRYPTION}"
+        )

@@ -17,9 +17,16 @@ from tailgauge.model.dashboard import (
     Oidc,
 )
 from tailgauge_agent import serving
-from tailgauge_agent.credentials import HOW_TO_GIVE, Credentials, NoTokenError, secret_in
+from tailgauge_agent.credentials import (
+    ENCRYPTED_ELSEWHERE_VARIABLE,
+    HOW_TO_GIVE,
+    Credentials,
+    NoTokenError,
+    secret_in,
+)
 from tailgauge_agent.errors import TailgaugeError, UnavailableError
-from tailgauge_agent.tls import checked_tls
+from tailgauge_agent.tls import checked_tls, require_tls
+from tailgauge_agent.urls import require_encryption
 
 # -P keeps files in the working folder from standing in for libraries.
 COMMAND = [sys.executable, "-P", "-m", "tailgauge_dashboard"]
@@ -59,11 +66,17 @@ def short_secret(variable: str) -> TailgaugeError:
 
 
 def become_dashboard(settings: Settings, collector_url: str) -> NoReturn:
+    if settings.encrypted_elsewhere:  # Each `Client` looks there, in this process and in the dashboard's.
+        os.environ[ENCRYPTED_ELSEWHERE_VARIABLE] = "true"
     with serving.listen(settings.dashboard_host, settings.dashboard_port, "--port") as claim:
         dashboard = dashboard_settings(settings, claim)
+        if serving.is_exposed(claim):
+            require_tls(dashboard.host, bool(dashboard.tls), settings.encrypted_elsewhere)
         # A collector that is away is no reason not to start. The pages say so.
         with closing(Client(collector_url)) as client, suppress(UnavailableError):
             dashboard.login = _needs_login(dashboard, client)
+    if dashboard.login:  # Visitors' tokens are passed on to the collector.
+        require_encryption(collector_url, settings.encrypted_elsewhere)
     print(f"The dashboard is starting. Ctrl-C stops it.\n  Dashboard  {address_of(dashboard)}", flush=True)
     os.execve(COMMAND[0], COMMAND, os.environ | environment_for(dashboard, collector_url))
 

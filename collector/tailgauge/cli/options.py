@@ -7,7 +7,12 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from tailgauge_agent.credentials import CA_FILE_VARIABLE, TOKEN_FILE_VARIABLE
+from tailgauge_agent.credentials import (
+    CA_FILE_VARIABLE,
+    ENCRYPTED_ELSEWHERE_HELP,
+    ENCRYPTED_ELSEWHERE_VARIABLE,
+    TOKEN_FILE_VARIABLE,
+)
 
 DEFAULT_URL = "http://127.0.0.1:4318"
 DATABASE_URL_VARIABLE = "TAILGAUGE_DATABASE_URL"
@@ -27,15 +32,15 @@ DatabaseUrl = Annotated[
 ConfigFile = Annotated[Path | None, typer.Option(readable=False, help="The collector's TOML file.")]
 
 
-def _file_option(variable: str, help_text: str) -> Any:
-    """The flag sets the variable while the command runs, which is where a `Client` looks."""
+def _variable_option(flag: str, variable: str, help_text: str, metavar: str | None = "FILE") -> Any:
+    """Make a flag that sets the variable while the command runs, which is where a `Client` looks."""
 
-    def set_variable(context: typer.Context, path: str | None) -> None:
-        if path is not None:
-            before, os.environ[variable] = os.environ.get(variable, ""), path
+    def set_variable(context: typer.Context, value: object) -> None:
+        if value not in (None, False):
+            before, os.environ[variable] = os.environ.get(variable, ""), str(value)
             context.call_on_close(lambda: os.environ.update({variable: before}))
 
-    return typer.Option(metavar="FILE", callback=set_variable, expose_value=False, help=help_text)
+    return typer.Option(flag, metavar=metavar, callback=set_variable, expose_value=False, help=help_text)
 
 
 _credentials = typer.Typer(add_completion=False)
@@ -45,11 +50,22 @@ _credentials = typer.Typer(add_completion=False)
 def _credential_flags(
     token_file: Annotated[
         str | None,
-        _file_option(TOKEN_FILE_VARIABLE, "Holds the collector's token. [default: $TAILGAUGE_TOKEN]"),
+        _variable_option(
+            "--token-file", TOKEN_FILE_VARIABLE, "Holds the collector's token. [default: $TAILGAUGE_TOKEN]"
+        ),
     ] = None,
     ca_file: Annotated[
-        str | None, _file_option(CA_FILE_VARIABLE, "Trust these PEM certificates for an HTTPS collector.")
+        str | None,
+        _variable_option(
+            "--ca-file", CA_FILE_VARIABLE, "Trust these PEM certificates for an HTTPS collector."
+        ),
     ] = None,
+    encrypted_elsewhere: Annotated[
+        bool,
+        _variable_option(
+            "--encrypted-elsewhere", ENCRYPTED_ELSEWHERE_VARIABLE, ENCRYPTED_ELSEWHERE_HELP, None
+        ),
+    ] = False,
 ) -> None: ...
 
 

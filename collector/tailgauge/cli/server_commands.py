@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tailgauge.cli.options import DATABASE_URL_VARIABLE, DEFAULT_URL, Url, command_group
+from tailgauge_agent.credentials import ENCRYPTED_ELSEWHERE_HELP
 
 commands = command_group()
 
@@ -23,6 +24,7 @@ AllowedHosts = Annotated[
 ]
 TlsCert = Annotated[Path | None, typer.Option(readable=False, help="Serve TLS with this PEM certificate.")]
 TlsKey = Annotated[Path | None, typer.Option(readable=False, help="Its private key.")]
+EncryptedElsewhere = Annotated[bool, typer.Option("--encrypted-elsewhere", help=ENCRYPTED_ELSEWHERE_HELP)]
 
 
 def _flags(context: typer.Context) -> dict[str, Any]:
@@ -64,6 +66,7 @@ def _all_in_one(demo: bool) -> Callable[..., None]:
         allowed_hosts: AllowedHosts = None,
         tls_cert: TlsCert = None,
         tls_key: TlsKey = None,
+        encrypted_elsewhere: EncryptedElsewhere = False,
     ) -> None:
         from tailgauge.cli.settings import load_settings
         from tailgauge_agent.serving import until_stopped, user_data_folder
@@ -96,6 +99,7 @@ def collector(
     allowed_hosts: AllowedHosts = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
+    encrypted_elsewhere: EncryptedElsewhere = False,
 ) -> None:
     """Run one collector on your own Postgres. It keeps nothing on disk, and several can share a database."""
     from tailgauge.cli.settings import load_settings

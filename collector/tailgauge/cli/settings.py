@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from tailgauge.config.document import open_document
 from tailgauge.config.server import Settings, read_server
+from tailgauge_agent.credentials import environment_states_encryption
 from tailgauge_agent.errors import TailgaugeError
 
 __all__ = ["Settings", "load_settings"]
@@ -22,6 +23,8 @@ def load_settings(
 ) -> Settings:
     """`names` has the flags that are not called as their settings are."""
     given = {key: value for key, value in flags.items() if value is not None}
+    if environment_states_encryption():
+        given["encrypted_elsewhere"] = True
     # A shared config must not put simulated requests among real ones.
     ignored = [*given, "data_dir", "database_url"] if demo else list(given)
     from_file = {}

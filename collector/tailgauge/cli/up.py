@@ -26,7 +26,7 @@ from tailgauge_agent import serving
 from tailgauge_agent.credentials import Credentials
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.protocol import AGENT_GRPC_PORT, AGENT_HTTP_PORT
-from tailgauge_agent.tls import checked_tls
+from tailgauge_agent.tls import checked_tls, require_tls
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ def run_up(settings: Settings, config_path: Path | None, demo: bool, has_folder:
     with ExitStack() as stack:
         # Ports first: a taken one should not cost a database start.
         ports = _Ports(settings, stack)
+        if ports.exposed:
+            require_tls(ports.exposed, bool(tls), settings.encrypted_elsewhere)
         why_tokens = ports.why_tokens()
         pages = ports.dashboard and dashboard_settings(settings, ports.dashboard, bool(why_tokens))
         if has_folder:
@@ -108,8 +110,6 @@ def run_up(settings: Settings, config_path: Path | None, demo: bool, has_folder:
             sep="\n",
             flush=True,
         )
-        if ports.exposed and not tls:
-            log.warning("tokens reach %s unencrypted, unless a proxy ends TLS; see --tls-cert", ports.exposed)
         _keep_running([*filter(None, [postgres]), *companions])
 
 

@@ -79,6 +79,7 @@ class Settings(BaseModel):
     )
     tls_cert: Path | None = Field(None, description="a file's path, in quotes")
     tls_key: Path | None = Field(None, description="a file's path, in quotes")
+    encrypted_elsewhere: Switch = False
     oidc_issuer: Annotated[str, AfterValidator(_issuer)] | None = Field(
         None, description='an https URL such as "https://accounts.example"'
     )
