@@ -21,7 +21,8 @@ processors:
 
 exporters:
   otlphttp/tailgauge:
-    endpoint: http://tailgauge:4318
+    # It carries a token, so it needs TLS. For a private authority, add `tls: {ca_file: FILE}`.
+    endpoint: https://tailgauge:4318
     headers: {Authorization: "Bearer ${env:TAILGAUGE_TOKEN}"}
   otlp/your-tracing:
     endpoint: your-tracing:4317

@@ -14,9 +14,13 @@ tokens:
 
 tls:
   # A kubernetes.io/tls Secret for the collector and the dashboard. It must name RELEASE-collector.NAMESPACE.svc.
+  # Without one the chart makes it, and keeps it through upgrades. Argo CD and `helm template` cannot keep it.
   secret: ""
   # The agents and the dashboard trust its ca.crt, instead of the public authorities.
   privateCa: true
+
+# A service mesh or the cluster's network encrypts the traffic. The chart then makes no certificate.
+encryptedElsewhere: false
 
 # The config file, as in examples/tailgauge.toml. Set dashboard_url under [server], for alerts' links.
 config: ""

@@ -20,8 +20,20 @@ labels:
 {{ .Values.tokens.secret | default (printf "%s-tokens" (include "tailgauge.name" .)) | quote }}
 {{- end }}
 
+{{/* The name of the Secret with the certificate. Empty if tailgauge serves no TLS. */}}
+{{- define "tailgauge.tlsSecret" -}}
+{{- if .Values.tls.secret }}{{ .Values.tls.secret }}
+{{- else if not .Values.encryptedElsewhere }}{{ include "tailgauge.name" . }}-tls
+{{- end }}
+{{- end }}
+
+{{/* The same name if clients must trust that Secret's ca.crt, and otherwise empty. */}}
+{{- define "tailgauge.caSecret" -}}
+{{- if or .Values.tls.privateCa (not .Values.tls.secret) }}{{ include "tailgauge.tlsSecret" . }}{{ end }}
+{{- end }}
+
 {{- define "tailgauge.scheme" -}}
-{{ if .Values.tls.secret }}https{{ else }}http{{ end }}
+{{ if include "tailgauge.tlsSecret" . }}https{{ else }}http{{ end }}
 {{- end }}
 
 {{- define "tailgauge.collectorUrl" -}}
@@ -55,7 +67,10 @@ seccompProfile: {type: RuntimeDefault}
 {{- define "tailgauge.serverArgs" -}}
 - --host=0.0.0.0
 - --config=/etc/tailgauge/config/tailgauge.toml
-{{- if .Values.tls.secret }}
+{{- if .Values.encryptedElsewhere }}
+- --encrypted-elsewhere
+{{- end }}
+{{- if include "tailgauge.tlsSecret" . }}
 - --tls-cert=/etc/tailgauge/tls/tls.crt
 - --tls-key=/etc/tailgauge/tls/tls.key
 {{- end }}
@@ -65,7 +80,7 @@ seccompProfile: {type: RuntimeDefault}
 - {name: tmp, mountPath: /tmp}
 - {name: config, mountPath: /etc/tailgauge/config, readOnly: true}
 - {name: tokens, mountPath: /etc/tailgauge/tokens, readOnly: true}
-{{- if .Values.tls.secret }}
+{{- if include "tailgauge.tlsSecret" . }}
 - {name: tls, mountPath: /etc/tailgauge/tls, readOnly: true}
 {{- end }}
 {{- end }}
@@ -73,8 +88,8 @@ seccompProfile: {type: RuntimeDefault}
 {{- define "tailgauge.serverVolumes" -}}
 - {name: tmp, emptyDir: {}}
 - {name: config, configMap: {name: {{ include "tailgauge.name" . }}-config}}
-{{- if .Values.tls.secret }}
-- {name: tls, secret: {secretName: {{ .Values.tls.secret | quote }}}}
+{{- with include "tailgauge.tlsSecret" . }}
+- {name: tls, secret: {secretName: {{ . | quote }}}}
 {{- end }}
 {{- end }}
 

@@ -28,7 +28,7 @@ spec:
             - --port=8501
             - --url={{ include "tailgauge.collectorUrl" . }}
             {{- include "tailgauge.serverArgs" . | nindent 12 }}
-            {{- if and .Values.tls.secret .Values.tls.privateCa }}
+            {{- if include "tailgauge.caSecret" . }}
             - --ca-file=/etc/tailgauge/tls/ca.crt
             {{- end }}
             {{- range .Values.dashboard.allowedHosts }}
