@@ -34,7 +34,8 @@ spec:
           image: tailgauge-agent:0.1.0
           args:
             - run
-            - --collector=http://tailgauge:4318
+            # For a private authority, add the key ca.crt to the Secret, and --ca-file=/etc/tailgauge/ca.crt.
+            - --collector=https://tailgauge:4318
             - --token-file=/etc/tailgauge/token
             - --node=$(NODE_NAME)
             - --host=$(NODE_IP)

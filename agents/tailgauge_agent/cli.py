@@ -11,7 +11,7 @@ from tailgauge_agent import doctor as examination
 from tailgauge_agent import record as recording
 from tailgauge_agent import verify as verification
 from tailgauge_agent.config import load_config
-from tailgauge_agent.credentials import Credentials
+from tailgauge_agent.credentials import ENCRYPTED_ELSEWHERE_HELP, Credentials
 from tailgauge_agent.errors import run_command
 from tailgauge_agent.run import run_agent
 from tailgauge_agent.serving import log_to_stderr
@@ -39,6 +39,9 @@ TokenFile = Annotated[
 ]
 CaFile = Annotated[
     Path | None, typer.Option(readable=False, help="Trust these PEM certificates for an HTTPS collector.")
+]
+EncryptedElsewhere = Annotated[
+    bool | None, typer.Option("--encrypted-elsewhere", help=ENCRYPTED_ELSEWHERE_HELP)
 ]
 Node = Annotated[str | None, typer.Option(help="This node's name. [default: the host name]")]
 Instance = Annotated[
@@ -70,6 +73,7 @@ def run(
     collector: Collector = None,
     token_file: TokenFile = None,
     ca_file: CaFile = None,
+    encrypted_elsewhere: EncryptedElsewhere = None,
     config: ConfigFile = None,
     state_dir: Annotated[
         Path | None, typer.Option(help="Holds the spool. [default: ~/.local/share/tailgauge-agent]")
@@ -98,6 +102,7 @@ def record(
         float | None, typer.Option(min=1, max=1e7, help="How long. [default: until Ctrl-C]")
     ] = None,
     config: ConfigFile = None,
+    encrypted_elsewhere: EncryptedElsewhere = None,
     node: Node = None,
     instance: Instance = None,
     host: Host = None,
@@ -125,6 +130,7 @@ def tap(
     ] = tapping.OTLP_ENDPOINT,
     token_file: TokenFile = None,
     collector_ca_file: CaFile = None,
+    encrypted_elsewhere: EncryptedElsewhere = None,
     deployment: Annotated[
         str | None, typer.Option(help="[default: the engine's, if it sends spans, or the upstream's address]")
     ] = None,
@@ -153,7 +159,7 @@ def tap(
         host=host,
         port=port,
         otlp_endpoint=otlp_endpoint,
-        credentials=Credentials.given(token_file, collector_ca_file),
+        credentials=Credentials.given(token_file, collector_ca_file, bool(encrypted_elsewhere)),
         deployment=deployment,
         vantage=vantage,
         tenant_header=tenant_header,
@@ -176,6 +182,7 @@ def doctor(
     collector: Collector = None,
     token_file: TokenFile = None,
     ca_file: CaFile = None,
+    encrypted_elsewhere: EncryptedElsewhere = None,
     instance: Instance = None,
     dcgm_url: DcgmUrl = None,
     probe_memory: ProbeMemory = None,

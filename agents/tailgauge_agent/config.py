@@ -34,6 +34,7 @@ class Config:
     collector: str | None = None
     token_file: Path | None = None
     ca_file: Path | None = None
+    encrypted_elsewhere: bool = False
     node: str = field(default_factory=socket.gethostname)
     instance: str | None = None
     state_dir: Path = field(default_factory=lambda: user_data_folder("tailgauge-agent"))
@@ -48,7 +49,7 @@ class Config:
     engine: list[EngineRule] = field(default_factory=list)
 
     def credentials(self) -> Credentials:
-        return Credentials.given(self.token_file, self.ca_file)
+        return Credentials.given(self.token_file, self.ca_file, self.encrypted_elsewhere)
 
 
 Check = tuple[Callable[[Any], bool], str]
@@ -67,11 +68,13 @@ _NAME: Check = (
     "a name",
 )
 _PATH: Check = (lambda value: isinstance(value, Path) or _NAME[0](value), "a file's path")
+_SWITCH: Check = (lambda value: isinstance(value, bool), "true or false, without quotes")
 _PATHS = ("state_dir", "token_file", "ca_file")
 _SETTINGS: dict[str, Check] = {
     "collector": _url("http://127.0.0.1:4318", "http", "https"),
     "token_file": _PATH,
     "ca_file": _PATH,
+    "encrypted_elsewhere": _SWITCH,
     "node": _NAME,
     "instance": (_NAME[0], 'an id in text, such as "i-0a1b2c3d"'),
     "state_dir": (_PATH[0], "a folder's path"),
@@ -84,7 +87,7 @@ _SETTINGS: dict[str, Check] = {
     "forward_to": _url(
         "grpc://127.0.0.1:4317 or http://127.0.0.1:4318/v1/traces", "http", "https", "grpc", "grpcs"
     ),
-    "probe_memory": (lambda value: isinstance(value, bool), "true or false, without quotes"),
+    "probe_memory": _SWITCH,
     "engine": (
         lambda value: isinstance(value, list) and all(isinstance(one, dict) for one in value),
         "tables written as [[engine]]",

@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from tailgauge_agent import serving
 from tailgauge_agent.config import Config
+from tailgauge_agent.credentials import environment_states_encryption
 from tailgauge_agent.metrics import AgentMetrics, metrics_endpoint
 from tailgauge_agent.origins import OwnOrigin
 from tailgauge_agent.otlp.bodies import check_sendable
@@ -39,7 +40,8 @@ class Pipeline:
         self.sampler = Sampler(config, Procfs())
         self._config, self._sink = config, sink
         self._stamper = Stamper(config.node, self.sampler.engines)
-        self._forwarder = Forwarder(config.forward_to) if config.forward_to else None
+        encrypted_elsewhere = config.encrypted_elsewhere or environment_states_encryption()
+        self._forwarder = Forwarder(config.forward_to, encrypted_elsewhere) if config.forward_to else None
         self._folder = DecodeFolder()
         self.metrics = AgentMetrics(self.sampler, self._stamper, self._forwarder)
         self.metrics.decode_steps = self._folder.steps

@@ -14,7 +14,7 @@ from tailgauge_agent.otlp.messages import Delivery, count_spans
 from tailgauge_agent.otlp.over_grpc import SERVICE
 from tailgauge_agent.otlp.over_http import JSON, PROTOBUF
 from tailgauge_agent.otlp.variables import parse_pairs
-from tailgauge_agent.urls import is_loopback
+from tailgauge_agent.urls import is_loopback, require_encryption
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,14 @@ class _Refusal(NamedTuple):
 
 
 class Forwarder:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, encrypted_elsewhere: bool = False) -> None:
         self.spans = {"sent": 0, "dropped": 0}
         parts = urlsplit(url)
         self._name = parts.netloc.rpartition("@")[2]
         headers = parse_pairs(os.environ.get(HEADERS_VARIABLE, ""))
         self._headers = {name.lower(): value for name, value in headers.items()}
+        if headers or parts.password:
+            require_encryption(url, encrypted_elsewhere)
         self._lock, self._arrived = threading.Lock(), threading.Event()
         self._waiting: deque[_Copy] = deque()
         self._waiting_bytes = 0

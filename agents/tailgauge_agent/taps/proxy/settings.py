@@ -11,7 +11,7 @@ import httpx
 from tailgauge_agent import protocol
 from tailgauge_agent.credentials import Credentials
 from tailgauge_agent.errors import TailgaugeError
-from tailgauge_agent.urls import is_loopback, is_url
+from tailgauge_agent.urls import is_loopback, is_url, require_encryption
 
 PORT = 14319
 OTLP_ENDPOINT = f"http://127.0.0.1:{protocol.AGENT_HTTP_PORT}"
@@ -52,6 +52,8 @@ class Settings:
             raise TailgaugeError(f"--upstream is the tap's own port, {self.port}; choose another with --port")
         if not is_url(self.otlp_endpoint, ("http", "https")):
             raise TailgaugeError(f"--otlp-endpoint is not an HTTP URL; give one such as {OTLP_ENDPOINT}")
+        if self.credentials.current_token():
+            require_encryption(self.otlp_endpoint, self.credentials.encrypted_elsewhere)
         if self.ca_file and self.url.scheme != "https":
             raise TailgaugeError("--ca-file needs an --upstream that begins with https://")
         if self.deployment is not None and not (self.deployment.strip() and self.deployment.isprintable()):

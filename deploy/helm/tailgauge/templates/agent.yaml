@@ -1,6 +1,6 @@
 {{- if .Values.agent.enabled }}
 {{- $me := list . "agent" }}
-{{- $hasCa := and .Values.tls.secret .Values.tls.privateCa }}
+{{- $caSecret := include "tailgauge.caSecret" . }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -40,8 +40,11 @@ spec:
             - --port=14318
             - --grpc-port=14317
             - --state-dir=/var/lib/tailgauge-agent
-            {{- if $hasCa }}
+            {{- if $caSecret }}
             - --ca-file=/etc/tailgauge/tls/ca.crt
+            {{- end }}
+            {{- if .Values.encryptedElsewhere }}
+            - --encrypted-elsewhere
             {{- end }}
             {{- range .Values.agent.extraArgs }}
             - {{ quote . }}
@@ -73,7 +76,7 @@ spec:
             - {name: state, mountPath: /var/lib/tailgauge-agent}
             - {name: pod-names, mountPath: /var/log/pods, readOnly: true}
             - {name: tokens, mountPath: /etc/tailgauge/tokens, readOnly: true}
-            {{- if $hasCa }}
+            {{- if $caSecret }}
             - {name: tls, mountPath: /etc/tailgauge/tls, readOnly: true}
             {{- end }}
       volumes:
@@ -83,10 +86,10 @@ spec:
         - name: pod-names
           hostPath: {path: /var/log/pods}
         - {{- include "tailgauge.tokenVolume" (list . "ingest") | nindent 10 }}
-        {{- if $hasCa }}
+        {{- if $caSecret }}
         - name: tls
           secret:
-            secretName: {{ .Values.tls.secret | quote }}
+            secretName: {{ $caSecret | quote }}
             items: [{key: ca.crt, path: ca.crt}]
         {{- end }}
 {{- end }}
