@@ -82,11 +82,13 @@ class Rig:
         self._config = write_config(folder, f'[sla]\nzone = "{_zone()}"\n{_CONFIG}{webhook(self.hook.url)}')
         self.collectors = []
 
-    def launch(self):
+    def launch(self, database_url=None):
         """It is not ready yet."""
         ports, name = (free_port(), free_port()), f"collector-{len(self.collectors)}"
         flags = [f"--config={self._config}", f"--port={ports[0]}", f"--grpc-port={ports[1]}"]
-        environment = {"TAILGAUGE_DATABASE_URL": f"{self.postgres.url}&application_name={name}"}
+        environment = {
+            "TAILGAUGE_DATABASE_URL": f"{database_url or self.postgres.url}&application_name={name}"
+        }
         program = self._stack.enter_context(
             running(self._folder, "tailgauge", "collector", *flags, environment=environment)
         )

@@ -2,7 +2,7 @@
 
 import select
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import psycopg
@@ -18,7 +18,25 @@ from tailgauge_agent.errors import TailgaugeError, UnavailableError
 _WAIT_SECONDS = 4
 # A collector whose machine has died says no goodbye, and its locks would stop the others for hours.
 _ABANDONED_SECONDS = 60
+_POOLER_CHECKS = 5  # A busy pooler can give two clients different sessions a few times by chance.
 _USUAL = "READ COMMITTED"
+# Each transaction sets what it relies on, as the server, database or role may be configured otherwise.
+# Nothing is set for the session, which a pooler such as PgBouncer shares with other clients.
+_TRANSACTION_SETTINGS = "; ".join(
+    f"SET LOCAL {setting}"
+    for setting in (
+        # Citus commits on its workers, which must not answer before their disks do either.
+        "citus.propagate_set_commands = 'local'",
+        "synchronous_commit = on",
+        "extra_float_digits = 1",  # Below 1, floats are sent rounded.
+        "citus.propagate_set_commands = 'none'",
+        "DateStyle = 'ISO, YMD'",
+        "IntervalStyle = postgres",
+        "TimeZone = 'UTC'",
+        "search_path = DEFAULT",  # pg_dump leaves it empty on a pooled connection.
+        f"lock_timeout = '{_WAIT_SECONDS}s'",
+    )
+)
 _URL_EXAMPLE = "postgresql://user:password@host:5432/tailgauge"
 
 
@@ -33,6 +51,7 @@ class Database:
             if parsed.get_backend_name() not in ("postgresql", "postgres"):
                 raise ValueError
             defaults = {"connect_timeout": str(_WAIT_SECONDS), "application_name": "tailgauge"}
+            defaults |= {"client_encoding": "utf8"}
             # A server that vanishes must not hold a request for the kernel's quarter of an hour.
             defaults |= {"tcp_user_timeout": "10000", "keepalives_idle": "4", "keepalives_interval": "2"}
             self._engine = sa.create_engine(
@@ -42,6 +61,8 @@ class Database:
                 pool_use_lifo=True,  # Each server process has to fault in the shared pages that it uses.
                 pool_timeout=_WAIT_SECONDS,
                 hide_parameters=True,
+                # A prepared statement lives in the session, so behind a pooler the names would collide.
+                connect_args={"prepare_threshold": None},
             )
         except (sa.exc.ArgumentError, ValueError):
             # The URL is not repeated, as it may hold a password.
@@ -56,10 +77,10 @@ class Database:
         try:
             options: dict[str, Any] = {} if isolation == _USUAL else {"isolation_level": isolation}
             with self._engine.connect().execution_options(**options) as connection, connection.begin():
-                limits = f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'"
+                settings = _TRANSACTION_SETTINGS
                 if isolation == _USUAL:  # A snapshot is idle while a report is worked out.
-                    limits += f"; SET LOCAL idle_in_transaction_session_timeout = '{_ABANDONED_SECONDS}s'"
-                connection.exec_driver_sql(limits)
+                    settings += f"; SET LOCAL idle_in_transaction_session_timeout = '{_ABANDONED_SECONDS}s'"
+                connection.exec_driver_sql(settings)
                 yield connection
         except (sa.exc.DBAPIError, sa.exc.TimeoutError, psycopg.Error) as error:
             self._partitions.forget()  # One of them may have been dropped.
@@ -83,11 +104,27 @@ class Database:
             self._partitions.remember(missing)
 
     def ping(self) -> None:
+        """Raise `UnavailableError` unless the database answers and takes writes."""
         with self.transaction() as connection:
-            connection.execute(sa.select(1))
+            if connection.exec_driver_sql("SHOW transaction_read_only").scalar() == "on":
+                raise UnavailableError("cannot use the database: it is read-only, as a standby is")
 
     def close(self) -> None:
         self._engine.dispose()
+
+
+def check_own_session(url: str) -> None:
+    """Refuse a pooler in transaction mode, through which `pg_dump` and `pg_restore` lose their settings."""
+    backends = set()
+    with closing(Database(url)) as first, closing(Database(url)) as second:
+        for client in [first, second] * _POOLER_CHECKS:
+            with client.transaction() as connection:
+                backends.add((client, connection.scalar(sa.select(sa.func.pg_backend_pid()))))
+    if not len(backends) == len({pid for _, pid in backends}) == 2:
+        raise TailgaugeError(
+            "this database is behind a pooler in transaction mode, such as PgBouncer, through which backups"
+            " cannot be made or restored; give the --database-url of Postgres itself"
+        )
 
 
 def _connect(_: sa.Dialect, __: object, arguments: list[Any], options: dict[str, Any]) -> YieldingConnection:
