@@ -10,6 +10,7 @@ from psycopg.errors import InternalError_, UniqueViolation
 from sqlalchemy.dialects.postgresql import insert
 
 from tailgauge.model.distribution import as_histogram
+from tailgauge.model.names import stable_id
 from tailgauge.model.requests import GAPS, KEY_COLUMNS, Arrivals, Columns, GapSpan, Requests
 from tailgauge.model.rollups import Rollup, roll_up_minutes
 from tailgauge.model.skips import Skip
@@ -23,8 +24,10 @@ from tailgauge_agent.errors import UnavailableError
 
 _TABLE = tables.requests
 _NAMES = _TABLE.c.keys()
+# Behind a connection pooler a temporary table outlives the collector, and an upgrade may add columns.
+_ARRIVING = f"arriving_{abs(stable_id(*_NAMES))}"
 _STAGED = f"""INSERT INTO requests ({", ".join(_NAMES)})
-    SELECT {", ".join(_NAMES)} FROM arriving ORDER BY replica_id, end_time, span_key
+    SELECT {", ".join(_NAMES)} FROM {_ARRIVING} ORDER BY replica_id, end_time, span_key
     ON CONFLICT DO NOTHING
     RETURNING replica_id, (extract(epoch FROM end_time - timestamptz 'epoch') * 1000000)::int8, span_key"""
 
@@ -79,9 +82,9 @@ def _insert(connection: sa.Connection, arrivals: Arrivals, staged: bool) -> Arri
         copy_columns(connection, _TABLE, columns_to_store(arrivals))
         return arrivals
     connection.exec_driver_sql(
-        "CREATE TEMPORARY TABLE IF NOT EXISTS arriving (LIKE requests) ON COMMIT DELETE ROWS"
+        f"CREATE TEMPORARY TABLE IF NOT EXISTS {_ARRIVING} (LIKE requests) ON COMMIT DELETE ROWS"
     )
-    copy_columns(connection, _TABLE, columns_to_store(arrivals), into="arriving")
+    copy_columns(connection, _TABLE, columns_to_store(arrivals), into=_ARRIVING)
     added = set(map(tuple, connection.exec_driver_sql(_STAGED)))
     keys = zip(*(arrivals.columns[name].tolist() for name in KEY_COLUMNS), strict=True)
     return arrivals.rows(np.array([key in added for key in keys]))
