@@ -150,10 +150,12 @@ class Cohort:
     prompt_band_tokens: int | None
     outcome: Outcome
     vantage: Vantage
+    failure: str | None = None  # The `Failure.code` of an error. Rows from before it was stored have none.
 
     @cached_property
     def id(self) -> int:
-        return stable_id(*astuple(self))
+        dimensions = astuple(self)
+        return stable_id(*(dimensions if self.failure else dimensions[:-1]))
 
     @cached_property
     def pooled(self) -> "Cohort":
@@ -247,10 +249,10 @@ class Requests:
     gap_spans: Sequence[GapSpan] = ()
 
     def named(self) -> pd.DataFrame:
-        """The frame with each request's `model` and `tenant`, as the analysis takes it."""
+        """The frame with each request's `model`, `tenant` and `failure`, as the analysis takes it."""
         names = {
             name: self.frame["cohort_id"].map({key: getattr(one, name) for key, one in self.cohorts.items()})
-            for name in ("model", "tenant")
+            for name in ("model", "tenant", "failure")
         }
         return self.frame.assign(**names)
 

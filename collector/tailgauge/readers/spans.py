@@ -30,6 +30,7 @@ from tailgauge.model.times import PLAUSIBLE, Range
 from tailgauge.readers.dialects import calls, dynamo, genai, sglang, triton, vllm
 from tailgauge.readers.dialects.reading import MODEL_KEYS, Reading
 from tailgauge.readers.dialects.stages import Stages
+from tailgauge.readers.failures import failure_code
 from tailgauge.readers.fields import Fields
 from tailgauge.readers.nesting import Found, once_each
 from tailgauge.readers.resources import Sender, cohort_of, name_in, sender_of
@@ -178,8 +179,9 @@ class SpanReader:
         self.impossible_fields.update(fields.impossible)
         replica, model, tenant = sender.file(fields, reading)
         measures = reading.measures
+        failure = failure_code(span, fields, reading.outcome)
         cohort = cohort_of(
-            model, tenant, prompt_band(measures.prompt_tokens), reading.outcome, replica.vantage
+            model, tenant, prompt_band(measures.prompt_tokens), reading.outcome, replica.vantage, failure
         )
         self._replicas[replica.id], self._cohorts[cohort.id] = replica, cohort
         key = (replica.id, end_us, span_key(span.trace_id, span.span_id))

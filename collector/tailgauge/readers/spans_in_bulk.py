@@ -8,6 +8,7 @@ import numpy as np
 from tailgauge.model.requests import GAPS, PROMPT_BAND_EDGES_TOKENS, Cohort, Columns, Replica, typed_columns
 from tailgauge.model.times import Range
 from tailgauge.readers.dialects import vllm, vllm_bulk
+from tailgauge.readers.failures import failure_code
 from tailgauge.readers.fields import Fields
 from tailgauge.readers.flat import FlatSpans
 from tailgauge.readers.raw_spans import raw_spans
@@ -43,9 +44,10 @@ def read_in_bulk(spans: Sequence[Span], senders: Sequence[Sender], plausible: Ra
     for example, band in (divmod(group, len(_BANDS)) for group in groups.tolist()):
         if example not in read:
             reading = vllm.read(spans[example], fields := Fields(spans[example].attributes))
-            read[example] = senders[example].file(fields, reading), reading.outcome
-        (replica, model, tenant), outcome = read[example]
-        filed.append((replica, cohort_of(model, tenant, _BANDS[band], outcome, replica.vantage)))
+            failure = failure_code(spans[example], fields, reading.outcome)
+            read[example] = senders[example].file(fields, reading), reading.outcome, failure
+        (replica, model, tenant), outcome, failure = read[example]
+        filed.append((replica, cohort_of(model, tenant, _BANDS[band], outcome, replica.vantage, failure)))
     by_group = typed_columns(
         [(replica.id, cohort.id, cohort.outcome) for replica, cohort in filed],
         {"replica_id": "int64", "cohort_id": "int64", "outcome": "object"},

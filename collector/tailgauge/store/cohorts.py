@@ -20,8 +20,8 @@ def load_cohorts(connection: sa.Connection, ids: list[int]) -> dict[int, Cohort]
     query = sa.select(_TABLE.c.cohort_id, *(_TABLE.c[field.name] for field in fields(Cohort)))
     found = connection.execute(query.where(tables.among(_TABLE.c.cohort_id, ids)))
     return {
-        key: Cohort(model, tenant, band, Outcome(outcome), Vantage(vantage))
-        for key, model, tenant, band, outcome, vantage in found
+        key: Cohort(model, tenant, band, Outcome(outcome), Vantage(vantage), failure)
+        for key, model, tenant, band, outcome, vantage, failure in found
     }
 
 

@@ -142,6 +142,7 @@ cohorts = table(
     prompt_band_tokens=sa.Integer,
     outcome=sa.Text,
     vantage=sa.Text,
+    failure=sa.Text,
 )
 requests = table(
     "requests",

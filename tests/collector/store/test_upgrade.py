@@ -31,13 +31,16 @@ def upgrade_to(revision, database):
         command.upgrade(config, revision)
 
 
-def as_it_was_written(sql, write):
+ADDED_AFTER_0010 = {"cohorts": {"failure": "text"}}
+ADDED_AFTER_0003 = ADDED_AFTER_0010 | {
+    **{f"rollups_{name}": {"gap_tokens": "bigint"} for name in ("pending", "minute", "hour")},
+    "replicas": dict.fromkeys(["vantage", "source", "model", "provisional_name", "role"], "text")
+    | {"follows": "boolean"},
+}
+
+
+def as_it_was_written(sql, write, newer=ADDED_AFTER_0003):
     """Today's code writes, to tables that have today's columns only for as long as that takes."""
-    rollups = [f"rollups_{name}" for name in ("pending", "minute", "hour")]
-    newer = {name: {"gap_tokens": "bigint"} for name in rollups}
-    newer["replicas"] = dict.fromkeys(["vantage", "source", "model", "provisional_name", "role"], "text") | {
-        "follows": "boolean"
-    }
     for table, columns in newer.items():
         sql(f"ALTER TABLE {table} " + ", ".join(f"ADD {name} {kind}" for name, kind in columns.items()))
     write()
@@ -48,7 +51,8 @@ def as_it_was_written(sql, write):
 def test_what_was_stored_before_retention_is_held_until_it_is_released(database_url, sql):
     with closing(Database(database_url)) as database:
         upgrade_to("0006", database)
-        save_requests(database, read_spans(export([span(), span(T0 + 9 * 86400)])).requests())
+        requests = read_spans(export([span(), span(T0 + 9 * 86400)])).requests()
+        as_it_was_written(sql, lambda: save_requests(database, requests), ADDED_AFTER_0010)
         migrate(database)
         sql("TRUNCATE rollups_pending, analysis_queue")
 
@@ -160,11 +164,15 @@ def test_the_fourth_schemas_sums_give_the_totals_that_folding_would_have(databas
     ]
     with closing(Database(database_url)) as database:
         upgrade_to("0004", database)
-        save_requests(database, read_spans(export(spans[::2])).requests())
+        older = read_spans(export(spans[::2])).requests()
         with monkeypatch.context() as patch:
             patch.setattr(tables, "TOTALS", {})
             patch.setattr(rollups, "save_cohorts", lambda *_: None)
-            rollups.fold_pending(database)
+            as_it_was_written(
+                sql,
+                lambda: (save_requests(database, older), rollups.fold_pending(database)),
+                ADDED_AFTER_0010,
+            )
 
         migrate(database)
 
