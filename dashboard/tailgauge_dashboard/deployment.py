@@ -3,9 +3,11 @@
 import streamlit as st
 
 from tailgauge.charts import latency, patterns
-from tailgauge.model.captions import blind_spots, verdict_sentence
+from tailgauge.model.captions import blind_spots, slowdown_in_words, verdict_sentence
+from tailgauge.model.incidents import Incident
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.deployment import Breakdowns, DeploymentPage, Latencies
+from tailgauge.model.standings import Verdict
 from tailgauge_dashboard import fleet
 from tailgauge_dashboard.deployment_tables import percentile_table, replica_table
 from tailgauge_dashboard.parts import cards
@@ -85,12 +87,18 @@ def _draw(view: View) -> None:
 
 def _findings(figures: Latencies, found: DeploymentPage, view: View) -> list[Html]:
     summary, silent = figures.summary, figures.silent or view.is_old
-    parts = [lead(cards.tail_badge(summary, silent), verdict_sentence(summary))]
+    verdict = [cards.tail_badge(summary, silent, bool(found.incidents)), verdict_sentence(summary)]
+    parts = [lead(*verdict)]
+    if found.incidents and summary.verdict is not Verdict.BREACHED:
+        parts = [
+            _incident_lead(found.incidents[0], view),
+            tag("p", "Tail ratio: ", verdict[0], " ", verdict[1]),
+        ]
     if figures.failing_ratio:
         parts.append(notice(f"It failed {figures.failing_ratio:.0%} of its latest requests in this range."))
     if silent:
         parts.append(notice(f"Its last request in this range ended {view.ago(summary.last_request)}."))
-    if found.incidents and (latest := found.incidents[0]).end:
+    if found.incidents and (latest := found.incidents[0]).end and summary.verdict is Verdict.BREACHED:
         told = cards.incident_link(f"{latest.headline} in {latest.place}", latest, view)
         parts.append(
             tag(
@@ -111,6 +119,18 @@ def _findings(figures: Latencies, found: DeploymentPage, view: View) -> list[Htm
             muted("Incidents, load and expected TPOT are of whole replicas, whatever the tenant or model.")
         )
     return parts
+
+
+def _incident_lead(incident: Incident, view: View) -> Html:
+    """Leads the page where the tail ratio shows nothing of an incident in the range."""
+    slowdown = None if incident.cause.follows_traffic else slowdown_in_words(incident)
+    return lead(
+        cards.cause_badge(incident.cause),
+        "This range holds an incident: ",
+        cards.incident_link(f"{incident.headline} in {incident.place}", incident, view),
+        f", {cards.when(incident, view)}.",
+        f" Requests had {slowdown}." if slowdown else "",
+    )
 
 
 def _filters(found: DeploymentPage, view: View) -> Html:

@@ -109,7 +109,12 @@ def _name(row: FleetRow, view: View) -> Html:
 def _verdict(row: FleetRow) -> Html:
     if not row.summary:
         return badge("? no data in this range")
-    return tag("div", cards.tail_badge(row.summary, row.silent), muted(f"on {row.summary.jitter.label}"))
+    has_incident = bool(row.open_incidents or row.past_incidents)
+    return tag(
+        "div",
+        cards.tail_badge(row.summary, row.silent, has_incident),
+        muted(f"on {row.summary.jitter.label}"),
+    )
 
 
 def _percentile(row: FleetRow, name: str) -> float | None:

@@ -57,7 +57,10 @@ def analyze(
         windows = [one.diagnosis.windows.assign(replica_id=one.study.replica.id) for one in replicas]
         findings = {one.study.replica.id: one.diagnosis.findings for one in replicas}
         deployment = summarize(served, Coverage(**covered_seconds))
-        deployments.append(with_tails(deployment, pd.concat(windows), findings) if windows else deployment)
+        if windows:
+            all_windows = pd.concat(windows)
+            deployment = with_tails(deployment, all_windows, findings, all_windows)
+        deployments.append(deployment)
     return Summary(
         deployments=deployments,
         incidents=_numbered(incidents),

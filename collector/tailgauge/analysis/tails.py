@@ -12,13 +12,14 @@ from tailgauge.model.causes import Kind
 from tailgauge.model.incidents import MORE_TRAFFIC, Finding
 from tailgauge.model.standings import Verdict
 from tailgauge.model.summary import DeploymentSummary, Tail
-from tailgauge.model.times import to_unix_us
+from tailgauge.model.times import MINUTE_US, Range, to_unix_us
 from tailgauge.model.windows import WINDOW_US
 
 Columns = Mapping[str, NDArray[Any]]
 
 _NEAR_P99 = 0.97  # Histograms and interpolation both put P99 a little above a real request.
 _BLUR_US = 3 * WINDOW_US
+_REFERENCE_US = 3 * MINUTE_US
 
 
 def has_tail(deployment: DeploymentSummary) -> bool:
@@ -26,16 +27,28 @@ def has_tail(deployment: DeploymentSummary) -> bool:
     return deployment.jitter.basis == "tpot" and Verdict.BREACHED in verdicts
 
 
+def reference_range(finding: Finding) -> Range:
+    """Returns the time before an incident, whose TPOT is what the incident is measured against."""
+    return Range(finding.seen.start_us - _REFERENCE_US, finding.seen.start_us)
+
+
 def with_tails(
-    deployment: DeploymentSummary, slowest: pd.DataFrame | Columns, findings: Mapping[int, Sequence[Finding]]
+    deployment: DeploymentSummary,
+    slowest: pd.DataFrame | Columns,
+    findings: Mapping[int, Sequence[Finding]],
+    reference_windows: pd.DataFrame,
 ) -> DeploymentSummary:
-    """`slowest` are windows with their `replica_id`, and a `weight` if they stand for others too."""
+    """Adds the split of the tail to each breach of the summary.
+
+    `slowest` are windows with their `replica_id`, and a `weight` if they stand for others too.
+    `reference_windows` hold at least those in each finding's `reference_range`.
+    """
     if not (has_tail(deployment) and len(slowest["replica_id"])):
         return deployment
     rows = {str(name): np.asarray(column) for name, column in slowest.items()}
     times_us = rows["start_unix_us"]
     rows.setdefault("weight", np.ones(len(times_us)))
-    rows |= _blamed(times_us, rows["replica_id"], findings)
+    rows |= _blamed(rows, findings, reference_windows)
     slowdowns = rows["observed_tpot_seconds"] / rows["expected_tpot_seconds"]
     # In order once, for every median.
     known = np.argsort(slowdowns)[: np.count_nonzero(~np.isnan(slowdowns))]
@@ -64,22 +77,44 @@ def with_tails(
     return deployment.model_copy(update={"windows": windows, "jitter": jitter})
 
 
-def _blamed(times_us: Ints, replica_ids: Ints, findings: Mapping[int, Sequence[Finding]]) -> Columns:
+def _blamed(
+    rows: Columns, findings: Mapping[int, Sequence[Finding]], reference_windows: pd.DataFrame
+) -> Columns:
+    """Marks the windows that lie in incidents, and gives them the TPOT from before their incident."""
+    times_us = rows["start_unix_us"]
     blamed = {name: np.zeros(len(times_us), bool) for name in ("outside", "own", "swollen")}
-    for replica_id, own_findings in findings.items():
-        if not own_findings:
+    reference_seconds = np.full(len(times_us), np.nan)
+    for replica_id, replica_findings in findings.items():
+        if not replica_findings:
             continue
-        own = np.flatnonzero(replica_ids == replica_id)
-        own_times_us = times_us[own]
-        for incident, seen, _ in own_findings:
-            if (kind := incident.cause.kind) is not Kind.UNKNOWN:
-                # A request is filed by its end, which can come after the incident's.
-                inside = own[
-                    (own_times_us > seen.start_us - WINDOW_US) & (own_times_us < seen.end_us + _BLUR_US)
-                ]
-                blamed["outside" if kind.is_outside else "own"][inside] = True
-                blamed["swollen"][inside] |= kind.is_outside and MORE_TRAFFIC in incident.ruled_out
-    return blamed
+        places = np.flatnonzero(rows["replica_id"] == replica_id)
+        replica_times_us = times_us[places]
+        reference_times_us, reference_tpots = _usual_tpots(reference_windows, replica_id)
+        for finding in replica_findings:
+            incident, seen, kind = finding.incident, finding.seen, finding.incident.cause.kind
+            # A request is filed by its end, which can come after the incident's.
+            inside = places[
+                (replica_times_us > seen.start_us - WINDOW_US) & (replica_times_us < seen.end_us + _BLUR_US)
+            ]
+            if kind is Kind.OWN:
+                blamed["own"][inside] = True
+                continue
+            blamed["outside"][inside] |= kind.is_outside
+            blamed["swollen"][inside] |= kind.is_outside and MORE_TRAFFIC in incident.ruled_out
+            start_us, end_us = reference_range(finding)
+            before = reference_tpots[(reference_times_us >= start_us) & (reference_times_us < end_us)]
+            reference_seconds[inside] = (
+                np.median(before) if len(before) else rows["expected_tpot_seconds"][inside]
+            )
+    return blamed | {"reference_tpot_seconds": reference_seconds}
+
+
+def _usual_tpots(windows: pd.DataFrame, replica_id: int) -> tuple[Ints, Floats]:
+    """Returns a replica's windows' starts and TPOTs. The expected one is free of any earlier slowdown."""
+    expected, observed = (windows[f"{name}_tpot_seconds"].to_numpy() for name in ("expected", "observed"))
+    tpots = np.where(np.isnan(expected), observed, expected)
+    chosen = (windows["replica_id"].to_numpy() == replica_id) & ~np.isnan(tpots)
+    return windows["start_unix_us"].to_numpy()[chosen], tpots[chosen]
 
 
 def _medians(ascending: Floats, weights: Floats, group_of: Ints, groups: int) -> Floats:
@@ -104,9 +139,15 @@ def _tails(rows: Columns, group_of: Ints, p50s: Floats, p99s: Floats, typical: F
         sums: list[float] = np.bincount(own_group, tail["weight"] * amounts, len(p50s)).tolist()
         return sums
 
-    whole = np.log(tail["slowest_tpot_seconds"] / p50s[own_group])
+    # In a range that is mostly one incident, P50 is slow too. So a request in an incident is measured from
+    # the TPOT before that incident, which is the same in every range, or from its expected one if lower.
+    reference = np.minimum(tail["reference_tpot_seconds"], tail["slowest_expected_tpot_seconds"])
+    in_incident = reference > 0
+    base = np.where(in_incident, reference, p50s[own_group])
+    whole = np.log(tail["slowest_tpot_seconds"] / base).clip(0)
+    usual = np.where(in_incident, reference, (p50s / typical)[own_group])
     # Where traffic did not rise, the fuller batch was the slowdown's doing and is no load of its own.
-    usual = np.fmax(np.where(tail["swollen"], tail["expected_tpot_seconds"], 0), (p50s / typical)[own_group])
+    usual = np.fmax(np.where(tail["swollen"], tail["expected_tpot_seconds"], 0), usual)
     rest = whole - np.clip(np.log(tail["slowest_expected_tpot_seconds"] / usual), 0, whole)
     sums = (
         np.bincount(group_of[in_tail], rows["weight"][in_tail], len(p50s)).tolist(),

@@ -15,6 +15,7 @@ from tailgauge.model.captions import blind_spots, incident_facts, verdict_senten
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
 from tailgauge.model.samples import Series
+from tailgauge.model.standings import Verdict
 from tailgauge.model.summary import DeploymentSummary, Summary, View
 from tailgauge.model.times import to_datetime
 from tailgauge.model.units import UNKNOWN, Unit, counted, format_amount, format_duration, format_seconds
@@ -47,11 +48,10 @@ def _print_deployment(
         console.print(f"Also seen, and not counted again: {_counts(view)}")
         console.print(Padding(_latency_table(view), (1, 0, 1, 1), expand=False))
     verdict = deployment.verdict
-    console.print(
-        Text.assemble(
-            "Tail ratio ", (verdict.label, VERDICT_STYLES[verdict]), f". {verdict_sentence(deployment)}"
-        )
-    )
+    label, style = verdict.label, VERDICT_STYLES[verdict]
+    if verdict is Verdict.MET and incidents:  # One that slows every request alike leaves the ratio met.
+        label, style = f"{label}, but with {counted(len(incidents), 'incident')}", "bold yellow"
+    console.print(Text.assemble("Tail ratio ", (label, style), f". {verdict_sentence(deployment)}"))
     if limits := blind_spots(deployment):
         console.print(f"Limits of the diagnosis: {'; '.join(limits)}.")
     if not incidents and deployment.coverage.diagnosed_seconds:

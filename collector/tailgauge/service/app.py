@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated
 
-from fastapi import FastAPI, Query, Request
+from fastapi import Depends, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
@@ -28,10 +28,11 @@ from tailgauge.service.ingest import Ingest, now_us
 from tailgauge.service.ingest_routes import ingest_routes
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.pages.routes import page_routes
-from tailgauge.service.parameters import TimeRange
+from tailgauge.service.parameters import Name, TimeRange
 from tailgauge.service.retention_routes import retention_routes
 from tailgauge.service.run_routes import run_routes
 from tailgauge.service.sla_routes import sla_routes
+from tailgauge.service.unknown_input import refuse_unknown_input
 from tailgauge.service.worker import Worker
 from tailgauge.store.database import Database
 from tailgauge_agent.errors import TailgaugeError, UnavailableError
@@ -51,12 +52,16 @@ def build_app(
 ) -> FastAPI:
     """Without a keyring it asks for no token."""
     # The interactive pages load their scripts from other sites.
-    app = FastAPI(title="tailgauge", docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="tailgauge", docs_url=None, redoc_url=None, dependencies=[Depends(refuse_unknown_input)]
+    )
     app.add_middleware(Bounds)
     app.add_middleware(Gate, keyring)
     app.add_middleware(OwnOrigin, allowed_hosts, any_host)
     app.include_router(ingest_routes(ingest))
-    app.add_route("/metrics", metrics_endpoint(metrics.registry))
+    app.add_api_route(
+        "/metrics", metrics_endpoint(metrics.registry), methods=["GET", "HEAD"], include_in_schema=False
+    )
     compliance = compliance or Compliance(database, ingest, worker, metrics)
     for routes in (sla_routes, page_routes, retention_routes):
         app.include_router(routes(database, compliance))
@@ -76,8 +81,10 @@ def build_app(
         return JSONResponse({"error": f"'{clean_name(str(problem['loc'][-1]))}': {problem['msg']}"}, 400)
 
     @app.get("/api/v1/summary")
-    def summary(span: TimeRange, deployment: str | None = None) -> Summary:
-        return queries.summary(database, span, deployment)
+    def summary(
+        span: TimeRange, deployment: Name | None = None, tenant: Name | None = None, model: Name | None = None
+    ) -> Summary:
+        return queries.summary(database, span, deployment, tenant=tenant, model=model)
 
     @app.get("/api/v1/incidents/{incident_id}")
     def incident(incident_id: int) -> Incident:

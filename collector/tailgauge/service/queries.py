@@ -1,49 +1,41 @@
 """Answers for the HTTP API, from the store through the same analysis that files get."""
 
-import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 from typing import NamedTuple
 
-import pandas as pd
 import sqlalchemy as sa
 
 from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.sides import evidence_of
 from tailgauge.analysis.summary import summarize
-from tailgauge.analysis.tails import has_tail, with_tails
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.calendars import range_named
 from tailgauge.model.comparisons import Evidence
-from tailgauge.model.incidents import Finding
+from tailgauge.model.incidents import Finding, Incident
 from tailgauge.model.names import clean_name
 from tailgauge.model.requests import Replica
 from tailgauge.model.summary import (
     Catalog,
     Coverage,
-    DeploymentSummary,
     KnownDeployment,
     Summary,
 )
-from tailgauge.model.times import HOUR_US, PLAUSIBLE, Range, to_datetime
-from tailgauge.model.windows import WINDOW_SECONDS
+from tailgauge.model.times import PLAUSIBLE, Range, to_datetime
 from tailgauge.service.ingest import now_us
+from tailgauge.service.tails import add_tails, is_long
 from tailgauge.service.traffic import MAX_EXACT_REQUESTS, by_deployment, for_summaries, load_served, total_of
 from tailgauge.store.baselines import load_redeploys
+from tailgauge.store.cohorts import cohorts_of
 from tailgauge.store.database import Database
 from tailgauge.store.incidents import load_all_findings, load_finding
-from tailgauge.store.rollup_reads import load_totals
+from tailgauge.store.rollup_reads import Whose, load_replicas_serving, load_totals
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.skips import count_skips
 from tailgauge.store.steps import load_coverage
 from tailgauge.store.tails import Digests
 from tailgauge.store.terms import load_history
-from tailgauge.store.windows import load_slowest
 from tailgauge_agent.errors import NotFoundError
-
-_MAX_TAIL_WINDOWS = 10_000
-_DIGESTED_FROM_US = 6 * HOUR_US
 
 
 class _Analysed(NamedTuple):
@@ -54,32 +46,52 @@ class _Analysed(NamedTuple):
 
 
 def summary(
-    database: Database, span: Range, only: str | None = None, max_exact_requests: int = MAX_EXACT_REQUESTS
+    database: Database,
+    span: Range,
+    only: str | None = None,
+    max_exact_requests: int = MAX_EXACT_REQUESTS,
+    *,
+    tenant: str | None = None,
+    model: str | None = None,
 ) -> Summary:
+    """Summarizes a range: of the whole fleet, or of `only` one deployment, one tenant or one model."""
     # Each of the two is unpacked while the database works on the other. Neither waits with a connection.
     with ThreadPoolExecutor(1) as beside, database.snapshot() as connection:
         activity = load_totals(connection, span)
         groups = {
             name: group for name, group in by_deployment(connection, activity).items() if only in (None, name)
         }
+        cohort_ids = cohorts_of(connection, model, tenant)
+        if cohort_ids is not None:
+            serving = load_replicas_serving(connection, Whose(list(activity), cohort_ids), span)
+            groups = {
+                name: group
+                for name, group in groups.items()
+                if any(replica.id in serving for replica in group)
+            }
         analysing = beside.submit(_load_analysed, database, groups, span)
         traffic = load_served(
-            connection, groups, activity, span, None, max_exact_requests, detail=for_summaries(groups)
+            connection, groups, activity, span, cohort_ids, max_exact_requests, detail=for_summaries(groups)
         )
         skipped = count_skips(connection, span)
     on_record, coverage, digests, redeploys = analysing.result()
-    deployments = []
-    for served in traffic:
-        deployment, ids = summarize(served, coverage[served.name]), [one.id for one in served.replicas]
-        if has_tail(deployment):
-            slowest = (
-                digests.windows_of(ids)
-                if is_digested(deployment, span)
-                else _slowest(database, deployment, ids, span)
-            )
-            deployment = with_tails(deployment, slowest, by_replica(on_record, ids))
-        deployments.append(deployment)
+    deployments = [summarize(served, coverage[served.name]) for served in traffic]
+    if cohort_ids is None:  # The windows that explain a tail are of all tenants and models.
+        with database.snapshot() as connection:
+            deployments = [
+                add_tails(
+                    connection, deployment, [one.id for one in served.replicas], span, on_record, digests
+                )
+                for deployment, served in zip(deployments, traffic, strict=True)
+            ]
     incidents = grouped([finding.incident for _, finding in on_record])
+    if cohort_ids is not None:
+        serving_ids = {finding.incident.id for replica_id, finding in on_record if replica_id in serving}
+        incidents = [
+            incident
+            for incident in incidents
+            if _affects(incident, incident.id in serving_ids, tenant, model)
+        ]
     return Summary(
         deployments=deployments,
         incidents=[incident for incident in incidents if only in (None, incident.deployment)],
@@ -88,20 +100,25 @@ def summary(
     )
 
 
+def _affects(incident: Incident, replica_serves_them: bool, tenant: str | None, model: str | None) -> bool:
+    """Whether an incident touched a tenant's or a model's requests.
+
+    An incident names no models, and an outage in which no request ended names no tenants.
+    It then counts if its replica serves them.
+    """
+    if tenant is not None and (incident.tenants or incident.requests):
+        return tenant in incident.tenants and (model is None or replica_serves_them)
+    return replica_serves_them
+
+
 def _load_analysed(database: Database, groups: Mapping[str, Sequence[Replica]], span: Range) -> _Analysed:
     everyone = [replica.id for group in groups.values() for replica in group]
     with database.snapshot() as connection:
         on_record, covered = load_all_findings(connection, span), load_coverage(connection, everyone, span)
         coverage = {name: Coverage.of(group, covered) for name, group in groups.items()}
-        digested = [one.id for name in groups if _is_long(coverage[name], span) for one in groups[name]]
+        digested = [one.id for name in groups if is_long(coverage[name], span) for one in groups[name]]
         digests = Digests(connection, digested, span)
         return _Analysed(on_record, coverage, digests, load_redeploys(connection, everyone, span))
-
-
-def by_replica(
-    on_record: Sequence[tuple[int, Finding]], replica_ids: Sequence[int]
-) -> dict[int, list[Finding]]:
-    return {key: [finding for own, finding in on_record if own == key] for key in replica_ids}
 
 
 def side(database: Database, deployment: str, period: str, now_us: int) -> Evidence:
@@ -129,28 +146,6 @@ def incident_by_id(connection: sa.Connection, incident_id: int) -> tuple[int, Fi
         [other.incident for _, other in load_all_findings(connection, finding.seen.widened(1))]
     )
     return replica_id, finding._replace(incident=next(one for one in together if one.id == incident_id))
-
-
-def is_digested(deployment: DeploymentSummary, span: Range) -> bool:
-    """Whether its tail is explained from each hour's digest, which says little of a part of the hour."""
-    is_coarse = all(one.end - one.start >= timedelta(hours=1) for one in deployment.windows[:1])
-    return is_coarse and _is_long(deployment.coverage, span)
-
-
-def _is_long(coverage: Coverage, span: Range) -> bool:
-    return (
-        span.length_us >= _DIGESTED_FROM_US and coverage.decoding_seconds > _MAX_TAIL_WINDOWS * WINDOW_SECONDS
-    )
-
-
-def _slowest(
-    database: Database, deployment: DeploymentSummary, replica_ids: list[int], span: Range
-) -> pd.DataFrame:
-    """A long range has too many windows to read, so only its tail and a sample of the rest are."""
-    every = max(deployment.coverage.decoding_seconds // WINDOW_SECONDS // _MAX_TAIL_WINDOWS, 1)
-    least_seconds = deployment.tpot_seconds.p99 if deployment.tpot_seconds else math.inf
-    with database.snapshot() as connection:
-        return load_slowest(connection, replica_ids, span, least_seconds, every)
 
 
 def catalog(database: Database, analysed_until_us: int) -> Catalog:

@@ -140,6 +140,12 @@ def load_cohorts_used(connection: sa.Connection, replica_ids: list[int], span: R
     return list(connection.scalars(sa.select(rows.c.cohort_id).distinct()))
 
 
+def load_replicas_serving(connection: sa.Connection, whose: Whose, time_range: Range) -> set[int]:
+    """Returns the ids of the replicas that served these cohorts in the hours that the range touches."""
+    rows = _rows(whose, tables.ROLLUPS, time_range.outer(HOUR_US), HOUR_US)
+    return set(connection.scalars(sa.select(rows.c.replica_id).distinct()))
+
+
 def _with_cohorts(query: Any, rows: sa.Subquery) -> Any:
     return query.join_from(rows, _COHORTS, _COHORTS.c.cohort_id == rows.c.cohort_id)
 

@@ -71,6 +71,32 @@ def load_slowest(
     return _load(connection, _OF_TAILS, span.outer(WINDOW_US), replica_ids, chosen)
 
 
+def load_tpots(connection: sa.Connection, ranges: Sequence[tuple[int, Range]]) -> pd.DataFrame:
+    """Loads the observed and expected TPOT of the windows in these ranges, each of one replica."""
+    ranges_by_day: dict[int, list[tuple[int, Range]]] = {}
+    for replica_id, time_range in ranges:
+        for day_us in range(*time_range.outer(DAY_US), DAY_US):
+            ranges_by_day.setdefault(day_us, []).append((replica_id, time_range))
+    names = ("replica_id", "start_time", "observed_tpot_seconds", "expected_tpot_seconds")
+    columns = {name: _TABLE.c[name] for name in names}
+    # A day at a time, or each partition would be searched for all the ranges.
+    selects = [
+        packed(list(columns.values())).where(
+            tables.within(_TABLE.c.start_time, Range(day_us, day_us + DAY_US)),
+            sa.or_(
+                *(
+                    (_TABLE.c.replica_id == replica_id) & tables.within(_TABLE.c.start_time, time_range)
+                    for replica_id, time_range in day_ranges
+                )
+            ),
+        )
+        for day_us, day_ranges in ranges_by_day.items()
+    ]
+    days = fetch_sums(connection, sa.union_all(*selects)) if selects else []
+    packs = [b"".join(day[place] or b"" for day in days) for place in range(len(columns))]
+    return pd.DataFrame(unpacked(columns, packs)).rename(columns={"start_time": "start_unix_us"})
+
+
 def load_sample(connection: sa.Connection, replica_ids: list[int], span: Range, every: int) -> pd.DataFrame:
     """One window in `every`, fetched by key, so that the cost does not grow with the range."""
     span = span.outer(WINDOW_US)

@@ -36,9 +36,13 @@ def verdict_badge(verdict: Verdict, label: str | None = None) -> Html:
     return badge(f"{VERDICT_SIGNS[verdict]} {label or verdict.label}", VERDICT_COLOURS[verdict])
 
 
-def tail_badge(summary: DeploymentSummary, silent: bool) -> Html:
-    is_past = silent and summary.verdict is Verdict.MET
-    return verdict_badge(summary.verdict, "met until it fell silent" if is_past else None)
+def tail_badge(summary: DeploymentSummary, silent: bool, has_incident: bool) -> Html:
+    """An incident that slows every request alike leaves the ratio met, which must not look like health."""
+    if summary.verdict is not Verdict.MET:
+        return verdict_badge(summary.verdict)
+    if has_incident:
+        return badge("met, but with an incident", AMBER)
+    return verdict_badge(Verdict.MET, "met until it fell silent" if silent else None)
 
 
 def cause_badge(cause: Cause, more: str = "") -> Html:

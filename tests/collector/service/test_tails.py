@@ -7,7 +7,7 @@ from tailgauge.model.causes import Cause
 from tailgauge.model.incidents import Finding, Incident
 from tailgauge.model.times import HOUR_US, SECOND_US, Range, to_datetime
 from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_US
-from tailgauge.service import queries
+from tailgauge.service import queries, tails
 from tailgauge.store import rollups, steps, windows
 from tailgauge.store.arrivals import save_requests
 from tailgauge.store.incidents import apply_revisions
@@ -51,15 +51,16 @@ def test_digests_explain_a_long_tail_as_all_windows_do(database, monkeypatch):
         apply_revisions(connection, key, [(None, Finding(incident, seen))], 0)
         odd = Range(START_US + 35 * SECOND_US, START_US + 5 * HOUR_US + 65 * SECOND_US)
         assert steps.load_coverage(connection, [key], odd)[key].diagnosed_seconds == 5 * 3600 + 30
-    monkeypatch.setattr(queries, "_MAX_TAIL_WINDOWS", 1000)
+    monkeypatch.setattr(tails, "_MAX_TAIL_WINDOWS", 1000)
     monkeypatch.setattr("tailgauge.analysis.summary._VALUES_PER_WINDOW", 1000)
 
     [deployment] = queries.summary(
         database, whole_span := Range(START_US, START_US + 6 * HOUR_US)
     ).deployments
 
-    whole = with_tails(deployment, frame.assign(replica_id=key), {key: [Finding(incident, seen)]})
-    assert queries.is_digested(deployment, whole_span)
+    frame = frame.assign(replica_id=key)
+    whole = with_tails(deployment, frame, {key: [Finding(incident, seen)]}, frame)
+    assert tails.is_digested(deployment, whole_span)
     assert whole.jitter.tail.outside_ratio > 0.3
     for ours, theirs in zip(
         [deployment.jitter, *deployment.windows], [whole.jitter, *whole.windows], strict=True

@@ -10,7 +10,6 @@ from tailgauge.analysis.pages import failures, latencies, patterns
 from tailgauge.analysis.pages.fleet import gravest_first, is_silent
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import summarize
-from tailgauge.analysis.tails import has_tail, with_tails
 from tailgauge.analysis.tracks import Steps, worth_showing
 from tailgauge.model.incidents import Finding, Mark
 from tailgauge.model.objectives import Latency
@@ -20,7 +19,7 @@ from tailgauge.model.requests import Replica
 from tailgauge.model.summary import Coverage
 from tailgauge.model.times import MINUTE_US, Range, to_datetime
 from tailgauge.model.windows import WINDOW_US
-from tailgauge.service.queries import by_replica, is_digested
+from tailgauge.service.tails import add_tails, by_replica
 from tailgauge.service.traffic import JUDGED, for_summaries, load_served
 from tailgauge.store import steps
 from tailgauge.store.baselines import load_redeploys
@@ -30,7 +29,6 @@ from tailgauge.store.incidents import load_all_findings
 from tailgauge.store.notes import load_notes
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollup_reads import Detail, Whose, load_cohorts_used, load_totals
-from tailgauge.store.tails import Digests
 from tailgauge.store.windows import load_sample
 from tailgauge_agent.errors import NotFoundError
 
@@ -117,12 +115,7 @@ def _latencies(
     summary = summarize(served, covered, latencies.MAX_WINDOWS)
     findings = by_replica(on_record, ids)
     if whose.cohort_ids is None:  # Windows are of all tenants and models.
-        slowest = (
-            Digests(connection, ids, span).windows_of(ids)
-            if has_tail(summary) and is_digested(summary, span)
-            else windows
-        )
-        summary = with_tails(summary, slowest, findings)
+        summary = add_tails(connection, summary, ids, span, on_record)
     basis = Latency(summary.jitter.basis)
     metric = filters.metric or basis
     lead, values = served.leading(metric.column), getattr(summary, metric.column)

@@ -1,0 +1,31 @@
+"""What a range says of an incident does not depend on how much else the range holds."""
+
+import pytest
+
+from tests.support.payloads import at
+from tests.support.scenes import scene
+
+RANGES = [(0, 600), (200, 500), (290, 430), (300, 420), (320, 410)]
+
+
+@pytest.mark.parametrize(("seed", "load_factor", "outside_ratio"), [(1, 1, 0.63), (2, 1.5, 0.41)])
+def test_the_split_of_a_neighbors_tail_is_the_same_at_every_zoom(
+    collector, service, seed, load_factor, outside_ratio
+):
+    """With more traffic at the same time, that is own load at every zoom too."""
+    spans, samples = scene(seed=seed, gpu_share_lost=0.35, load_factor=load_factor)
+    service.ingest.samples(samples)
+    service.ingest.traces(spans)
+    service.work()
+
+    splits = []
+    for first, last in RANGES:
+        ends = {"from": at(first), "to": at(last)}
+        [deployment] = collector.summary(**ends)["deployments"]
+        page = collector.http.get("/api/internal/pages/deployment", params={"name": "chat", **ends}).json()
+        assert page["latencies"]["summary"]["jitter"]["tail"] == deployment["jitter"]["tail"]
+        splits.append(deployment["jitter"]["tail"])
+
+    whole, *zoomed = splits
+    assert whole["outside_ratio"] == pytest.approx(outside_ratio, abs=0.1)
+    assert zoomed == [pytest.approx(whole, abs=0.1)] * len(zoomed)
