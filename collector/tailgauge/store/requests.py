@@ -32,7 +32,9 @@ _READ_COLUMNS = {
     "outcome": "object",
 } | MEASURE_COLUMNS
 _TABLE = tables.requests
-_NAMES: dict[str, sa.ColumnElement[Any]] = {name: tables.cohorts.c[name] for name in ("model", "tenant")}
+_NAMES: dict[str, sa.ColumnElement[Any]] = {
+    name: tables.cohorts.c[name] for name in ("model", "tenant", "failure")
+}
 _IDS: dict[str, sa.ColumnElement[Any]] = {
     "trace_id": sa.func.uuid_send(_TABLE.c.trace_id, type_=sa.LargeBinary),
     "request_id": REQUEST_ID,
