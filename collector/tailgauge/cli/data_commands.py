@@ -1,5 +1,6 @@
 """The commands for retention and backups, and their flags."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -49,10 +50,14 @@ def restore(
 ) -> None:
     """Fill a new data folder or an empty database from a backup."""
     from tailgauge.cli.own_database import reached
+    from tailgauge.cli.tokens import run_suspend, supplied_tokens
     from tailgauge.store import backups
+    from tailgauge.store.database import Database
 
     backups.check_backup(file)
+    supplied = supplied_tokens()
     with reached(data_dir, database_url, config, may_be_new=True) as url:
         backups.restore(url, file)
-    print(f"Restored {file}. Retention applies to it once a collector runs.")
-    print("Tokens are as they were then: revoke again any that you have revoked since.")
+        print(f"Restored {file}. Retention applies to it once a collector runs.")
+        with closing(Database(url)) as database:
+            run_suspend(database, supplied)

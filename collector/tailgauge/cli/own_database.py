@@ -8,6 +8,7 @@ from pathlib import Path
 from tailgauge.cli.settings import load_settings
 from tailgauge.store.database import Database
 from tailgauge.store.embedded import cluster_in, embedded_postgres, running_url
+from tailgauge.store.restored_access import finish_restore
 from tailgauge.store.schema import migrate
 from tailgauge_agent import serving
 from tailgauge_agent.errors import TailgaugeError
@@ -38,4 +39,5 @@ def opened(
 ) -> Iterator[Database]:
     with reached(data_dir, database_url, config, may_be_new) as url, closing(Database(url)) as database:
         migrate(database)
+        finish_restore(database)
         yield database

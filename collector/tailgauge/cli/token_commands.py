@@ -1,5 +1,6 @@
 """`tailgauge token`, and its flags."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -54,3 +55,29 @@ def revoke(
 
     with opened(data_dir, database_url, config) as database:
         run_revoke(database, name)
+
+
+@commands.command()
+def suspend(data_dir: DataDir = None, database_url: DatabaseUrl = None, config: ConfigFile = None) -> None:
+    """Suspend every token and sign everyone out, after a restore with tools other than tailgauge's."""
+    from tailgauge.cli.own_database import opened
+    from tailgauge.cli.tokens import run_suspend, supplied_tokens
+
+    supplied = supplied_tokens()
+    with opened(data_dir, database_url, config) as database:
+        run_suspend(database, supplied)
+
+
+@commands.command()
+def resume(
+    file: Annotated[Path, typer.Argument(readable=False, help="Holds the token, as --token-file does.")],
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    config: ConfigFile = None,
+) -> None:
+    """Put a token that a restore suspended back in force. Do so only if it was never revoked."""
+    from tailgauge.cli.own_database import opened
+    from tailgauge.cli.tokens import run_resume
+
+    with opened(data_dir, database_url, config) as database:
+        run_resume(database, file)

@@ -21,6 +21,7 @@ from tailgauge.service.access.keyring import Keyring
 from tailgauge.service.live_config import LiveConfig
 from tailgauge.store.database import Database
 from tailgauge.store.embedded import EmbeddedPostgres, embedded_postgres
+from tailgauge.store.restored_access import finish_restore
 from tailgauge.store.schema import migrate
 from tailgauge_agent import serving
 from tailgauge_agent.credentials import Credentials
@@ -57,6 +58,7 @@ def run_up(settings: Settings, config_path: Path | None, demo: bool, has_folder:
             closing(Database(postgres.url if postgres else settings.database_url or ""))
         )
         migrate(database)
+        finish_restore(database)
         record_supplied(database, supplied)
         if why_tokens:
             demand_a_token(database, why_tokens, _flags_for_the_database(settings))

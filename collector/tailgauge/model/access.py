@@ -6,11 +6,15 @@ from datetime import datetime
 from enum import StrEnum
 from urllib.parse import quote, unquote
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from tailgauge.model.names import clean_name
 
 ACT_AS_HEADER = "Tailgauge-Act-As"
+SESSION_HEADER = "Tailgauge-Session"
+START_SESSION_PATH = "/api/internal/sessions"
+END_SESSION_PATH = "/api/internal/sessions/end"
+MAX_SESSION_SECONDS = 7 * 86_400
 
 
 class TokenRole(StrEnum):
@@ -59,10 +63,21 @@ class Token(Grant):
     name: str
     created_at: datetime
     revoked_at: datetime | None
+    suspended: bool = False  # Revoked by a restore, which `tailgauge token resume` can undo.
 
 
 class Tokens(BaseModel):
     tokens: list[Token]
+
+
+class NewSession(BaseModel):
+    lifetime_seconds: int = Field(gt=0, le=MAX_SESSION_SECONDS)
+
+
+class SessionId(BaseModel):
+    """Names one sign-in to the dashboard. It grants nothing without a token."""
+
+    id: str
 
 
 def new_secret() -> str:

@@ -21,6 +21,11 @@ CHECKSUMS_FILE = "SHA256SUMS"
 PEER_COLUMNS = ("start_unix_us", "decoded_tokens", "observed_tpot_seconds", "expected_tpot_seconds")
 
 
+def bundle_file_name(incident_id: int, pseudonyms: bool) -> str:
+    """Name a bundle so that one with real names cannot be taken for the one that may be passed on."""
+    return f"incident-{incident_id}{'' if pseudonyms else '-real-names'}.zip"
+
+
 @dataclass(frozen=True)
 class Peer:
     """Another replica of the same deployment. Its windows have at least `PEER_COLUMNS`."""

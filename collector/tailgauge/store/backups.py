@@ -15,6 +15,7 @@ from psycopg.conninfo import make_conninfo
 from tailgauge.children import start_child, stop_child
 from tailgauge.store.binaries import find_binaries
 from tailgauge.store.database import Database
+from tailgauge.store.restored_access import MARKER_TABLE, finish_restore, mark_restore
 from tailgauge.store.schema import migrate
 from tailgauge_agent.errors import TailgaugeError
 
@@ -22,6 +23,7 @@ _VERSION_TABLE = "tailgauge_version"
 _MAGIC = b"PGDMP"
 _NEWER_MAJORS = 10
 _NO_EXTENSIONS = "--extension=plpgsql"  # So that a backup from Citus restores without it.
+_NO_MARKER = f"--exclude-table={MARKER_TABLE}"
 _PORTABLE = ("--no-owner", "--no-privileges", "--no-comments", "--no-tablespaces")
 
 
@@ -38,7 +40,7 @@ def back_up(url: str, path: Path) -> None:
                 "pg_dump",
                 major,
                 url,
-                ["--format=custom", "--compress=1", _NO_EXTENSIONS, f"--file={partial}"],
+                ["--format=custom", "--compress=1", _NO_EXTENSIONS, _NO_MARKER, f"--file={partial}"],
             )
             check_target(path)
             partial.rename(path)
@@ -47,7 +49,7 @@ def back_up(url: str, path: Path) -> None:
 
 
 def restore(url: str, path: Path) -> None:
-    """In one transaction, and then brought up to this release."""
+    """Restore in one transaction, migrate to this release, and withdraw the backup's tokens and sessions."""
     major, is_ours = _inspect(url)
     if is_ours:
         raise TailgaugeError(
@@ -59,9 +61,11 @@ def restore(url: str, path: Path) -> None:
         "pg_restore", major, None, ["--list", str(path.absolute())]
     ):
         raise TailgaugeError(f"{path} is a backup, but not of tailgauge")
-    _run("pg_restore", major, url, ["--single-transaction", *_PORTABLE, str(path.absolute())])
     with closing(Database(url)) as database:
+        mark_restore(database)
+        _run("pg_restore", major, url, ["--single-transaction", *_PORTABLE, str(path.absolute())])
         migrate(database)
+        finish_restore(database)
         with database.transaction() as connection:
             connection.exec_driver_sql("ANALYZE")  # A dump has no statistics.
 

@@ -18,6 +18,7 @@ _TABLE = tables.table(
     tenant=sa.Text,
     created_at=tables.Instant,
     revoked_at=tables.Instant,
+    suspended=sa.Boolean,
 )
 _IN_FORCE = _TABLE.c.revoked_at.is_(None)
 
@@ -40,10 +41,39 @@ def supply_token(connection: sa.Connection, holder: Holder, digest: bytes, now_u
 
 
 def revoke_token(connection: sa.Connection, name: str, now_us: int) -> None:
-    revoking = sa.update(_TABLE).where(_TABLE.c.name == name, _IN_FORCE).values(revoked_at=now_us)
-    if not connection.execute(revoking).rowcount:
+    """Revoke the tokens of that name for good, whether they are in force or suspended."""
+    revoking = sa.update(_TABLE).where(_TABLE.c.name == name, _IN_FORCE | _TABLE.c.suspended)
+    if not connection.execute(revoking.values(revoked_at=now_us, suspended=False)).rowcount:
         # The name is not repeated, as it may be the token itself.
         raise NotFoundError("no token in force has that name; `tailgauge token list` shows them")
+
+
+def suspend_tokens(connection: sa.Connection, now_us: int) -> None:
+    """Revoke every token in force, in a way that `resume_token` can undo."""
+    connection.execute(sa.update(_TABLE).where(_IN_FORCE).values(revoked_at=now_us, suspended=True))
+
+
+def resume_token(connection: sa.Connection, digest: bytes) -> Token:
+    """Put a suspended token back in force.
+
+    It goes by the token and not by its name, which may have passed to a replacement after the backup.
+    """
+    lock(connection, "tokens")
+    query = sa.select(_TABLE).where(_TABLE.c.digest == digest)
+    if not (row := connection.execute(query).mappings().first()):
+        raise NotFoundError(
+            "that token is not on record, so it may be newer than the backup;"
+            " make another with `tailgauge token create`"
+        )
+    token = _token(row)
+    if token.suspended:
+        if connection.scalar(sa.select(sa.exists().where(_TABLE.c.name == token.name, _IN_FORCE))):
+            raise TailgaugeError(f"another token named {token.name!r} is in force, and has replaced this one")
+        resuming = sa.update(_TABLE).where(_TABLE.c.digest == digest)
+        connection.execute(resuming.values(revoked_at=None, suspended=False))
+    elif token.revoked_at:
+        raise TailgaugeError(f"the token {token.name!r} was revoked, and stays so")
+    return token
 
 
 def list_tokens(connection: sa.Connection) -> list[Token]:

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from tailgauge.model.access import Grant, TokenRole
+from tailgauge.model.access import END_SESSION_PATH, START_SESSION_PATH, Grant, TokenRole
 from tailgauge_agent.credentials import DeniedError
 
 
@@ -30,6 +30,8 @@ _EXCEPTIONS = {
     ("GET", "/api/v1/report"): Need.TENANT,
     ("GET", "/api/v1/reports"): Need.TENANT,
     ("GET", "/api/internal/report-choices"): Need.TENANT,
+    ("POST", START_SESSION_PATH): Need.TENANT,
+    ("POST", END_SESSION_PATH): Need.TENANT,
     ("GET", "/metrics"): Need.READ,
     ("GET", "/openapi.json"): Need.READ,
 }
