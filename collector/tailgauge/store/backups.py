@@ -14,7 +14,7 @@ from psycopg.conninfo import make_conninfo
 
 from tailgauge.children import start_child, stop_child
 from tailgauge.store.binaries import find_binaries
-from tailgauge.store.database import Database
+from tailgauge.store.database import Database, check_own_session
 from tailgauge.store.restored_access import MARKER_TABLE, finish_restore, mark_restore
 from tailgauge.store.schema import migrate
 from tailgauge_agent.errors import TailgaugeError
@@ -87,6 +87,7 @@ def check_backup(path: Path) -> None:
 
 def _inspect(url: str) -> tuple[int, bool]:
     """The server's major version, and whether the database has been migrated."""
+    check_own_session(url)
     with closing(Database(url)) as database, database.transaction() as connection:
         query = sa.select(sa.func.current_setting("server_version_num"), sa.func.to_regclass(_VERSION_TABLE))
         version, table = connection.execute(query).one()
