@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from tailgauge.model.access import ACT_AS_HEADER, Grant, Holder
+from tailgauge.model.access import ACT_AS_HEADER, SESSION_HEADER, Grant, Holder
 from tailgauge.model.alerts import Alerts, Deliveries, NewSilence, Silence, Trial
 from tailgauge.model.baselines import BaselineChange, Baselines
 from tailgauge.model.comparisons import Comparisons, Evidence
@@ -60,6 +60,10 @@ class Client:
 
     def acting_as(self, grant: Grant) -> "Client":
         return self._as({ACT_AS_HEADER: grant.header})
+
+    def in_session(self, session_id: str) -> "Client":
+        """Return a client whose requests the collector refuses once that dashboard session has ended."""
+        return self._as(self._identity | {SESSION_HEADER: session_id})
 
     def whoami(self) -> Holder:
         return self.get(Holder, "/api/v1/whoami", {})
