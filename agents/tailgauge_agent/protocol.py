@@ -126,6 +126,8 @@ METRICS: Mapping[str, Metric] = {
     "requests_decoding": Metric(57, ("engine",), 1e7),
     "token_gaps_per_second": Metric(58, ("engine",), 1e9),
     "probe_memory_bytes_per_second": Metric(59, ("host",), 1e13),
+    # Set by the collector: the part of the offset that it has taken off this node's times.
+    "clock_correction_seconds": Metric(60, ("host",), 1e10, minimum=-1e10),
 }
 
 # These count what happened since their last value in the series, so they are added up and not averaged.

@@ -20,7 +20,7 @@ def accuse(period: Period, suspect: Suspect, whole: slice, free: Mask) -> Eviden
     `free` are the windows that no other cause could account for.
     """
     seen = period.windows & suspect.contended
-    if seen.sum() < MIN_WINDOWS or not period.is_slow:
+    if seen.sum() < MIN_WINDOWS or not period.is_slow or period.case.unaligned[period.run].any():
         return None
     if period.basis == "ttft" and not suspect.can_hurt_prefill_alone:
         return None

@@ -55,7 +55,8 @@ class Hearing:
                 self._add(Blame(self._period(run), evidence, start, end, outage=True))
         if not normal.learning:
             self._explain(
-                normal.slow, lambda period: lineup.faults.near(period.run) if period.is_slow else None
+                normal.slow & ~self._case.unaligned,
+                lambda period: lineup.faults.near(period.run) if period.is_slow else None,
             )
             for suspect in lineup.measured:
                 self._try(suspect)
@@ -127,7 +128,8 @@ class Hearing:
             return None
         # Siblings point outside the machine only once the machine itself has been looked at.
         counters, windows = self._case.counters, period.windows
-        looked = counters.reported([*counters.hosts, *counters.gpus])[windows].mean() >= 0.5
+        sampled = counters.reported([*counters.hosts, *counters.gpus]) & ~self._case.unaligned
+        looked = sampled[windows].mean() >= 0.5
         # A suspect that has only just come cannot be accused yet, but it is not ruled out either.
         quiet = not any(suspect.was_there(windows) for suspect in self._lineup.measured)
         # A cache that stopped hitting, unseen, hurts first tokens far more than the rest.

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from tailgauge.analysis.clock_offsets.alignment import MAX_LAG_US, Alignment
 from tailgauge.analysis.counters import Counters
 from tailgauge.analysis.engine_load import EngineLoad
 from tailgauge.analysis.grid import Grid, first_known, quantile_known, ratio
@@ -30,6 +31,7 @@ class Stretch:
     requests: pd.DataFrame
     setup: Setup
     started_unix_us: int | None  # Of the engine's process, if the data shows it starting.
+    alignments: Sequence[Alignment] = ()  # Where the spans were not on the node's clock.
 
 
 class Case:
@@ -45,6 +47,15 @@ class Case:
         self.paces = Paces(self.traffic, self.engine, from_the_start=stretch.started_unix_us is not None)
         self.horizon = max(self.traffic.horizon, self.engine.horizon)
         self.spans_settled: Mask = grid.edges[1:] <= self.traffic.horizon
+
+    @cached_property
+    def unaligned(self) -> Mask:
+        """Where nobody can say which of the node's samples belong to the moments of the spans."""
+        return self.grid.inside(
+            alignment.time_range.widened(MAX_LAG_US)
+            for alignment in self.stretch.alignments
+            if alignment.offset_seconds is None
+        )
 
     @cached_property
     def tokens(self) -> Floats:

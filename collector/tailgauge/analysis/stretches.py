@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.case import Stretch
+from tailgauge.analysis.clock_offsets.alignment import align_clocks
 from tailgauge.analysis.owners import Owners
 from tailgauge.model.arrays import Ints
 from tailgauge.model.baselines import Setup
@@ -34,6 +35,7 @@ def find_stretches(
     requests: pd.DataFrame, owners: Owners, resets_us: Sequence[int], current: bool
 ) -> list[Stretch]:
     """Only the `current` replica of an engine takes that engine's samples from after its last request."""
+    requests, alignments = align_clocks(requests, owners)
     lengths_us = requests[["e2e_seconds", "decode_seconds"]].max(axis=1).fillna(0).to_numpy() * SECOND_US
     ends_us = requests["end_unix_us"].to_numpy()
     starts_us = (ends_us - lengths_us).astype(np.int64)
@@ -71,7 +73,7 @@ def find_stretches(
                 if run and fresh and run.span.start_us <= span.start_us + _HANDOVER_US
                 else None
             )
-            stretches.append(Stretch(span, requests[inside], setup, started_us))
+            stretches.append(Stretch(span, requests[inside], setup, started_us, alignments))
     return stretches
 
 

@@ -14,6 +14,11 @@ from tailgauge.model.incidents import MORE_TRAFFIC, Measurement
 from tailgauge.model.units import format_seconds
 
 _UNFAMILIAR_DOUBT = 0.03
+_UNALIGNED = "GPU and host counters, as the clock of its spans could not be aligned with the node's"
+_ALIGN_THE_CLOCKS = (
+    "Check NTP on the machine that sends these spans. Send the engine's own spans, or the tap's, through the"
+    " agent on its node, so that the next one can be explained."
+)
 
 
 @dataclass
@@ -32,15 +37,32 @@ def account_of(blame: Blame, lineup: Lineup, siblings: Siblings) -> Account:
     if evidence.cause is Cause.RATE_LIMITED:
         return account
     _weigh_own_traffic(account, blame)
-    if period.case.counters.node_has_samples:
+    is_unaligned = not blame.outage and period.case.unaligned[period.run].any()
+    if is_unaligned:
+        account.unseen.append(_UNALIGNED)
+    elif period.case.counters.node_has_samples:
         _weigh_the_others(account, blame, lineup)
+        account.evidence += _span_clock_offset(period)
     else:
         account.unseen.append("GPU and host counters, as no agent's samples are tied to this replica")
     if evidence.cause is Cause.UNEXPLAINED:
         account.evidence += siblings.measured(period)
         if not period.case.counters.node_has_samples:
             account.next_step = "Run the agent on this replica's node, so that the next one can be explained."
+        elif is_unaligned:
+            account.next_step = _ALIGN_THE_CLOCKS
     return account
+
+
+def _span_clock_offset(period: Period) -> list[Measurement]:
+    """By how much the spans were moved to line up with the node's samples, if they were."""
+    time_range = period.case.grid.range_of(period.run)
+    for alignment in period.case.stretch.alignments:
+        if alignment.offset_seconds and alignment.time_range.overlaps(time_range):
+            side = "ahead of" if alignment.offset_seconds > 0 else "behind"
+            what = f"Clock of its spans {side} the node's (corrected)"
+            return measurement(what, abs(alignment.offset_seconds), np.nan, "seconds")
+    return []
 
 
 def _sentence(blame: Blame) -> str:

@@ -14,6 +14,7 @@ from tailgauge.readers.batches import BatchReader, check_series_count
 from tailgauge.readers.dialects.stages import Stages
 from tailgauge.readers.problems import describe_problems
 from tailgauge.readers.spans import SpanReader
+from tailgauge.service.clock_offsets import ClockCorrector
 from tailgauge.service.hearing import Hearing
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.timeliness import timely_requests, timely_series
@@ -42,6 +43,7 @@ class Ingest:
         self._metrics = metrics
         self._folder = DecodeFolder()
         self._series_room = SeriesRoom(database)
+        self._clocks = ClockCorrector(database)
         self.admission = Admission(metrics.overloaded.inc)
         self.hearing = Hearing()
         self.clock_us: Callable[[], int] = now_us
@@ -55,7 +57,8 @@ class Ingest:
         is_small = count_spans(export) <= _MOST_SPANS_IN_TURNS
         with self._measured("traces"), taking_turns() if is_small else nullcontext():
             reader.read(export, body)
-            requests, untimely = timely_requests(self._database, reader.arrivals(), self.clock_us())
+            requests = self._clocks.correct_spans(reader.arrivals(), export, self.clock_us())
+            requests, untimely = timely_requests(self._database, requests, self.clock_us())
             keep = partial(save_stages, stages=stages.added, holds=stages.hold_against, now_us=now_us())
             stored, refused = save_requests(self._database, requests, keep if stages.added else None)
             reader.skips += (left_out := [*untimely, *refused])
@@ -90,6 +93,7 @@ class Ingest:
         with self._measured("samples"), taking_turns():
             reader.read(batch)
             check_chunk_count(series := reader.series())
+            series = self._clocks.correct_samples(series)
             series, untimely = timely_series(self._database, series, self.clock_us())
             series, unnamed = self._series_room.admit(series)
             reader.skips += untimely + unnamed
