@@ -60,6 +60,8 @@ class Meter(NamedTuple):
     energy_joules: float = 0
     energy_output_tokens: float = 0
     metered_span_tokens: float = 0  # The output tokens on spans, in the minutes of `gpu_seconds`.
+    # Of `engine_seconds`, those in which it was stuck, or in which its requests could have gone uncounted.
+    unvouched_seconds: float = 0
 
     def plus(self, other: "Meter") -> "Meter":
         return Meter._make(ours + theirs for ours, theirs in zip(self, other, strict=True))

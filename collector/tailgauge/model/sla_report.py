@@ -139,6 +139,7 @@ class Report(BaseModel):
     made_at: datetime
     revision: int | None  # From 1. None is a preview, which may change.
     revision_note: str | None
+    preview_id: str | None = None  # Of a preview that the collector keeps, so that it can be asked for again.
     simulated: bool
 
     verdict: Verdict

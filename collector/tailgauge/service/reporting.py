@@ -1,6 +1,7 @@
 """Reports on request, and on schedule."""
 
 import threading
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,7 +19,7 @@ from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range
 from tailgauge.service.counting import catch_up
 from tailgauge.service.issuing import check_not_expired, findings_for, fingerprint, issue, week_scope
 from tailgauge.service.standings import with_budgets
-from tailgauge.store import reports
+from tailgauge.store import previews, reports
 from tailgauge.store.database import Database
 from tailgauge.store.ledger import StoredLedger
 from tailgauge.store.rollups import load_activity
@@ -44,6 +45,8 @@ class Wanted:
     tenant: str | None = None
     zone: str | None = None
     revision: int | None = None
+    keep_preview: bool = False
+    preview_id: str | None = None  # Asks for a preview that was kept, in place of a range.
 
 
 class Reporter:
@@ -53,6 +56,23 @@ class Reporter:
         self._busy = threading.Semaphore(2)  # A large report takes hundreds of megabytes.
 
     def report(self, wanted: Wanted, now_us: int) -> Report:
+        if wanted.preview_id is not None:
+            return self._load_preview(wanted.preview_id, wanted.tenant)
+        report = self._load_or_make(wanted, now_us)
+        if wanted.keep_preview and report.revision is None:
+            report.preview_id = uuid.uuid4().hex
+            with self._database.transaction() as connection:
+                previews.save_preview(connection, report, now_us)
+        return report
+
+    def _load_preview(self, preview_id: str, tenant: str | None) -> Report:
+        with self._database.snapshot() as connection:
+            report = previews.load_preview(connection, clean_name(preview_id), tenant and clean_name(tenant))
+        if report is None:
+            raise NotFoundError("that preview is not kept any more, or is another tenant's; make a new one")
+        return report
+
+    def _load_or_make(self, wanted: Wanted, now_us: int) -> Report:
         with self._busy:
             with self._database.snapshot() as connection:
                 history = load_history(connection)

@@ -57,6 +57,7 @@ def meter_minutes(
             np.nan_to_num(joules) * has_energy,
             tokens * has_energy,
             span_tokens * metered,
+            sum((minutes.unvouched_seconds(engine) for engine in own_engines), minutes.zeros()),
         )
         for number, row in enumerate(np.column_stack(columns).tolist()):
             if any(row):
@@ -91,6 +92,22 @@ class _Minutes:
 
     def heard_seconds(self, series: Series) -> Floats:
         return self._integral(series, np.ones(len(series.samples)))
+
+    def unvouched_seconds(self, engine: Series) -> Floats:
+        """The time in which the engine's counters would not explain an absence of spans."""
+        finished, tokens, running, waiting = (
+            self._values(engine, name)
+            for name in (
+                "requests_finished_per_second",
+                "output_tokens_per_second",
+                "requests_running",
+                "requests_waiting",
+            )
+        )
+        has_work = (running > 0) | (waiting > 0) | (tokens > 0)
+        is_idle = ~has_work & ((finished == 0) | (running == 0) | (tokens == 0))
+        is_working_and_counting = (finished > 0) | ((finished == 0) & (tokens > 0))
+        return self._integral(engine, 1.0 * ~(is_idle | is_working_and_counting))
 
     def whole(self, group: Sequence[Series]) -> Mask:
         """Where some of them were heard, and each of those throughout."""

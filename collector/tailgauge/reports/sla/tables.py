@@ -22,7 +22,7 @@ _Path = tuple[str | int, ...]
 # Where None means "all" or "does not apply". Anywhere else it means unknown.
 _MAY_NOT_APPLY = frozenset(
     {"issuer", "tenant", "week", "revision", "revision_note", "currency", "deployment", "model"}
-    | {"limit", "unit", "threshold_seconds"}
+    | {"preview_id", "limit", "unit", "threshold_seconds"}
 )
 _OF_OTHER_TENANTS = {
     "objectives": {"coverage_spans", "coverage_finished"},
