@@ -6,6 +6,7 @@ import streamlit as st
 
 from tailgauge.charts.colours import CAUSE_COLOURS
 from tailgauge.charts.time_axis import TimeAxis
+from tailgauge.model.bundles import bundle_file_name
 from tailgauge.model.captions import RESPONSIBLE, affected
 from tailgauge.model.incidents import Incident, Measurement
 from tailgauge.model.notes import MAX_NOTE_CHARACTERS, NewNote
@@ -205,7 +206,7 @@ def _draw_actions(found: IncidentPage, view: View) -> None:
         for title, pseudonyms in (("Download the evidence", True), ("Download it with real names", False)):
             content, name = (
                 partial(view.client.evidence, incident_id, pseudonyms),
-                f"incident-{incident_id}.zip",
+                bundle_file_name(incident_id, pseudonyms),
             )
             st.download_button(
                 title,

@@ -10,7 +10,7 @@ from tailgauge.cli.sla_printout import print_alerts, print_deliveries
 from tailgauge.client import Client
 from tailgauge.config.values import seconds
 from tailgauge.model.alerts import NewSilence, Trial
-from tailgauge.model.names import clean_name
+from tailgauge.model.names import clean_name, clean_text
 from tailgauge.model.times import to_datetime
 from tailgauge.model.units import counted
 from tailgauge_agent.errors import TailgaugeError
@@ -84,7 +84,7 @@ def run_silence(pairs: Sequence[str], length: str, comment: str, url: str) -> No
         )
     with closing(Client(url)) as client:
         end = client.catalog().now + timedelta(seconds=min(length_seconds, _LONGEST_SECONDS))
-        silence = client.silence(NewSilence(match=match, end=end, comment=clean_name(comment)))
+        silence = client.silence(NewSilence(match=match, end=end, comment=clean_text(comment)))
         firing = [one for one in client.alerts().alerts if not one.resolved_at]
     matched = sum(silence.match.items() <= one.labels.items() for one in firing)
     print(

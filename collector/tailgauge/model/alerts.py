@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel, Field
 
-from tailgauge.model.names import MAX_NAME_CHARACTERS, clean_name
+from tailgauge.model.names import MAX_NAME_CHARACTERS, clean_name, clean_text
 from tailgauge.model.sla_report import IssuedReport
 from tailgauge_agent.errors import TailgaugeError
 
@@ -147,7 +147,7 @@ def checked_silence(silence: NewSilence, now: datetime) -> NewSilence:
             raise TailgaugeError(f"{value!r} is no {label}; these are: {', '.join(choices[label])}")
     if not now < silence.end <= now + timedelta(days=_LONGEST_SILENCE_DAYS):
         raise TailgaugeError(f"a silence must end in the future, within {_LONGEST_SILENCE_DAYS} days")
-    return NewSilence(match=match, end=silence.end, comment=clean_name(silence.comment))
+    return NewSilence(match=match, end=silence.end, comment=clean_text(silence.comment))
 
 
 class Alerts(BaseModel):

@@ -81,9 +81,12 @@ def sla_routes(database: Database, compliance: Compliance) -> APIRouter:
         tenant: str | None = None,
         zone: str | None = None,
         revision: int | None = None,
+        keep_preview: bool = False,
+        preview_id: str | None = None,
         kind: Annotated[Format, Query(alias="format")] = "json",
     ) -> Response:
-        wanted = Wanted(week, month, _span(start, end), tenant_for(caller, tenant), zone, revision)
+        tenant = tenant_for(caller, tenant)
+        wanted = Wanted(week, month, _span(start, end), tenant, zone, revision, keep_preview, preview_id)
         made = compliance.reporter.report(wanted, clock_us())
         headers = {
             "Content-Disposition": f'attachment; filename="{file_name(made, kind)}"',
