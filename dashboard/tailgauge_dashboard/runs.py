@@ -122,7 +122,7 @@ def _draw_run(run: Run, view: View) -> None:
         tag("h1", entry.name, " ", simulated_badge(entry.simulated)),
         muted(f"Run {entry.id}, stored {view.time(entry.stored_at)} and judged {judged}. ", compare),
         lead(verdict_badge(entry.verdict), f"{entry.headline}."),
-        *map(notice, figures.warnings[:5]),
+        *map(notice, figures.warnings),
         *(_certificate(figures.certificate) if figures.certificate else []),
         *([section("Latency"), _sides([one.side for one in figures.parts], entry)] if figures.parts else []),
         *([section("Objectives"), standing_table(figures.standings, view)] if figures.standings else []),

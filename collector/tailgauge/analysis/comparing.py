@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tailgauge.analysis.sla.verdicts import interval
+from tailgauge.analysis.failure_rates import difference_interval, failed_ratio
 from tailgauge.model.arrays import Floats
 from tailgauge.model.comparisons import Block, Comparison, Difference, Evidence, Finding, Side
 from tailgauge.model.distribution import Distribution
-from tailgauge.model.objectives import Latency
-from tailgauge.model.units import format_percent
+from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE, Latency
+from tailgauge.model.summary import MAX_FAILED_RATIO
+from tailgauge.model.units import counted, format_percent
 from tailgauge_agent.protocol import HISTOGRAM_GROWTH
 
 PERCENTILES = (50, 90, 95, 99)
@@ -17,19 +18,29 @@ PERCENTILES = (50, 90, 95, 99)
 _DRAWS = 1000
 _LEAST_BLOCKS = 8
 _UNLIKE = 1.2
+_MAX_UNCLEAR_RISE_RATIO = 0.05  # Of the share that failed.
 
 
 def compare(a: Evidence, b: Evidence) -> Comparison:
     rng = np.random.default_rng(0)
     weights = [_resampled(len(one.blocks), rng) for one in (a, b)]
     differences = [one for metric in Latency for one in _of_latency(metric, a, b, weights)]
-    differences.append(_of_errors(a, b, weights))
+    differences.append(_of_errors(a, b))
+    doubts = list(_doubts(a, b, differences))
     return Comparison(
         a=a.side,
         b=b.side,
         differences=differences,
-        summary=_summary(differences),
-        caveats=list(_caveats(a.side, b.side)),
+        summary=" ".join([_summary(differences, bool(doubts)), *doubts]),
+        caveats=[
+            *_caveats(a.side, b.side),
+            *(
+                f"Warning for {letter}: {text}"
+                for letter, one in (("A", a), ("B", b))
+                for text in one.warnings
+            ),
+        ],
+        doubts=doubts,
     )
 
 
@@ -74,28 +85,11 @@ def _drawn_percentiles(blocks: Sequence[Block], metric: Latency, weights: Floats
     return np.where(reached[:, -1] > 0, found, np.nan)
 
 
-def _of_errors(a: Evidence, b: Evidence, weights: Sequence[Floats]) -> Difference:
-    ours, theirs = (
-        None if one.errors is None or not one.requests else one.errors / one.requests
-        for one in (a.side, b.side)
-    )
+def _of_errors(a: Evidence, b: Evidence) -> Difference:
+    ours, theirs = failed_ratio(a.side), failed_ratio(b.side)
     change, ends, finding = None, None, Finding.TOO_LITTLE_DATA
     if ours is not None and theirs is not None:
-        shares = [
-            (own @ [block.errors for block in one.blocks])
-            / np.maximum(own @ [block.requests for block in one.blocks], 1)
-            for one, own in zip((a, b), weights, strict=True)
-        ]
-        low, high = np.quantile(shares[1] - shares[0], [0.025, 0.975])
-        # Resampling sees no spread where nothing failed, so Newcombe's interval is the least.
-        (a_low, a_high), (b_low, b_high) = (
-            interval(one.errors or 0, one.requests) or (0, 1) for one in (a.side, b.side)
-        )
-        change = theirs - ours
-        ends = (
-            float(min(low, change - np.hypot(theirs - b_low, a_high - ours))),
-            float(max(high, change + np.hypot(b_high - theirs, ours - a_low))),
-        )
+        change, ends = theirs - ours, difference_interval(a, b)
         finding = _finding(ends, 0)
     return Difference(
         metric="errors", percentile=None, a=ours, b=theirs, change=change, interval=ends, finding=finding
@@ -106,16 +100,43 @@ def _finding(ends: tuple[float, float], equal: float) -> Finding:
     return Finding.WORSE if ends[0] > equal else Finding.BETTER if ends[1] < equal else Finding.UNCLEAR
 
 
-def _summary(differences: Sequence[Difference]) -> str:
+def _doubts(a: Evidence, b: Evidence, differences: Sequence[Difference]) -> Iterator[str]:
+    """Yields each reason why finding no difference would not show that B is as good as A."""
+    *latencies, errors = differences
+    for letter, evidence in (("A", a), ("B", b)):
+        side = evidence.side
+        if side.requests and side.errors == side.requests:
+            yield f"Every request of {letter} failed."
+        elif side.requests < MIN_VALUES_TO_JUDGE:
+            size = counted(side.requests, "request")
+            yield f"{letter} has {size}, and a verdict needs {MIN_VALUES_TO_JUDGE}."
+        if evidence.is_unsound:
+            yield f"{letter}'s run was cut off, or its client could not keep up."
+    lacking = dict.fromkeys(
+        Latency(row.metric).label for row in latencies if row.a is not None and row.b is None
+    )
+    if not any(row.interval for row in latencies):
+        yield "No latency could be compared."
+    elif lacking:
+        yield f"B lacks what A has: {', '.join(lacking)}."
+    if errors.a is not None and errors.b is None:
+        yield "B's source does not show failures, and A's does."
+    elif errors.a is None and (errors.b or 0) > MAX_FAILED_RATIO:
+        yield f"{errors.b:.1%} of B's requests failed, and A's source does not show failures."
+    elif errors.finding is Finding.UNCLEAR and (errors.change or 0) > _MAX_UNCLEAR_RISE_RATIO:
+        yield f"{errors.b:.1%} of B's requests failed and {errors.a:.1%} of A's, which chance could explain."
+
+
+def _summary(differences: Sequence[Difference], is_doubtful: bool) -> str:
     judged = [one for one in differences if one.finding is not Finding.TOO_LITTLE_DATA]
-    if not judged:
-        return "There is too little data to compare."
     parts = []
     for finding in (Finding.WORSE, Finding.BETTER):
         metrics = dict.fromkeys(one.metric for one in judged if one.finding is finding)
         names = [name if name == "errors" else Latency(name).label for name in metrics]
         parts += [f"{finding} in {', '.join(names)}"] if names else []
-    return f"B is {'; and '.join(parts)}." if parts else "No difference is clear."
+    if parts:
+        return f"B is {'; and '.join(parts)}."
+    return "There is too little data to compare." if is_doubtful else "No difference is clear."
 
 
 def _caveats(a: Side, b: Side) -> Iterator[str]:
@@ -128,8 +149,10 @@ def _caveats(a: Side, b: Side) -> Iterator[str]:
     if _are_unlike(a.requests_per_second, b.requests_per_second):
         rates = f"{a.requests_per_second:,.2f} requests a second in A, and {b.requests_per_second:,.2f} in B"
         yield f"The load differs: {rates}. At a set concurrency, that follows from their speed."
+    if a.errors is None and b.errors is None:
+        yield "Neither side's source shows failures, so an outage would not show here."
     for letter, side in (("A", a), ("B", b)):
-        if side.errors and side.errors * 100 > side.requests:
+        if side.errors and MAX_FAILED_RATIO * side.requests < side.errors < side.requests:
             share = format_percent(round(side.errors / side.requests, 3))
             yield f"{share} of {letter}'s requests failed, and its latencies are of the rest alone."
 

@@ -7,7 +7,8 @@ import pandas as pd
 
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import summarize
-from tailgauge.model.comparisons import Block, Evidence, Side
+from tailgauge.model.arrays import Ints
+from tailgauge.model.comparisons import BLOCKS_PER_SIDE, Block, Evidence, Side
 from tailgauge.model.distribution import as_histogram, histogram_of, merge_histograms
 from tailgauge.model.objectives import Latency
 from tailgauge.model.requests import GAPS, Outcome, successful
@@ -15,8 +16,6 @@ from tailgauge.model.rollups import Rollup
 from tailgauge.model.summary import Coverage
 from tailgauge.model.times import SECOND_US, to_unix_us
 from tailgauge_agent.protocol import UNTIMED_SOURCE
-
-_BLOCKS = 30
 
 
 def evidence_of(served: Served) -> Evidence:
@@ -42,19 +41,34 @@ def evidence_of(served: Served) -> Evidence:
         mean_prompt_tokens=prompt / served_count if prompt else None,
         mean_output_tokens=output / served_count if output else None,
     )
-    ends_us = [*rows["end_unix_us"].tolist(), *(one.last_end_unix_us for one in rollups)]
-    edges_us = np.unique(np.quantile(ends_us or [0], np.arange(1, _BLOCKS) / _BLOCKS, method="higher"))
-    own, of_gaps = _cut(lead, edges_us), _cut(with_gaps, edges_us)
-    blocks = [_block(*part, *gap_part) for part, gap_part in zip(own, of_gaps, strict=True)]
+    success_edges_us = _edges_us(rows, rollups)
+    parts = zip(
+        _cut(lead, _edges_us(lead.requests, [rollup for _, rollup in lead.rollups])),
+        _cut(lead, success_edges_us),
+        _cut(with_gaps, success_edges_us),
+        strict=True,
+    )
+    blocks = [_block(*part) for part in parts]
     return Evidence(side=side, blocks=[one for one in blocks if one.requests or any(one.histograms.values())])
 
 
 Part = tuple[pd.DataFrame, Sequence[tuple[Outcome, Rollup]]]
 
 
-def _cut(served: Served, edges_us: np.ndarray) -> list[Part]:
-    of_rows = np.searchsorted(edges_us, served.requests["end_unix_us"].to_numpy(), "right")
-    of_rollups = np.searchsorted(edges_us, [one.last_end_unix_us for _, one in served.rollups], "right")
+def _edges_us(rows: pd.DataFrame, rollups: Sequence[Rollup]) -> Ints:
+    """Returns the times that cut these requests into blocks of equal counts. Some may be the same."""
+    ends_us = np.array(
+        [*rows["end_unix_us"].tolist(), *(rollup.last_end_unix_us for rollup in rollups)] or [0]
+    )
+    # An engine's gaps come in roll-ups of no requests, and may be all that there is.
+    counts = [*[1] * len(rows), *(rollup.requests for rollup in rollups)]
+    shares = np.arange(1, BLOCKS_PER_SIDE) / BLOCKS_PER_SIDE
+    return np.quantile(ends_us, shares, method="inverted_cdf", weights=counts if any(counts) else None)
+
+
+def _cut(served: Served, edges_us: Ints) -> list[Part]:
+    of_rows = np.searchsorted(edges_us, served.requests["end_unix_us"].to_numpy())
+    of_rollups = np.searchsorted(edges_us, [one.last_end_unix_us for _, one in served.rollups])
     return [
         (
             served.requests[of_rows == number],
@@ -64,20 +78,18 @@ def _cut(served: Served, edges_us: np.ndarray) -> list[Part]:
     ]
 
 
-def _block(
-    rows: pd.DataFrame,
-    rollups: Sequence[tuple[Outcome, Rollup]],
-    gap_rows: pd.DataFrame,
-    gap_rollups: Sequence[tuple[Outcome, Rollup]],
-) -> Block:
+def _block(counted: Part, timed: Part, with_gaps: Part) -> Block:
     histograms = {}
     for metric in Latency:
+        rows, rollups = with_gaps if metric is Latency.TOKEN_GAP else timed
+        values = successful(rows)[metric.column]
         if metric is Latency.TOKEN_GAP:
-            parts, sums = list(map(as_histogram, successful(gap_rows)[metric.column].dropna())), gap_rollups
+            parts = list(map(as_histogram, values.dropna()))
         else:
-            parts, sums = [histogram_of(successful(rows)[metric.column].to_numpy())], rollups
-        parts += [getattr(one, metric.column) for outcome, one in sums if not outcome.failed]
+            parts = [histogram_of(values.to_numpy())]
+        parts += [getattr(one, metric.column) for outcome, one in rollups if not outcome.failed]
         histograms[metric] = merge_histograms(parts)
+    rows, rollups = counted
     errors = (
         len(rows) - len(successful(rows)) + sum(one.requests for outcome, one in rollups if outcome.failed)
     )

@@ -1,7 +1,7 @@
 """`tailgauge analyze`."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from tailgauge.analysis.recording import analyze
 from tailgauge.analysis.sla.recorded import judge_recorded
 from tailgauge.cli.printout import print_gpus, print_summary
 from tailgauge.cli.sla_printout import print_standings
-from tailgauge.cli.verdict_codes import exit_code, exit_code_of
+from tailgauge.cli.verdict_codes import EXIT_TOO_LITTLE_DATA, exit_code, exit_code_of
 from tailgauge.config.loading import load_config
 from tailgauge.model.bundles import Manifest
 from tailgauge.model.objectives import Terms
@@ -20,6 +20,7 @@ from tailgauge.model.samples import Series
 from tailgauge.model.skips import Skip
 from tailgauge.readers.bundles import is_bundle, read_bundle
 from tailgauge.readers.files import read_file
+from tailgauge.readers.payloads import Notice, Payload
 from tailgauge.readers.recordings import gathered
 from tailgauge.readers.smi_times import LogFacts
 from tailgauge_agent.errors import TailgaugeError
@@ -33,21 +34,34 @@ class Recorded(NamedTuple):
 
 
 def read_recording(paths: Sequence[Path], facts: LogFacts) -> Recorded:
+    return read_with_warnings(paths, facts)[0]
+
+
+def read_with_warnings(paths: Sequence[Path], facts: LogFacts) -> tuple[Recorded, list[Notice]]:
+    """Reads the files as one recording. It prints their warnings, and returns them too."""
     if bundles := [path for path in paths if is_bundle(path)]:
         if len(paths) > 1:
             raise TailgaugeError(f"{bundles[0]} is an evidence bundle, which is read alone")
         manifest, requests, series = read_bundle(bundles[0])
-        return Recorded(requests, series, [], manifest)
-    requests, series, skips, warnings = gathered(one for path in paths for one in read_file(path, facts))
+        return Recorded(requests, series, [], manifest), []
+    notices: dict[str, Notice] = {}
+
+    def read_payloads() -> Iterator[Payload]:
+        for payload in (payload for path in paths for payload in read_file(path, facts)):
+            if isinstance(payload, Notice):
+                notices[payload.text] = payload
+            yield payload
+
+    requests, series, skips, warnings = gathered(read_payloads())
     warn(warnings)
-    return Recorded(joined(requests), series, skips)
+    return Recorded(joined(requests), series, skips), [notices.get(text, Notice(text)) for text in warnings]
 
 
 def run_analyze(
     paths: Sequence[Path], facts: LogFacts, as_json: bool, check: bool, config: Path | None = None
 ) -> int:
     terms = load_config(config, with_secrets=False).terms if config else None
-    requests, series, skips, manifest = read_recording(paths, facts)
+    (requests, series, skips, manifest), warnings = read_with_warnings(paths, facts)
     summary = analyze(requests, series, skips, manifest, (terms or Terms()).p99_over_p50_limit)
     if terms:
         summary.objectives = judge_recorded(terms, requests, series)
@@ -64,9 +78,12 @@ def run_analyze(
 
     if not check:
         return 0
-    if terms:
-        return exit_code_of(summary.objectives)
-    return exit_code(deployment.verdict for deployment in summary.deployments)
+    verdicts = (deployment.verdict for deployment in summary.deployments)
+    code = exit_code_of(summary.objectives) if terms else exit_code(verdicts)
+    if not code and any(warning.unsound_deployment for warning in warnings):
+        warn(["a level that was cut off, or whose client could not keep up, cannot pass --check"])
+        return EXIT_TOO_LITTLE_DATA
+    return code
 
 
 def warn(problems: Iterable[str]) -> None:

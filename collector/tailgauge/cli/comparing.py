@@ -1,5 +1,6 @@
 """`tailgauge compare`."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -9,13 +10,14 @@ from rich.text import Text
 from tailgauge.analysis.pairing import compare_runs, level_of
 from tailgauge.analysis.served import served_in
 from tailgauge.analysis.sides import evidence_of
-from tailgauge.cli.analyze import read_recording
+from tailgauge.cli.analyze import read_with_warnings
 from tailgauge.cli.terminal import terminal
 from tailgauge.cli.verdict_codes import EXIT_BREACH, EXIT_TOO_LITTLE_DATA
 from tailgauge.client import Client
 from tailgauge.model.comparison_captions import difference_cells, side_facts
 from tailgauge.model.comparisons import Comparison, Evidence, Finding
 from tailgauge.model.names import clean_name
+from tailgauge.readers.payloads import Notice
 from tailgauge.readers.smi_times import LogFacts
 from tailgauge_agent.errors import TailgaugeError
 
@@ -40,9 +42,8 @@ def run_compare(a: str, b: str, url: str, as_json: bool, check: bool) -> int:
         one.interval and one.interval[0] > (_TOLERATED_RATIO if one.percentile else 0) for one in differences
     ):
         return EXIT_BREACH
-    judged = (any(one.interval and one.percentile for one in each.differences) for each in found.comparisons)
-    lacking = found.only_in_a or any(one.a is not None and one.b is None for one in differences)
-    return 0 if all(judged) and not lacking else EXIT_TOO_LITTLE_DATA
+    is_doubtful = found.only_in_a or any(comparison.doubts for comparison in found.comparisons)
+    return EXIT_TOO_LITTLE_DATA if is_doubtful else 0
 
 
 def _sides(operand: str, url: str) -> list[Evidence]:
@@ -57,7 +58,8 @@ def _sides(operand: str, url: str) -> list[Evidence]:
             raise TailgaugeError(
                 f"there is no file {clean_name(name)!r}, and as a deployment: {error}"
             ) from None
-    everything = list(served_in(read_recording([Path(name)], LogFacts()).requests))
+    recorded, warnings = read_with_warnings([Path(name)], LogFacts())
+    everything = list(served_in(recorded.requests))
     chosen = [one for one in everything if part in (one.name, level_of(one.name))]
     if len(chosen := chosen or [one for one in everything if part in one.name]) > 1 and part:
         raise TailgaugeError(f"{part!r} fits several in {name}: {'; '.join(one.name for one in chosen)}")
@@ -66,7 +68,15 @@ def _sides(operand: str, url: str) -> list[Evidence]:
         raise TailgaugeError(
             f"{name} has no {part!r}, only: {known}" if known else f"{name} holds no requests"
         )
-    return [evidence_of(one) for one in chosen]
+    return [_with_warnings(evidence_of(one), warnings) for one in chosen]
+
+
+def _with_warnings(evidence: Evidence, warnings: Sequence[Notice]) -> Evidence:
+    """Adds the file's warnings, except those about its other levels."""
+    relevant = [warning for warning in warnings if warning.unsound_deployment in (None, evidence.side.name)]
+    evidence.warnings = [warning.text for warning in relevant]
+    evidence.is_unsound = any(warning.unsound_deployment for warning in relevant)
+    return evidence
 
 
 def _print(comparison: Comparison) -> None:

@@ -21,9 +21,13 @@ _NAMED_TENANTS = 5
 
 
 def verdict_sentence(deployment: DeploymentSummary) -> str:
-    if deployment.verdict is not deployment.jitter.verdict:  # The failures decide, so they come first.
-        return f"{_failures(deployment).strip()} {_ratio_sentence(deployment, '')}"
-    return _ratio_sentence(deployment, _failures(deployment))
+    if deployment.verdict is deployment.jitter.verdict:
+        sentences = [_ratio_sentence(deployment, _failures(deployment))]
+    else:  # The failures decide, so they come first.
+        sentences = [_failures(deployment).strip(), _ratio_sentence(deployment, "")]
+        if deployment.verdict is Verdict.TOO_LITTLE_DATA:
+            sentences.insert(1, f"With failures, a verdict needs {MIN_VALUES_TO_JUDGE} requests.")
+    return " ".join([*sentences, *deployment.set_aside])
 
 
 def _ratio_sentence(deployment: DeploymentSummary, failures: str) -> str:

@@ -8,9 +8,14 @@ from pydantic import BaseModel, ConfigDict
 from tailgauge.model.objectives import Latency
 from tailgauge.model.summary import View
 
+BLOCKS_PER_SIDE = 30
+
 
 class Block(BaseModel):
-    """Requests that ended one after another. Slow ones come in runs, so these are what is resampled."""
+    """One of a side's parts, in the order of time. Trouble comes in runs, so intervals rest on these.
+
+    The counts are of an equal part of all requests, and the histograms of an equal part of the successes.
+    """
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -33,6 +38,8 @@ class Side(View):
 class Evidence(BaseModel):
     side: Side
     blocks: list[Block]
+    warnings: list[str] = []  # From reading its file, or from the run that wrote it.
+    is_unsound: bool = False  # Its run was cut off, or its client could not keep up.
 
 
 class Finding(StrEnum):
@@ -58,6 +65,7 @@ class Comparison(BaseModel):
     differences: list[Difference]
     summary: str
     caveats: list[str]
+    doubts: list[str] = []  # Why it cannot show that B is as good as A. The summary ends with them.
 
 
 class Comparisons(BaseModel):

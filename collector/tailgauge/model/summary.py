@@ -12,6 +12,8 @@ from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE
 from tailgauge.model.requests import Replica, Vantage
 from tailgauge.model.standings import Standing, Verdict
 
+MAX_FAILED_RATIO = 0.01  # Of requests. More is a breach, whatever the latency of the others.
+
 
 class Percentiles(BaseModel):
     count: int
@@ -103,12 +105,17 @@ class DeploymentSummary(View):
     windows: list[JitterWindow]
     coverage: Coverage
     views: list[View]  # The others.
+    set_aside: list[str] = []  # Why a view that is nearer to the user decides nothing.
 
     @property
     def verdict(self) -> Verdict:
         """With failures, as refusing the slow requests is no way to meet the tail ratio."""
-        fails = self.requests >= MIN_VALUES_TO_JUDGE and (self.errors or 0) * 100 > self.requests
-        return Verdict.BREACHED if fails else self.jitter.verdict
+        if not self.errors or self.errors / self.requests <= MAX_FAILED_RATIO:
+            return self.jitter.verdict
+        if self.requests >= MIN_VALUES_TO_JUDGE or self.jitter.verdict is Verdict.BREACHED:
+            return Verdict.BREACHED
+        # A few requests can have enough token gaps for a verdict, but it would leave their failures out.
+        return Verdict.TOO_LITTLE_DATA
 
     @property
     def jitter_values(self) -> Percentiles | None:

@@ -22,6 +22,7 @@ class Notice:
     """Something that had to be assumed, and that the user should hear of."""
 
     text: str
+    unsound_deployment: str | None = None  # Set if the figures of that deployment must not pass a check.
 
 
 Payload = Export | Batch | Skip | Notice

@@ -14,7 +14,7 @@ from tailgauge.analysis.served import served_in
 from tailgauge.analysis.sides import evidence_of
 from tailgauge.analysis.sla.recorded import judge_recorded
 from tailgauge.model import certificate_captions
-from tailgauge.model.certificates import CERTIFICATE_KEY, Certificate
+from tailgauge.model.certificates import CERTIFICATE_KEY, Certificate, level_resource
 from tailgauge.model.comparisons import Comparisons, Evidence
 from tailgauge.model.names import clean_name
 from tailgauge.model.runs import Run, RunEntry, RunFigures
@@ -27,6 +27,7 @@ from tailgauge.store import runs
 from tailgauge.store.database import Database
 from tailgauge.store.terms import load_history
 from tailgauge_agent.errors import BadPayloadError, NotFoundError, TailgaugeError
+from tailgauge_agent.protocol import DEPLOYMENT_KEY
 
 _MOST_PARTS = 200
 
@@ -97,12 +98,25 @@ def _parts(database: Database, operand: str, period: str, now_us: int) -> list[E
     if kind != "run" or len(numbers) > 2 or not all(one.isdecimal() and len(one) < 19 for one in numbers):
         raise TailgaugeError(f"{clean_name(operand)!r} is neither a run nor a deployment")
     with database.snapshot() as connection:
-        parts = runs.load_run(connection, int(numbers[0])).figures.parts
+        figures = runs.load_run(connection, int(numbers[0])).figures
+    parts = [_with_warnings(part, figures) for part in figures.parts]
     if chosen := [one for at, one in enumerate(parts, 1) if not numbers[1:] or at == int(numbers[1])]:
         return chosen
     raise NotFoundError(
         f"run {numbers[0]} has no such part" if parts else f"run {numbers[0]} holds no requests"
     )
+
+
+def _with_warnings(part: Evidence, figures: RunFigures) -> Evidence:
+    """Adds the run's warnings, and those of the certificate's level that this part is."""
+    part.warnings = list(figures.warnings)
+    if certificate := figures.certificate:
+        for level in certificate.levels:
+            resource = level_resource(certificate.settings.deployment, level.name)
+            if clean_name(resource[DEPLOYMENT_KEY]) == part.side.name:
+                part.warnings += level.warnings
+                part.is_unsound = level.cut_off or not level.client.kept_up
+    return part
 
 
 def _certificate_in(name: str, content: bytes) -> Certificate | None:

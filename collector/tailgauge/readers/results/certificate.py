@@ -11,6 +11,7 @@ from tailgauge.model.units import counted
 from tailgauge.readers.payloads import Notice, Payload
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.otlp.messages import Export
+from tailgauge_agent.protocol import DEPLOYMENT_KEY
 from tailgauge_agent.taps.calls import export_of
 
 # Only what is read is declared, so that the rest may change.
@@ -61,11 +62,14 @@ def read_certificate(document: dict[str, Any], where: str) -> Iterator[Payload]:
         raise TailgaugeError(f"{where} is a damaged certificate: a name in it is not text") from None
     for level, export in zip(certificate.levels, exports, strict=True):
         about = f"{where}, {clean_name(level.name)}"
+        deployment = clean_name(level_resource(settings.deployment, level.name)[DEPLOYMENT_KEY])
         if level.cut_off:
             left_out = counted(level.unfinished, "unfinished request")
-            yield Notice(f"{about}: it was cut off, and without {left_out} it may look too good")
+            yield Notice(f"{about}: it was cut off, and without {left_out} it may look too good", deployment)
         if not level.client.kept_up:
-            yield Notice(f"{about}: the client could not keep up, so its times are not the server's alone")
+            yield Notice(
+                f"{about}: the client could not keep up, so its times are not the server's alone", deployment
+            )
         if level.calls:
             yield export
 
