@@ -171,6 +171,8 @@ def _expected(paces: Sequence[Pace], baseline: Baseline, place: int) -> tuple[fl
 
 
 def _counters(case: Case, start: float, end: float) -> dict[str, dict[str, float]]:
+    if case.unaligned[case.grid.index(np.array([start, end]))].any():  # They would be of another moment.
+        return {}
     edges = np.array([min(start, end - 1e-3), end])
     means = {
         device.key.id: {name: case.grid.mean_between(device.samples, name, edges)[0] for name in _GPU_METRICS}

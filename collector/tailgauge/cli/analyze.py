@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from tailgauge.analysis.clock_offsets.correction import correct_recording
 from tailgauge.analysis.joins import joined
 from tailgauge.analysis.recomputed import recomputation
 from tailgauge.analysis.recording import analyze
@@ -54,6 +55,7 @@ def read_with_warnings(paths: Sequence[Path], facts: LogFacts) -> tuple[Recorded
 
     requests, series, skips, warnings = gathered(read_payloads())
     warn(warnings)
+    requests, series = correct_recording(requests, series)
     return Recorded(joined(requests), series, skips), [notices.get(text, Notice(text)) for text in warnings]
 
 

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from tailgauge.model.access import Holder
 from tailgauge.model.baselines import BaselineChange, Baselines
+from tailgauge.model.bundles import bundle_file_name
 from tailgauge.model.comparisons import Evidence
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.health import Health
@@ -21,6 +22,7 @@ from tailgauge.service import lookups, queries
 from tailgauge.service.access.gate import Caller, Gate
 from tailgauge.service.access.keyring import Keyring
 from tailgauge.service.access.rules import Need, meets
+from tailgauge.service.access.sessions import SessionCheck, session_routes
 from tailgauge.service.bounds import Bounds, refusal
 from tailgauge.service.compliance import Compliance
 from tailgauge.service.evidence import evidence_bundle
@@ -56,6 +58,7 @@ def build_app(
         title="tailgauge", docs_url=None, redoc_url=None, dependencies=[Depends(refuse_unknown_input)]
     )
     app.add_middleware(Bounds)
+    app.add_middleware(SessionCheck, database)
     app.add_middleware(Gate, keyring)
     app.add_middleware(OwnOrigin, allowed_hosts, any_host)
     app.include_router(ingest_routes(ingest))
@@ -66,6 +69,7 @@ def build_app(
     for routes in (sla_routes, page_routes, retention_routes):
         app.include_router(routes(database, compliance))
     app.include_router(run_routes(database))
+    app.include_router(session_routes(database))
 
     @app.exception_handler(TailgaugeError)
     def refuse(request: Request, error: TailgaugeError) -> JSONResponse:
@@ -93,7 +97,8 @@ def build_app(
 
     @app.get("/api/v1/incidents/{incident_id}/evidence", response_class=Response)
     def evidence(incident_id: int, pseudonyms: bool = True) -> Response:
-        headers = {"Content-Disposition": f'attachment; filename="incident-{incident_id}.zip"'}
+        name = bundle_file_name(incident_id, pseudonyms)
+        headers = {"Content-Disposition": f'attachment; filename="{name}"'}
         return Response(
             evidence_bundle(database, incident_id, pseudonyms, now_us()), 200, headers, "application/zip"
         )
