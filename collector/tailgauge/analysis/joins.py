@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.legs import SKEW_US, joined_legs, keyed, leg_pairs
+from tailgauge.analysis.pooling import RecordedRequests, pool_views
 from tailgauge.model.requests import Replica, Requests, Role, Vantage, successful
 from tailgauge_agent import protocol
 
@@ -54,11 +55,11 @@ def inferred(
 
 def followed(replica: Replica, replicas: Iterable[Replica]) -> list[Replica]:
     """For a view with only failures, which may lack the model's name or spell it otherwise."""
-    own = (replica.provisional_name, replica.viewpoint)
+    own = (replica.provisional_name, replica.origin)
     homes = {
         one.deployment
         for one in replicas
-        if (one.provisional_name or one.deployment, one.viewpoint) == own
+        if (one.provisional_name or one.deployment, one.origin) == own
         and one.id != replica.id
         and not one.follows
     }
@@ -77,7 +78,7 @@ def _as_legs(
     kin = [
         key
         for key, one in replicas.items()
-        if one.viewpoint == replica.viewpoint and (replica.source or one.deployment == replica.deployment)
+        if one.origin == replica.origin and (replica.source or one.deployment == replica.deployment)
     ]
     pairs = leg_pairs(sample, mates[mates["replica_id"].isin(kin) & ~(mates["output_tokens"] <= 1)])
     if pairs.empty or (replica.role is not Role.PREFILL and len(pairs) < _MOST * len(sample)):
@@ -94,7 +95,7 @@ def _placed(replica: Replica, seen: Mapping[Replica, set[int]], total: int) -> R
         return one.vantage.nearness, bool(one.provisional_name), one.source != protocol.TAP_SOURCE, one.id
 
     name = replica.provisional_name or replica.deployment
-    inner = [one for one in seen if distance(one) < distance(replica) and one.viewpoint != replica.viewpoint]
+    inner = [one for one in seen if distance(one) < distance(replica) and one.origin != replica.origin]
     innermost = min((one.vantage.nearness for one in inner), default=0)
     shares = {
         deployment: len(set().union(*(seen[one] for one in inner if one.deployment == deployment))) / total
@@ -133,10 +134,10 @@ def joined(requests: Requests) -> Requests:
     replicas |= {new.id: new for one in failing for new in followed(replicas[one.id], replicas.values())}
     requests = replace(requests, replicas=replicas)
     whole = joined_legs(requests, settled_us=np.iinfo(np.int64).max)
-    if whole.frame.empty:
-        return requests
-    frame = pd.concat([frame, whole.frame], ignore_index=True)
-    return replace(requests, frame=frame, replicas=replicas | whole.replicas)
+    if not whole.frame.empty:
+        frame, replicas = pd.concat([frame, whole.frame], ignore_index=True), replicas | whole.replicas
+    pooled = {replica.id: replica for replica in pool_views(replicas.values(), RecordedRequests(frame))}
+    return replace(requests, frame=frame, replicas=replicas | pooled)
 
 
 def _with_legs_apart(requests: Requests) -> Requests:

@@ -81,7 +81,7 @@ def joined_legs(requests: Requests, settled_us: int) -> Requests:
     legs = (requests.replicas[key] for key in rows["replica_id"].unique())
     wholes = {
         one.id: Replica(
-            one.deployment, simulated=one.simulated, source=f"{one.viewpoint.source} {JOINED_SOURCE}".strip()
+            one.deployment, simulated=one.simulated, source=f"{one.origin.source} {JOINED_SOURCE}".strip()
         )
         for one in legs
     }

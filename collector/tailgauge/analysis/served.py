@@ -1,14 +1,15 @@
 """A deployment's traffic, and its views."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
 
+from tailgauge.analysis.contradictions import ViewData, find_contradiction
 from tailgauge.model.distribution import Distribution, count_of
-from tailgauge.model.objectives import TAIL_RATIO_LIMIT
+from tailgauge.model.objectives import TAIL_RATIO_LIMIT, Latency
 from tailgauge.model.requests import (
     GAPS,
     SUCCESSES,
@@ -21,7 +22,7 @@ from tailgauge.model.requests import (
 )
 from tailgauge.model.rollups import Rollup, gap_tokens
 from tailgauge.model.times import MINUTE_US, Range
-from tailgauge.model.views import Depth, Reach, depth_of, gap_coverage, leading, most_failing
+from tailgauge.model.views import Choice, Depth, Reach, choose_view, depth_of, gap_coverage
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,36 @@ class Served:
         """The leading view's successes, with the failures of the view that saw the most."""
         if len(self.views) == 1:
             return next(iter(self.views.items()))
-        reaches = {key: view.reach(latency) for key, view in self.views.items()}
-        lead = leading(reaches)
-        ours, failing = self.views[lead], self.views[most_failing(reaches, lead)]
+        choice = self._choose(latency)
+        lead = choice.lead
+        assert lead  # Nothing is behind the innermost view to contradict it.
+        ours, failing = self.views[lead], self.views[choice.failing]
         failed = failing.requests[~failing.requests["outcome"].isin(SUCCESSES)]
         rollups = [pair for pair in ours.rollups if not pair[0].failed]
         rollups += [pair for pair in failing.rollups if pair[0].failed]
         return lead, replace(ours, requests=pd.concat([ours.successes[0], failed]), rollups=rollups)
+
+    def set_aside(self, latencies: Iterable[str]) -> list[str]:
+        """Says why views that would have led for these latencies do not."""
+        if len(self.views) == 1:
+            return []
+        return list(dict.fromkeys(reason for name in latencies for reason in self._choose(name).set_aside))
+
+    def _choose(self, latency: str) -> Choice:
+        metric = Latency(latency.removesuffix("_seconds"))
+        # The tail ratio falls back on the TPOT of whichever view leads.
+        limits_seconds = dict.fromkeys([metric, Latency.TPOT])
+        data = {viewpoint: view._data for viewpoint, view in self.views.items()}
+        return choose_view(
+            {viewpoint: view.reach(metric) for viewpoint, view in data.items()},
+            lambda viewpoint: find_contradiction(viewpoint, data, limits_seconds, speaks_for_all=True),
+        )
+
+    @cached_property
+    def _data(self) -> ViewData:
+        reach = cache(lambda metric: self.reach(metric.column))
+        distribution = cache(lambda metric: distribution_of(metric.column, *self.successes))
+        return ViewData(reach(Latency.E2E).requests, reach(Latency.E2E).errors, reach, distribution)
 
     def leading(self, latency: str) -> "Served":
         viewpoint, part = self.led_by(latency)

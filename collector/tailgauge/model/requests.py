@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from tailgauge.model.names import stable_id
-from tailgauge.model.skips import Skip
+from tailgauge.model.skips import Loss, Skip
 from tailgauge_agent import protocol
 
 # A band is known by its lower edge. Stored roll-ups use these, so edges can only be added.
@@ -54,7 +54,7 @@ class Role(StrEnum):
 
 JOINED_SOURCE = "prefill and decode"
 BENCHMARK_SOURCES = (protocol.BENCHMARK_SOURCE, protocol.UNTIMED_SOURCE)
-_UNDIAGNOSED_SOURCES = (*BENCHMARK_SOURCES, protocol.CANARY_SOURCE)
+SYNTHETIC_SOURCES = (*BENCHMARK_SOURCES, protocol.CANARY_SOURCE)
 
 
 class Viewpoint(NamedTuple):
@@ -91,6 +91,8 @@ class Replica:
     provisional_name: str | None = field(default=None, compare=False)
     role: Role | None = field(default=None, compare=False)
     follows: bool = field(default=False, compare=False)  # It has only failures, and went with its source.
+    # Names its view where that is not its source alone: see `analysis.pooling`.
+    view: str | None = field(default=None, compare=False)
 
     @cached_property
     def id(self) -> int:
@@ -100,7 +102,7 @@ class Replica:
 
     @property
     def is_diagnosed(self) -> bool:
-        return self.source not in _UNDIAGNOSED_SOURCES and not self.is_joined
+        return self.source not in SYNTHETIC_SOURCES and not self.is_joined
 
     @property
     def is_joined(self) -> bool:
@@ -108,6 +110,11 @@ class Replica:
 
     @property
     def viewpoint(self) -> Viewpoint:
+        return self.origin if self.view is None else Viewpoint(self.vantage, self.view)
+
+    @property
+    def origin(self) -> Viewpoint:
+        """Its vantage and kind of source, whichever other sources its requests are added to."""
         return Viewpoint(self.vantage, source_family(self.source))
 
     def is_kin_of(self, other: "Replica") -> bool:
@@ -286,14 +293,23 @@ class Arrivals:
         rows += [[one.replica_id, one.cohort_id, one.end_unix_us] for one in self.gap_spans]
         reasons, count = [reason_for(*row) for row in rows], len(self)
         skips = [
-            Skip(reason, f"a span of {self.replicas[key].deployment}", end_us)
-            for reason, (key, _, end_us) in zip(reasons, rows, strict=True)
+            Skip(
+                reason,
+                f"a span of {self.replicas[key].deployment}",
+                end_us,
+                loss=self._loss(key, cohort_id) if row < count else None,
+            )
+            for row, (reason, (key, cohort_id, end_us)) in enumerate(zip(reasons, rows, strict=True))
             if reason
         ]
         spans = [one for one, reason in zip(self.gap_spans, reasons[count:], strict=True) if not reason]
         return replace(
             self.rows(np.array([not one for one in reasons[:count]], bool)), gap_spans=spans
         ), skips
+
+    def _loss(self, replica_id: int, cohort_id: int) -> Loss:
+        replica = self.replicas[replica_id]
+        return Loss(replica.deployment, self.cohorts[cohort_id].tenant, replica.vantage)
 
 
 def successful(requests: pd.DataFrame) -> pd.DataFrame:

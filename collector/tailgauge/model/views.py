@@ -1,6 +1,6 @@
 """One deployment can be seen by its engines, gateways and clients. Those views are never added up."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -28,7 +28,32 @@ class Reach(NamedTuple):
     figure_ratio: float  # The share of its successes that have the figure in question.
 
 
-def leading(views: Mapping[Viewpoint, Reach]) -> Viewpoint:
+class Choice(NamedTuple):
+    """The views that a deployment's figures come from."""
+
+    lead: Viewpoint | None  # It gives the successes. None if every view was set aside.
+    failing: Viewpoint  # It gives the failures.
+    set_aside: list[str]  # Why each view that would have led does not.
+
+
+def choose_view(
+    views: Mapping[Viewpoint, Reach], find_contradiction: Callable[[Viewpoint], str | None]
+) -> Choice:
+    """Picks the leading view among those that nothing contradicts. Summaries and objectives both use this."""
+    candidates, reasons, lead = dict(views), [], None
+    while candidates and lead is None:
+        candidate = _leading(candidates)
+        if reason := find_contradiction(candidate):
+            reasons.append(reason)
+            del candidates[candidate]
+        else:
+            lead = candidate
+    # No view may hide the failures that another saw, even one whose latencies were set aside.
+    failing = max(sorted(views), key=lambda viewpoint: (views[viewpoint].errors, viewpoint == lead))
+    return Choice(lead, failing, reasons)
+
+
+def _leading(views: Mapping[Viewpoint, Reach]) -> Viewpoint:
     """The nearest to the user that has most of the traffic, and if possible the figure for most of that."""
     # A canary speaks only for itself. An engine's sample speaks for all.
     real = {key: one for key, one in views.items() if key.source != protocol.CANARY_SOURCE} or views
@@ -43,11 +68,6 @@ def leading(views: Mapping[Viewpoint, Reach]) -> Viewpoint:
         return *grade, key.vantage.nearness, is_direct, views[key].requests, key.source
 
     return max(full, key=rank)
-
-
-def most_failing(views: Mapping[Viewpoint, Reach], lead: Viewpoint) -> Viewpoint:
-    """Its failures count, whichever view gives the latencies: no view may hide what another saw."""
-    return max(sorted(views), key=lambda key: (views[key].errors, key == lead))
 
 
 def gap_coverage(requests: int, output_tokens: float, gap_tokens: float) -> float:

@@ -25,17 +25,19 @@ from tailgauge.model.requests import (
     span_key,
     typed_columns,
 )
-from tailgauge.model.skips import Skip
+from tailgauge.model.skips import Loss, Skip
 from tailgauge.model.times import PLAUSIBLE, Range
 from tailgauge.readers.dialects import calls, dynamo, genai, sglang, triton, vllm
 from tailgauge.readers.dialects.reading import MODEL_KEYS, Reading
 from tailgauge.readers.dialects.stages import Stages
 from tailgauge.readers.failures import failure_code
 from tailgauge.readers.fields import Fields
+from tailgauge.readers.losses import attribute_rejected_span, read_loss_report
 from tailgauge.readers.nesting import Found, once_each
 from tailgauge.readers.resources import Sender, cohort_of, name_in, sender_of
 from tailgauge.readers.spans_in_bulk import read_in_bulk
 from tailgauge_agent import protocol
+from tailgauge_agent.loss_reports import LOST_SPAN
 from tailgauge_agent.otlp.messages import Export, Span
 from tailgauge_agent.taps.sglang import DecodeFolder
 
@@ -46,7 +48,7 @@ BAD_IDS = "unreadable span, or no valid trace and span id"
 BAD_END = "span with a missing or implausible end time"
 BAD_GAPS = "span of token gaps that cannot be read"
 
-_OURS = frozenset({protocol.VLLM_REQUEST_SPAN, protocol.CALL_SPAN, protocol.GAPS_SPAN})
+_OURS = frozenset({protocol.VLLM_REQUEST_SPAN, protocol.CALL_SPAN, protocol.GAPS_SPAN, LOST_SPAN})
 
 LEAST_BULK_SPANS = 32  # Fewer are read sooner one by one.
 
@@ -94,6 +96,8 @@ class SpanReader:
                 self._add(span, fields, vllm.read(span, fields), sender)
             elif span.name == protocol.CALL_SPAN:
                 self._add(span, fields, calls.read(span, fields, sender.resource), sender)
+            elif span.name == LOST_SPAN:
+                self.skips.append(read_loss_report(span, fields, sender, self._end_us(span)))
             else:
                 self._add_gaps(span, fields, sender)
         self._stages.recall({span.trace_id for span, *_ in others})
@@ -158,7 +162,9 @@ class SpanReader:
                 yield span, sender, scope
             else:
                 subject = None if has_span_id else f"span number {place + 1} of the batch"
-                self._skip(BAD_IDS, span, faulty=True, subject=subject)
+                self._skip(
+                    BAD_IDS, span, faulty=True, subject=subject, loss=attribute_rejected_span(span, sender)
+                )
 
     def _recognised(self, span: Span, fields: Fields, sender: Sender, scope: str) -> _Found | None:
         reading = (
@@ -175,7 +181,7 @@ class SpanReader:
 
     def _add(self, span: Span, fields: Fields, reading: Reading, sender: Sender) -> None:
         if not (end_us := self._end_us(span)):
-            return self._skip(BAD_END, span, faulty=True)
+            return self._skip(BAD_END, span, faulty=True, loss=attribute_rejected_span(span, sender))
         self.impossible_fields.update(fields.impossible)
         replica, model, tenant = sender.file(fields, reading)
         measures = reading.measures
@@ -206,5 +212,8 @@ class SpanReader:
         end_us = span.end_time_unix_nano // 1000
         return end_us if self._plausible.start_us <= end_us < self._plausible.end_us else None
 
-    def _skip(self, reason: str, span: Span, faulty: bool, subject: str | None = None) -> None:
-        self.skips.append(Skip(reason, subject or f"span {span.span_id.hex()}", self._end_us(span), faulty))
+    def _skip(
+        self, reason: str, span: Span, faulty: bool, subject: str | None = None, loss: Loss | None = None
+    ) -> None:
+        subject = subject or f"span {span.span_id.hex()}"
+        self.skips.append(Skip(reason, subject, self._end_us(span), faulty, loss))

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from tailgauge.analysis.joins import SAMPLE_ROWS, followed, inferred, may_join
 from tailgauge.analysis.legs import LONGEST_HANDOVER_US, id_spellings, joined_legs
+from tailgauge.analysis.pooling import SAMPLE_REQUESTS, pool_views
 from tailgauge.model.requests import FULL_COLUMNS, Replica, Requests, Role, Vantage, successful
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range
 from tailgauge.store import analysis_queue, count_queue, rollups, tallies, views, windows
@@ -31,6 +32,22 @@ def join(database: Database, changed: list[Range], now_us: int) -> None:
             _place(connection, replicas, served if len(replicas) > 1 else {}, span)
         for key in (key for key in served if replicas[key].role):
             _put_together(database, replicas, key, span, now_us)
+        _pool(database, replicas, {replicas[key].deployment for key in served})
+
+
+def _pool(database: Database, replicas: Mapping[int, Replica], deployments: set[str]) -> None:
+    """Adds up the senders of these deployments that see different requests."""
+    # A deployment with nothing but its engines' own spans has nothing to decide.
+    deployments &= {replica.deployment for replica in replicas.values() if replica.source}
+    if not deployments:
+        return
+    with database.transaction() as connection:
+        lock(connection, "joins")
+        current = [
+            replica for replica in load_replicas(connection).values() if replica.deployment in deployments
+        ]
+        for replica in pool_views(current, views.StoredRequests(connection, SAMPLE_REQUESTS)):
+            views.save_placed(connection, replica)
 
 
 def _place(

@@ -7,6 +7,7 @@ from tailgauge.model.times import MINUTE_US, Range, join_ranges
 from tailgauge.store import tables
 from tailgauge.store.holds import HOLDS
 from tailgauge.store.partitions import load_partitions
+from tailgauge.store.skips import LOST_REQUESTS
 
 _LASTING_SCOPES = ("gpu", "host")  # Flags and the GPU page name them long after their samples.
 
@@ -35,12 +36,17 @@ def prune_series(connection: sa.Connection, kind: Data, before_us: int) -> None:
 def prune_logs(connection: sa.Connection, before_us: int) -> None:
     """What is over: deliveries, alerts and silences, and the skipped spans of days that nothing holds."""
     skips, deliveries = tables.skipped_spans, tables.deliveries
-    held = sa.func.date_trunc("day", skips.c.end_time, "UTC").in_(sa.select(HOLDS.c.day))
+
+    def is_unheld_and_old(table: sa.Table) -> sa.ColumnElement[bool]:
+        is_held = sa.func.date_trunc("day", table.c.end_time, "UTC").in_(sa.select(HOLDS.c.day))
+        return (table.c.end_time < before_us) & ~is_held
+
     for table, is_over in (
         (deliveries, (deliveries.c.state != "pending") & (deliveries.c.created_at < before_us)),
         (tables.alerts, tables.alerts.c.resolved_at < before_us),
         (tables.silences, tables.silences.c.end_time < before_us),
-        (skips, (skips.c.end_time < before_us) & ~held),
+        (skips, is_unheld_and_old(skips)),
+        (LOST_REQUESTS, is_unheld_and_old(LOST_REQUESTS)),
     ):
         connection.execute(sa.delete(table).where(is_over))
 

@@ -122,6 +122,7 @@ replicas = table(
     provisional_name=sa.Text,
     role=sa.Enum(Role, native_enum=False, length=None, values_callable=_values),
     follows=sa.Boolean,
+    view=sa.Text,
 )
 gap_spans = table(
     "gap_spans",

@@ -1,44 +1,155 @@
 """One view of each deployment, out of a ledger's entries."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
+from typing import Generic, NamedTuple, TypeVar
 
+from tailgauge.analysis.contradictions import ViewData, find_contradiction
+from tailgauge.analysis.sla.books import Books, distribution_of
+from tailgauge.analysis.sla.counting import concerns
 from tailgauge.model.distribution import count_of
 from tailgauge.model.ledger import Cell, Counts, Tally
-from tailgauge.model.objectives import Latency
+from tailgauge.model.objectives import Latency, Objective
 from tailgauge.model.requests import Vantage, Viewpoint
-from tailgauge.model.views import Reach, gap_coverage, leading, most_failing
+from tailgauge.model.standings import Subject
+from tailgauge.model.times import Range
+from tailgauge.model.views import Reach, choose_view, gap_coverage
 
 Entry = TypeVar("Entry", Cell, Tally)
 Views = dict[str, Viewpoint]  # By deployment.
+_Limits = tuple[tuple[Latency, float | None], ...]
+
+
+class Chosen(NamedTuple, Generic[Entry]):
+    views: Views
+    entries: list[Entry]  # The leading view's successes, with the failures of the view that saw the most.
+    set_aside: dict[str, list[str]]  # By deployment, why views that would have led do not.
+
+
+class ViewChooser:
+    """Picks each deployment's view, and passes over one that the views behind it contradict."""
+
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._cells_by_tenant = cache(self._index_cells)
+        self._contradiction_overall = cache(self._find_contradiction_overall)
+
+    def choose(
+        self,
+        entries: Sequence[Entry],
+        metric: Latency | None,
+        time_range: Range,
+        subject: Subject,
+        objective: Objective | None = None,
+    ) -> Chosen[Entry]:
+        """`entries` are the subject's in the range. Cells among them hold the values of `metric`."""
+        wanted = objective.measured_at if objective else None
+        limits = _limits_in_question(objective, metric)
+
+        def contradiction(deployment: str, viewpoint: Viewpoint) -> str | None:
+            if viewpoint == Viewpoint(Vantage.ENGINE):
+                return None
+            if len(self._books.served_by_view(time_range).get(deployment, ())) < 2:
+                return None
+            # The engine may not know the tenant, and one tenant's requests may vanish among all the others.
+            return self._contradiction_overall(time_range, deployment, viewpoint, limits) or (
+                find_contradiction(
+                    viewpoint,
+                    self._view_data(time_range, deployment, subject, objective),
+                    dict(limits),
+                    speaks_for_all=wanted is None,
+                )
+            )
+
+        return _choose(entries, metric, wanted, contradiction)
+
+    def _find_contradiction_overall(
+        self, time_range: Range, deployment: str, viewpoint: Viewpoint, limits: _Limits
+    ) -> str | None:
+        views = self._view_data(time_range, deployment, Subject(), None)
+        return find_contradiction(viewpoint, views, dict(limits), speaks_for_all=False)
+
+    def _view_data(
+        self, time_range: Range, deployment: str, subject: Subject, objective: Objective | None
+    ) -> dict[Viewpoint, ViewData]:
+        @cache
+        def by_view(metric: Latency | None) -> dict[Viewpoint, list[Cell]]:
+            groups = defaultdict(list)
+            for cell in self._cells_by_tenant(time_range, metric).get((deployment, subject.tenant), ()):
+                if subject.model in (None, cell.audience.model) and (
+                    not objective
+                    or concerns(objective, cell.audience, cell.prompt_band_tokens, cell.outcome.failed)
+                ):
+                    groups[cell.audience.viewpoint].append(cell)
+            return groups
+
+        def data_of(viewpoint: Viewpoint, cells: list[Cell]) -> ViewData:
+            reach = _reach(cells, None)
+            return ViewData(
+                reach.requests,
+                reach.errors,
+                lambda metric: _reach(by_view(metric)[viewpoint], metric),
+                cache(lambda metric: distribution_of(by_view(metric)[viewpoint])),
+            )
+
+        return {viewpoint: data_of(viewpoint, cells) for viewpoint, cells in by_view(None).items()}
+
+    def _index_cells(
+        self, time_range: Range, metric: Latency | None
+    ) -> dict[tuple[str, str | None], list[Cell]]:
+        """Groups cells by deployment and tenant. The tenant None has those of all tenants."""
+        index = defaultdict(list)
+        for cell in self._books.cells(time_range, metric):
+            for tenant in {None, cell.audience.tenant}:
+                index[cell.audience.deployment, tenant].append(cell)
+        return index
 
 
 def one_view(
     entries: Sequence[Entry], metric: Latency | None, wanted: Vantage | None = None
 ) -> tuple[Views, list[Entry]]:
     """The leading view's successes, with the failures of the view that saw the most."""
+    return _choose(entries, metric, wanted, lambda *_: None)[:2]
+
+
+def _limits_in_question(objective: Objective | None, metric: Latency | None) -> _Limits:
+    if objective and objective.limits_seconds:
+        return tuple(objective.limits_seconds.items())
+    # A view with gaps, before an engine that records none, can only be compared by its TPOT.
+    metrics = [metric, Latency.TPOT] if metric is Latency.TOKEN_GAP else [metric]
+    return tuple((latency, None) for latency in metrics if latency)
+
+
+def _choose(
+    entries: Iterable[Entry],
+    metric: Latency | None,
+    wanted: Vantage | None,
+    contradiction: Callable[[str, Viewpoint], str | None],
+) -> Chosen[Entry]:
     groups: dict[str, dict[Viewpoint, list[Entry]]] = defaultdict(lambda: defaultdict(list))
     for entry in entries:
         if wanted in (None, entry.audience.vantage):
             groups[entry.audience.deployment][entry.audience.viewpoint].append(entry)
-    views: Views = {}
-    chosen: list[Entry] = []
-    for deployment, own in groups.items():
-        views[deployment], kept = _of_deployment(own, metric)
-        chosen += kept
-    return views, chosen
+    chosen: Chosen[Entry] = Chosen({}, [], {})
+    for deployment, by_view in groups.items():
+        choice = choose_view(_reaches(by_view, metric), partial(contradiction, deployment))
+        if choice.set_aside:
+            chosen.set_aside[deployment] = choice.set_aside
+        if choice.lead is None:
+            continue
+        chosen.views[deployment] = choice.lead
+        if choice.lead == choice.failing:
+            chosen.entries.extend(by_view[choice.lead])
+        else:
+            chosen.entries.extend(_part(by_view[choice.lead], False) + _part(by_view[choice.failing], True))
+    return chosen
 
 
-def _of_deployment(
-    own: Mapping[Viewpoint, list[Entry]], metric: Latency | None
-) -> tuple[Viewpoint, list[Entry]]:
-    if len(own) == 1:
-        return next(iter(own.items()))
-    reaches = {key: _reach(group, metric) for key, group in own.items()}
-    lead = leading(reaches)
-    failing = most_failing(reaches, lead)
-    return lead, _part(own[lead], False) + _part(own[failing], True)
+def _reaches(by_view: Mapping[Viewpoint, list[Entry]], metric: Latency | None) -> dict[Viewpoint, Reach]:
+    if len(by_view) == 1:  # There is nothing to rank it against.
+        return dict.fromkeys(by_view, Reach(0, 0, 0))
+    return {viewpoint: _reach(entries, metric) for viewpoint, entries in by_view.items()}
 
 
 def gaps_covered(cells: Sequence[Cell]) -> float:
