@@ -58,6 +58,7 @@ def summarize(served: Served, coverage: Coverage, max_windows: int = MAX_WINDOWS
         jitter=Jitter(basis=basis, p99_over_p50=tail_ratio, limit=served.ratio_limit, verdict=verdict),
         windows=list(windows_of(f"{basis}_seconds", gap_part if on_gaps else part, width_us)),
         coverage=coverage,
+        set_aside=served.set_aside(["ttft_seconds", GAPS]),
         views=[view_of(other, own) for other, own in served.views.items() if other != viewpoint],
     )
 

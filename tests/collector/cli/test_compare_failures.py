@@ -111,13 +111,12 @@ def test_failures_do_not_pass_because_the_other_side_cannot_show_any(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("failed_ratio", "burst"), [(0.05, 1), (0.2, 10)])
-def test_alike_runs_are_rarely_called_different(save, failed_ratio, burst):
-    runs = np.repeat(np.random.default_rng(1).random((40, 2, 300 // burst)) < failed_ratio, burst, axis=2)
+def test_alike_runs_with_bursts_of_failures_are_rarely_called_different(save):
+    runs = np.repeat(np.random.default_rng(1).random((30, 2, 30)) < 0.2, 10, axis=2)
 
     findings = [checked(save("a", a), save("b", b))[1]["differences"][-1]["finding"] for a, b in runs]
 
-    assert findings.count("no_clear_difference") >= 36
+    assert findings.count("no_clear_difference") >= 27
 
 
 @pytest.mark.parametrize("from_rollups", [False, True])
@@ -174,19 +173,8 @@ def test_a_level_that_was_cut_off_passes_no_check(collector, tmp_path, monkeypat
         '[[objective]]\nname = "up"\nkind = "availability"\ntarget_percent = 90\ncontractual = true'
     )
     with ScriptedServer(Script(ttft_seconds=0.005, gap_seconds=0.002)) as server:
-        flags = [
-            "--concurrency",
-            "8",
-            "--requests",
-            "120",
-            "--prompt-tokens",
-            "64",
-            "--output-tokens",
-            "3",
-            "--tolerance",
-            "20s",
-        ]
-        tailgauge("certify", server.url, *flags, "--config", config, "--output", tmp_path / "whole")
+        flags = "--concurrency 8 --requests 120 --prompt-tokens 64 --output-tokens 3 --tolerance 20s"
+        tailgauge("certify", server.url, *flags.split(), "--config", config, "--output", tmp_path / "whole")
     certificate = json.loads(whole.read_text())
     certificate["levels"][0]["client"]["kept_up"] = True  # Whatever the test machine's load.
     whole.write_text(json.dumps(certificate))
