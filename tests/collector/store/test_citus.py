@@ -103,3 +103,16 @@ def test_a_backup_restores_to_a_postgres_without_citus(filled, postgres, databas
 def test_a_database_without_citus_is_told_what_it_lacks(database, postgres):
     with pytest.raises(TailgaugeError, match="has no Citus; install it"):
         list(distribute(database))
+
+
+@needs_citus
+def test_the_workers_wait_for_their_disks_whatever_the_role_prefers():
+    with citus_schema() as url, psycopg.connect(url, autocommit=True) as admin:
+        admin.execute("CREATE TABLE durable (id int CHECK (current_setting('synchronous_commit') = 'on'))")
+        admin.execute("SELECT create_distributed_table('durable', 'id', shard_count => 2)")
+        admin.execute("ALTER ROLE CURRENT_USER SET synchronous_commit = off")  # Citus sets it on every node.
+        try:
+            with closing(Database(url)) as database, database.transaction() as connection:
+                assert connection.exec_driver_sql("INSERT INTO durable VALUES (1), (2), (3)").rowcount == 3
+        finally:
+            admin.execute("ALTER ROLE CURRENT_USER RESET synchronous_commit")
