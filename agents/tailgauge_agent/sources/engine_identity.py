@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
+from tailgauge_agent.redaction import redact_secrets
 from tailgauge_agent.sources.prometheus import Sample
 
 CACHE_INFO = "vllm:cache_config_info"
@@ -99,5 +100,4 @@ def _plain(value: str) -> object:
 def _without_path(name: str) -> str:
     if _HUB_NAME.fullmatch(name):
         return name
-    # A URL may have a login before its host, and a signature in its query.
-    return re.sub(r"^\w+://([^/]*@)?|\?.*", "", name).rstrip("/").rpartition("/")[2]
+    return re.sub(r"^\w+://|\?.*", "", redact_secrets(name)).rstrip("/").rpartition("/")[2]
