@@ -50,6 +50,17 @@ Instance = Annotated[
 Host = Annotated[str | None, typer.Option(help="The address to receive spans on. [default: 127.0.0.1]")]
 Port = Annotated[int | None, typer.Option(help="OTLP over HTTP, and /metrics. [default: 14318]")]
 GrpcPort = Annotated[int | None, typer.Option(help="OTLP over gRPC. [default: 14317]")]
+SenderTokenFile = Annotated[
+    Path | None,
+    typer.Option(readable=False, help="Holds a token with which any program may send spans off loopback."),
+]
+SenderNamespace = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help="Off loopback, trust only this Kubernetes namespace's engines and taps. Repeatable.",
+    ),
+]
 Interval = Annotated[int | None, typer.Option(help="Between readings of a GPU. [default: 250]")]
 DcgmUrl = Annotated[
     str | None,
@@ -83,6 +94,8 @@ def run(
     host: Host = None,
     port: Port = None,
     grpc_port: GrpcPort = None,
+    sender_token_file: SenderTokenFile = None,
+    sender_namespace: SenderNamespace = None,
     gpu_interval_ms: Interval = None,
     spool_mib: Annotated[int | None, typer.Option(help="The spool's limit. [default: 256]")] = None,
     dcgm_url: DcgmUrl = None,
@@ -108,6 +121,8 @@ def record(
     host: Host = None,
     port: Port = None,
     grpc_port: GrpcPort = None,
+    sender_token_file: SenderTokenFile = None,
+    sender_namespace: SenderNamespace = None,
     gpu_interval_ms: Interval = None,
     dcgm_url: DcgmUrl = None,
     forward_to: ForwardTo = None,
@@ -152,6 +167,10 @@ def tap(
     drain_seconds: Annotated[
         float, typer.Option(min=0, max=86400, help="How long open streams may go on after a stop.")
     ] = tapping.DRAIN_SECONDS,
+    state_dir: Annotated[
+        Path | None, typer.Option(help="Holds the spool. [default: ~/.local/share/tailgauge-agent/tap-PORT]")
+    ] = None,
+    spool_mib: Annotated[int, typer.Option(min=1, max=2**20, help="The spool's limit.")] = tapping.SPOOL_MIB,
 ) -> None:
     """Pass requests on to a server, and record their token gaps, refusals, errors and aborts."""
     settings = tapping.Settings(
@@ -166,6 +185,8 @@ def tap(
         forgive_stops=forgive_stops,
         ca_file=ca_file,
         drain_seconds=drain_seconds,
+        state_dir=state_dir,
+        spool_mib=spool_mib,
     )
     # Its imports would count against the memory of the other commands.
     from tailgauge_agent.taps.proxy.running import run_tap

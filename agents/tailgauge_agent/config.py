@@ -4,7 +4,7 @@ import codecs
 import os
 import socket
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,8 @@ class Config:
     host: str = "127.0.0.1"
     port: int = AGENT_HTTP_PORT
     grpc_port: int = AGENT_GRPC_PORT
+    sender_token_file: Path | None = None
+    sender_namespace: Sequence[str] = ()
     gpu_interval_ms: int = 250
     spool_mib: int = 256
     dcgm_url: str | None = None
@@ -69,7 +71,7 @@ _NAME: Check = (
 )
 _PATH: Check = (lambda value: isinstance(value, Path) or _NAME[0](value), "a file's path")
 _SWITCH: Check = (lambda value: isinstance(value, bool), "true or false, without quotes")
-_PATHS = ("state_dir", "token_file", "ca_file")
+_PATHS = ("state_dir", "token_file", "ca_file", "sender_token_file")
 _SETTINGS: dict[str, Check] = {
     "collector": _url("http://127.0.0.1:4318", "http", "https"),
     "token_file": _PATH,
@@ -81,6 +83,11 @@ _SETTINGS: dict[str, Check] = {
     "host": (_NAME[0], "an address such as 127.0.0.1"),
     "port": _between(0, 65535),
     "grpc_port": _between(0, 65535),
+    "sender_token_file": _PATH,
+    "sender_namespace": (
+        lambda value: isinstance(value, list | tuple) and all(map(_NAME[0], value)),
+        'a list of Kubernetes namespaces, such as ["inference"]',
+    ),
     "gpu_interval_ms": _between(125, 10_000),  # GPM needs more than 100 ms, with room for jitter.
     "spool_mib": _between(1, 2**20),
     "dcgm_url": _url("http://127.0.0.1:9400/metrics", "http", "https"),
@@ -111,14 +118,14 @@ _RULE: dict[str, Check] = {
 
 
 def load_config(path: Path | None, flags: Mapping[str, object]) -> Config:
-    """Flags that are no settings, or are None, are passed over."""
+    """Flags that are no settings, or were not given, are passed over."""
     settings = _checked(read_toml(path), _SETTINGS, lambda key: f"{path}: {key}") if path else {}
     if path:
         settings |= {key: path_from(path, settings[key]) for key in _PATHS if key in settings}
     settings["engine"] = [
         _rule(table, f"{path}: engine {number}") for number, table in enumerate(settings.get("engine", []), 1)
     ]
-    given = {key: value for key, value in flags.items() if key in _SETTINGS and value is not None}
+    given = {key: value for key, value in flags.items() if key in _SETTINGS and value not in (None, ())}
     given |= {key: Path(str(given[key])) for key in _PATHS if key in given}
     return Config(**settings | _checked(given, _SETTINGS, lambda key: f"--{key.replace('_', '-')}"))
 

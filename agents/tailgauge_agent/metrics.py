@@ -30,6 +30,7 @@ class AgentMetrics(Collector):
     def __init__(self, sampler: Sampler, stamper: Stamper, forwarder: Forwarder | None) -> None:
         self._sampler, self._stamper, self._forwarder = sampler, stamper, forwarder
         self.decode_steps: Mapping[str, int] = {}
+        self.refused_calls: Mapping[str, int] = {}
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self.spans = Counter(f"{_PREFIX}spans", "Spans acknowledged.", registry=self.registry)
@@ -59,6 +60,12 @@ class AgentMetrics(Collector):
         for result, count in self.decode_steps.items():
             steps.add_metric([result], count)
         yield steps
+        refused = CounterMetricFamily(
+            f"{_PREFIX}refused_batches", "Batches of spans whose sender may not send them.", labels=["reason"]
+        )
+        for reason, count in self.refused_calls.items():
+            refused.add_metric([reason], count)
+        yield refused
         yield from self._readings()
 
     def _readings(self) -> Iterator[Metric]:

@@ -1,28 +1,33 @@
 """What `run` and `record` share: sample the node, receive and stamp spans, and hand both to a sink."""
 
-import gzip
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.routing import Route
 
 from tailgauge_agent import serving
 from tailgauge_agent.config import Config
-from tailgauge_agent.credentials import environment_states_encryption
+from tailgauge_agent.credentials import HOW_TO_STATE_ENCRYPTION, Credentials, environment_states_encryption
+from tailgauge_agent.errors import TailgaugeError, UnavailableError
 from tailgauge_agent.metrics import AgentMetrics, metrics_endpoint
 from tailgauge_agent.origins import OwnOrigin
 from tailgauge_agent.otlp.bodies import check_sendable
-from tailgauge_agent.otlp.messages import Delivery, ExportReply, count_spans
+from tailgauge_agent.otlp.messages import Accept, Delivery, Export, ExportReply, Peer, Screen, count_spans
 from tailgauge_agent.otlp.over_grpc import serve_grpc
 from tailgauge_agent.otlp.over_http import traces_endpoint
 from tailgauge_agent.protocol import build_batch
+from tailgauge_agent.relay.access import SenderGate
 from tailgauge_agent.relay.forward import Forwarder
 from tailgauge_agent.relay.scrub import scrub
 from tailgauge_agent.relay.spool import Kind
 from tailgauge_agent.relay.stamp import Stamper
+from tailgauge_agent.relay.turned_away import TurnedAway
 from tailgauge_agent.sampler import Sampler, repeating
+from tailgauge_agent.sources.connections import ConnectionOwners, LocalSender
+from tailgauge_agent.sources.discovery import Engine
 from tailgauge_agent.sources.procfs import Procfs
 from tailgauge_agent.taps.sglang import DecodeFolder
 
@@ -31,20 +36,25 @@ _BATCH_SECONDS = 5
 Sink = Callable[[Kind, int, bytes], None]  # Takes so many spans or samples, serialized, or raises.
 
 
-def packed(body: bytes) -> bytes:
-    return gzip.compress(body, 1)
-
-
 class Pipeline:
-    def __init__(self, config: Config, sink: Sink) -> None:
-        self.sampler = Sampler(config, Procfs())
-        self._config, self._sink = config, sink
+    def __init__(self, config: Config, sink: Sink, turned_away: TurnedAway | None = None) -> None:
+        procfs = Procfs()
+        self.sampler = Sampler(config, procfs)
+        self._config, self._sink, self._turned_away = config, sink, turned_away
         self._stamper = Stamper(config.node, self.sampler.engines)
-        encrypted_elsewhere = config.encrypted_elsewhere or environment_states_encryption()
-        self._forwarder = Forwarder(config.forward_to, encrypted_elsewhere) if config.forward_to else None
+        self._encrypted_elsewhere = config.encrypted_elsewhere or environment_states_encryption()
+        self._forwarder = (
+            Forwarder(config.forward_to, self._encrypted_elsewhere) if config.forward_to else None
+        )
         self._folder = DecodeFolder()
+        engines, processes = self.sampler.engines, self.sampler.processes
+        # Taps come first, as a script that starts a tap and then becomes the engine is the tap's parent.
+        owners = ConnectionOwners(procfs, lambda: [*processes.taps.running, *engines.running()])
+        token = _sender_token(config)
+        self._gate = SenderGate(owners, engines, processes.wait_for_scan, token, config.sender_namespace)
         self.metrics = AgentMetrics(self.sampler, self._stamper, self._forwarder)
         self.metrics.decode_steps = self._folder.steps
+        self.metrics.refused_calls = self._gate.refused_calls
 
     @contextmanager
     def running(self, purpose: str) -> Iterator[None]:
@@ -52,19 +62,29 @@ class Pipeline:
         with ExitStack() as stack:
             listener = stack.enter_context(serving.listen(config.host, config.port, "--port"))
             grpc_port = serving.release(serving.listen(config.host, config.grpc_port, "--grpc-port"))
+            # A pod with the host's network reaches loopback too, so off loopback no peer is trusted.
+            is_exposed = serving.is_exposed(listener)
+            if is_exposed and config.sender_token_file and not self._encrypted_elsewhere:
+                raise TailgaugeError(
+                    "the agent has no TLS, so the token of --sender-token-file would travel in clear text;"
+                    f" send to the collector instead, or, {HOW_TO_STATE_ENCRYPTION}"
+                )
+            http_screen = self._screen_for(serving.port_of(listener)) if is_exposed else None
+            grpc_screen = self._screen_for(grpc_port) if is_exposed else None
             if self._forwarder:
                 stack.enter_context(serving.background("forward", self._forwarder.run))
             stack.callback(self._flush_samples)
             stack.enter_context(self.sampler.running())
+            self._flush_samples()  # The collector needs this node's clock offset before its first span.
             stack.enter_context(repeating("batches", self._flush_samples, _BATCH_SECONDS))
             routes = [
-                Route("/v1/traces", traces_endpoint(self._accept), methods=["POST"]),
+                Route("/v1/traces", traces_endpoint(self._accept, screen=http_screen), methods=["POST"]),
                 Route("/metrics", metrics_endpoint(self.metrics.registry)),
             ]
             mend = "start the agent with another --host"
-            app = OwnOrigin(Starlette(routes=routes), [config.host], serving.is_exposed(listener), mend)
+            app = OwnOrigin(Starlette(routes=routes), [config.host], is_exposed, mend)
             stack.enter_context(serving.serve_http(app, listener))
-            stack.enter_context(serve_grpc(config.host, grpc_port, self._accept))
+            stack.enter_context(serve_grpc(config.host, grpc_port, self._accept, screen=grpc_screen))
             print(
                 f"Agent on {config.node}, {purpose}\n"
                 f"  {self._describe_gpus()}\n"
@@ -74,19 +94,41 @@ class Pipeline:
             )
             yield
 
-    def _accept(self, delivery: Delivery) -> ExportReply:
+    def _screen_for(self, port: int) -> Screen:
+        def screen(authorization: str, peer: Peer | None) -> Accept:
+            return partial(self._accept, sender=self._gate.identify(authorization, peer, port))
+
+        return screen
+
+    def _accept(self, delivery: Delivery, sender: LocalSender | None = None) -> ExportReply:
+        """Without a `sender`, the spans may say anything of where they come from."""
         if count := count_spans(delivery.export):
+            if sender:
+                self._gate.check_claims(delivery.export, sender)
             if self._forwarder:
                 self._forwarder.offer(delivery)
             self._folder.fold(delivery.export)
             if kept := count_spans(delivery.export):
-                self._stamper.stamp(delivery.export, delivery.peer)
-                scrub(delivery.export)
-                # Stamps may take it past a limit, and the engine must hear that while it still has the spans.
-                check_sendable(body := delivery.export.SerializeToString())
-                self._sink("traces", kept, body)
+                if isinstance(sender, Engine):
+                    self._stamper.stamp_from_engine(delivery.export, sender)
+                else:
+                    self._stamper.stamp(delivery.export, delivery.peer)
+                self._store(delivery.export, kept)
             self.metrics.spans.inc(count)
         return ExportReply()
+
+    def _store(self, export: Export, span_count: int) -> None:
+        scrub(export)
+        # Stamps may take it past a limit, and the engine must hear that while it still has the spans.
+        check_sendable(body := export.SerializeToString())
+        try:
+            self._sink("traces", span_count, body)
+        except UnavailableError:
+            if self._turned_away:
+                self._turned_away.note_refused(export)
+            raise
+        if self._turned_away:
+            self._turned_away.note_taken(export)
 
     def _flush_samples(self) -> None:
         if readings := self.sampler.take_readings():
@@ -100,3 +142,10 @@ class Pipeline:
         if self._config.dcgm_url:
             return f"Reading GPUs through dcgm-exporter only ({problems})."
         return f"No GPU to read ({problems}). Reporting the host only."
+
+
+def _sender_token(config: Config) -> Credentials | None:
+    try:
+        return Credentials.given(config.sender_token_file) if config.sender_token_file else None
+    except TailgaugeError as error:
+        raise TailgaugeError(f"--sender-token-file: {error}") from None

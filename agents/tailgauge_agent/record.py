@@ -8,8 +8,9 @@ from pathlib import Path
 from tailgauge_agent import serving
 from tailgauge_agent.config import Config
 from tailgauge_agent.errors import TailgaugeError, UnavailableError
-from tailgauge_agent.pipeline import Pipeline, packed
-from tailgauge_agent.relay.spool import Kind
+from tailgauge_agent.pipeline import Pipeline
+from tailgauge_agent.private_files import open_private
+from tailgauge_agent.relay.spool import Kind, packed
 
 _FILES: dict[Kind, str] = {"traces": "spans.otlp.pb.gz", "samples": "samples.jsonl.gz"}
 
@@ -29,7 +30,7 @@ def record(config: Config, folder: Path, seconds: float | None) -> None:
         # Each batch is a whole gzip member, so the file can be read however the recording ends.
         member = packed(len(body).to_bytes(4) + body if kind == "traces" else body + b"\n")
         try:
-            with lock, (folder / _FILES[kind]).open("ab") as file:
+            with lock, open_private(folder / _FILES[kind]) as file:
                 file.write(member)
                 written[kind] += items
         except OSError as error:

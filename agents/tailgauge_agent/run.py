@@ -1,27 +1,22 @@
 """`tailgauge-agent run`: the pipeline, into a spool, to the collector."""
 
-import logging
 import signal
-import threading
 from contextlib import ExitStack, closing
-
-import httpx
 
 from tailgauge_agent import serving
 from tailgauge_agent.config import Config
-from tailgauge_agent.errors import TailgaugeError, UnavailableError
+from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.metrics import DeliveryMetrics
-from tailgauge_agent.pipeline import Pipeline, packed
-from tailgauge_agent.relay.clock import NOTABLE_OFFSET_SECONDS, measure_offset
+from tailgauge_agent.pipeline import Pipeline
+from tailgauge_agent.relay.clock import OffsetTracker
 from tailgauge_agent.relay.sender import Sender
-from tailgauge_agent.relay.spool import Spool
-from tailgauge_agent.sampler import Sampler
+from tailgauge_agent.relay.spool import Spool, packed
+from tailgauge_agent.relay.turned_away import TurnedAway
+from tailgauge_agent.sampler import repeating
 from tailgauge_agent.urls import collector_session, shown_url
 
-log = logging.getLogger(__name__)
-
 _SEND_TIMEOUT_SECONDS = 30
-_CLOCK_SECONDS = 60
+_LOSS_CHECK_SECONDS = 5
 
 
 def run_agent(config: Config) -> None:
@@ -36,25 +31,18 @@ def run_agent(config: Config) -> None:
             closing(Spool(config.state_dir / "spool.sqlite", config.spool_mib * 2**20))
         )
         sender = Sender(spool, session)
-        pipeline = Pipeline(config, lambda kind, items, body: spool.put(kind, items, packed(body)))
+        turned_away = TurnedAway(spool.record_losses)
+        stack.callback(turned_away.record_given_up, stopping=True)
+        stack.enter_context(repeating("losses", turned_away.record_given_up, _LOSS_CHECK_SECONDS))
+        pipeline = Pipeline(
+            config, lambda kind, items, body: spool.put(kind, items, packed(body)), turned_away
+        )
         pipeline.metrics.registry.register(DeliveryMetrics(spool, sender))
+        clock = OffsetTracker(session)
+        clock.measure()
+        pipeline.sampler.read_clock_offset_seconds = clock.read_seconds
         stack.enter_context(pipeline.running(f"sending to {shown_url(session)}"))
         stack.enter_context(serving.background("sender", sender.run))
-        stack.enter_context(
-            serving.background("clock", lambda stop: _watch_clock(session, pipeline.sampler, stop))
-        )
+        stack.enter_context(serving.background("clock", clock.run))
         while True:
             signal.pause()
-
-
-def _watch_clock(session: httpx.Client, sampler: Sampler, stop: threading.Event) -> None:
-    while not stop.is_set():
-        was_off = abs(sampler.clock_offset_seconds or 0) >= NOTABLE_OFFSET_SECONDS
-        try:
-            sampler.clock_offset_seconds = seconds = measure_offset(session).seconds
-        except UnavailableError:
-            sampler.clock_offset_seconds = None  # The sender reports the outage.
-        else:
-            if abs(seconds) >= NOTABLE_OFFSET_SECONDS and not was_off:
-                log.warning("this node's clock is %+.1f s from the collector's; synchronise them", seconds)
-        stop.wait(_CLOCK_SECONDS)

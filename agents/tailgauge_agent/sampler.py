@@ -46,7 +46,7 @@ class Sampler:
         self.processes = Processes(procfs, cgroups, self.engines, HOST_INTERVAL_MS)
         self.endpoints = Endpoints(procfs, HOST_INTERVAL_MS, self._readings.append)
         self.dcgm = dcgm.Dcgm()
-        self.clock_offset_seconds: float | None = None
+        self.read_clock_offset_seconds: Callable[[], float | None] = lambda: None
         self._dcgm_scraper = Scraper(config.dcgm_url, dcgm.NAMES) if config.dcgm_url else None
         self._recent: deque[tuple[float, list[Reading]]] = deque()
         self._host_reads = 0
@@ -97,8 +97,8 @@ class Sampler:
         self._host_reads += 1
         if self.gpus.ever_worked:
             values["gpu_sampler_up"] = int(bool(self.gpus.devices))
-        if self.clock_offset_seconds is not None:
-            values["clock_offset_seconds"] = self.clock_offset_seconds
+        if (offset_seconds := self.read_clock_offset_seconds()) is not None:
+            values["clock_offset_seconds"] = offset_seconds
         if values := keep_possible(values, self.host.problems):
             self._readings.append(
                 Reading("host", "host", self.host.labels, time_unix_ms, HOST_INTERVAL_MS, values)

@@ -19,6 +19,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.private_files import open_private
 from tailgauge_agent.tls import Tls
 
 STOP_GRACE_SECONDS = 5
@@ -124,7 +125,7 @@ def own_folder(folder: Path, flag: str) -> Iterator[None]:
     """Make the folder and keep other processes out of it. The kernel frees the lock when we die."""
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        lock = (folder / "lock").open("a")
+        lock = open_private(folder / "lock")
     except OSError as error:
         reason = "it is a file" if folder.is_file() else error.strerror
         raise TailgaugeError(

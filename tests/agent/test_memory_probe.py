@@ -110,7 +110,7 @@ def test_no_memory_for_the_buffer_is_a_clear_error(proc, monkeypatch):
 @pytest.mark.parametrize(("settings", "rows"), [({}, []), ({"probe_memory": True}, [0, 1, 5, 10])])
 def test_when_asked_for_it_is_in_every_fifth_row_of_the_host(proc, settings, rows):
     sampler = Sampler(Config(**settings), proc.procfs)
-    sampler.clock_offset_seconds = 0  # So that every row has a value.
+    sampler.read_clock_offset_seconds = lambda: 0  # So that every row has a value.
     for _ in range(11):
         sampler._read_host()
 

@@ -7,9 +7,11 @@ import ssl
 import struct
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -18,6 +20,7 @@ import uvloop
 
 from tailgauge_agent import protocol
 from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.loss_reports import LOST_COUNT_KEY, LOST_SPAN
 from tailgauge_agent.otlp.messages import Export, Status, scalars, spans_of
 from tailgauge_agent.taps.calls import Call
 from tailgauge_agent.taps.proxy import aside, lag, recorder
@@ -49,6 +52,7 @@ def spans_at(sink):
             raw=span, fields=scalars(span.attributes), resource=scalars(group.resource.attributes)
         )
         for request in sink.requests
+        if request.status == 200
         for group in Export.FromString(request.body).resource_spans
         for span in spans_of(group)
     ]
@@ -64,7 +68,7 @@ class Rig:
         self.sink = stack.enter_context(receiver())
         self.sink.body = b""
         settings = Settings(upstream, port=0, otlp_endpoint=self.sink.url, **flags)
-        self.recorder = recorder.Recorder(settings, lambda count: None)
+        self.recorder = recorder.Recorder(settings, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         self.tap = Tap(settings, self.recorder.record)
         self.loop = uvloop.new_event_loop()
         self.thread = threading.Thread(target=self.loop.run_until_complete, args=[self.tap.serve()])
@@ -398,41 +402,61 @@ def test_https_needs_a_trusted_certificate(stack, tmp_path):
         Tap(Settings(server.url, ca_file=key), print)
 
 
-def test_telemetry_trouble_fails_no_request_and_is_counted(stack, caplog, monkeypatch):
-    monkeypatch.setattr(recorder, "MOST_WAITING_SPANS", 1)
-    monkeypatch.setattr(recorder, "_BATCH_SPANS", 1)
+def test_telemetry_trouble_fails_no_request_and_loses_no_span(stack):
     _, rig = scripted(stack)
-    rig.sink.status, rig.sink.hanging = 400, True
+    rig.sink.status = 503
     statuses = [rig.client.post(CHAT, json=ASK).status_code for _ in range(3)]
-    rig.sink.hanging = False
-    rig.spans()
+    rig.sink.wait_for(1)
+    rig.sink.status = 200
 
     assert statuses == [200] * 3
-    assert (rig.recorder.losses.count, len(rig.sink.requests)) == (3, 1)
-    assert "too many are waiting" in caplog.text
+    assert len(rig.spans()) == 3
 
 
-def test_a_recorder_that_dies_is_replaced(stack, caplog, monkeypatch):
+def test_a_recorder_that_dies_is_replaced_and_what_it_held_is_reported(stack, caplog, monkeypatch, tmp_path):
     monkeypatch.setattr(aside, "_RESTART_SECONDS", 0)
     monkeypatch.setattr(aside, "_FLUSH_SECONDS", 90)
     sink = stack.enter_context(receiver())
-    sender = aside.RecorderProcess(Settings("http://127.0.0.1:1", otlp_endpoint=sink.url))
+    sender = aside.RecorderProcess(Settings("http://127.0.0.1:1", otlp_endpoint=sink.url), tmp_path)
     sender.process.kill()
     sender.process.wait()
     for model in ("lost", "kept"):
         sender.record(Call(1, 1, model=model), Trace.under(b""))
     sender.close()
+    fields = {span.raw.name: span.fields for span in spans_at(sink)}
 
-    assert [span.fields["gen_ai.request.model"] for span in spans_at(sink)] == ["kept"]
+    assert fields[protocol.CALL_SPAN]["gen_ai.request.model"] == "kept"
+    assert fields[LOST_SPAN] == {LOST_COUNT_KEY: 1}
     assert (sender.recorded, sender.delivered) == (2, 1)
     assert "died" in caplog.text
 
 
-def test_a_disabled_sdk_is_refused(monkeypatch):
+def test_the_exporters_variables_apply_and_none_turns_the_tap_off(stack, monkeypatch):
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-scope=a%20b")
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "tailgauge.model=m,service.name=unused")
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "chat")
+    _, rig = scripted(stack)
+    rig.client.post(CHAT, json=ASK)
+    [span] = rig.spans()
 
-    with pytest.raises(TailgaugeError, match="would record nothing"):
-        recorder.Recorder(Settings("http://127.0.0.1:1"), print)
+    assert (span.resource["service.name"], span.resource[protocol.MODEL_KEY]) == ("chat", "m")
+    assert rig.sink.requests[0].headers["x-scope"] == "a b"
+
+
+@pytest.mark.parametrize(
+    ("headers", "endpoint", "words"),
+    [
+        ("key=secret%0A1", "http://127.0.0.1:1", "cannot be a header"),
+        ("key=secret", "http://0.0.0.0:1", "clear"),
+    ],
+)
+def test_headers_that_cannot_be_sent_safely_are_refused(monkeypatch, tmp_path, headers, endpoint, words):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", headers)
+
+    with pytest.raises(TailgaugeError, match=words) as raised:
+        recorder.Recorder(Settings("http://127.0.0.1:1", otlp_endpoint=endpoint), tmp_path)
+    assert "secret" not in str(raised.value)
 
 
 def test_a_fault_in_the_timing_fails_no_request(stack, caplog, monkeypatch):

@@ -1,10 +1,12 @@
 """Looks like `vllm serve` when run under that name: a metrics page of vLLM's size, and idle workers.
 
 Each line on its input is the URL of an OTLP receiver, to which it sends one span as vLLM 0.11 would.
+More resource attributes may follow it, as JSON.
 """
 
 import argparse
 import http.server
+import json
 import os
 import sys
 import threading
@@ -55,18 +57,21 @@ def start_worker(parent_gone, parent_end):
     return os._exit(0)
 
 
-def send_span(url, exporters):
+def send_span(line, exporters):
     from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as Grpc
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as Http
 
     from tests.support.exporters import sdk_spans
 
+    url, _, claims = line.partition(" ")
     exporters.append(
         Grpc(url.removeprefix("grpc://"), insecure=True) if url.startswith("grpc") else Http(url)
     )
     service = os.environ.get("OTEL_SERVICE_NAME", "unknown_service")
     return exporters[-1].export(
-        sdk_spans(1, {"service.name": service}, {"gen_ai.request.id": str(os.getpid())})
+        sdk_spans(
+            1, {"service.name": service} | json.loads(claims or "{}"), {"gen_ai.request.id": str(os.getpid())}
+        )
     )
 
 

@@ -1,6 +1,6 @@
 """The OTLP protobuf messages under short names, and access to their attributes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
@@ -16,6 +16,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Sp
 __all__ = ["AnyValue", "Export", "ExportReply", "KeyValue", "Resource", "ResourceSpans", "ScopeSpans"]
 __all__ += ["Span", "Status"]
 
+Peer = tuple[str, int]  # The address and the port that a connection came from.
 Scalar = str | int | float | bool
 _SCALAR_FIELDS = frozenset({"string_value", "int_value", "double_value", "bool_value"})
 
@@ -26,7 +27,13 @@ class Delivery(NamedTuple):
     export: Export
     body: bytes  # As it was sent, but not compressed.
     is_json: bool
-    peer: tuple[str, int] | None
+    peer: Peer | None
+
+
+Accept = Callable[[Delivery], ExportReply]  # Returns once the spans are safe.
+# Gets a call's `authorization` header and peer before its body is read. It raises to refuse the call, or
+# returns what is to take the call's spans.
+Screen = Callable[[str, Peer | None], Accept]
 
 
 def scalar(value: AnyValue) -> Scalar | None:
@@ -55,6 +62,12 @@ def set_attribute(holder: Resource | Span, key: str, value: str | int | float) -
             pair.value.int_value = value
         else:
             pair.value.double_value = value
+
+
+def remove_attribute(holder: Resource | Span, key: str) -> None:
+    for position in reversed(range(len(holder.attributes))):
+        if holder.attributes[position].key == key:
+            del holder.attributes[position]
 
 
 def spans_of(resource_spans: ResourceSpans) -> Iterator[Span]:

@@ -14,7 +14,7 @@ from tailgauge_agent.errors import BadPayloadError, TailgaugeError, TooLargeErro
 from tailgauge_agent.otlp.admission import Admission
 from tailgauge_agent.otlp.bodies import MAX_BODY_BYTES
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
-from tailgauge_agent.otlp.messages import Delivery, ExportReply
+from tailgauge_agent.otlp.messages import Accept, Delivery, Peer, Screen
 from tailgauge_agent.serving import STOP_GRACE_SECONDS, authority
 from tailgauge_agent.tls import Tls
 
@@ -31,10 +31,11 @@ _WAIT_SECONDS = 3  # An exporter has 10 s for all its tries.
 def serve_grpc(
     host: str,
     port: int,
-    accept: Callable[[Delivery], ExportReply],
+    accept: Accept,
     tls: Tls | None = None,
     admit: Callable[[str], None] | None = None,
     admission: Admission | None = None,
+    screen: Screen | None = None,
 ) -> Iterator[None]:
     """`admit` gets the `authorization` header before the body is read, and raises to refuse the call."""
     turn = (admission or Admission()).turn
@@ -44,7 +45,7 @@ def serve_grpc(
     workers = ThreadPoolExecutor(_WORKING, thread_name_prefix="grpc work")
 
     # Parsing here, not in gRPC, answers bad bytes with INVALID_ARGUMENT instead of INTERNAL.
-    def work(bodies: Iterator[bytes], peer: tuple[str, int] | None) -> bytes:
+    def work(accept: Accept, bodies: Iterator[bytes], peer: Peer | None) -> bytes:
         if (body := next(bodies, None)) is None:
             raise BadPayloadError("the call had no message that could be read")
         with turn(len(body), time.monotonic()):  # Before parsing, which takes most of the memory.
@@ -55,8 +56,10 @@ def serve_grpc(
             with _one_of(admitted, 0):
                 if admit:
                     admit(_authorization(context))
+                peer = _peer(context)
+                accept_call = screen(_authorization(context), peer) if screen else accept
                 with _one_of(working, _WAIT_SECONDS):
-                    return workers.submit(work, bodies, _peer(context)).result()
+                    return workers.submit(work, accept_call, bodies, peer).result()
         except NoTokenError as error:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         except DeniedError as error:
@@ -108,7 +111,7 @@ def _authorization(context: grpc.ServicerContext) -> str:
     return next((str(value) for key, value in context.invocation_metadata() if key == "authorization"), "")
 
 
-def _peer(context: grpc.ServicerContext) -> tuple[str, int] | None:
+def _peer(context: grpc.ServicerContext) -> Peer | None:
     """From "ipv4:127.0.0.1:50000" or "ipv6:%5B::1%5D:50000"."""
     host, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
     return (host.strip("[]"), int(port)) if port.isdecimal() else None

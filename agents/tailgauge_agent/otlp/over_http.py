@@ -6,9 +6,11 @@ from functools import partial
 from google.protobuf import json_format
 from google.protobuf.message import Message
 from google.rpc import code_pb2, status_pb2
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
+from tailgauge_agent.credentials import DeniedError, NoTokenError
 from tailgauge_agent.errors import (
     BadPayloadError,
     NotFoundError,
@@ -21,7 +23,7 @@ from tailgauge_agent.otlp.bodies import parse_json
 from tailgauge_agent.otlp.from_json import export_from_json
 from tailgauge_agent.otlp.from_protobuf import export_from_protobuf
 from tailgauge_agent.otlp.limits import MAX_SPANS
-from tailgauge_agent.otlp.messages import Delivery, ExportReply
+from tailgauge_agent.otlp.messages import Accept, Delivery, ExportReply, Peer, Screen
 
 PROTOBUF = "application/x-protobuf"
 JSON = "application/json"
@@ -36,13 +38,13 @@ def http_status(error: Exception) -> int:
 
 
 def traces_endpoint(
-    accept: Callable[[Delivery], ExportReply], admission: Admission | None = None
+    accept: Accept, admission: Admission | None = None, screen: Screen | None = None
 ) -> Callable[[Request], Awaitable[Response]]:
     """A Starlette endpoint. `accept` runs in a thread and returns once the spans are safe."""
 
     admission = admission or Admission()
 
-    def decode_and_accept(content_type: str, peer: tuple[str, int] | None, body: bytes) -> ExportReply:
+    def decode_and_accept(accept: Accept, content_type: str, peer: Peer | None, body: bytes) -> ExportReply:
         if content_type not in (PROTOBUF, JSON):
             raise UnsupportedFormatError(
                 f"Content-Type must be {PROTOBUF} or {JSON}, not {content_type!r:.80}"
@@ -54,7 +56,12 @@ def traces_endpoint(
     async def receive_traces(request: Request) -> Response:
         content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         try:
-            reply = await admission.take(request, partial(decode_and_accept, content_type, request.client))
+            authorization, peer = request.headers.get("authorization", ""), request.client
+            accept_call = await run_in_threadpool(screen, authorization, peer) if screen else accept
+            reply = await admission.take(request, partial(decode_and_accept, accept_call, content_type, peer))
+        except DeniedError as error:
+            code = code_pb2.UNAUTHENTICATED if isinstance(error, NoTokenError) else code_pb2.PERMISSION_DENIED
+            return _respond(status_pb2.Status(code=code, message=str(error)), content_type, error.status)
         except (BadPayloadError, UnavailableError) as error:
             code = code_pb2.UNAVAILABLE if isinstance(error, UnavailableError) else code_pb2.INVALID_ARGUMENT
             return _respond(
@@ -66,7 +73,7 @@ def traces_endpoint(
 
 
 def _respond(message: Message, content_type: str, status: int) -> Response:
-    headers = RETRY_HEADERS if status == 503 else None
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: RETRY_HEADERS}.get(status)
     if content_type == JSON:
         return Response(json_format.MessageToJson(message, indent=None), status, headers, JSON)
     return Response(message.SerializeToString(), status, headers, PROTOBUF)

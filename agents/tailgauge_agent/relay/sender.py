@@ -1,18 +1,21 @@
 """Sends the spool to the collector, oldest first, and removes what the collector has committed."""
 
+import gzip
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import httpx
 from google.protobuf.message import DecodeError
 
-from tailgauge_agent.errors import UnavailableError
-from tailgauge_agent.otlp.messages import ExportReply
+from tailgauge_agent.errors import TailgaugeError, UnavailableError
+from tailgauge_agent.loss_reports import count_requests
+from tailgauge_agent.otlp.messages import Export, ExportReply
 from tailgauge_agent.otlp.over_http import JSON, PROTOBUF
 from tailgauge_agent.relay.spool import Entry, Spool
-from tailgauge_agent.urls import denial, shown_url, unreachable
+from tailgauge_agent.urls import denial, reason_in, shown_url, unreachable
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +28,23 @@ _TOGETHER_BYTES = 256 * 2**10
 
 
 class Sender:
-    def __init__(self, spool: Spool, session: httpx.Client) -> None:
+    def __init__(
+        self,
+        spool: Spool,
+        session: httpx.Client,
+        on_delivered: Callable[[int], None] = lambda span_count: None,
+        compress: bool = True,
+    ) -> None:
         self.problem: str | None = None
         self._spool = spool
         self._quiet_until = 0.0
+        self._is_stopping = False
         self._session = session
+        self._on_delivered, self._compress = on_delivered, compress
 
     def run(self, stop: threading.Event) -> None:
         retry_seconds = _FIRST_RETRY_SECONDS
-        while not stop.is_set():
+        while not (stop.is_set() or self._is_stopping):
             self._spool.arrived.clear()
             try:
                 sent = self.send_one()
@@ -50,15 +61,36 @@ class Sender:
             if not sent:
                 self._spool.arrived.wait(1.5)
 
+    def stop_waiting(self) -> None:
+        """Ends `run` without its wait for the next batch."""
+        self._is_stopping = True
+        self._spool.arrived.set()
+
+    def run_and_drain(self, stop: threading.Event) -> None:
+        """As `run`, and then sends what is left for as long as that goes well."""
+        self.run(stop)
+        try:
+            while self.send_one():
+                pass
+        except TailgaugeError as error:
+            log.warning("%s", error)
+
     def send_one(self) -> bool:
+        if not self.problem:  # Through an outage the losses add up, and take no room.
+            self._spool.queue_loss_report()
         if (entry := self._spool.oldest()) is None:
             return False
         if entry.kind == "traces" and self._send_together(self._spool.spans_from(entry, _TOGETHER_BYTES)):
             return True
         response = self._post(entry)
         if refused := response.status_code in _HOPELESS_STATUSES:
-            log.error("the collector refused a batch of %s for good: %r", entry.kind, response.text[:300])
+            reason = reason_in(response) or response.text
+            log.error("the collector refused a batch of %s for good: %r", entry.kind, reason[:400])
+            if entry.kind == "traces":
+                with suppress(DecodeError):
+                    self._spool.record_losses(count_requests(Export.FromString(gzip.decompress(entry.body))))
         elif entry.kind == "traces":
+            self._on_delivered(entry.items)
             self._log_partial_success(response.content)
         self._spool.remove(entry, "refused" if refused else None)
         return True
@@ -72,19 +104,25 @@ class Sender:
             return False  # Sent singly, only the batch at fault is lost.
         self._log_partial_success(response.content)
         self._spool.remove_sent(entries)
+        self._on_delivered(sum(entry.items for entry in entries))
         return True
 
     def _post(self, entry: Entry) -> httpx.Response:
-        headers = {"Content-Type": _CONTENT_TYPES[entry.kind], "Content-Encoding": "gzip"}
+        headers = {"Content-Type": _CONTENT_TYPES[entry.kind]}
+        headers |= {"Content-Encoding": "gzip"} if self._compress else {}
+        body = entry.body if self._compress else gzip.decompress(entry.body)
         url = shown_url(self._session)
         try:
-            response = self._session.post(f"/v1/{entry.kind}", content=entry.body, headers=headers)
+            response = self._session.post(f"/v1/{entry.kind}", content=body, headers=headers)
         except httpx.HTTPError as error:
             raise unreachable(self._session, error) from None
         if denied := denial(self._session, response):
             raise denied
         # A wrong server's 400, or its catch-all page, must not cost the data.
-        ours = response.headers.get("content-type", "").startswith(_CONTENT_TYPES[entry.kind])
+        content_type = response.headers.get("content-type", "")
+        ours = content_type.startswith(_CONTENT_TYPES[entry.kind]) or (
+            response.is_success and not content_type
+        )
         if ours and (response.is_success or response.status_code in _HOPELESS_STATUSES):
             return response
         hint = "" if response.is_server_error else ", which is not a tailgauge collector's answer"

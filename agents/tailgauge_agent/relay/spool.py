@@ -1,14 +1,17 @@
 """A bounded queue on disk. What it has taken outlives a collector outage and the agent itself."""
 
+import gzip
 import logging
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tailgauge_agent.errors import UnavailableError
+from tailgauge_agent.loss_reports import LossKey, build_loss_report
+from tailgauge_agent.private_files import make_private, open_private
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +26,16 @@ _SCHEMA = """
     CREATE INDEX IF NOT EXISTS entries_by_kind ON entries (kind, id);
     CREATE TABLE IF NOT EXISTS dropped (
         kind TEXT, reason TEXT, items INTEGER NOT NULL, PRIMARY KEY (kind, reason));
+    CREATE TABLE IF NOT EXISTS losses (
+        resource BLOB, minute INTEGER, requests INTEGER NOT NULL, PRIMARY KEY (resource, minute));
 """
 _COLUMNS = "id, kind, items, body"
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_MAX_LOSSES_IN_A_REPORT = 500
+
+
+def packed(body: bytes) -> bytes:
+    return gzip.compress(body, 1)
 
 
 class Entry(NamedTuple):
@@ -41,6 +51,7 @@ class Spool:
         self._path = path
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
+        self._losses: dict[LossKey, int] = {}  # Those not yet reported. On a full disk they are only here.
         with self._guard():
             try:
                 self._open()
@@ -58,9 +69,44 @@ class Spool:
                     self._count(kind, "spool_full", items)
                     if kind == "samples":
                         return
-                    raise UnavailableError("the agent's spool or disk is full, and holds only spans")
+                    raise UnavailableError("the spool or its disk is full, and holds only spans")
                 self._delete(Entry(*oldest), "spool_full")
         self.arrived.set()
+
+    def record_losses(self, losses: Mapping[LossKey, int]) -> None:
+        """Adds requests whose spans will never be sent. A full spool has room for these counts."""
+        with self._lock:
+            for key, count in losses.items():
+                self._losses[key] = self._losses.get(key, 0) + count
+            rows = [(*key, self._losses[key]) for key in losses]
+            with suppress(sqlite3.Error), self._db:
+                self._db.executemany("INSERT OR REPLACE INTO losses VALUES (?, ?, ?)", rows)
+        self.arrived.set()
+
+    def queue_loss_report(self) -> None:
+        """Turns recorded losses into a batch for the collector, in one transaction so none counts twice."""
+        with self._guard():
+            if not self._losses:
+                return
+            losses = dict(list(self._losses.items())[:_MAX_LOSSES_IN_A_REPORT])
+            body = packed(build_loss_report(losses).SerializeToString())
+            try:
+                with self._db:
+                    self._db.executemany("DELETE FROM losses WHERE resource = ? AND minute = ?", losses)
+                    self._db.execute(
+                        "INSERT INTO entries (kind, items, body) VALUES ('traces', 0, ?)", [body]
+                    )
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                    raise
+                return  # Sending will make room.
+            self.size_bytes += len(body)
+            self._losses = {key: count for key, count in self._losses.items() if key not in losses}
+
+    def count_spans(self) -> int:
+        query = "SELECT coalesce(sum(items), 0) FROM entries WHERE kind = 'traces'"
+        with self._guard():
+            return int(self._db.execute(query).fetchone()[0])
 
     def oldest(self) -> Entry | None:
         with self._guard():
@@ -94,6 +140,7 @@ class Spool:
             self._db.close()
 
     def _open(self) -> None:
+        self._keep_files_private()
         self._db = sqlite3.connect(self._path, check_same_thread=False)
         self._db.executescript(_SCHEMA)
         self.size_bytes: int = self._db.execute(
@@ -103,6 +150,19 @@ class Spool:
         self.dropped = {
             (kind, reason): items for kind, reason, items in self._db.execute("SELECT * FROM dropped")
         }
+        for resource, minute, requests in self._db.execute("SELECT * FROM losses"):
+            self._losses[LossKey(resource, minute)] = requests
+
+    def _keep_files_private(self) -> None:
+        """SQLite gives a new log the mode of its database. Files that are already there keep their own."""
+        try:
+            open_private(self._path).close()
+            for path in (f"{self._path}-wal", f"{self._path}-shm", self._path.with_suffix(".damaged")):
+                make_private(Path(path))
+        except OSError as error:
+            raise UnavailableError(
+                f"cannot use {error.filename} and keep other users from reading it: {error.strerror}"
+            ) from None
 
     def _start_anew(self, error: sqlite3.Error) -> None:
         """A damaged file must not keep a node dark. It is kept, as what it holds may be saved by hand."""
@@ -151,4 +211,4 @@ class Spool:
             except sqlite3.Error as error:
                 if getattr(error, "sqlite_errorcode", None) in _DAMAGED:
                     self._start_anew(error)
-                raise UnavailableError(f"the agent cannot use its spool {self._path}: {error}") from None
+                raise UnavailableError(f"cannot use the spool {self._path}: {error}") from None

@@ -6,20 +6,24 @@ from collections.abc import Mapping
 from tailgauge_agent import protocol
 from tailgauge_agent.otlp.messages import (
     Export,
+    Peer,
     ResourceSpans,
     Scalar,
     first_text,
+    remove_attribute,
     scalars,
     set_attribute,
     spans_of,
 )
+from tailgauge_agent.sources.discovery import Engine
 from tailgauge_agent.sources.engine_kinds import SGLANG, TENSORRT, TRITON, VLLM, Kind
-from tailgauge_agent.sources.engines import Clues, Engines, Peer, UnboundError
+from tailgauge_agent.sources.engines import Clues, Engines, UnboundError
 from tailgauge_agent.taps.sglang import THREAD_MARK
 
 log = logging.getLogger(__name__)
 
 _PID_KEYS = ("vllm.process_id", "process.pid")
+_POD_KEYS = {protocol.POD_KEY: "pod", protocol.POD_UID_KEY: "pod_uid", protocol.NAMESPACE_KEY: "namespace"}
 _MAX_WARNINGS = 100
 
 
@@ -35,6 +39,33 @@ class Stamper:
             # In a container host.name is the pod's name, under which no samples are filed.
             set_attribute(resource_spans.resource, "host.name", self._node)
             self._bind(resource_spans, peer)
+
+    def stamp_from_engine(self, export: Export, engine: Engine) -> None:
+        """Stamps spans that are known to come from this engine. What was found replaces their claims."""
+        for resource_spans in export.resource_spans:
+            resource = resource_spans.resource
+            declared = scalars(resource.attributes)
+            binding = self._engines.bind_to(engine, _clues(resource_spans, declared, None))
+            actual = {
+                protocol.DEPLOYMENT_KEY: binding.deployment,
+                protocol.REPLICA_KEY: binding.replica,
+                protocol.GPUS_KEY: " ".join(binding.gpus),
+                protocol.VANTAGE_KEY: "engine",  # Or a span in a client's dialect would be a client's.
+                **dict.fromkeys(protocol.NODE_KEYS, self._node),
+            }
+            # A pod is part of a replica's identity, so none is added to spans that name none.
+            for key, label in _POD_KEYS.items():
+                if key in declared and label in engine.place:
+                    actual[key] = engine.place[label]
+            for key, value in actual.items():
+                remove_attribute(resource, key)
+                if value:
+                    set_attribute(resource, key, value)
+            for key in (protocol.REPLICA_KEY, *_POD_KEYS, "k8s.node.name"):
+                if (claim := first_text(declared, key)) and claim != actual.get(key, claim):
+                    self._warn(
+                        f"the {key} on the spans of pid {engine.root.pid} is replaced by {actual[key]!r}"
+                    )
 
     def _bind(self, resource_spans: ResourceSpans, peer: Peer | None) -> None:
         resource = resource_spans.resource

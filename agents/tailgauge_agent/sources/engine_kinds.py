@@ -74,17 +74,22 @@ def launched_kind(arguments: Sequence[str]) -> Kind | None:
     return launch[0] if (launch := split_launch(arguments)) else None
 
 
-def split_launch(arguments: Sequence[str]) -> tuple[Kind, list[str]] | None:
-    """The engine that a command line starts, and the arguments after its launcher."""
+def command_words(arguments: Sequence[str]) -> list[str]:
+    """Returns a command line from its program's or module's name on, without a folder or Python's flags."""
     words = list(arguments)
     if is_python(words[0]):
         del words[0]
         while words and words[0].startswith("-"):
             del words[: 2 if words[0] in _PYTHON_FLAGS_WITH_VALUE else 1]
-    command = (words[0].rpartition("/")[2], *words[1:2]) if words else ()
+    return [words[0].rpartition("/")[2], *words[1:]] if words else []
+
+
+def split_launch(arguments: Sequence[str]) -> tuple[Kind, list[str]] | None:
+    """The engine that a command line starts, and the arguments after its launcher."""
+    words = command_words(arguments)
     for kind in KINDS:
         for launcher in kind.launchers:
-            if command[: len(launcher)] == launcher:
+            if tuple(words[: len(launcher)]) == launcher:
                 return kind, [word for word in words[len(launcher) :] if word]
     return None
 

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tailgauge_agent.protocol import REPLICA_KEY
+from tailgauge_agent.otlp.messages import Peer
+from tailgauge_agent.protocol import DEFAULT_DEPLOYMENT, REPLICA_KEY
 from tailgauge_agent.sources import sockets
 from tailgauge_agent.sources.discovery import Discovery, Engine
 from tailgauge_agent.sources.engine_kinds import OTHER, Kind
@@ -13,7 +14,6 @@ from tailgauge_agent.sources.gpus import GpuUse
 from tailgauge_agent.sources.process_table import ProcessTable
 from tailgauge_agent.sources.procfs import Procfs
 
-Peer = tuple[str, int]
 _MAX_PEERS = 256
 
 
@@ -70,6 +70,9 @@ class Engines:
                     engine.gpus = engine.gpus | {use.gpu}
         return list(self._running.values())
 
+    def running(self) -> list[Engine]:
+        return list(self._running.values())
+
     def bind(self, clues: Clues) -> Binding:
         # An engine flushes its last spans as it exits.
         matches = _fitting(list(self._running.values()), clues) or _fitting(self._last_ended, clues)
@@ -92,6 +95,31 @@ class Engines:
                 engine.service = clues.service
                 engine.replica = engine.replica or clues.replica or self._new_name(engine)
             # Start-up spans come before the GPUs are known, and must not fix the name.
+            return Binding(engine.deployment, engine.replica or self._new_name(engine), sorted(engine.gpus))
+
+    def claim_deployment(self, engine: Engine, name: str) -> bool:
+        """Returns whether an engine may send spans under this name. One without a name takes it for good."""
+        if name in (engine.service, engine.renamed, engine.kind.service) or name.startswith(
+            DEFAULT_DEPLOYMENT
+        ):
+            return True
+        with self._lock:
+            taken_names = {
+                other.deployment
+                for other in self._running.values()
+                if other.renamed or (other.service and not other.service_learned)
+            }
+            if engine.service is not None or (name in taken_names and not engine.renamed):
+                return False
+            engine.service, engine.service_learned = name, True
+        return True
+
+    def bind_to(self, engine: Engine, clues: Clues) -> Binding:
+        """As `bind`, for spans that are known to come from this engine."""
+        with self._lock:
+            if clues.kinds and not engine.replica:
+                is_taken = any(other.replica == clues.replica for other in self._running.values())
+                engine.replica = (not is_taken and clues.replica) or self._new_name(engine)
             return Binding(engine.deployment, engine.replica or self._new_name(engine), sorted(engine.gpus))
 
     def _is_from_elsewhere(self, engine: Engine, clues: Clues) -> bool:

@@ -22,15 +22,16 @@ class ProcessTable:
         self._scans = 0
         self._scanned_at: float | None = None
 
-    def scan(self, now: float, always: Container[int]) -> None:
-        """`now` is on the monotonic clock."""
+    def scan(self, now: float, always: Container[int], idle_too: bool = False) -> None:
+        """`now` is on the monotonic clock. With `idle_too`, only kernel threads may be passed over."""
         old, new, self.cores = self.processes, {}, {}
         self._scans += 1
         for pid in self._procfs.numbered():
             before = old.get(pid)
             if before and pid not in always and pid not in self._watch_until:
                 every = _KERNEL_EVERY if before.in_kernel else _IDLE_EVERY
-                if (pid + self._scans) % every or self._has_not_run(pid, now):
+                is_due = (idle_too and not before.in_kernel) or (pid + self._scans) % every == 0
+                if not is_due or self._has_not_run(pid, now):
                     new[pid] = before
                     continue
             if process := self._procfs.process(pid):

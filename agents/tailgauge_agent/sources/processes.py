@@ -1,6 +1,7 @@
 """Readings of the processes that matter: engines, users of a GPU, and the heaviest users of the CPUs."""
 
 import heapq
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,10 +13,12 @@ from tailgauge_agent.sources.gpus import GpuUse
 from tailgauge_agent.sources.process_table import ProcessTable
 from tailgauge_agent.sources.procfs import Process, Procfs
 from tailgauge_agent.sources.run_queue import RunQueue
+from tailgauge_agent.sources.tap_discovery import TapDiscovery
 from tailgauge_agent.sources.totals import Totals
 
 _HEAVY_CORES = 0.1
 _HEAVY_PROCESSES = 10
+_MAX_SCAN_WAIT_SECONDS = 4  # An exporter has 10 s for all its tries.
 _RELABEL_EVERY = 60  # A process can be moved to another cgroup.
 
 
@@ -30,11 +33,20 @@ class Processes:
     def __init__(self, procfs: Procfs, cgroups: Cgroups, engines: Engines, interval_ms: int) -> None:
         self.watched: list[Engine] = []
         self._procfs, self._cgroups, self._engines, self._interval_ms = procfs, cgroups, engines, interval_ms
+        self.taps = TapDiscovery(procfs, cgroups)
         self._table = ProcessTable(procfs)
+        self._awaited_scan: threading.Event | None = None
+        self._scan_lock = threading.Lock()
         self._known: dict[str, _Known] = {}
         self._throttled: Totals[tuple[str, ...]] = Totals()
         self._read_at = 0.0
         self._reads = 0
+
+    def wait_for_scan(self) -> bool:
+        """Has the next scan read idle processes too, and returns whether that was done in time."""
+        with self._scan_lock:
+            self._awaited_scan = scan = self._awaited_scan or threading.Event()
+        return scan.wait(_MAX_SCAN_WAIT_SECONDS)
 
     def read(self, now: float, time_unix_ms: int, gpu_uses: Sequence[GpuUse]) -> list[Reading]:
         elapsed_seconds, self._read_at = now - self._read_at, now
@@ -42,8 +54,15 @@ class Processes:
         for use in gpu_uses:
             uses_of.setdefault(use.pid, []).append(use)
         table = self._table
-        table.scan(now, {*uses_of, *(pid for engine in self.watched for pid in engine.pids)})
+        with self._scan_lock:
+            awaited_scan, self._awaited_scan = self._awaited_scan, None
+        always = {*uses_of, *(pid for engine in self.watched for pid in engine.pids)}
+        table.scan(now, always, idle_too=awaited_scan is not None)
         self.watched = self._engines.refresh(table, gpu_uses)
+        if awaited_scan or self.taps.running:  # The search for taps begins when an unknown sender calls.
+            self.taps.refresh(table)
+        if awaited_scan:
+            awaited_scan.set()
         owners = {pid: engine for engine in self.watched for pid in engine.pids}
         others = [pid for pid, cores in table.cores.items() if cores >= _HEAVY_CORES and pid not in owners]
         wanted = sorted(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tailgauge_agent.sources.procfs import Procfs
 
 Address = IPv4Address | IPv6Address
-_LISTENING = "0A"
+_ESTABLISHED, _LISTENING = "01", "0A"
 _LOCAL_ADDRESS = re.compile(r"\|-- (\S+)\n\s+/32 host LOCAL")
 
 
@@ -18,6 +18,8 @@ class Socket(NamedTuple):
     port: int
     listening: bool
     link: str  # As it appears under /proc/PID/fd.
+    remote_port: int
+    established: bool
 
 
 def plain_address(address: str | bytes) -> Address:
@@ -37,14 +39,24 @@ def sockets_on(procfs: Procfs, pid: int, port: int) -> Iterator[Socket]:
                     for at in range(0, len(raw), 4)
                 )
                 yield Socket(
-                    plain_address(b"".join(words)), port, fields[3] == _LISTENING, f"socket:[{fields[9]}]"
+                    plain_address(b"".join(words)),
+                    port,
+                    listening=fields[3] == _LISTENING,
+                    link=f"socket:[{fields[9]}]",
+                    remote_port=int(fields[2].partition(":")[2], 16),
+                    established=fields[3] == _ESTABLISHED,
                 )
 
 
 def open_files(procfs: Procfs, pids: Iterable[int]) -> set[str]:
     """Empty if we may not look, as at another user's process without CAP_SYS_PTRACE."""
-    links = (procfs.link(f"{pid}/fd/{number}") for pid in pids for number in procfs.numbered(f"{pid}/fd"))
-    return set(filter(None, links))
+    return {link for _, link in descriptors(procfs, pids)}
+
+
+def descriptors(procfs: Procfs, pids: Iterable[int]) -> Iterator[tuple[str, str]]:
+    """Yields the path under /proc of each open descriptor that we may look at, and what it leads to."""
+    paths = (f"{pid}/fd/{number}" for pid in pids for number in procfs.numbered(f"{pid}/fd"))
+    return ((path, link) for path in paths if (link := procfs.link(path)))
 
 
 def own_addresses(procfs: Procfs, pid: int | str) -> set[Address]:

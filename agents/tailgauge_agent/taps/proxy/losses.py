@@ -7,7 +7,6 @@ import time
 
 log = logging.getLogger(__name__)
 
-MOST_WAITING_SPANS = 16_384
 _BETWEEN_WARNINGS_SECONDS = 60
 
 
@@ -22,4 +21,4 @@ class Losses:
             self.count += count
         if time.monotonic() - self._warned_seconds > _BETWEEN_WARNINGS_SECONDS:
             self._warned_seconds = time.monotonic()
-            log.warning("spans are being lost, %d so far: %s", self.count, reason)
+            log.warning("spans are being lost, %d so far, and count against coverage: %s", self.count, reason)

@@ -1,133 +1,128 @@
-"""Turning calls into spans with the OpenTelemetry SDK."""
+"""Turns calls into spans, keeps them in a spool, and sends them until the endpoint takes them."""
 
 import os
-import socket
-from collections.abc import Callable, Sequence
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
 
-import requests
-from opentelemetry import trace
-from opentelemetry.context import Context
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
-from opentelemetry.sdk.trace.id_generator import IdGenerator
-from opentelemetry.sdk.trace.sampling import ALWAYS_ON
-
-from tailgauge_agent import protocol
-from tailgauge_agent.credentials import HOW_TO_GIVE
-from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent import protocol, serving
+from tailgauge_agent.errors import TailgaugeError, UnavailableError
+from tailgauge_agent.loss_reports import LossKey, count_requests
+from tailgauge_agent.otlp.messages import Export, Resource, Span, Status, count_spans, set_attribute
+from tailgauge_agent.otlp.variables import parse_pairs
+from tailgauge_agent.relay.scrub import scrub
+from tailgauge_agent.relay.sender import Sender
+from tailgauge_agent.relay.spool import Spool, packed
+from tailgauge_agent.sampler import repeating
 from tailgauge_agent.taps.calls import Call
-from tailgauge_agent.taps.proxy.losses import MOST_WAITING_SPANS, Losses
+from tailgauge_agent.taps.proxy.losses import Losses
 from tailgauge_agent.taps.proxy.settings import Settings
 from tailgauge_agent.taps.proxy.watch import Trace
-from tailgauge_agent.urls import is_loopback
+from tailgauge_agent.urls import collector_session, require_encryption
 
 _BATCH_SPANS = 512
-_BATCH_DELAY_MS = 2000
+_BATCH_SECONDS = 1
+_SEND_TIMEOUT_SECONDS = 10
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~]*", re.ASCII)
 
 
-class _ChosenIds(IdGenerator):
-    """The upstream was told the span's ids long before the span is made."""
-
-    chosen: Trace
-
-    def generate_span_id(self) -> int:
-        return self.chosen.span_id
-
-    def generate_trace_id(self) -> int:
-        return self.chosen.trace_id
-
-
-class Recorder(SpanExporter):
-    """It stands between the SDK's batches and its exporter, to count what arrives."""
-
-    def __init__(self, settings: Settings, on_delivered: Callable[[int], None]) -> None:
-        if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-            raise TailgaugeError("OTEL_SDK_DISABLED is set, so the tap would record nothing; unset it")
+class Recorder:
+    def __init__(
+        self,
+        settings: Settings,
+        folder: Path,
+        on_spooled: Callable[[int], None] = lambda count: None,
+        on_delivered: Callable[[int], None] = lambda count: None,
+    ) -> None:
+        """`on_spooled` hears how many more calls are safe on disk, or are counted there as lost."""
         self.losses = Losses()
-        self._recorded = self._delivered = 0
-        self._on_delivered = on_delivered
-        self._ids = _ChosenIds()
-        session = requests.Session()
-        session.trust_env = not is_loopback(settings.traces_url)
-        self._credentials, self._status = settings.credentials, 0
-        if self._credentials.current_token():
-            session.auth = self._with_token
-        session.hooks["response"].append(self._note_status)
-        ca_file = str(self._credentials.ca_file) if self._credentials.trust() else None
-        if ca_file:  # In `requests`, this variable wins over a session's own setting.
-            os.environ["REQUESTS_CA_BUNDLE"] = ca_file
-        try:
-            self._exporter = OTLPSpanExporter(settings.traces_url, ca_file, session=session)
-            # The environment must not sample spans away or cut a histogram short.
-            unset = SpanLimits.UNSET
-            limits = SpanLimits(max_span_attributes=unset, max_span_attribute_length=unset)
-            self._provider = TracerProvider(
-                ALWAYS_ON, _resource(settings), False, id_generator=self._ids, span_limits=limits
+        self._on_spooled = on_spooled
+        self._resource = Resource()
+        for key, text in settings.resource_attributes(os.environ).items():
+            set_attribute(self._resource, key, _encodable(text))
+        self._lock = threading.RLock()
+        self._start_batch()
+        with ExitStack() as stack:
+            session = stack.enter_context(
+                collector_session(settings.otlp_endpoint.strip(), _SEND_TIMEOUT_SECONDS, settings.credentials)
             )
-        except ValueError as error:
-            raise TailgaugeError(f"an OTEL_ variable cannot be used: {error}") from None
-        batches = BatchSpanProcessor(self, MOST_WAITING_SPANS, _BATCH_DELAY_MS, _BATCH_SPANS)
-        self._provider.add_span_processor(batches)
-        self._tracer = self._provider.get_tracer("tailgauge.tap")
+            session.headers.update(_exporter_headers(settings))
+            self._spool = stack.enter_context(
+                closing(Spool(folder / "spool.sqlite", settings.spool_mib * 2**20))
+            )
+            self.inherited_spans = self._spool.count_spans()
+            sender = Sender(self._spool, session, on_delivered, compress=False)
+            stack.enter_context(serving.background("sender", sender.run_and_drain))
+            stack.callback(sender.stop_waiting)
+            stack.callback(self._spool_batch)
+            stack.enter_context(repeating("batches", self._spool_batch, _BATCH_SECONDS))
+            self._running = stack.pop_all()
 
     def record(self, call: Call, ids: Trace) -> None:
-        is_full = self._recorded - self._delivered - self.losses.count >= MOST_WAITING_SPANS
-        self._recorded += 1
-        if is_full:  # The SDK would drop one without counting it.
-            self.losses.add(1, "too many are waiting for --otlp-endpoint")
-        else:
-            self._make_span(call, ids)
+        with self._lock:
+            span = self._spans.add(
+                name=protocol.CALL_SPAN,
+                kind=Span.SPAN_KIND_CLIENT,
+                trace_id=ids.trace_id.to_bytes(16),
+                span_id=ids.span_id.to_bytes(8),
+                parent_span_id=ids.parent_id.to_bytes(8) if ids.parent_id else b"",
+                start_time_unix_nano=call.start_unix_ns,
+                end_time_unix_nano=call.end_unix_ns,
+            )
+            span.status.code = Status.STATUS_CODE_ERROR if call.error else Status.STATUS_CODE_OK
+            for key, value in call.attributes().items():
+                set_attribute(span, key, _encodable(value) if isinstance(value, str) else value)
+            if len(self._spans) >= _BATCH_SPANS:
+                self._spool_batch()
+
+    def record_losses(self, counts_by_end_ns: Mapping[int, int]) -> None:
+        """Notes calls that never reached this process."""
+        export = Export()
+        export.resource_spans.add(resource=self._resource)
+        scrub(export)
+        resource = export.resource_spans[0].resource.SerializeToString()
+        losses: Counter[LossKey] = Counter()
+        for end_ns, count in counts_by_end_ns.items():
+            losses[LossKey.at(resource, end_ns)] += count
+        self._spool.record_losses(losses)
 
     def close(self) -> None:
-        self._provider.shutdown()
+        """Spools the last calls, and sends what waits for as long as the endpoint takes it."""
+        self._running.close()
 
-    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        self._status = 0
-        try:
-            result = self._exporter.export(spans)
-        except Exception:
-            result = SpanExportResult.FAILURE
-        if result is SpanExportResult.SUCCESS:
-            self._delivered += len(spans)
-            self._on_delivered(len(spans))
-        elif self._status in (401, 403):
-            self.losses.add(len(spans), f"--otlp-endpoint refused with HTTP {self._status}; {HOW_TO_GIVE}")
-        else:
-            self.losses.add(len(spans), "--otlp-endpoint did not take them; is the agent running?")
-        return result
+    def _start_batch(self) -> None:
+        self._batch = Export()
+        self._spans = self._batch.resource_spans.add(resource=self._resource).scope_spans.add().spans
 
-    def shutdown(self) -> None:
-        self._exporter.shutdown()  # type: ignore[no-untyped-call]
-
-    def _with_token(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"Bearer {self._credentials.current_token()}"
-        return request
-
-    def _note_status(self, response: requests.Response, **_: object) -> None:
-        self._status = response.status_code
-
-    def _make_span(self, call: Call, ids: Trace) -> None:
-        self._ids.chosen = ids
-        context = Context()
-        if ids.parent_id:
-            parent = trace.SpanContext(ids.trace_id, ids.parent_id, is_remote=True)
-            context = trace.set_span_in_context(trace.NonRecordingSpan(parent), context)
-        span = self._tracer.start_span(
-            protocol.CALL_SPAN,
-            context,
-            trace.SpanKind.CLIENT,
-            call.attributes(),
-            start_time=call.start_unix_ns,
-        )
-        span.set_status(trace.StatusCode.ERROR if call.error else trace.StatusCode.OK)
-        span.end(call.end_unix_ns)
+    def _spool_batch(self) -> None:
+        with self._lock:
+            batch = self._batch
+            if not (count := count_spans(batch)):
+                return
+            self._start_batch()
+            scrub(batch)
+            try:
+                self._spool.put("traces", count, packed(batch.SerializeToString()))
+            except UnavailableError as error:
+                self._spool.record_losses(count_requests(batch))
+                self.losses.add(count, str(error))
+            self._on_spooled(count)
 
 
-def _resource(settings: Settings) -> Resource:
-    defaults = {"service.name": settings.authority.decode(), "host.name": socket.gethostname()}
-    ours = {protocol.VANTAGE_KEY: settings.vantage.value, protocol.SOURCE_KEY: protocol.TAP_SOURCE}
-    if settings.deployment:
-        ours[protocol.DEPLOYMENT_KEY] = ours["service.name"] = settings.deployment
-    return Resource(defaults).merge(OTELResourceDetector().detect()).merge(Resource(ours))
+def _encodable(text: str) -> str:
+    """JSON and the environment can hold half of a surrogate pair, which protobuf refuses."""
+    return text.encode(errors="replace").decode()
+
+
+def _exporter_headers(settings: Settings) -> dict[str, str]:
+    variable = "OTEL_EXPORTER_OTLP_TRACES_HEADERS"
+    variable = variable if variable in os.environ else "OTEL_EXPORTER_OTLP_HEADERS"
+    headers = parse_pairs(os.environ.get(variable, ""))
+    if not all(_HEADER.fullmatch(f"{name}:{value}") for name, value in headers.items()):
+        raise TailgaugeError(f"{variable} holds something that cannot be a header")
+    if headers:  # They are there to carry keys.
+        require_encryption(settings.otlp_endpoint, settings.credentials.encrypted_elsewhere)
+    return headers

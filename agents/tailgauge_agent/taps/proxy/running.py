@@ -6,7 +6,7 @@ import logging
 import resource
 import signal
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import uvloop
 
@@ -16,6 +16,8 @@ from tailgauge_agent.taps.proxy.aside import RecorderProcess
 from tailgauge_agent.taps.proxy.lag import LagWatch
 from tailgauge_agent.taps.proxy.passage import Passage
 from tailgauge_agent.taps.proxy.settings import Settings
+from tailgauge_agent.taps.proxy.spool_folder import claim_spool_folder
+from tailgauge_agent.taps.proxy.tenants import TenantCheck
 from tailgauge_agent.taps.proxy.upstream import Upstream
 from tailgauge_agent.taps.proxy.watch import Trace, Watch
 
@@ -34,6 +36,7 @@ class Tap:
         self._passages: set[Passage] = set()
         self._stopping = asyncio.Event()
         self._hurried = False
+        self._tenants = TenantCheck(settings.tenant_header) if settings.tenant_header else None
 
     def stop(self) -> None:
         """Let open requests finish. A second call cuts them off."""
@@ -61,17 +64,20 @@ class Tap:
         watching.cancel()
         await asyncio.sleep(0)  # For the connections to close.
         lag.judge()
+        if self._tenants:
+            self._tenants.warn()
 
     def _watched(self, watch: Watch) -> None:
         if call := watch.call():
             self._record(call, watch.trace)
+            if self._tenants:
+                self._tenants.note(call.tenant is not None, watch.header_names)
 
 
 def run_tap(settings: Settings) -> None:
     with suppress(ValueError, OSError):  # Each stream takes two descriptors, and 1,024 is a common limit.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    recorder = RecorderProcess(settings)
 
     async def serve(tap: Tap) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -82,10 +88,22 @@ def run_tap(settings: Settings) -> None:
         await tap.serve()
         await asyncio.to_thread(recorder.close)  # Inside the loop, whose handlers absorb further signals.
 
-    try:
-        uvloop.run(serve(Tap(settings, recorder.record)))
-    finally:
-        recorder.close()
-    if lost := recorder.recorded - recorder.delivered:
-        log.warning("%d spans were lost", lost)
+    with ExitStack() as stack:
+        # The port comes first: if it is taken, so is the folder, and the port is what the user must hear of.
+        tap = Tap(settings, lambda call, ids: recorder.record(call, ids))
+        folder = claim_spool_folder(settings, stack)
+        recorder = RecorderProcess(settings, folder.path)
+        stack.callback(recorder.close)
+        uvloop.run(serve(tap))
+    if (undelivered := recorder.recorded - recorder.delivered) > 0 and folder.outlives_tap:
+        log.warning(
+            "%d spans were not delivered. Those that wait in %s, and the count of any that were lost,"
+            " are sent when a tap next starts with that folder.",
+            undelivered,
+            folder.path,
+        )
+    elif undelivered > 0:
+        log.warning(
+            "%d spans were lost. With --state-dir they would have waited for the next start.", undelivered
+        )
     print(f"The tap stopped. It delivered {recorder.delivered} of {recorder.recorded} spans.")

@@ -1,6 +1,8 @@
 """The tap's flags, checked. Every command of the agent loads this, so it stays light."""
 
 import re
+import socket
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -11,16 +13,25 @@ import httpx
 from tailgauge_agent import protocol
 from tailgauge_agent.credentials import Credentials
 from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.otlp.variables import parse_pairs
 from tailgauge_agent.urls import is_loopback, is_url, require_encryption
 
 PORT = 14319
 OTLP_ENDPOINT = f"http://127.0.0.1:{protocol.AGENT_HTTP_PORT}"
 DRAIN_SECONDS = 20.0  # With the last export, this fits in the 30 s that Kubernetes gives.
+SPOOL_MIB = 256
+# The resource attributes that decide where a tap's requests are filed.
+IDENTITY_KEYS = (*protocol.DEPLOYMENT_KEYS, protocol.VANTAGE_KEY, protocol.SOURCE_KEY)
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_HEADER = re.compile(
     r"authoriz|authenticat(e|ion)|auth$|cookie|key(?![a-z])|token|secret|passw|credential|jwt|bearer", re.I
 )
+
+
+def may_name_tenant(header: str) -> bool:
+    """Whether this is a header's name, and one that suggests no credential."""
+    return bool(_HEADER_NAME.fullmatch(header)) and not _SECRET_HEADER.search(header)
 
 
 class Vantage(StrEnum):
@@ -41,6 +52,8 @@ class Settings:
     forgive_stops: bool = False
     ca_file: Path | None = None
     drain_seconds: float = DRAIN_SECONDS
+    state_dir: Path | None = None
+    spool_mib: int = SPOOL_MIB
 
     def __post_init__(self) -> None:
         # Neither URL is repeated in a message, as it may hold a key.
@@ -83,6 +96,15 @@ class Settings:
     def base_path(self) -> bytes:
         return self.url.raw_path.rstrip(b"/?")
 
-    @cached_property
-    def traces_url(self) -> str:
-        return self.otlp_endpoint.strip().rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+    def resource_attributes(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """Returns the resource of the tap's spans. Flags win over OpenTelemetry's variables."""
+        attributes = {"service.name": self.authority.decode(), "host.name": socket.gethostname()}
+        attributes |= parse_pairs(environment.get("OTEL_RESOURCE_ATTRIBUTES", ""))
+        if service := environment.get("OTEL_SERVICE_NAME", "").strip():
+            attributes["service.name"] = service
+        if self.deployment:
+            attributes |= dict.fromkeys(protocol.DEPLOYMENT_KEYS, self.deployment)
+        return attributes | {
+            protocol.VANTAGE_KEY: self.vantage.value,
+            protocol.SOURCE_KEY: protocol.TAP_SOURCE,
+        }

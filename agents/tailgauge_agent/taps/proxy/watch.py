@@ -53,6 +53,8 @@ class Watch:
         self._forgive_stops = settings.forgive_stops
         tenant = headers.get((settings.tenant_header or "").lower().encode(), b"")
         self._tenant = name_or_none(tenant.decode(errors="replace"))
+        # They may show a mistyped --tenant-header.
+        self.header_names = tuple(headers) if settings.tenant_header and not self._tenant else ()
         self._body = bytearray()
         self._model: str | None = None
         self._sent_seconds, self._start_unix_ns = time.monotonic(), time.time_ns()
