@@ -41,7 +41,10 @@ def _span_by_span(body: bytes) -> Export:
             resource_spans.resource.MergeFromString(resource)
         for scope_bytes in _fields(resource_bytes, ResourceSpans.SCOPE_SPANS_FIELD_NUMBER):
             spans = map(_span_or_blank, _fields(scope_bytes, ScopeSpans.SPANS_FIELD_NUMBER))
-            resource_spans.scope_spans.add().spans.extend(spans)
+            scope_spans = resource_spans.scope_spans.add(spans=list(spans))
+            for scope in _fields(scope_bytes, ScopeSpans.SCOPE_FIELD_NUMBER):
+                with suppress(DecodeError):
+                    scope_spans.scope.MergeFromString(scope)
     return export
 
 
