@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+from sqlalchemy.dialects.postgresql import ARRAY, INT8MULTIRANGE, JSONB
 
 from tailgauge.model.ledger import Counts, Meter
 from tailgauge.model.requests import Role, Vantage
@@ -220,6 +220,7 @@ gpu_flags_hour = table(
     last_time=Instant,
     xid_code=sa.Integer,
     kind=sa.Text,
+    periods_unix_ms=INT8MULTIRANGE,  # Null in a row that knows only its first and last time.
 )
 incidents = table(
     "incidents",
