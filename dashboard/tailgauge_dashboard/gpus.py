@@ -3,10 +3,10 @@
 from tailgauge.charts.colours import CAUSE_COLOURS
 from tailgauge.charts.time_axis import TimeAxis
 from tailgauge.model.causes import Cause
-from tailgauge.model.gpu_flags import Flag
+from tailgauge.model.gpu_flags import Extent, Flag
 from tailgauge.model.pages.gpus import READINGS, GpusPage, GpuState, NodeState, Process
 from tailgauge.model.times import rfc3339
-from tailgauge.model.units import UNKNOWN, Unit, format_amount
+from tailgauge.model.units import UNKNOWN, Unit, counted, format_amount
 from tailgauge_agent.errors import BadPayloadError
 from tailgauge_dashboard.parts import cards
 from tailgauge_dashboard.parts.figures import draw_timeline, track_figures
@@ -28,6 +28,7 @@ from tailgauge_dashboard.parts.tables import Column, download, table
 from tailgauge_dashboard.parts.view import View, moment_in
 
 _MOST_NODES = 60
+_MAX_INCIDENTS_SHOWN = 3
 
 
 def page() -> None:
@@ -56,7 +57,7 @@ def _draw(view: View) -> None:
         heading(view, "GPUs"),
         problem,
         lead(found.headline),
-        muted(f"As of {view.time(found.moment)}, with the faults and throttling of the whole range."),
+        muted(_scope(found, view)),
         tag("div", *(_node(one, view) for one in shown), class_="nodes"),
         tag("div", muted(more, download("gpus", records) if records else ""), class_="table"),
     )
@@ -64,18 +65,20 @@ def _draw(view: View) -> None:
 
 def _draw_node(found: GpusPage, view: View) -> None:
     [node] = found.nodes
-    culprit = next((one for one in node.incidents if one.culprit), None)
+    incident = node.culprit_incident
     told = (
-        f"{culprit.culprit.label} is slowing {culprit.place}."
-        if culprit and culprit.culprit
+        f"At {view.time(found.moment)}: {incident.culprit.label} is slowing {incident.place}."
+        if incident and incident.culprit
         else found.headline
     )
     gpus = [gpu for group in node.switches for gpu in group]
     flags = [f"{gpu.title}: {one.label}, {_flag_times(one, view)}" for gpu in gpus for one in gpu.flags]
     show(
         heading(view, node.name, " ", cards.simulated_badge(node.simulated)),
-        lead(f"At {view.time(found.moment)}: {told}"),
-        *(cards.incident_card(one, view) for one in node.incidents),
+        lead(told),
+        muted(_scope(found, view)),
+        *(cards.incident_card(one, view) for one in node.incidents[:_MAX_INCIDENTS_SHOWN]),
+        _more_incidents(node, view),
         _map(node, view, detailed=True),
         *([section("Processes"), _processes(node)] if node.processes else []),
         *([section("Throttling and faults", muted("in the whole range")), listing(flags)] if flags else []),
@@ -95,6 +98,19 @@ def _draw_node(found: GpusPage, view: View) -> None:
         draw_timeline(track_figures(found.tracks, axis), axis)
 
 
+def _scope(found: GpusPage, view: View) -> str:
+    return (
+        "Incidents, faults and throttling are of the whole range."
+        f" Users and readings are as of {view.time(found.moment)}."
+    )
+
+
+def _more_incidents(node: NodeState, view: View) -> str:
+    if (more := node.incident_count - _MAX_INCIDENTS_SHOWN) <= 0:
+        return ""
+    return muted(link(f"{counted(more, 'more incident')} in this range", view.address.to("incident")))
+
+
 def _node(node: NodeState, view: View) -> Html:
     state = (
         ""
@@ -103,11 +119,23 @@ def _node(node: NodeState, view: View) -> Html:
             f"? no samples; last heard {view.ago(node.last_sample)}" if node.last_sample else "? no agent"
         )
     )
-    incidents = [cards.incident_link(cards.cause_badge(one.cause), one, view) for one in node.incidents]
+    incidents = [
+        cards.incident_link(cards.cause_badge(one.cause), one, view)
+        for one in node.incidents[:_MAX_INCIDENTS_SHOWN]
+    ]
     models = dict.fromkeys(gpu.model for group in node.switches for gpu in group if gpu.model)
     about = muted("; ".join(filter(None, [", ".join(models), ", ".join(node.deployments)])))
     title = link(node.name, view.address.here({"node": node.name, "all": None}))
-    head = tag("div", title, " ", cards.simulated_badge(node.simulated), state, *incidents, about)
+    head = tag(
+        "div",
+        title,
+        " ",
+        cards.simulated_badge(node.simulated),
+        state,
+        *incidents,
+        _more_incidents(node, view),
+        about,
+    )
     unseen = (
         muted(f"Cannot see {'; '.join(one.what for one in node.unseen)}.")
         if node.unseen and node.reporting
@@ -143,7 +171,8 @@ def _tile(gpu: GpuState, view: View, detailed: bool) -> Html:
         format_amount(round(readings[key]), unit) for key, unit in units.items() if key in readings
     )
     users = ", ".join(gpu.users) or ("free" if gpu.users_known else "users unknown")
-    grave = [one for one in gpu.flags if not one.kind.is_routine]
+    kinds = {flag.label: flag.kind for flag in gpu.flags}
+    grave = [label for label, kind in kinds.items() if not kind.is_routine]
     colour = (
         CAUSE_COLOURS[Cause.GPU_NEIGHBOR]
         if gpu.has_culprit
@@ -161,8 +190,8 @@ def _tile(gpu: GpuState, view: View, detailed: bool) -> Html:
         muted(", ".join(f"{title} {share:.0%}" for title, share in known.items()) or "no readings"),
         muted(health) if detailed else "",
         badge("◆ culprit here", CAUSE_COLOURS[Cause.GPU_NEIGHBOR]) if gpu.has_culprit else "",
-        *(badge(f"■ {one.label}", CAUSE_COLOURS[Cause.GPU_FAULT]) for one in grave),
-        *(muted(one.label) for one in gpu.flags if one.kind.is_routine),
+        *(badge(f"■ {label}", CAUSE_COLOURS[Cause.GPU_FAULT]) for label in grave),
+        *(muted(label) for label, kind in kinds.items() if kind.is_routine),
         class_="gpu marked" if colour else "gpu",
         style=f"--marked: {colour}" if colour else None,
         title="\n".join(
@@ -172,7 +201,14 @@ def _tile(gpu: GpuState, view: View, detailed: bool) -> Html:
 
 
 def _flag_times(flag: Flag, view: View) -> str:
-    return view.time(flag.first) + (f" to {view.time(flag.last)}" if flag.last != flag.first else "")
+    first, last = view.time(flag.first), view.time(flag.last)
+    if flag.first == flag.last:
+        return first
+    if flag.extent is Extent.POSSIBLY:
+        return f"as it was at {first} and at {last}, with no record of the time between"
+    if flag.extent is Extent.AT_TIMES:
+        return f"at times between {first} and {last}"
+    return f"{first} to {last}"
 
 
 def _processes(node: NodeState) -> Html:
@@ -212,6 +248,6 @@ def _record(node: NodeState, gpu: GpuState) -> dict[str, object]:
         "node": node.name,
         **gpu.model_dump(exclude={"readings", "flags"}),
         **{key: gpu.readings.get(key) for key in READINGS},
-        "flags": [one.label for one in gpu.flags],
+        "flags": list(dict.fromkeys(flag.label for flag in gpu.flags)),
         "simulated": node.simulated,
     }

@@ -1,38 +1,71 @@
 """Throttling flags and faults in GPUs' samples."""
 
 from collections.abc import Iterable, Iterator
+from datetime import timedelta
 
 import numpy as np
 
 from tailgauge.model.arrays import Mask
-from tailgauge.model.gpu_flags import THROTTLING, Flag, FlagKind
+from tailgauge.model.gpu_flags import THROTTLING, Extent, Flag, FlagKind
 from tailgauge.model.samples import Samples, Series
-from tailgauge.model.times import to_datetime
+from tailgauge.model.times import Range, to_datetime
 
 _LARGEST_CODE = 2**31 - 1
+_MAX_PAUSE_MS = 10_000  # Within one period. The agent reads some of these metrics only every five seconds.
+_MAX_PERIODS = 20  # Of one GPU and kind.
 
 
 def flags_in(series: Iterable[Series]) -> Iterator[Flag]:
+    """Yields a flag for each period in which a GPU's samples show one kind of throttling or fault."""
     for gpu in (one for one in series if one.key.scope == "gpu" and len(one.samples)):
         for kind, code, raised in _raised(gpu.samples):
-            if raised.any():
-                first, last = (
-                    to_datetime(at_ms * 1000) for at_ms in gpu.samples.time_unix_ms[raised][[0, -1]]
-                )
+            if not raised.any():
+                continue
+            times_ms = gpu.samples.time_unix_ms[raised]
+            pauses_ms = np.diff(times_ms) - gpu.samples.interval_ms[raised][1:]
+            for period_ms in np.split(times_ms, np.flatnonzero(pauses_ms > _MAX_PAUSE_MS) + 1):
+                first, last = (to_datetime(at_ms * 1000) for at_ms in period_ms[[0, -1]])
                 yield Flag(
                     node=gpu.key.node, gpu=gpu.key.id, kind=kind, xid_code=code, first=first, last=last
                 )
 
 
-def merged(flags: Iterable[Flag]) -> list[Flag]:
-    """One for each GPU and kind, the gravest first."""
-    found: dict[tuple[object, ...], Flag] = {}
+def within(flags: Iterable[Flag], time_range: Range) -> Iterator[Flag]:
+    """Yields the part of each flag that lies in the range."""
+    start, end = map(to_datetime, time_range)
     for flag in flags:
-        other = found.setdefault(key := (flag.node, flag.gpu, flag.kind, flag.xid_code), flag)
-        found[key] = flag.model_copy(
-            update={"first": min(flag.first, other.first), "last": max(flag.last, other.last)}
-        )
-    return sorted(found.values(), key=lambda flag: (list(FlagKind).index(flag.kind), flag.xid_code))
+        if flag.last < start or flag.first > end:
+            continue
+        if flag.extent is Extent.POSSIBLY:  # Its own times are all that is known.
+            yield flag
+        else:
+            yield flag.model_copy(update={"first": max(flag.first, start), "last": min(flag.last, end)})
+
+
+def merged(flags: Iterable[Flag]) -> list[Flag]:
+    """Joins the periods that touch. The gravest kind comes first, and each kind is in the order of time."""
+    periods_by_kind: dict[tuple[object, ...], list[Flag]] = {}
+    for flag in sorted(flags, key=lambda flag: flag.first):
+        periods = periods_by_kind.setdefault((flag.node, flag.gpu, flag.label), [])
+        if periods and flag.first - periods[-1].last <= timedelta(milliseconds=_MAX_PAUSE_MS):
+            extent = flag.extent if flag.extent is periods[-1].extent else Extent.AT_TIMES
+            periods[-1] = periods[-1].model_copy(
+                update={"last": max(flag.last, periods[-1].last), "extent": extent}
+            )
+        else:
+            periods.append(flag)
+    return sorted(
+        (flag for periods in periods_by_kind.values() for flag in _shortened(periods)),
+        key=lambda flag: (list(FlagKind).index(flag.kind), flag.xid_code),
+    )
+
+
+def _shortened(periods: list[Flag]) -> list[Flag]:
+    """Keeps the latest periods, and sums up the earlier ones as one."""
+    if len(periods) <= _MAX_PERIODS:
+        return periods
+    earlier, latest = periods[: 1 - _MAX_PERIODS], periods[1 - _MAX_PERIODS :]
+    return [earlier[0].model_copy(update={"last": earlier[-1].last, "extent": Extent.AT_TIMES}), *latest]
 
 
 def _raised(samples: Samples) -> Iterator[tuple[FlagKind, int, Mask]]:

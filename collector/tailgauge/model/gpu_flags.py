@@ -48,14 +48,26 @@ _LABELS = {
 }
 
 
+class Extent(StrEnum):
+    """What is known of the time from a flag's first sample to its last."""
+
+    THROUGHOUT = "throughout"
+    AT_TIMES = "at_times"
+    POSSIBLY = "possibly"  # It was raised before the range and after it. The samples between were not read.
+
+
 class Flag(BaseModel):
+    """A period in which a GPU reported one thing."""
+
     node: str
     gpu: str
     kind: FlagKind
     xid_code: int = 0
     first: datetime
     last: datetime
+    extent: Extent = Extent.THROUGHOUT
 
     @property
     def label(self) -> str:
-        return _LABELS[self.kind] + (f" {self.xid_code}" if self.xid_code else "")
+        label = _LABELS[self.kind] + (f" {self.xid_code}" if self.xid_code else "")
+        return f"possibly {label}" if self.extent is Extent.POSSIBLY else label

@@ -1,13 +1,13 @@
-"""Nodes at one moment: their GPUs, who is on them, and what cannot be seen there."""
+"""Nodes: their GPUs, users and blind spots at one moment, and their incidents and faults in a range."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
 import numpy as np
 
-from tailgauge.analysis.gpu_flags import flags_in, merged
+from tailgauge.analysis.gpu_flags import merged
 from tailgauge.analysis.pages.counters import is_culprit
-from tailgauge.model.gpu_flags import Flag
+from tailgauge.model.gpu_flags import Extent, Flag
 from tailgauge.model.incidents import Incident
 from tailgauge.model.pages.gpus import READINGS, Gap, GpuState, NodeState, Process
 from tailgauge.model.requests import Replica
@@ -16,6 +16,7 @@ from tailgauge.model.times import to_datetime
 from tailgauge.model.units import counted
 
 _MEAN_OF_MS = 10_000
+_MAX_INCIDENTS = 10  # Of one node.
 _DOCTOR = "`tailgauge-agent doctor` on the node says why."
 _NO_AGENT = Gap(what="anything: no agent has reported from it", mend="Run `tailgauge-agent run` on it.")
 _NO_SAMPLES = Gap(
@@ -31,14 +32,17 @@ def node_state(
     replicas: Sequence[Replica],
     flags: Sequence[Flag],
     incidents: Sequence[Incident],
+    moment: datetime,
 ) -> NodeState:
     """`known` are its GPUs and host from any time, and `series` all that it sent just before the moment."""
     sampled = {one.key: one for one in series}
     live_gpus = any(one.key.scope == "gpu" for one in series)
     gpus = sorted((one for one in known if one.key.scope == "gpu"), key=_place)
     titles = {one.key.id: _title(one) for one in gpus}
-    processes = list(_processes(series, titles, incidents))
-    flags = merged([*flags, *flags_in(series)])
+    current = under_way(incidents, moment)
+    others = sorted((one for one in incidents if one not in current), key=lambda one: one.start, reverse=True)
+    processes = list(_processes(series, titles, current))
+    flags = merged(flags)
     switches: dict[str | None, list[GpuState]] = {}
     for gpu in gpus:
         own, title = sampled.get(gpu.key), titles[gpu.key.id]
@@ -72,23 +76,36 @@ def node_state(
         unseen=list(_unseen(series, len(gpus), live_gpus))
         if series
         else [_NO_SAMPLES if known else _NO_AGENT],
-        incidents=list(incidents),
+        incidents=[*current, *others][:_MAX_INCIDENTS],
+        incident_count=len(incidents),
+        culprit_incident=next((one for one in current if one.culprit), None),
     )
 
 
 def worst_first(nodes: Sequence[NodeState]) -> list[NodeState]:
-    return sorted(nodes, key=lambda one: (not one.incidents, not _flagged(one), one.reporting, one.name))
+    return sorted(
+        nodes,
+        key=lambda one: (
+            not one.culprit_incident,
+            not one.incidents,
+            not _flagged(one),
+            one.reporting,
+            one.name,
+        ),
+    )
 
 
 def headline(nodes: Sequence[NodeState]) -> str:
     if not nodes:
         return "No agent has reported, and no span names its node."
     gpus = [gpu for node in nodes for group in node.switches for gpu in group]
-    flagged = [gpu for node in nodes for gpu in _flagged(node)]
+    grave = [flags for gpu in gpus if (flags := _grave_flags(gpu))]
+    certain = [[flag.kind for flag in flags if flag.extent is not Extent.POSSIBLY] for flags in grave]
     counts = {
         "node{} with an incident": sum(bool(one.incidents) for one in nodes),
-        "GPU{} with a fault": sum(one.flags[0].kind.is_fault for one in flagged),
-        "GPU{} throttled": sum(not one.flags[0].kind.is_fault for one in flagged),
+        "GPU{} with a fault": sum(any(kind.is_fault for kind in kinds) for kinds in certain),
+        "GPU{} throttled": sum(any(not kind.is_fault for kind in kinds) for kinds in certain),
+        "GPU{} that may have had a fault or throttling": certain.count([]),
         "node{} without samples": sum(not one.reporting for one in nodes),
         "node{} with blind spots": sum(one.reporting and bool(one.unseen) for one in nodes),
     }
@@ -106,7 +123,11 @@ def under_way(incidents: Sequence[Incident], moment: datetime) -> list[Incident]
 
 
 def _flagged(node: NodeState) -> list[GpuState]:
-    return [gpu for group in node.switches for gpu in group if gpu.flags and not gpu.flags[0].kind.is_routine]
+    return [gpu for group in node.switches for gpu in group if _grave_flags(gpu)]
+
+
+def _grave_flags(gpu: GpuState) -> list[Flag]:
+    return [flag for flag in gpu.flags if not flag.kind.is_routine]
 
 
 def _place(gpu: KnownSeries) -> tuple[int, str, str]:

@@ -42,7 +42,7 @@ class GpuState(BaseModel):
     users: list[str]
     users_known: bool  # If not, an empty list does not mean that it is free.
     has_culprit: bool
-    flags: list[Flag]  # In the range, the gravest first.
+    flags: list[Flag]  # Each period in the range, the gravest kind first.
 
 
 class NodeState(BaseModel):
@@ -54,7 +54,9 @@ class NodeState(BaseModel):
     switches: list[list[GpuState]]  # Those behind one PCIe switch, or the rest.
     processes: list[Process]
     unseen: list[Gap]
-    incidents: list[Incident]  # Under way at the moment.
+    incidents: list[Incident]  # Of the range: some, with those under way at the moment first.
+    incident_count: int
+    culprit_incident: Incident | None  # One that is under way at the moment, and names its culprit.
 
 
 class GpusPage(BaseModel):

@@ -1,21 +1,28 @@
 """The GPU page."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
+import sqlalchemy as sa
+
 from tailgauge.analysis import panels
+from tailgauge.analysis.gpu_flags import flags_in, within
 from tailgauge.analysis.pages import counters, gpus
 from tailgauge.analysis.tracks import worth_showing
+from tailgauge.model.gpu_flags import Extent, Flag
+from tailgauge.model.incidents import Incident
 from tailgauge.model.names import stable_id
 from tailgauge.model.pages.gpus import GpusPage, NodeState
 from tailgauge.model.retention import Data, expiry_note
 from tailgauge.model.samples import Series
-from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range, to_datetime
+from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range, floor_to, to_datetime
 from tailgauge.model.tracks import Track
+from tailgauge.model.units import counted
 from tailgauge.service.pages.incident import LONGEST_SAMPLED_US
+from tailgauge.store import count_queue
 from tailgauge.store.database import Database
 from tailgauge.store.expired import expired_ranges
-from tailgauge.store.gpu_flags import load_flags
+from tailgauge.store.gpu_flags import load_flags, load_samples_behind
 from tailgauge.store.incidents import load_all_findings
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollups import load_activity
@@ -25,6 +32,8 @@ from tailgauge_agent.errors import NotFoundError
 
 _REACH_US = 40 * SECOND_US  # dcgm-exporter refreshes every 30 s.
 _SERVING_US = 10 * MINUTE_US
+_MAX_HOURS_REREAD = 50  # Of one GPU each.
+_COUNTED_WITHIN_US = 2 * MINUTE_US
 
 Item = TypeVar("Item")
 
@@ -42,19 +51,29 @@ def gpus_page(database: Database, span: Range, moment_us: int, only: str | None)
         )
         activity, everyone = load_activity(connection, before.widened(_SERVING_US)), load_replicas(connection)
         serving = (
-            everyone[key] for key, one in activity.items() if one.last_end_unix_us > moment_us - _SERVING_US
+            everyone[key]
+            for key, one in activity.items()
+            # Activity comes by the hour, so it holds replicas that had ended or had not begun.
+            if one.last_end_unix_us > moment_us - _SERVING_US
+            and one.first_end_unix_us < moment_us + _SERVING_US
         )
         replicas = _by_node(serving, lambda one: one.node)
-        names = [name for name in {*known, *replicas} if only in (None, name)]
+        in_range = _incidents(connection, span, moment_us)
+        incidents = _by_node(in_range, lambda one: one.node)
+        names = [name for name in {*known, *replicas, *incidents} if only in (None, name)]
         if only is not None and not names:
             raise NotFoundError(f"nothing is known of a node “{only}” at this time")
-        latest = (one.within(before) for one in load_samples_of(connection, names, before))
+        # The flags of a minute are stored once it is over.
+        unstored = Range(min(before.start_us, floor_to(moment_us, MINUTE_US)), moment_us)
+        samples = load_samples_of(connection, names, unstored)
+        latest = (one.within(before) for one in samples)
         series = _by_node((one for one in latest if len(one.samples)), lambda one: one.key.node)
-        flags = _by_node(load_flags(connection, span), lambda one: one.node)
-        then = [one.incident for _, one in load_all_findings(connection, before)]
+        all_flags = [*_stored_flags(connection, span, only), *flags_in(samples)]
+        flags = _by_node(within(all_flags, span), lambda one: one.node)
+        settled = span.cut_to(Range(span.start_us, moment_us - _COUNTED_WITHIN_US))
+        is_counting = settled.length_us and count_queue.jobs(connection, "node", settled)
         history = load_samples(connection, only, charted) if only else []
         gone = expired_ranges(connection, Data.SAMPLES, before, list(map(stable_id, names)))
-    incidents = _by_node(gpus.under_way(then, moment), lambda one: one.node)
     nodes = [
         gpus.node_state(
             name,
@@ -63,17 +82,51 @@ def gpus_page(database: Database, span: Range, moment_us: int, only: str | None)
             replicas.get(name, []),
             flags.get(name, []),
             incidents.get(name, []),
+            moment,
         )
         for name in names
     ]
+    sentences = [expiry_note(Data.SAMPLES, gone), gpus.headline(nodes)]
+    if only is None and (unplaced := sum(not incident.node for incident in in_range)):
+        sentences.append(f"This range also holds {counted(unplaced, 'incident')} on no known node.")
+    if is_counting:
+        sentences.append("Some of this range's samples are still being searched for faults and throttling.")
     return GpusPage(
         moment=moment,
-        headline=f"{expiry_note(Data.SAMPLES, gone)} {gpus.headline(nodes)}".strip(),
+        headline=" ".join(sentences).strip(),
         nodes=gpus.worst_first(nodes),
         start=to_datetime(charted.start_us),
         end=to_datetime(charted.end_us),
         tracks=_tracks(nodes[0], history, charted) if history else [],
     )
+
+
+def _incidents(connection: sa.Connection, time_range: Range, moment_us: int) -> list[Incident]:
+    """Loads the incidents of the range, and those under way at the moment, which may lie outside it."""
+    in_range, near_moment = (
+        [finding.incident for _, finding in load_all_findings(connection, part)]
+        for part in (time_range, Range(moment_us, moment_us).widened(1))
+    )
+    return list({incident.id: incident for incident in (*in_range, *near_moment)}.values())
+
+
+def _stored_flags(connection: sa.Connection, time_range: Range, node: str | None) -> Iterator[Flag]:
+    """Loads the range's flags. An hour that has no periods stored gets them from its samples."""
+    rereads_left = _MAX_HOURS_REREAD
+    flags = load_flags(connection, time_range, node)
+    for flag in sorted(flags, key=lambda flag: (flag.extent is Extent.POSSIBLY, flag.last), reverse=True):
+        is_hourly = node is not None or not flag.kind.is_routine
+        if flag.extent is Extent.THROUGHOUT or not is_hourly or not rereads_left:
+            yield flag
+            continue
+        rereads_left -= 1
+        periods = [
+            period
+            for period in flags_in(load_samples_behind(connection, flag))
+            if (period.kind, period.xid_code) == (flag.kind, flag.xid_code)
+        ]
+        is_whole = periods and periods[0].first <= flag.first and periods[-1].last >= flag.last
+        yield from periods if is_whole else [flag]
 
 
 def _by_node(items: Iterable[Item], node_of: Callable[[Item], str | None]) -> dict[str, list[Item]]:
