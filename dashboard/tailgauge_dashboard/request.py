@@ -8,12 +8,14 @@ from tailgauge.charts.colours import AMBER, BLUE, GREY, PURPLE, RED
 from tailgauge.charts.figures import Key
 from tailgauge.charts.time_axis import TimeAxis
 from tailgauge.charts.waterfall import waterfall_figure
+from tailgauge.model.captions import status_label
 from tailgauge.model.explanations import Explanation, Split
+from tailgauge.model.failures import Failure
 from tailgauge.model.names import place_of
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.requests import RequestPage, Slowest
 from tailgauge.model.times import rfc3339
-from tailgauge.model.units import UNKNOWN, format_seconds
+from tailgauge.model.units import UNKNOWN, counted, format_seconds
 from tailgauge_agent.errors import BadPayloadError
 from tailgauge_dashboard.parts import cards
 from tailgauge_dashboard.parts.controls import choice, entry, form, submit
@@ -124,8 +126,9 @@ def _draw_one(found: RequestPage, view: View) -> None:
     draw_timeline(
         [waterfall_figure(found.company, axis), *track_figures(found.tracks, axis)], axis, zooms=False
     )
+    omitted = f", without {counted(found.omitted_spans, 'faster span')}" if found.omitted_spans else ""
     others = [
-        section("Other requests with this id"),
+        section("Other requests with this id", muted(f"the slowest first{omitted}")),
         request_table("same id", found.same_id, view, placed=True),
     ]
     company = request_table("company", found.company, view, numbered=True)
@@ -144,6 +147,8 @@ def _facts(request: Explanation, view: View) -> Html:
     on_node = {"node": request.node, "at": rfc3339(request.end.replace(microsecond=0))} | around
     return facts(
         {
+            "Status": [status_label(request.outcome, Failure(request.http_status, request.error).code)],
+            "End to end": [format_seconds(request.e2e_seconds)],
             "TTFT": [format_seconds(request.ttft_seconds)],
             "TPOT": [
                 format_seconds(request.tpot_seconds),

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from http import HTTPStatus
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from tailgauge.model.explanations import (
     request_id_spellings,
     trace_id_in,
 )
+from tailgauge.model.failures import Failure
 from tailgauge.model.incidents import Incident
 from tailgauge.model.requests import Outcome, Vantage
 from tailgauge.model.times import SECOND_US, to_datetime
@@ -69,22 +72,30 @@ def only_wraps(study: Study) -> bool:
 
 
 def once_each(explained: Sequence[Explanation]) -> list[Explanation]:
-    """A view from further out goes with the request that it holds."""
+    """Returns each request once, oldest first. A view from further out goes with the request in it."""
+
+    def observer_of(request: Explanation) -> tuple[int, str]:
+        return request.vantage.nearness, request.replica
+
     kept: list[Explanation] = []
-    for one in sorted(explained, key=lambda one: one.vantage.nearness):
-        inner = [
-            other
-            for other in kept
-            if one.vantage is not Vantage.ENGINE
-            and other.replica != one.replica
-            and one.start - _SKEW <= other.start
-            and other.end <= one.end + _SKEW
-        ]
-        if inner:
-            min(inner, key=lambda other: abs(other.end - one.end)).views.append(Sighting(**dict(one)))
-        else:
-            kept.append(one)
-    return sorted(kept, key=lambda one: one.start)
+    for _, group in groupby(sorted(explained, key=observer_of), observer_of):
+        seen = list(group)
+        pairs = sorted(
+            (abs(inner.end - outer.end), outer_place, inner_place)
+            for outer_place, outer in enumerate(seen)
+            for inner_place, inner in enumerate(kept)
+            if outer.vantage is not Vantage.ENGINE
+            and outer.start - _SKEW <= inner.start
+            and inner.end <= outer.end + _SKEW
+        )
+        # One observer sees a request once. Else a slow call would pass for a view of a fast one beside it.
+        hosts: dict[int, int] = {}
+        for _, outer_place, inner_place in pairs:
+            if outer_place not in hosts and inner_place not in hosts.values():
+                hosts[outer_place] = inner_place
+                kept[inner_place].views.append(Sighting(**dict(seen[outer_place])))
+        kept += [request for place, request in enumerate(seen) if place not in hosts]
+    return sorted(kept, key=lambda request: request.start)
 
 
 def _explain(
@@ -125,12 +136,15 @@ def _explain(
         "output_tokens",
         "cached_tokens",
     )
+    failure = _failure_of(row)
     return Explanation(
         trace_id=row["trace_id"].hex(),
         deployment=study.replica.deployment,
         replica=study.replica.label,
         node=study.node,
         outcome=row["outcome"],
+        http_status=HTTPStatus.TOO_MANY_REQUESTS.value if refused else failure.http_status,
+        error=failure.error,
         start=moment(arrival),
         end=moment(end),
         batch_size=_known(
@@ -185,6 +199,10 @@ def _counters(case: Case, start: float, end: float) -> dict[str, dict[str, float
     return {gpu: values for gpu, values in known.items() if values}
 
 
+def _failure_of(row: pd.Series) -> Failure:
+    return Failure.from_code(code) if (code := _known(row["failure"])) else Failure(None, None)
+
+
 def _known(value: Any) -> Any:
     return None if pd.isna(value) else value
 
@@ -197,7 +215,10 @@ def _sentence(row: pd.Series, split: Split | None, incidents: Sequence[Incident]
         else ""
     )
     if Outcome(row["outcome"]).failed:
-        return f"It {_FATES.get(row['outcome'], 'failed')}{during}."
+        failure = _failure_of(row)
+        fate = _FATES.get(row["outcome"], f"failed with {failure.label}" if any(failure) else "failed")
+        after = f" after {format_seconds(whole)}" if _known(whole) else ""
+        return f"It {fate}{after}{during}."
     took = f"It took {format_seconds(_known(whole))}"
     if split is None:
         why = (

@@ -125,6 +125,10 @@ def print_explanations(explanations: Explanations) -> None:
             console.print(table, "")
         for incident in one.incidents:
             console.print(Text.assemble((f"Incident {incident.id}", "bold"), f": {incident.summary}\n"))
+    if explanations.omitted_spans:
+        console.print(
+            f"Those are the slowest. {counted(explanations.omitted_spans, 'more span')} had this id."
+        )
 
 
 def print_baselines(baselines: Baselines) -> None:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from tailgauge.model.causes import Responsible
+from tailgauge.model.failures import Failure
 from tailgauge.model.incidents import Incident
 from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE
+from tailgauge.model.requests import Outcome
 from tailgauge.model.standings import Verdict
 from tailgauge.model.summary import DeploymentSummary, View
 from tailgauge.model.units import counted, format_duration, format_ratio
@@ -15,6 +17,13 @@ RESPONSIBLE = {
     Responsible.UNKNOWN: "not established",
 }
 
+_STATUSES = {
+    Outcome.FINISHED: "finished",
+    Outcome.OK: "succeeded",
+    Outcome.ERROR: "failed",
+    Outcome.RATE_LIMITED: "refused with HTTP 429",
+    Outcome.ABORTED: "aborted by its client",
+}
 _MOSTLY = 0.8
 SEVERAL_TOKENS = 1.05
 _NAMED_TENANTS = 5
@@ -94,6 +103,11 @@ def blind_spots(deployment: DeploymentSummary) -> list[str]:
     if coverage.shared_gpu_seconds >= _MOSTLY * total:
         limits.append("its GPU is nearly always shared, and a steady cost of that cannot be seen")
     return limits
+
+
+def status_label(outcome: str, failure_code: str | None) -> str:
+    """Says how a request ended, with its HTTP status and class of error where they are known."""
+    return Failure.from_code(failure_code).label if failure_code else _STATUSES[Outcome(outcome)]
 
 
 def slowdown_in_words(incident: Incident) -> str | None:

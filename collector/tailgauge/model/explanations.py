@@ -4,6 +4,7 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
+from tailgauge.model.failures import ErrorClass
 from tailgauge.model.incidents import Incident
 from tailgauge.model.requests import Vantage
 
@@ -43,6 +44,8 @@ class Explanation(BaseModel):
     node: str | None
     tenant: str | None
     outcome: str
+    http_status: int | None = None  # Of a request that failed, where its span says so.
+    error: ErrorClass | None = None
     start: datetime
     end: datetime
     e2e_seconds: float | None
@@ -64,6 +67,7 @@ class Explanation(BaseModel):
 
 class Explanations(BaseModel):
     requests: list[Explanation]  # One trace can hold several.
+    omitted_spans: int = 0  # Of a very large trace, the fastest are not listed.
 
 
 def request_id_spellings(given: str) -> list[str]:

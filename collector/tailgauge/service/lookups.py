@@ -1,7 +1,8 @@
 """Answers about one request, and about replicas as they are now."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
+import pandas as pd
 import sqlalchemy as sa
 
 from tailgauge.analysis.explain import Explained, explain, once_each, only_wraps
@@ -23,24 +24,41 @@ from tailgauge.store.requests import find_requests, load_replicas
 from tailgauge.store.windows import load_windows
 from tailgauge_agent.errors import NotFoundError, TailgaugeError
 
-_MOST_EXPLAINED = 20
+_MAX_SPANS_FOUND = 10_000
+_MAX_SPANS_EXPLAINED = 500
+_MAX_REPLICA_LOADS = 50  # Each reads and analyses some minutes of one replica.
 _COMPANY_US = 3 * MINUTE_US
+
+
+class Lookup(NamedTuple):
+    spans: pd.DataFrame  # All that have the id.
+    explained: list[Explained]
+    omitted_spans: int
 
 
 def explain_requests(database: Database, given: str) -> Explanations:
     with database.snapshot() as connection:
-        explained = [one.explanation for one in explained_requests(connection, given)]
-    return Explanations(requests=once_each(explained))
+        lookup = look_up_requests(connection, given)
+    requests = once_each([explained.explanation for explained in lookup.explained])
+    return Explanations(requests=requests, omitted_spans=lookup.omitted_spans)
 
 
-def explained_requests(connection: sa.Connection, given: str, with_ids: bool = False) -> Iterator[Explained]:
+def look_up_requests(
+    connection: sa.Connection, given: str, with_ids: bool = False, span_key: str | None = None
+) -> Lookup:
+    """Explains the requests with an id. If they are too many: the span with `span_key`, and the slowest."""
     given = clean_name(given)
-    found = find_requests(connection, trace_id_in(given), request_id_spellings(given), _MOST_EXPLAINED)
-    if found.empty:
+    spans = find_requests(connection, trace_id_in(given), request_id_spellings(given), _MAX_SPANS_FOUND)
+    if spans.empty:
         note = expiry_note(Data.REQUESTS, expired_ranges(connection, Data.REQUESTS, PLAUSIBLE))
         missing = f"no stored request has the trace id or request id {given!r}"
         raise NotFoundError(f"{missing}. {note[:-1]}" if note else missing)
-    for _, rows in found.groupby(["replica_id", found["end_unix_us"] // (10 * MINUTE_US)]):
+    ranked = spans.assign(is_asked=spans["span_key"].astype(str) == span_key)
+    ranked = ranked.sort_values(["is_asked", "e2e_seconds"], ascending=False)[:_MAX_SPANS_EXPLAINED]
+    grouping = ranked.groupby(["replica_id", ranked["end_unix_us"] // (10 * MINUTE_US)], sort=False)
+    groups = [rows for _, rows in grouping][:_MAX_REPLICA_LOADS]
+    explained: list[Explained] = []
+    for rows in groups:
         longest_us = int(rows["e2e_seconds"].fillna(0).max() * SECOND_US)
         span = Range(int(rows["end_unix_us"].min()), int(rows["end_unix_us"].max())).widened(
             longest_us + _COMPANY_US
@@ -52,7 +70,8 @@ def explained_requests(connection: sa.Connection, given: str, with_ids: bool = F
             on_record = [
                 one.incident for one in incidents.load_findings(connection, span, replica.id).values()
             ]
-            yield from explain(loaded.study, loaded.peers, rows, on_record)
+            explained += explain(loaded.study, loaded.peers, rows, on_record)
+    return Lookup(spans, explained, len(spans) - sum(map(len, groups)))
 
 
 def health(database: Database, deployment: str | None, label: str | None, now_us: int) -> Health:

@@ -11,7 +11,6 @@ import sqlalchemy as sa
 from tailgauge.model.requests import (
     GAPS,
     MEASURE_COLUMNS,
-    SUCCESSES,
     Columns,
     GapSpan,
     Replica,
@@ -104,9 +103,9 @@ def find_requests(
 def load_highest(
     connection: sa.Connection, parts: Sequence[sa.ColumnElement[bool]], latency: str, limit: int
 ) -> pd.DataFrame:
-    """The slowest successes in any of the parts, with their ids and names."""
+    """Loads the slowest requests in any of the parts, with their ids and names."""
     more, column = _NAMES | _IDS, _TABLE.c[latency]
-    chosen = sa.or_(sa.false(), *parts) & column.is_not(None) & tables.cohorts.c.outcome.in_(SUCCESSES)
+    chosen = sa.or_(sa.false(), *parts) & column.is_not(None)
     return _frame(connection.execute(_select(more).where(chosen).order_by(column.desc()).limit(limit)), more)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from tailgauge.charts.colours import RED
+from tailgauge.model.captions import status_label
 from tailgauge.model.names import place_of
 from tailgauge.model.pages.requests import RequestRow
 from tailgauge.model.requests import Outcome
@@ -21,7 +23,7 @@ def request_table(
         given = one.request_id or one.trace_id
         short = given if len(given) <= _ID_CHARACTERS else f"{given[: _ID_CHARACTERS - 1]}…"
         address = view.address.to("request", {"id": one.trace_id, "span": one.span_key} | NO_RANGE)
-        failure = badge(one.outcome.replace("_", " ")) if Outcome(one.outcome).failed else ""
+        failure = badge(status_label(one.outcome, one.failure), RED) if Outcome(one.outcome).failed else ""
         number = f"#{rows.index(one) + 1} " if numbered else ""
         return tag("div", number, link(short, address, title=given), " ", failure)
 

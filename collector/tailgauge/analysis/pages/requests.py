@@ -1,17 +1,19 @@
 """Single requests, and those that one shared its replica with."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.case import Case
+from tailgauge.analysis.legs import SKEW_US
+from tailgauge.model.captions import status_label
 from tailgauge.model.names import place_of
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.requests import Companion, RequestRow
-from tailgauge.model.requests import Replica
+from tailgauge.model.requests import Outcome, Replica
 from tailgauge.model.times import SECOND_US, to_datetime
 from tailgauge.model.units import counted, format_seconds
 
@@ -22,13 +24,41 @@ def request_rows(requests: pd.DataFrame, replicas: Mapping[int, Replica]) -> lis
     return [RequestRow(**_fields(row, replicas[row["replica_id"]])) for row in requests.to_dict("records")]
 
 
+def ranked_seconds(row: RequestRow, metric: Latency) -> float | None:
+    """Returns the latency to rank it by. One that failed before its first token waited for all its time."""
+    seconds: float | None = getattr(row, metric.column)
+    if seconds is None and metric is Latency.TTFT and Outcome(row.outcome).failed:
+        return row.e2e_seconds
+    return seconds
+
+
+def slowest_first(rows: Iterable[RequestRow], metric: Latency) -> list[RequestRow]:
+    """Ranks the requests that have this latency. Of several views of one request, the first given is kept."""
+    kept: list[RequestRow] = []
+    for row in rows:
+        if ranked_seconds(row, metric) is not None and not any(_is_same(row, other) for other in kept):
+            kept.append(row)
+    return sorted(kept, key=lambda row: -(ranked_seconds(row, metric) or 0))
+
+
+def _is_same(row: RequestRow, other: RequestRow) -> bool:
+    if (row.trace_id, row.outcome) != (other.trace_id, other.outcome):
+        return False
+    if (row.deployment, row.replica) == (other.deployment, other.replica):
+        return row.span_key == other.span_key
+    offsets_seconds = (row.end - other.end).total_seconds(), (row.e2e_seconds or 0) - (other.e2e_seconds or 0)
+    return Outcome(row.outcome).failed and max(map(abs, offsets_seconds)) <= SKEW_US / SECOND_US
+
+
 def slowest_finding(rows: Sequence[RequestRow], metric: Latency) -> str:
     if not rows:
-        return f"No request with a known {metric.label} succeeded in this range."
+        return f"No request with a known {metric.label} ended in this range."
     places = [place_of(one.deployment, one.replica) + " (simulated)" * one.simulated for one in rows]
-    finding = (
-        f"The longest {metric.label} was {format_seconds(getattr(rows[0], metric.column))}, in {places[0]}."
-    )
+    longest = format_seconds(ranked_seconds(rows[0], metric))
+    what = "wait for a first token" if getattr(rows[0], metric.column) is None else metric.label
+    finding = f"The longest {what} was {longest}, in {places[0]}."
+    if Outcome(rows[0].outcome).failed:
+        finding += f" That request did not succeed: {status_label(rows[0].outcome, rows[0].failure)}."
     [(place, count)] = Counter(places).most_common(1)
     return finding + f" Of the {len(rows)} slowest, {count} were in {place}." * (1 < count < len(rows))
 

@@ -16,6 +16,7 @@ class RequestRow(BaseModel):
     replica: str
     tenant: str | None
     outcome: str
+    failure: str | None = None  # A `Failure.code`.
     end: datetime
     e2e_seconds: float | None
     ttft_seconds: float | None
@@ -41,7 +42,8 @@ class Companion(RequestRow):
 class RequestPage(BaseModel):
     request: Explanation
     trace_url: str | None
-    same_id: list[RequestRow]  # Other requests that the id finds.
+    same_id: list[RequestRow]  # Other requests that the id finds, the slowest first.
+    omitted_spans: int  # More that it finds.
     company: list[Companion]  # In the order of arrival, with the request itself.
     company_finding: str
     start: datetime

@@ -8,27 +8,30 @@ from tailgauge.analysis import panels
 from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.owners import Owners
 from tailgauge.analysis.pages import counters
-from tailgauge.analysis.pages.requests import request_rows
+from tailgauge.analysis.pages.requests import request_rows, slowest_first
 from tailgauge.analysis.tracks import worth_showing
 from tailgauge.model.causes import Cause
 from tailgauge.model.incidents import Finding, Incident, Mark
 from tailgauge.model.notes import NewNote, Note, checked_text
 from tailgauge.model.objectives import Latency
 from tailgauge.model.pages.incident import IncidentPage
+from tailgauge.model.pages.requests import RequestRow
 from tailgauge.model.requests import Replica
 from tailgauge.model.retention import SAMPLES_EXPIRED
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range, to_datetime, to_unix_us
 from tailgauge.model.tracks import Track
 from tailgauge.service.pages.deployment import window_steps
 from tailgauge.service.queries import incident_by_id
+from tailgauge.service.traffic import by_deployment
 from tailgauge.store import alerts, notes
 from tailgauge.store.database import Database
 from tailgauge.store.expired import samples_expired
 from tailgauge.store.incidents import load_all_findings
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollup_reads import Whose
+from tailgauge.store.rollups import load_activity
 from tailgauge.store.samples import load_samples
-from tailgauge.store.slowest import load_slowest_requests
+from tailgauge.store.slowest import FAILURES, load_slowest_requests
 from tailgauge.store.steps import load_levels
 from tailgauge_agent.errors import NotFoundError
 
@@ -37,6 +40,7 @@ TOO_LONG = "they are shown for an hour at most; drag across a chart to zoom in"
 
 _ENDS_AFTER_US = 15 * SECOND_US  # A request that it hurt may end after it.
 _MOST_WORST = 10
+_MAX_FAILED_LISTED = 3
 
 
 def incident_page(
@@ -57,7 +61,7 @@ def incident_page(
             _telling_latency(incident),
             Range(finding.seen.start_us, finding.seen.end_us + _ENDS_AFTER_US),
         )
-        worst = load_slowest_requests(connection, Whose([replica_id]), hurt, metric.column, _MOST_WORST)
+        worst = _worst_requests(connection, replica, hurt, metric)
         told = [one.alert for one in alerts.load_alerts(connection, finding.seen.start_us)]
         match = silence_match(incident)
         labels = match | {"deployment": incident.deployment, "node": incident.node or ""}
@@ -82,7 +86,7 @@ def incident_page(
                 if one.place in incident.also_hurt and one.group == incident.group
             ],
             worst_by=metric,
-            worst=request_rows(worst, {replica_id: replica}),
+            worst=worst,
             alerts=[one for one in told if incident.id in one.incidents],
             silence_match=match,
             silences=[
@@ -124,6 +128,32 @@ def _range(finding: Finding, start_us: int | None, end_us: int | None, now_us: i
     if end_us is None:
         end_us = min(last_us, now_us) if start_us < last_us else now_us
     return Range(start_us, max(end_us, start_us + SECOND_US))
+
+
+def _worst_requests(
+    connection: sa.Connection, replica: Replica, time_range: Range, metric: Latency
+) -> list[RequestRow]:
+    """Lists the failed requests that took longest, which may lack the latency, and then the slowest by it."""
+    # An engine sends no span for most failures. Those that a tap or gateway saw cannot be put down to
+    # one replica, unless no other of the deployment was serving.
+    serving = by_deployment(connection, load_activity(connection, time_range)).get(replica.deployment, [])
+    outer = [other for other in serving if other.vantage.nearness > replica.vantage.nearness]
+    is_alone = not any(other != replica and other.vantage is replica.vantage for other in serving)
+    replicas = {one.id: one for one in [replica, *(outer if is_alone else [])]}
+    failed, slowest = (
+        request_rows(frame, replicas)
+        for frame in (
+            load_slowest_requests(
+                connection, Whose(list(replicas)), time_range, Latency.E2E.column, _MOST_WORST, FAILURES
+            ),
+            load_slowest_requests(connection, Whose([replica.id]), time_range, metric.column, _MOST_WORST),
+        )
+    )
+    failed = slowest_first(failed, Latency.E2E)
+    if metric is Latency.E2E:
+        return slowest_first([*slowest, *failed], metric)[:_MOST_WORST]
+    failed = failed[: max(_MAX_FAILED_LISTED, _MOST_WORST - len(slowest))]
+    return [*failed, *(row for row in slowest if row not in failed)][:_MOST_WORST]
 
 
 def _telling_latency(incident: Incident) -> Latency:
