@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.case import Case
+from tailgauge.analysis.failure_incidents import find_failure_incidents
 from tailgauge.analysis.judgement import Judgement
 from tailgauge.analysis.lineage import Lineage, with_levels_of
 from tailgauge.analysis.memory import Memory
@@ -39,7 +40,7 @@ class Diagnosis:
 
 
 class Study:
-    """`requests` are all of the replica's in some range, with their `model` and `tenant`."""
+    """`requests` are all of the replica's in some range, with their `model`, `tenant` and `failure`."""
 
     def __init__(
         self,
@@ -54,6 +55,7 @@ class Study:
         self.replica, self.node, self.stored, self.depth = replica, node, stored, depth
         self.baselines = Lineage(stored)
         in_order = requests.sort_values(["end_unix_us", "span_key"], ignore_index=True)
+        self._requests = in_order
         resets_us = [baseline.since_unix_us for baseline in stored if baseline.from_reset]
         stretches = find_stretches(in_order, Owners(replica, node_series), resets_us, current)
         self.cases = {
@@ -104,6 +106,9 @@ class Study:
             for judgement in judgements
             for finding in judgement.findings(self.node)
             if self.depth is Depth.FULLY or finding.incident.cause is Cause.RATE_LIMITED
+        ]
+        findings += [
+            finding for _, finding in find_failure_incidents({self.replica: self._requests}, self.node)
         ]
         frames = [judgement.windows for judgement in judgements if self.depth is Depth.FULLY]
         none = pd.DataFrame(

@@ -1,4 +1,4 @@
-"""What can make a replica slow."""
+"""What can make a replica slow, or make its requests fail."""
 
 from enum import StrEnum
 
@@ -38,6 +38,7 @@ class Cause(StrEnum):
     CPU_QUOTA = "cpu_quota"
     COLD_START = "cold_start"
     ENGINE_STALL = "engine_stall"
+    REQUEST_FAILURES = "request_failures"
     RATE_LIMITED = "rate_limited"
     UNEXPLAINED = "unexplained"
 
@@ -48,6 +49,11 @@ class Cause(StrEnum):
     @property
     def kind(self) -> Kind:
         return _TABLE[self][1]
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether it can keep requests from being served at all."""
+        return self in (Cause.ENGINE_STALL, Cause.GPU_FAULT, Cause.REQUEST_FAILURES)
 
     @property
     def follows_traffic(self) -> bool:
@@ -71,6 +77,7 @@ _TABLE = {
     Cause.CPU_QUOTA: ("CPU quota", Kind.OWN),
     Cause.COLD_START: ("Cold start", Kind.OWN),
     Cause.ENGINE_STALL: ("Engine stall", Kind.OWN),
+    Cause.REQUEST_FAILURES: ("Failing requests", Kind.UNKNOWN),
     Cause.RATE_LIMITED: ("Rate limited", Kind.PROVIDER),
     Cause.UNEXPLAINED: ("Unexplained", Kind.UNKNOWN),
 }

@@ -1,4 +1,4 @@
-"""A slow period of one replica, and its cause."""
+"""A period of slow or failed requests of one replica, and its cause."""
 
 from datetime import datetime
 from typing import Literal, NamedTuple
@@ -55,6 +55,9 @@ class Incident(BaseModel):
     requests: int | None = None
     tenants: list[str] = []
     culprit: Culprit | None
+    # Of `request_failures`: how most of them failed.
+    http_status: int | None = None
+    error: str | None = None
     evidence: list[Measurement] = []
     ruled_out: list[str] = []
     unseen: list[str] = []

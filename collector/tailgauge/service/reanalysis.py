@@ -7,9 +7,11 @@ import sqlalchemy as sa
 from tailgauge.analysis.diagnosis import is_settled
 from tailgauge.analysis.revise import Reach, revise
 from tailgauge.model.baselines import Baseline
-from tailgauge.model.incidents import Revision
+from tailgauge.model.causes import Cause
+from tailgauge.model.incidents import Finding, Revision
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import MINUTE_US, SECOND_US, Range
+from tailgauge.service.failure_incidents import revise_failure_incidents
 from tailgauge.service.studies import Fleet
 from tailgauge.store import baselines, incidents
 from tailgauge.store.database import Database, lock
@@ -37,13 +39,12 @@ def reanalyse(
             (one, learning) for _, one, learning in baselines.latest_baselines(connection, [replica.id])
         ]
         due = all(_is_due(one, changed, learning, hurried) for one, learning in latest)
-        starts_us = [
-            old.seen.start_us for old in incidents.load_findings(connection, zone, replica.id).values()
-        ]
+        starts_us = [old.seen.start_us for old in _load_on_record(connection, zone, replica).values()]
         earliest_us = min([zone.start_us, *(one for one in starts_us if one > zone.start_us - FOLLOWED_US)])
         context = Range(earliest_us, zone.end_us).widened(_LEARNED_FROM_US if due else _CONTEXT_US)
-        on_record = list(incidents.load_findings(connection, context, replica.id).values())
+        on_record = list(_load_on_record(connection, context, replica).values())
         loaded = fleet.load(connection, replica, context)
+    revise_failure_incidents(database, fleet, loaded, zone, FOLLOWED_US, now_us - ABANDONED_US, now_us)
     study, before = loaded.study, loaded.study.stored
     if not study.cases:
         return
@@ -51,7 +52,11 @@ def reanalyse(
         study.learn(on_record, loaded.peers)
     diagnosis = study.diagnose(loaded.peers)
     silent = max(case.stretch.span.end_us for case in study.cases) < now_us - ABANDONED_US
-    findings = [finding.closed() if silent else finding for finding in diagnosis.findings]
+    findings = [
+        finding.closed() if silent else finding
+        for finding in diagnosis.findings
+        if not _is_of_failures(finding)
+    ]
     windows = diagnosis.windows[diagnosis.windows["start_unix_us"].between(*zone, inclusive="left")]
     # An incident's start can move a little between analyses, and with it the start of the data.
     judged = [Range(max(span.start_us - _SLACK_US, earliest_us), span.end_us) for span in diagnosis.judged]
@@ -65,7 +70,7 @@ def reanalyse(
             connection, replica.id, [one for one in study.baselines_in_use() if one not in before]
         )
         save_windows(connection, replica.id, windows)
-        stored = incidents.load_findings(connection, context, replica.id)
+        stored = _load_on_record(connection, context, replica)
         revisions = revise(stored, findings, Reach(zone, judged, had_samples=bool(loaded.series)))
         incidents.apply_revisions(
             connection,
@@ -73,6 +78,16 @@ def reanalyse(
             _recounted(connection, replica, revisions, Range(earliest_us, zone.end_us)),
             now_us,
         )
+
+
+def _is_of_failures(finding: Finding) -> bool:
+    """Incidents of failed requests are revised for the whole deployment, and not for each replica."""
+    return finding.incident.cause is Cause.REQUEST_FAILURES
+
+
+def _load_on_record(connection: sa.Connection, time_range: Range, replica: Replica) -> dict[int, Finding]:
+    stored = incidents.load_findings(connection, time_range, replica.id)
+    return {key: finding for key, finding in stored.items() if not _is_of_failures(finding)}
 
 
 def _is_due(baseline: Baseline, changed: Range, learning: bool, hurried: bool) -> bool:

@@ -6,7 +6,7 @@ from tailgauge.analysis.causes.clocks import FallenClock
 from tailgauge.analysis.causes.cpu import CpuNeighbor, CpuQuota
 from tailgauge.analysis.causes.gpu_process import GpuProcess
 from tailgauge.analysis.causes.hidden_gpu import UnaccountedGpuWork
-from tailgauge.analysis.causes.outages import Faults, refusals, stalls
+from tailgauge.analysis.causes.outages import Faults, freezes, refusals, stalls
 from tailgauge.analysis.causes.shared_paths import Fabric, MemoryProbe, PcieNeighbor, Storage, own_pcie
 from tailgauge.analysis.causes.suspect import Suspect
 from tailgauge.analysis.watch import Watch
@@ -19,7 +19,7 @@ class Lineup:
     def __init__(self, watch: Watch) -> None:
         case = watch.case
         self.faults = Faults(watch)
-        self.outages = [*self.faults.lost_gpus(), *stalls(watch, self.faults)]
+        self.outages = [*self.faults.lost_gpus(), *stalls(watch, self.faults), *freezes(watch)]
         self.refusals = list(refusals(watch))
         # The windows that a baseline must not learn from.
         self.disturbed: Mask = np.zeros(case.grid.size, bool)

@@ -17,6 +17,11 @@ from tailgauge.model.windows import WINDOW_SECONDS
 Outage = tuple[float, float, Evidence]  # Its start and end, in windows.
 
 _STALL_SECONDS = 12
+_FREEZE_SECONDS = 25  # Spans are exported some seconds late.
+_FREEZE_INTERVALS = 3
+_FREEZE_CONTEXT_SECONDS = 120
+_FREEZE_MISSED_REQUESTS = 10
+_SKEW_SECONDS = 2
 _MOST_USUAL_SILENCE = 0.15  # Some engines count a request's tokens only when it ends.
 _COMPUTING_RATIO = 0.3
 _HUGE_PROMPT = 8
@@ -25,6 +30,7 @@ _REFUSED_SHARE = 0.05
 _STORM_PER_WINDOW = 100
 _FAULT_REACH_WINDOWS = 6
 _PROGRAM_XIDS = (13, 31, 43, 45)  # Usually a fault in the program, not the GPU.
+_DUMP_ITS_STACK = "Take a stack dump of the engine (py-spy dump), then restart it."
 _REPLACE_IT = "Drain the replica, and send the evidence bundle to whoever runs the hardware."
 
 
@@ -136,9 +142,36 @@ def stalls(watch: Watch, faults: Faults) -> Iterator[Outage]:
                 fault.responsible,
             )
         else:
-            step = "Take a stack dump of the engine (py-spy dump), then restart it."
-            evidence = Evidence(Cause.ENGINE_STALL, clause, step, figures, Responsible.US)
+            evidence = Evidence(Cause.ENGINE_STALL, clause, _DUMP_ITS_STACK, figures, Responsible.US)
         yield run.start / WINDOW_SECONDS, run.stop / WINDOW_SECONDS, evidence
+
+
+def freezes(watch: Watch) -> Iterator[Outage]:
+    """Finds stalls of a whole engine: its process lives, but its metrics and its requests both stop."""
+    case = watch.case
+    engine, ends = case.engine, np.sort(case.traffic.end)
+    is_alive = np.repeat(case.counters.reported(case.counters.own_processes), WINDOW_SECONDS)
+    for run in unbroken(np.isnan(engine.running) & is_alive):
+        if not run.start or not engine.running[run.start - 1] >= 0.99:
+            continue
+        before, until = np.searchsorted(
+            ends, [run.start - _FREEZE_CONTEXT_SECONDS, run.start + _SKEW_SECONDS]
+        )
+        stop = min(run.stop, ends[until]) if until < len(ends) else run.stop
+        # Requests must have been ending often enough for their absence to mean something.
+        missed = (until - before) * (stop - run.start) / _FREEZE_CONTEXT_SECONDS
+        shortest = max(_FREEZE_SECONDS, _FREEZE_INTERVALS * engine.interval_windows * WINDOW_SECONDS)
+        if stop - run.start >= shortest and missed >= _FREEZE_MISSED_REQUESTS:
+            holding = round(float(engine.running[run.start - 1]))
+            clause = (
+                f"The engine was running {counted(holding, 'request')} when its metrics page stopped"
+                " answering. Its process lived on, and finished no request"
+            )
+            figures = measurement(
+                "Requests finished", 0, (until - before) / _FREEZE_CONTEXT_SECONDS, "per_second"
+            )
+            evidence = Evidence(Cause.ENGINE_STALL, clause, _DUMP_ITS_STACK, figures, Responsible.US)
+            yield run.start / WINDOW_SECONDS, float(stop) / WINDOW_SECONDS, evidence
 
 
 def _is_one_long_prefill(watch: Watch, seconds: slice, windows: slice) -> bool:
