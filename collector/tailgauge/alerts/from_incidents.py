@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from tailgauge.alerts.gone_quiet import FORGOTTEN_US
 from tailgauge.alerts.links import Links
 from tailgauge.model.alert_state import Blame, Condition, Labels, alert_key, labels_of
 from tailgauge.model.alerts import AlertName, Story
@@ -19,7 +20,8 @@ _NAMES = {
     Kind.SUSPECTED: AlertName.SUSPECTED_CONTENTION,
     Kind.INFRASTRUCTURE: AlertName.HARDWARE,
 }
-NAMES = (*_NAMES.values(), AlertName.ENGINE_STALL, AlertName.OTHER_INCIDENT)
+_OWN_NAMES = {Cause.ENGINE_STALL: AlertName.ENGINE_STALL, Cause.REQUEST_FAILURES: AlertName.REQUEST_FAILURES}
+NAMES = (*_NAMES.values(), *_OWN_NAMES.values(), AlertName.OTHER_INCIDENT)
 _SERVED_AFTER_US = 2 * SECOND_US
 _MOST_EVIDENCE = 6
 
@@ -27,7 +29,7 @@ _MOST_EVIDENCE = 6
 def incident_conditions(
     findings: Sequence[Finding], last_request_us: Mapping[int | None, int], links: Links, now_us: int
 ) -> Iterator[Condition]:
-    """`last_request_us` is of each incident's replica, by the incident's id."""
+    """`last_request_us` is by the incident's id: of its replica, or for failed requests of its deployment."""
     groups: dict[str, list[Finding]] = {}
     for finding in sorted(findings, key=lambda one: one.seen):
         groups.setdefault(_key(finding.incident), []).append(finding)
@@ -37,7 +39,12 @@ def incident_conditions(
         current = still_open or [one for one in members if one.seen.end_us > end_us - MINUTE_US]
         lead = max(current, key=lambda one: one.incident.slowdown or 0)
         start_us = min(one.seen.start_us for one in current)
-        link = links.incident(lead.incident, start_us, None if still_open else end_us)
+        last_us = last_request_us.get(lead.incident.id, 0)
+        is_failing = lead.incident.cause is Cause.REQUEST_FAILURES
+        # Clients stop calling a dead service, so only a later request shows that it is back.
+        is_unconfirmed = is_failing and last_us <= end_us and now_us - end_us < FORGOTTEN_US
+        goes_on = bool(still_open) or is_unconfirmed
+        link = links.incident(lead.incident, start_us, None if goes_on else end_us)
         yield Condition(
             key,
             _name(lead.incident),
@@ -48,8 +55,9 @@ def incident_conditions(
             _story(lead.incident, [one.incident for one in current], link),
             start_us,
             Blame(lead.incident.cause, lead.incident.culprit.name if lead.incident.culprit else None),
-            None if still_open else _ending(lead, start_us, end_us, last_request_us.get(lead.incident.id, 0)),
+            None if goes_on else _ending(lead, start_us, end_us, last_us),
             worth_telling=end_us > now_us - RECENT_US,
+            outages={lead.incident.deployment: min(end_us, now_us)} if is_failing else {},
         )
 
 
@@ -64,13 +72,13 @@ def silence_match(incident: Incident) -> Labels:
     """A neighbor's alert is one for its whole node, and is held back only if all that it hurts are."""
     is_of_node = incident.node and incident.cause.kind in (Kind.NEIGHBOR, Kind.SUSPECTED)
     deployment = None if is_of_node else incident.deployment
-    return labels_of(alertname=_name(incident), deployment=deployment, node=incident.node)
+    # Failed requests are one alert for the deployment, on however many nodes.
+    node = None if incident.cause is Cause.REQUEST_FAILURES else incident.node
+    return labels_of(alertname=_name(incident), deployment=deployment, node=node)
 
 
 def _name(incident: Incident) -> AlertName:
-    if incident.cause is Cause.ENGINE_STALL:
-        return AlertName.ENGINE_STALL
-    return _NAMES.get(incident.cause.kind, AlertName.OTHER_INCIDENT)
+    return _OWN_NAMES.get(incident.cause) or _NAMES.get(incident.cause.kind, AlertName.OTHER_INCIDENT)
 
 
 def _key(incident: Incident) -> str:
@@ -79,6 +87,8 @@ def _key(incident: Incident) -> str:
     if incident.node and incident.cause.kind in (Kind.NEIGHBOR, Kind.SUSPECTED):
         who = (culprit.name or culprit.pid, culprit.pod, culprit.deployment) if culprit else incident.cause
         return alert_key(_name(incident), incident.node, who)
+    if incident.cause is Cause.REQUEST_FAILURES:
+        return alert_key(_name(incident), incident.deployment)
     return alert_key(_name(incident), incident.deployment, incident.replica, incident.cause)
 
 
@@ -87,9 +97,7 @@ def _story(lead: Incident, members: Sequence[Incident], link: str | None) -> Sto
     where = lead.place + (f" and {counted(len(others), 'other replica')}" if others else "")
     if lead.slowdown is None:
         figure = next((one for one in lead.evidence if one.normal is not None), None)
-        observed = (
-            f"{figure.what}: {format_amount(figure.value, figure.unit)}" if figure else lead.cause.label
-        )
+        observed = f"{figure.what}: {format_amount(figure.value, figure.unit)}" if figure else lead.summary
         expected = (
             f"Usually {format_amount(figure.normal or 0, figure.unit)}" if figure else "Requests are served"
         )
@@ -99,7 +107,7 @@ def _story(lead: Incident, members: Sequence[Incident], link: str | None) -> Sto
     hurt += [f"Also hurt: {', '.join(others)}"] if others else []
     return Story(
         title=f"{lead.headline} in {where}"
-        if lead.cause.kind is Kind.OWN
+        if lead.cause.kind is Kind.OWN or lead.cause is Cause.REQUEST_FAILURES
         else f"{lead.headline} hurts {where}",
         observed=observed,
         expected=expected,

@@ -1,6 +1,7 @@
 """Alerts for an agent or a deployment that was heard and no longer is."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tailgauge.alerts.links import Links
@@ -83,7 +84,8 @@ def silent_deployment(
         link=links.moment(heard.name, heard.at_us),
         simulated=heard.simulated,
     )
-    return _condition(heard, [labels_of(deployment=heard.name)], story, resolution)
+    condition = _condition(heard, [labels_of(deployment=heard.name)], story, resolution)
+    return replace(condition, outages={heard.name: now_us})
 
 
 def _condition(heard: Heard, scopes: list[dict[str, str]], story: Story, resolution: str | None) -> Condition:

@@ -86,7 +86,12 @@ def _carried_on(
     elif condition.resolution and not condition.blame:
         yield _clearing(tracked, condition.resolution, policy, now_us)
     else:
-        changes = {"key": condition.key, "scopes": condition.scopes, "blame": condition.blame}
+        changes = {
+            "key": condition.key,
+            "scopes": condition.scopes,
+            "blame": condition.blame,
+            "outages": condition.outages,
+        }
         # Simulated traffic may have left its windows, and is no more real for that.
         story = condition.story.model_copy(update={"simulated": alert.simulated or condition.story.simulated})
         tracked = tracked.model_copy(update=changes | {"alert": alert.model_copy(update=_told(story))})
@@ -118,7 +123,13 @@ def _fired(condition: Condition, severity: Severity, now_us: int) -> Tracked:
     alert = Alert.model_validate(
         _told(story) | named | {"started_at": to_datetime(min(condition.began_us, now_us))}
     )
-    return Tracked(key=condition.key, alert=alert, scopes=condition.scopes, blame=condition.blame)
+    return Tracked(
+        key=condition.key,
+        alert=alert,
+        scopes=condition.scopes,
+        blame=condition.blame,
+        outages=condition.outages,
+    )
 
 
 def fixed_labels(name: AlertName, severity: Severity, simulated: bool) -> dict[str, str]:

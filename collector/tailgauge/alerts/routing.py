@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tailgauge.alerts.inhibition import Inhibition
 from tailgauge.model.alert_state import Labels, Tracked
 from tailgauge.model.alerts import Event, Severity, Silence
 from tailgauge.model.config import Config, Destination, DestinationKind, Route
@@ -26,10 +27,11 @@ def dispatch(
     config: Config,
     silences: Sequence[Silence],
     windows: Sequence[Window],
+    inhibition: Inhibition | None = None,
 ) -> tuple[Tracked, list[Parcel]]:
     """Whoever should know and does not is told. Later news goes to exactly those who were."""
     alert = tracked.alert
-    scopes = [{label: alert.labels[label] for label in _FIXED} | scope for scope in tracked.scopes]
+    scopes = full_scopes(tracked)
     muted = [_muted_by(scope, silences, windows) for scope in scopes]
     routes = routed([scope for scope, reason in zip(scopes, muted, strict=True) if not reason], config)
     known = {destination.name: destination for destination in config.destinations}
@@ -38,10 +40,21 @@ def dispatch(
     parcels = [_parcel(known[name], route, event, alert.labels) for name, route in owed.items() if event]
     if alert.resolved_at:
         return tracked, parcels
-    untold = [] if tracked.clear_since_us else [name for name in routes if name not in tracked.told]
+    spared, spared_by = inhibition or Inhibition()
+    due = [name for name in routes if name not in spared]
+    untold = [] if tracked.clear_since_us else [name for name in due if name not in tracked.told]
     parcels += [_parcel(known[name], routes[name], Event.FIRING, alert.labels) for name in untold]
-    alert = alert.model_copy(update={"silenced_by": muted[0] if all(muted) else None})
-    return tracked.model_copy(update={"alert": alert, "told": [*tracked.told, *untold]}), parcels
+    is_inhibited = bool(routes) and not due and not tracked.told
+    held_by = muted[0] if all(muted) else spared_by if is_inhibited else None
+    alert = alert.model_copy(update={"silenced_by": held_by})
+    inhibited = [name for name in routes if name in spared]
+    changes = {"alert": alert, "told": [*tracked.told, *untold], "inhibited": inhibited}
+    return tracked.model_copy(update=changes), parcels
+
+
+def full_scopes(tracked: Tracked) -> list[Labels]:
+    """Returns the labels that routes and silences see, for each thing that an alert hurts."""
+    return [{label: tracked.alert.labels[label] for label in _FIXED} | scope for scope in tracked.scopes]
 
 
 def routed(scopes: Sequence[Labels], config: Config) -> dict[str, Route]:

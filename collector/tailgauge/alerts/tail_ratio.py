@@ -1,7 +1,8 @@
 """Alerts for a tail that strays from the median."""
 
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 
+from tailgauge.alerts.burn_sources import Burn, deployments_behind
 from tailgauge.alerts.suspects import Suspects, subject_labels
 from tailgauge.model.alert_state import Condition, alert_key
 from tailgauge.model.alerts import AlertName
@@ -16,6 +17,8 @@ SHORT_US, LONG_US = WINDOWS_US = (10 * MINUTE_US, HOUR_US)
 def tail_conditions(
     objective: Objective,
     subject: Subject,
+    burn_over: Callable[[int], Burn],
+    burns_by_deployment: Callable[[int], Mapping[str, Burn]],
     standing_over: Callable[[int], Standing],
     suspects: Suspects,
     firing: Set[str],
@@ -33,16 +36,33 @@ def tail_conditions(
         by_errors = breached and (standing.observed or 0) <= objective.ratio_limit
         state = "breached by failed requests" if by_errors else f"at {standing.amount(standing.observed)}"
         advice = "Healthy servers break this rule too. See in the dashboard how much is own load."
+        allowed_ratio = 1 - objective.target_ratio
+        deployments = deployments_behind(burns_by_deployment(length_us), allowed_ratio)
         story = suspects.story(
             standing,
             length_us,
+            deployments,
+            by_errors,
             title=f"{objective.name} for {subject.label} is {state}",
             observed=observed,
             expected=objective.description,
-            otherwise="Look for the failures in the engine's log." if by_errors else advice,
+            if_slow=advice,
         )
-        scopes, resolution = subject_labels(objective, standing), None if breached else observed
-        yield Condition(key, AlertName.TAIL_RATIO, scopes, story, suspects.now_us, resolution=resolution)
+
+        def fires_without(count_failed: Callable[[int], int]) -> bool:
+            return burn_over(length_us).without(count_failed(length_us)).bad_ratio > allowed_ratio
+
+        yield Condition(
+            key,
+            AlertName.TAIL_RATIO,
+            subject_labels(objective, subject, deployments),
+            story,
+            suspects.now_us,
+            resolution=None if breached else observed,
+            outages=suspects.failed_requests.find_outages(subject, deployments, fires_without)
+            if by_errors
+            else {},
+        )
 
 
 def _is_within(standing: Standing, objective: Objective) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tailgauge.config.alert_labels import find_route_problem
 from tailgauge.config.mistakes import nearest
 from tailgauge.model.alerts import AlertName, Severity
 from tailgauge.model.config import Config, Route
@@ -53,6 +54,9 @@ def _routes(config: Config) -> Iterator[str]:
             yield f"No route uses the destination {destination.name}. Add it to a route's `to`."
     names = [objective.name for objective in config.terms.objectives]
     for number, route in enumerate(config.routes, 1):
-        for name in (name for name in route.match.get("objective", ()) if name not in names):
+        unknown = [name for name in route.match.get("objective", ()) if name not in names]
+        if not unknown and (problem := find_route_problem(route, config)):
+            yield f"Route {number} can match no alert: {problem}."
+        for name in unknown:
             guess = f' Did you mean "{meant}"?' if (meant := nearest(name, names)) else ""
             yield f"Route {number} matches the objective {name}, and none has that name.{guess}"

@@ -1,7 +1,7 @@
 """What calls for an alert now, and what is remembered of each alert between checks."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -30,6 +30,8 @@ class Condition:
     blame: Blame | None = None
     resolution: str | None = None  # Set once it is over.
     worth_telling: bool = False  # Although it is over, if nobody has heard of it.
+    # The deployments whose outages account for it, each with the time of its last failure.
+    outages: dict[str, int] = field(default_factory=dict)
 
 
 class Tracked(BaseModel):
@@ -37,7 +39,9 @@ class Tracked(BaseModel):
     alert: Alert
     scopes: list[Labels]
     blame: Blame | None = None
+    outages: dict[str, int] = {}
     told: list[str] = []  # Destinations.
+    inhibited: list[str] = []  # Destinations that another alert has notified of the same outage.
     clear_since_us: int | None = None
 
 

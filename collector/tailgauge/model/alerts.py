@@ -8,10 +8,14 @@ from pydantic import AwareDatetime, BaseModel, Field
 
 from tailgauge.model.names import MAX_NAME_CHARACTERS, clean_name, clean_text
 from tailgauge.model.sla_report import IssuedReport
+from tailgauge.model.times import HOUR_US
 from tailgauge_agent.errors import TailgaugeError
 
 # What routes and silences can match. An alert has those that apply to it.
 LABELS = ("alertname", "severity", "deployment", "model", "tenant", "objective", "node", "simulated")
+
+# A sender that no agent watches may have a clock that runs ahead, so alerts also look this far forward.
+MAX_CLOCK_LEAD_US = HOUR_US
 
 _LONGEST_SILENCE_DAYS = 366
 
@@ -34,12 +38,16 @@ class AlertName(StrEnum):
     SUSPECTED_CONTENTION = "suspected_contention"
     HARDWARE = "hardware"
     ENGINE_STALL = "engine_stall"
+    REQUEST_FAILURES = "request_failures"
     OTHER_INCIDENT = "other_incident"
     SILENT_AGENT = "silent_agent"
     SILENT_DEPLOYMENT = "silent_deployment"
     CONFIG_ERROR = "config_error"
     WEEKLY_REPORT = "weekly_report"  # Not an alert, but it is routed like one.
     TRIAL = "trial"
+
+
+OBJECTIVE_ALERTS = (AlertName.FAST_BURN, AlertName.SLOW_BURN, AlertName.TAIL_RATIO)
 
 
 class Story(BaseModel):
@@ -62,7 +70,7 @@ class Alert(Story):
     started_at: datetime
     resolved_at: datetime | None = None
     resolution: str | None = None  # Why it ended, which is not always that all is well.
-    silenced_by: str | None = None
+    silenced_by: str | None = None  # A silence, a maintenance window, or another alert for the same outage.
 
 
 class Announcement(IssuedReport):
@@ -130,30 +138,32 @@ class Silence(NewSilence):
     start: datetime
 
 
-def checked_silence(silence: NewSilence, now: datetime) -> NewSilence:
-    """One with a misspelt label would silence nothing, and its author would not know."""
-    choices: dict[str, list[str]] = {
-        "alertname": list(AlertName),
-        "severity": list(Severity),
-        "simulated": ["true", "false"],
-    }
-    match = {clean_name(label): clean_name(value) for label, value in silence.match.items()}
-    for label, value in match.items():
-        if label not in LABELS:
-            raise TailgaugeError(f"{label!r} is not a label; these are: {', '.join(LABELS)}")
-        if not value:
-            raise TailgaugeError(f"the label {label} needs a value")
-        if value not in choices.get(label, [value]):
-            raise TailgaugeError(f"{value!r} is no {label}; these are: {', '.join(choices[label])}")
+class SilenceRequest(NewSilence):
+    allow_unknown: bool = False  # It may name a deployment, node, model or tenant that is yet to be seen.
+
+
+class SilencePreview(BaseModel):
+    match: dict[str, str]
+    alert_names: list[AlertName]  # The kinds of alert that it can hold back.
+    # The alerts that are firing now.
+    covered: list[Alert]
+    partly_covered: list[Alert]  # They also hurt something that it does not match, so they are still sent.
+    uncovered: list[Alert]
+    warnings: list[str] = []  # What `allow_unknown` let pass.
+
+
+def clean_silence(silence: NewSilence, now: datetime) -> NewSilence:
+    """Returns the silence as it is stored, and raises `TailgaugeError` if its end is out of range."""
     if not now < silence.end <= now + timedelta(days=_LONGEST_SILENCE_DAYS):
         raise TailgaugeError(f"a silence must end in the future, within {_LONGEST_SILENCE_DAYS} days")
+    match = {clean_name(label): clean_name(value) for label, value in silence.match.items()}
     return NewSilence(match=match, end=silence.end, comment=clean_text(silence.comment))
 
 
 class Alerts(BaseModel):
     checked_at: datetime | None  # If this is old, an empty list means nothing.
     destinations: list[str]
-    problems: list[str]  # Of tailgauge itself.
+    problems: list[str]  # Of tailgauge itself, or of its config.
     alerts: list[Alert]
     silences: list[Silence]
 

@@ -21,6 +21,7 @@ DEFAULT_SEVERITIES: Mapping[AlertName, Severity | None] = {
     AlertName.SUSPECTED_CONTENTION: Severity.WARNING,
     AlertName.HARDWARE: Severity.CRITICAL,
     AlertName.ENGINE_STALL: Severity.CRITICAL,
+    AlertName.REQUEST_FAILURES: Severity.CRITICAL,
     AlertName.OTHER_INCIDENT: None,
     AlertName.SILENT_AGENT: Severity.WARNING,
     AlertName.SILENT_DEPLOYMENT: Severity.CRITICAL,

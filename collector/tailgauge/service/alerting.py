@@ -1,12 +1,15 @@
 """The checks that raise and resolve alerts. Each commits its alerts together with their messages."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import sqlalchemy as sa
 
 from tailgauge.alerts import from_incidents, gone_quiet, tail_ratio
-from tailgauge.alerts.burn_rates import Burn, burn_conditions, tiers
+from tailgauge.alerts.burn_rates import burn_conditions, tiers
+from tailgauge.alerts.burn_sources import Burn, FailedRequests
+from tailgauge.alerts.inhibition import INHIBITING_NAMES, find_inhibition
 from tailgauge.alerts.lifecycle import advance
 from tailgauge.alerts.links import Links
 from tailgauge.alerts.messages import new_message
@@ -15,23 +18,27 @@ from tailgauge.alerts.suspects import Suspects
 from tailgauge.analysis.sla.assessor import Assessor
 from tailgauge.analysis.sla.books import Books
 from tailgauge.model.alert_state import Condition, Heard, alert_key
-from tailgauge.model.alerts import AlertName, Story
+from tailgauge.model.alerts import MAX_CLOCK_LEAD_US, OBJECTIVE_ALERTS, AlertName, Story
+from tailgauge.model.causes import Cause
+from tailgauge.model.failures import OutcomeCount
 from tailgauge.model.history import Version
+from tailgauge.model.incidents import Finding
 from tailgauge.model.ledger import Meter
-from tailgauge.model.objectives import Latency, ObjectiveKind
+from tailgauge.model.objectives import EACH, Latency, ObjectiveKind
+from tailgauge.model.requests import Replica
 from tailgauge.model.standings import Subject
-from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, Range, ceil_to, floor_to
+from tailgauge.model.times import DAY_US, MINUTE_US, Range, ceil_to, floor_to
 from tailgauge.service.hearing import Hearing
 from tailgauge.service.live_config import LiveConfig
 from tailgauge.store import alerts, outbox
 from tailgauge.store.database import Database, lock
+from tailgauge.store.failures import count_outcomes
 from tailgauge.store.incidents import load_all_findings, load_finding
 from tailgauge.store.ledger import StoredLedger
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.terms import load_history
 
-_OF_OBJECTIVES = (AlertName.FAST_BURN, AlertName.SLOW_BURN, AlertName.TAIL_RATIO)
 _LONGEST_WINDOW_US = 3 * DAY_US
 _TOLD_AGAIN_US = 5 * MINUTE_US
 _REMEMBERED_US = 30 * DAY_US
@@ -44,14 +51,13 @@ class Alerter:
         self._listening = Range(0, 0)  # The latest stretch in which silence could have been noticed.
 
     def check_incidents(self, now_us: int) -> None:
-        recent = Range(now_us - from_incidents.RECENT_US, now_us + HOUR_US)
+        recent = Range(now_us - from_incidents.RECENT_US, now_us + MAX_CLOCK_LEAD_US)
         with self._database.snapshot() as connection:
             found = {one.incident.id: (key, one) for key, one in load_all_findings(connection, recent)}
             firing = alerts.load_alerts(connection, names=from_incidents.NAMES)
             for wanted in {key for one in firing for key in one.alert.incidents} - found.keys():
                 found |= {wanted: pair} if (pair := load_finding(connection, wanted)) else {}
-            activity = load_activity(connection, recent) if found else {}
-        last_us = {key: activity[own].last_end_unix_us for key, (own, _) in found.items() if own in activity}
+            last_us = _load_last_requests_us(connection, list(found.values()), recent) if found else {}
         findings = [finding for _, finding in found.values()]
         conditions = from_incidents.incident_conditions(findings, last_us, self._links, now_us)
         self._settle(from_incidents.NAMES, list(conditions), now_us)
@@ -59,7 +65,7 @@ class Alerter:
     def check_objectives(self, now_us: int) -> None:
         with self._database.snapshot() as connection:
             conditions = list(self._of_objectives(connection, now_us))
-        self._settle(_OF_OBJECTIVES, conditions, now_us)
+        self._settle(OBJECTIVE_ALERTS, conditions, now_us)
 
     def check_silence(self, now_us: int, leads: bool = True) -> None:
         """Every collector notes whom it has heard, and one judges."""
@@ -94,10 +100,13 @@ class Alerter:
 
     def _of_objectives(self, connection: sa.Connection, now_us: int) -> Iterator[Condition]:
         history, policy = load_history(connection), self._config.current.policy
-        firing = {one.key for one in alerts.load_alerts(connection, names=_OF_OBJECTIVES)}
+        firing = {one.key for one in alerts.load_alerts(connection, names=OBJECTIVE_ALERTS)}
 
         def window(length_us: int) -> Range:
             return Range(floor_to(now_us, MINUTE_US) - length_us, ceil_to(now_us + 1, MINUTE_US))
+
+        def with_lead(length_us: int) -> Range:
+            return Range(window(length_us).start_us, ceil_to(now_us + MAX_CLOCK_LEAD_US, MINUTE_US))
 
         lengths_us = {*tail_ratio.WINDOWS_US} | {
             length_us
@@ -106,17 +115,35 @@ class Alerter:
             for tier in tiers(version.objective)
             for length_us in (tier.long_us, tier.short_us)
         }
-        whole = window(_LONGEST_WINDOW_US)
-        edges_us = [window(length_us).start_us for length_us in lengths_us]
+        whole = with_lead(_LONGEST_WINDOW_US)
+        edges_us = [window(length_us).start_us for length_us in lengths_us] + [window(0).end_us]
         assessor = Assessor(Books(StoredLedger(connection), history, whole, edges_us))
-        suspects = Suspects([one for _, one in load_all_findings(connection, whole)], self._links, now_us)
+        findings = [finding for _, finding in load_all_findings(connection, whole)]
+        failed_requests = FailedRequests(_outcome_counter(connection), findings, now_us)
+        suspects = Suspects(findings, self._links, now_us, failed_requests)
 
         def burn_over(version: Version, subject: Subject, length_us: int) -> Burn:
-            measured = assessor.measure(version, subject, window(length_us).cut_to(version.in_force))
-            if version.objective.metric is Latency.TOKEN_GAP:
-                return Burn(measured.total, measured.bad) if measured.counted == "token gaps" else Burn(0, 0)
+            measured = assessor.measure(version, subject, with_lead(length_us).cut_to(version.in_force))
+            failed, objective = measured.bad - measured.counts.slow, version.objective
+            if measured.counted == "token gaps":
+                return Burn(measured.total, measured.bad, failed, failed / max(measured.counts.errors, 1))
+            if objective.metric is Latency.TOKEN_GAP and objective.kind is not ObjectiveKind.TAIL_RATIO:
+                return Burn(0, 0)
             # Where few requests have the figure, the failures among the rest must not pass for all.
-            return Burn(measured.total + measured.counts.unmeasured, measured.bad)
+            return Burn(measured.total + measured.counts.unmeasured, measured.bad, failed)
+
+        @cache
+        def for_each_deployment(version: Version) -> Version:
+            return replace(version, objective=version.objective.model_copy(update={"deployment": EACH}))
+
+        def burns_by_deployment(version: Version, subject: Subject, length_us: int) -> dict[str, Burn]:
+            if subject.deployment:
+                return {subject.deployment: burn_over(version, subject, length_us)}
+            measured = assessor.measure(version, subject, with_lead(length_us).cut_to(version.in_force))
+            return {
+                name: burn_over(for_each_deployment(version), subject._replace(deployment=name), length_us)
+                for name in measured.views
+            }
 
         for version in history.current:
             objective, is_ratio = version.objective, version.objective.kind is ObjectiveKind.TAIL_RATIO
@@ -124,12 +151,15 @@ class Alerter:
                 standing_over = cache(
                     lambda length_us, v=version, s=subject: assessor.standing(v, s, window(length_us))
                 )
+                burns = partial(burn_over, version, subject)
+                by_deployment = partial(burns_by_deployment, version, subject)
                 if is_ratio:
-                    yield from tail_ratio.tail_conditions(objective, subject, standing_over, suspects, firing)
+                    yield from tail_ratio.tail_conditions(
+                        objective, subject, burns, by_deployment, standing_over, suspects, firing
+                    )
                 else:
-                    burns = partial(burn_over, version, subject)
                     yield from burn_conditions(
-                        objective, subject, burns, standing_over, suspects, policy, firing
+                        objective, subject, burns, by_deployment, standing_over, suspects, policy, firing
                     )
 
     def _of_silence(self, connection: sa.Connection, now_us: int) -> Iterator[Condition]:
@@ -176,13 +206,47 @@ class Alerter:
             silences = alerts.load_silences(connection, now_us)
             windows = load_history(connection).maintenance(Range(now_us, now_us + 1))
             lost = outbox.given_up(connection, [one.alert.id for one, _ in steps], now_us - _TOLD_AGAIN_US)
+            outages_us = [at_us for tracked, _ in steps for at_us in tracked.outages.values()]
+            others = alerts.load_alerts(connection, min(outages_us), INHIBITING_NAMES) if outages_us else []
+            # An alert that is notified in this very step counts for the next.
+            steps.sort(key=lambda step: bool(step[0].outages))
             for tracked, event in steps:
                 if not event:  # Whoever refused it has not been told.
                     told = [name for name in tracked.told if (tracked.alert.id, name) not in lost]
                     tracked = tracked.model_copy(update={"told": told})
-                tracked, parcels = dispatch(tracked, event, config, silences, windows)
+                inhibition = find_inhibition(tracked, others, config, now_us)
+                tracked, parcels = dispatch(tracked, event, config, silences, windows, inhibition)
+                others = [*(other for other in others if other.alert.id != tracked.alert.id), tracked]
                 if tracked not in on_record:
                     alerts.save_alert(connection, tracked)
                 for parcel in parcels:
                     message = new_message(parcel.event, now_us, [tracked.alert])
                     outbox.enqueue(connection, parcel.destination, message, parcel.group_key, parcel.wait_us)
+
+
+def _load_last_requests_us(
+    connection: sa.Connection, findings: Sequence[tuple[int, Finding]], recent: Range
+) -> dict[int | None, int]:
+    """Returns by incident when its replica's last request ended, or for failed requests its deployment's."""
+    ends_us = {key: activity.last_end_unix_us for key, activity in load_activity(connection, recent).items()}
+    last_us = {finding.incident.id: ends_us.get(replica_id, 0) for replica_id, finding in findings}
+    if failing := [incident for _, (incident, _, _) in findings if incident.cause is Cause.REQUEST_FAILURES]:
+        replicas = load_replicas(connection)
+        for incident in failing:
+            own_us = (
+                at_us for key, at_us in ends_us.items() if replicas[key].deployment == incident.deployment
+            )
+            last_us[incident.id] = max(own_us, default=0)
+    return last_us
+
+
+def _outcome_counter(connection: sa.Connection) -> Callable[[str, Range], list[tuple[Replica, OutcomeCount]]]:
+    """Returns a function that counts a deployment's requests by outcome. It reads only when called."""
+    replicas = cache(partial(load_replicas, connection))
+
+    @cache
+    def count(deployment: str, time_range: Range) -> list[tuple[Replica, OutcomeCount]]:
+        ids = [key for key, replica in replicas().items() if replica.deployment == deployment]
+        return [(replicas()[row.replica_id], row) for row in count_outcomes(connection, ids, time_range)]
+
+    return count

@@ -20,6 +20,7 @@ from tailgauge.service.live_config import LiveConfig
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.reporting import Reporter
 from tailgauge.service.retaining import enforce_retention
+from tailgauge.service.silences import find_config_problems
 from tailgauge.service.standings import with_budgets
 from tailgauge.service.vitals import PARTS, Vitals
 from tailgauge.service.worker import Worker
@@ -99,13 +100,14 @@ class Compliance:
         with self._database.snapshot() as connection:
             found = [one.alert for one in alerts.load_alerts(connection, now_us - 7 * DAY_US)]
             silences = alerts.load_silences(connection, now_us)
+            unmatchable = find_config_problems(connection, self._current())
         firing = sorted((one for one in found if not one.resolved_at), key=lambda one: -one.severity.rank)
         checked_us = min(chore.done_us or 0 for chore in self._alerting)
         mistake = [f"The config file was not reloaded: {self.config.problem}"] if self.config.problem else []
         return Alerts(
             checked_at=to_datetime(checked_us) if checked_us else None,
             destinations=[one.name for one in self._current().destinations],
-            problems=[*mistake, *self.vitals.stalls(now_us).values()],
+            problems=[*mistake, *self.vitals.stalls(now_us).values(), *unmatchable],
             alerts=[*firing, *[one for one in found if one.resolved_at][:_MOST_RESOLVED]],
             silences=silences,
         )

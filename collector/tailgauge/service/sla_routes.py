@@ -5,7 +5,16 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import Response
 
-from tailgauge.model.alerts import Alerts, Deliveries, NewSilence, Silence, Trial, checked_silence
+from tailgauge.model.alerts import (
+    LABELS,
+    Alerts,
+    Deliveries,
+    Silence,
+    SilencePreview,
+    SilenceRequest,
+    Trial,
+    clean_silence,
+)
 from tailgauge.model.sla_report import (
     MEDIA_TYPES,
     Format,
@@ -21,7 +30,9 @@ from tailgauge.reports.sla.formats import render
 from tailgauge.service.access.gate import Caller
 from tailgauge.service.access.tenants import standings_of, tenant_for
 from tailgauge.service.compliance import Compliance
+from tailgauge.service.parameters import Name
 from tailgauge.service.reporting import Wanted
+from tailgauge.service.silences import check_silence
 from tailgauge.service.standings import standings
 from tailgauge.store import alerts, outbox, reports
 from tailgauge.store.database import Database
@@ -55,11 +66,30 @@ def sla_routes(database: Database, compliance: Compliance) -> APIRouter:
             return Deliveries(deliveries=outbox.load_deliveries(connection, limit))
 
     @router.post("/api/v1/silences")
-    def silence(wanted: NewSilence) -> Silence:
+    def silence(wanted: SilenceRequest) -> Silence:
+        now_us = clock_us()
+        cleaned = clean_silence(wanted, to_datetime(now_us))
+        with database.snapshot() as connection:
+            check_silence(connection, compliance.config.current, cleaned.match, wanted.allow_unknown, now_us)
         with database.transaction() as connection:
-            return alerts.add_silence(
-                connection, checked_silence(wanted, to_datetime(clock_us())), clock_us()
-            )
+            return alerts.add_silence(connection, cleaned, now_us)
+
+    @router.get("/api/v1/silences/preview")
+    def preview_silence(
+        alertname: Name | None = None,
+        severity: Name | None = None,
+        deployment: Name | None = None,
+        model: Name | None = None,
+        tenant: Name | None = None,
+        objective: Name | None = None,
+        node: Name | None = None,
+        simulated: Name | None = None,
+        allow_unknown: bool = False,
+    ) -> SilencePreview:
+        values = (alertname, severity, deployment, model, tenant, objective, node, simulated)
+        match = {label: value for label, value in zip(LABELS, values, strict=True) if value is not None}
+        with database.snapshot() as connection:
+            return check_silence(connection, compliance.config.current, match, allow_unknown, clock_us())
 
     @router.delete("/api/v1/silences/{silence_id}")
     def unsilence(silence_id: int) -> Silence:

@@ -57,7 +57,12 @@ def test_a_valid_file_is_told_in_words_with_no_url(path, capsys, full_example):
         (
             DESTINATIONS + 'route = [{ to = ["a", "b"], match.alertname = ["fast_burn", "hardware"] }]\n'
             'alerts.severity = { neighbor = "off", silent_agent = "critical" }',
-            "No route takes these critical alerts: engine_stall, silent_agent, silent_deployment.",
+            "takes these critical alerts: engine_stall, request_failures, silent_agent, silent_deployment.",
+        ),
+        (
+            DESTINATIONS
+            + 'route = [{ to = "a" }, { to = "b", match = { alertname = "neighbor", tenant = "acme" } }]',
+            "Route 2 can match no alert: neighbor alerts have no label tenant.",
         ),
         (DESTINATIONS + 'route = [{ to = ["a", "b"], match.node = "gpu-07" }]', "only with certain labels"),
         (
