@@ -2,6 +2,7 @@
 
 import time
 
+import httpx
 import pytest
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse
@@ -9,7 +10,16 @@ from starlette.routing import Route
 
 from tailgauge_agent.relay import clock
 from tailgauge_agent.urls import collector_session
-from tests.support.programs import serving_app
+from tests.support.payloads import document, span
+from tests.support.programs import ANY_PORTS, eventually, running, serving_app
+
+# Sets a Python process's clock ten minutes ahead for as long as the file "ahead" lies beside this one.
+CLOCK_AHEAD = """
+import pathlib, time
+true_ns, ahead = time.time_ns, pathlib.Path(__file__).with_name("ahead")
+time.time_ns = lambda: true_ns() + ahead.exists() * 600 * 10**9
+time.time = lambda: time.time_ns() / 1e9
+"""
 
 
 def collector_clock(offset_seconds=0, delay_seconds=0):
@@ -40,3 +50,30 @@ def test_a_collector_that_answers_late_is_not_taken_for_a_wrong_clock():
         tracker.measure()
 
     assert tracker.read_seconds() == pytest.approx(0, abs=0.05)
+
+
+@pytest.mark.long
+def test_a_real_agents_spans_are_stored_at_their_true_time_before_and_after_its_clock_is_set(
+    tmp_path, collector, sql
+):
+    (tmp_path / "sitecustomize.py").write_text(CLOCK_AHEAD)
+    (ahead := tmp_path / "ahead").touch()
+    environment = {"PYTHONPATH": str(tmp_path)}
+    flags = [f"--collector={collector.url}", f"--state-dir={tmp_path / 'state'}", *ANY_PORTS]
+
+    with running(tmp_path, "tailgauge-agent", "run", *flags, environment=environment) as agent:
+        url = agent.find(r"(http://\S+/v1/traces)")
+        first = document([span((first_at := time.time()) + 600)])
+        httpx.post(url, json=first).raise_for_status()
+        eventually(lambda: sql("SELECT FROM requests"))
+
+        ahead.unlink()
+        eventually(lambda: sql("SELECT FROM clock_corrections WHERE offset_us = 0"))
+        for spans in (first, document([span(second_at := time.time())])):
+            httpx.post(url, json=spans).raise_for_status()
+        eventually(lambda: len(sql("SELECT FROM requests")) > 1)
+
+    ends = [end for (end,) in sql("SELECT extract(epoch FROM end_time)::float8 FROM requests ORDER BY 1")]
+    assert ends == pytest.approx([first_at, second_at], abs=5)
+    assert sql("SELECT FROM series WHERE last_time > now() + interval '5 s'") == []
+    assert "s ahead of the collector's" in agent.output
