@@ -13,7 +13,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from tailgauge.model.access import ACT_AS_HEADER, SESSION_HEADER, Grant, Holder
-from tailgauge.model.alerts import Alerts, Deliveries, NewSilence, Silence, Trial
+from tailgauge.model.alerts import Alerts, Deliveries, NewSilence, Silence, SilencePreview, Trial
 from tailgauge.model.baselines import BaselineChange, Baselines
 from tailgauge.model.comparisons import Comparisons, Evidence
 from tailgauge.model.explanations import Explanations
@@ -134,6 +134,10 @@ class Client:
 
     def silence(self, silence: NewSilence) -> Silence:
         return self.ask(Silence, "/api/v1/silences", silence)
+
+    def preview_silence(self, match: dict[str, str], allow_unknown: bool = False) -> SilencePreview:
+        parameters = match | {"allow_unknown": str(allow_unknown).lower()}
+        return self.get(SilencePreview, "/api/v1/silences/preview", parameters)
 
     def unsilence(self, silence_id: int) -> Silence:
         return self._parse(Silence, self._checked(self._request("DELETE", f"/api/v1/silences/{silence_id}")))

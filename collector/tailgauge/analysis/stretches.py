@@ -47,6 +47,7 @@ def find_stretches(
     silences = np.flatnonzero(np.diff(ends_us) > HOUR_US) + 1
     cuts += [int(min(starts_us[place:][:100])) for place in silences]
     at_work = [span for series in (*owners.engines, *owners.gpus) for span in _at_work(series)]
+    at_work += _after_last_answer(owners)
 
     stretches = []
     for bounds in (
@@ -138,6 +139,17 @@ def _at_work(series: Series) -> Iterator[Range]:
     for part in np.split(times_us, np.flatnonzero(np.diff(times_us) > HOUR_US) + 1):
         if len(part):
             yield Range(int(part[0]) - SECOND_US, int(part[-1]))
+
+
+def _after_last_answer(owners: Owners) -> Iterator[Range]:
+    """When an engine's process lived on after its last metrics, which showed requests running."""
+    for engine in owners.engines:
+        last_us = engine.lifetime.end_us
+        if engine.samples.values.get("requests_running", np.zeros(1))[-1] >= 1:
+            lives = (process.lifetime for process in owners.own_processes)
+            yield from (
+                Range(last_us, life.end_us) for life in lives if life.start_us < last_us < life.end_us
+            )
 
 
 def _model_changes(requests: pd.DataFrame, starts_us: Ints) -> list[int]:
