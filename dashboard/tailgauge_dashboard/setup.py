@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tailgauge.charts.colours import AMBER, GREEN, GREY, RED
 from tailgauge.model.pages.setup import Check, Checked, Progress, SetupPage
 from tailgauge_agent.protocol import AGENT_GRPC_PORT, AGENT_HTTP_PORT
+from tailgauge_agent.urls import is_loopback
 from tailgauge_dashboard.login.visitors import settings
 from tailgauge_dashboard.parts.cards import simulated_badge
 from tailgauge_dashboard.parts.controls import choice, form
@@ -61,7 +62,8 @@ _ENGINES = {
         "Dynamo",
         f"export {_NAMED} \\\n  OTEL_EXPORT_ENABLED=true DYN_LOGGING_JSONL=true \\\n"
         f"  OTEL_EXPORTER_OTLP_TRACES_ENDPOINT=http://{_GRPC}",
-        "Set these for the frontend and for each worker.",
+        "Set these for the frontend and for each worker. An agent off loopback does not know the frontend:"
+        " send its spans to the collector, with an ingest token.",
     ),
     "ollama": Engine("Ollama", f"{_TAP} http://127.0.0.1:11434", _TO_THE_TAP),
     "llama-server": Engine(
@@ -72,7 +74,8 @@ _ENGINES = {
         "A gateway or client with OpenTelemetry",
         f"export OTEL_RESOURCE_ATTRIBUTES=tailgauge.deployment=chat \\\n"
         f"  OTEL_EXPORTER_OTLP_TRACES_ENDPOINT={_HTTP}/v1/traces",
-        "For LiteLLM, Envoy AI Gateway, OpenInference and OpenLLMetry. They can also send to the collector.",
+        "For LiteLLM, Envoy AI Gateway, OpenInference and OpenLLMetry. An agent off loopback refuses them"
+        " without its senders' token, so in a cluster send to the collector, with an ingest token.",
     ),
 }
 _BADGES = {
@@ -103,6 +106,8 @@ def draw(view: View) -> None:
         next(key for key, one in _ENGINES.items() if one is engine),
     )
     url, token = settings().collector_url or view.client.url, " --token-file FILE" * settings().login
+    if token and url.startswith("http://") and not is_loopback(url):
+        token += " --encrypted-elsewhere"  # Such a collector runs only where its operator has stated this.
     show(tag("h1", "Set-up"), muted(f"Checked every {REFRESH_SECONDS} s."), lead(told), _checklist(found))
     show(
         section("1. Start an agent on the engine's node"),

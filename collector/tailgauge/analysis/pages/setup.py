@@ -1,12 +1,16 @@
 """What has been connected so far, and how to mend the rest."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
+from tailgauge.model.config import Config
+from tailgauge.model.ledger import Cell
+from tailgauge.model.objectives import EACH
 from tailgauge.model.pages.setup import Check, Checked, Progress, SetupPage
-from tailgauge.model.requests import Replica
+from tailgauge.model.requests import SYNTHETIC_SOURCES, Replica, Viewpoint
 from tailgauge.model.summary import DeploymentSummary
 from tailgauge.model.times import MINUTE_US
 from tailgauge.model.units import counted
@@ -42,6 +46,8 @@ def setup_page(
     agents: Mapping[str, bool],
     skipped: Mapping[str, int],
     destinations: int,
+    tenants: Check | None = None,
+    has_losses: bool = False,
 ) -> SetupPage:
     """`agents` says of each node with recent samples whether they still come."""
     checked = [
@@ -55,10 +61,12 @@ def setup_page(
     checks = [
         Check(
             title="Spans arriving",
-            progress=Progress.DONE if requests else Progress.MISSING,
+            progress=Progress.PARTLY if has_losses else Progress.DONE if requests else Progress.MISSING,
             finding=f"{counted(requests, 'request')} of {counted(len(deployments), 'deployment')} {_LATELY}."
             + f" Spans that were not kept: {skips}." * bool(skips),
-            mend="Start the engine as shown below, and send it a request. Its exporter waits a few seconds,"
+            mend="A spool was full, or the collector refused a batch. See the agent's or the tap's log."
+            if has_losses
+            else "Start the engine as shown below, and send it a request. Its exporter waits a few seconds,"
             " and logs any failure.",
         ),
         Check(
@@ -72,6 +80,7 @@ def setup_page(
             _of_all(title, [(one.deployment, one.checks[at]) for one in checked])
             for at, title in enumerate(_MENDS)
         ),
+        *([tenants] if tenants else []),
         Check(
             title="Alert destination",
             progress=Progress.DONE if destinations else Progress.MISSING,
@@ -85,6 +94,46 @@ def setup_page(
     done = f"{len(checks) - len(lacking)} of {len(checks)} steps are done."
     headline = f"{done} Next: {lacking[0]}." if lacking else "Everything is connected."
     return SetupPage(headline=headline, checks=checks, deployments=checked)
+
+
+def check_tenants(cells: Sequence[Cell], config: Config) -> Check:
+    """Counts each deployment's requests without a tenant, in the view that names tenants most often.
+
+    They are a fault where other requests have a tenant, or where an objective or a report is for one.
+    """
+    views: defaultdict[str, defaultdict[Viewpoint, Counter[bool]]] = defaultdict(lambda: defaultdict(Counter))
+    for cell in cells:
+        audience = cell.audience
+        if cell.requests and audience.source not in SYNTHETIC_SOURCES:
+            views[audience.deployment][audience.viewpoint][audience.tenant is not None] += cell.requests
+    if not views:
+        return Check(title="Tenants", progress=Progress.WAITING, finding="It needs spans first.", mend="")
+    selectors = {objective.deployment for objective in config.terms.objectives if objective.tenant}
+    needed_everywhere = bool(config.schedule.tenants or selectors & {None, EACH})
+    faults, harmless, named_total = [], [], 0
+    for name, counts_by_view in sorted(views.items()):
+        counts = max(counts_by_view.values(), key=lambda counts: (counts[True], counts[False]))
+        named_total += counts[True]
+        if counts[False]:
+            is_fault = counts[True] or needed_everywhere or name in selectors
+            (faults if is_fault else harmless).append(f"{counts[False]:,} of {counts.total():,} in {name}")
+    if faults:
+        progress = Progress.PARTLY if named_total else Progress.MISSING
+        finding = (
+            f"Requests without a tenant {_LATELY}: {_listed(faults)}. No tenant's objective counts them."
+        )
+    elif harmless:
+        progress = Progress.DONE
+        finding = f"Requests without a tenant {_LATELY}: {_listed(harmless)}. No objective needs one there."
+    else:
+        progress, finding = Progress.DONE, f"Every request {_LATELY} has a tenant."
+    return Check(
+        title="Tenants",
+        progress=progress,
+        finding=finding,
+        mend="Check the tap's `--tenant-header` against what clients send. Its log names any similar header."
+        " Other senders set `tailgauge.tenant` on the span or the resource.",
+    )
 
 
 def _checks(one: Connected) -> list[Check]:
