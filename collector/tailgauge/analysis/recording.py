@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 
 from tailgauge.analysis.diagnosis import Diagnosis, Study
 from tailgauge.analysis.explain import explain, matching, once_each, only_wraps
+from tailgauge.analysis.failure_incidents import find_deployment_failures
 from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.owners import infer_node, is_current
 from tailgauge.analysis.served import served_in
@@ -15,6 +16,7 @@ from tailgauge.analysis.summary import summarize
 from tailgauge.analysis.tails import with_tails
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.bundles import Manifest, Peer
+from tailgauge.model.causes import Cause
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.incidents import Incident
 from tailgauge.model.objectives import TAIL_RATIO_LIMIT
@@ -139,4 +141,22 @@ def examine(
                 one.peers += peers
                 one.study.compare_setups(one.peers)
                 one.diagnosis = one.study.diagnose(one.peers)
+        _merge_failure_incidents(examined)
         yield name, examined
+
+
+def _merge_failure_incidents(examined: Sequence[Examined]) -> None:
+    """Replaces each replica's own incidents of failed requests with the deployment's, each outage once."""
+    diagnosed = {one.study.replica: one for one in examined if one.study.replica.is_diagnosed}
+    failures = find_deployment_failures(
+        {replica: one.requests for replica, one in diagnosed.items()},
+        {replica: one.study.node for replica, one in diagnosed.items()},
+    )
+    for one in examined:
+        findings = [
+            finding
+            for finding in one.diagnosis.findings
+            if finding.incident.cause is not Cause.REQUEST_FAILURES
+        ]
+        findings += [finding for replica, finding in failures if replica == one.study.replica]
+        one.diagnosis = replace(one.diagnosis, findings=findings)

@@ -111,7 +111,7 @@ def build_app(
 
     @app.get("/api/v1/replicas/health")
     def health(deployment: str | None = None, replica: str | None = None) -> Health:
-        return lookups.health(database, deployment, replica, now_us())
+        return lookups.health(database, deployment, replica, worker.clock_us())
 
     @app.get("/api/v1/baselines")
     def baselines(deployment: str | None = None, replica: str | None = None) -> Baselines:

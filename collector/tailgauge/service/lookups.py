@@ -16,6 +16,7 @@ from tailgauge.model.retention import Data, expiry_note
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, SECOND_US, Range, ceil_to
 from tailgauge.model.views import Depth, depth_of
 from tailgauge.model.windows import WINDOW_US
+from tailgauge.service.dead_replicas import load_failing
 from tailgauge.service.studies import Fleet
 from tailgauge.store import baselines, incidents
 from tailgauge.store.database import Database, lock
@@ -81,6 +82,7 @@ def health(database: Database, deployment: str | None, label: str | None, now_us
         _named(fleet.replicas, deployment, label)
         windows = load_windows(connection, lately)
         open_incidents = incidents.load_open(connection)
+        failing = load_failing(connection, fleet, deployment, windows, now_us)
         replicas = [
             replica
             for replica, lifetime in fleet.lifetimes.items()
@@ -89,6 +91,7 @@ def health(database: Database, deployment: str | None, label: str | None, now_us
             and fleet.is_current(replica)
             and depth_of(replica, fleet.lifetimes) is Depth.FULLY
         ]
+        replicas += [replica for replica in failing if replica not in replicas]
         learned = {
             key
             for key, _, learning in baselines.latest_baselines(connection, [one.id for one in replicas])
@@ -101,6 +104,7 @@ def health(database: Database, deployment: str | None, label: str | None, now_us
                 windows[windows["replica_id"] == one.id],
                 open_incidents.get(one.id, []),
                 one.id not in learned,
+                failing.get(one),
             )
             for one in sorted(replicas, key=lambda replica: (replica.deployment, replica.label))
         ],

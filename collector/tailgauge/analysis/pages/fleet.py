@@ -28,8 +28,7 @@ def gravest_first(incidents: Sequence[Incident]) -> list[Incident]:
     def rank(one: Incident) -> tuple[object, ...]:
         if one.end:
             return True, -one.start.timestamp()
-        is_outage = one.cause in (Cause.ENGINE_STALL, Cause.GPU_FAULT)
-        return False, not is_outage, one.cause.kind is Kind.OWN, -(one.slowdown or 0)
+        return False, not one.cause.is_outage, one.cause.kind is Kind.OWN, -(one.slowdown or 0)
 
     return sorted(incidents, key=rank)
 

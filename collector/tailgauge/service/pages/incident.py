@@ -7,7 +7,7 @@ from tailgauge.alerts.links import MARGIN_US
 from tailgauge.analysis import panels
 from tailgauge.analysis.groups import grouped
 from tailgauge.analysis.owners import Owners
-from tailgauge.analysis.pages import counters
+from tailgauge.analysis.pages import counters, failures
 from tailgauge.analysis.pages.requests import request_rows, slowest_first
 from tailgauge.analysis.tracks import worth_showing
 from tailgauge.model.causes import Cause
@@ -27,7 +27,7 @@ from tailgauge.store import alerts, notes
 from tailgauge.store.database import Database
 from tailgauge.store.expired import samples_expired
 from tailgauge.store.incidents import load_all_findings
-from tailgauge.store.requests import load_replicas
+from tailgauge.store.requests import load_named_requests, load_replicas
 from tailgauge.store.rollup_reads import Whose
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.samples import load_samples
@@ -61,7 +61,7 @@ def incident_page(
             _telling_latency(incident),
             Range(finding.seen.start_us, finding.seen.end_us + _ENDS_AFTER_US),
         )
-        worst = _worst_requests(connection, replica, hurt, metric)
+        worst = _worst_requests(connection, replica, hurt, metric, incident.cause)
         told = [one.alert for one in alerts.load_alerts(connection, finding.seen.start_us)]
         match = silence_match(incident)
         labels = match | {"deployment": incident.deployment, "node": incident.node or ""}
@@ -131,7 +131,7 @@ def _range(finding: Finding, start_us: int | None, end_us: int | None, now_us: i
 
 
 def _worst_requests(
-    connection: sa.Connection, replica: Replica, time_range: Range, metric: Latency
+    connection: sa.Connection, replica: Replica, time_range: Range, metric: Latency, cause: Cause
 ) -> list[RequestRow]:
     """Lists the failed requests that took longest, which may lack the latency, and then the slowest by it."""
     # An engine sends no span for most failures. Those that a tap or gateway saw cannot be put down to
@@ -150,6 +150,8 @@ def _worst_requests(
         )
     )
     failed = slowest_first(failed, Latency.E2E)
+    if cause is Cause.REQUEST_FAILURES:
+        return failed[:_MOST_WORST]
     if metric is Latency.E2E:
         return slowest_first([*slowest, *failed], metric)[:_MOST_WORST]
     failed = failed[: max(_MAX_FAILED_LISTED, _MOST_WORST - len(slowest))]
@@ -157,7 +159,7 @@ def _worst_requests(
 
 
 def _telling_latency(incident: Incident) -> Latency:
-    if incident.cause in (Cause.ENGINE_STALL, Cause.GPU_FAULT, Cause.RATE_LIMITED):
+    if incident.cause.is_outage or incident.cause is Cause.RATE_LIMITED:
         return Latency.E2E
     waits = incident.slowdown_basis == "ttft" or incident.cause.follows_traffic
     return Latency.TTFT if waits else Latency.TPOT
@@ -169,6 +171,14 @@ def _tracks(connection: sa.Connection, replica: Replica, incident: Incident, spa
     leading = [panels.LATENCY, *[panels.TTFT] * (_telling_latency(incident) is not Latency.TPOT), panels.LOAD]
     tracks = [grid.track(panel, levels) for panel in leading]
     is_long = span.length_us > LONGEST_SAMPLED_US
+    if incident.cause is Cause.REQUEST_FAILURES:
+        if is_long:
+            tracks.insert(0, grid.track_of(failures.SERVER_FAILURES._replace(why_missing=TOO_LONG), []))
+        else:
+            requests = load_named_requests(connection, replica.id, span, with_ids=False)
+            tracks = [*failures.outage_tracks(requests, grid), *tracks]
+        if not incident.node:  # A tap or a gateway knows of no GPU, so their panels would all be empty.
+            return [tracks[0], *(track for track in tracks[1:] if track.lines)]
     series = load_samples(connection, incident.node, span) if incident.node and not is_long else []
     if not series:
         unsampled = (panels.CLOCKS, panels.ON_GPU)
