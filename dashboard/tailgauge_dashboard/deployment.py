@@ -125,8 +125,7 @@ def _incident_lead(incident: Incident, view: View) -> Html:
     """Leads the page where the tail ratio shows nothing of an incident in the range."""
     slowdown = None if incident.cause.follows_traffic else slowdown_in_words(incident)
     return lead(
-        cards.cause_badge(incident.cause),
-        "This range holds an incident: ",
+        tag("strong", "This range holds an incident: "),
         cards.incident_link(f"{incident.headline} in {incident.place}", incident, view),
         f", {cards.when(incident, view)}.",
         f" Requests had {slowdown}." if slowdown else "",

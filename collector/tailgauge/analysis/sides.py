@@ -63,7 +63,10 @@ def _edges_us(rows: pd.DataFrame, rollups: Sequence[Rollup]) -> Ints:
     # An engine's gaps come in roll-ups of no requests, and may be all that there is.
     counts = [*[1] * len(rows), *(rollup.requests for rollup in rollups)]
     shares = np.arange(1, BLOCKS_PER_SIDE) / BLOCKS_PER_SIDE
-    return np.quantile(ends_us, shares, method="inverted_cdf", weights=counts if any(counts) else None)
+    edges_us: Ints = np.quantile(
+        ends_us, shares, method="inverted_cdf", weights=counts if any(counts) else None
+    )
+    return edges_us
 
 
 def _cut(served: Served, edges_us: Ints) -> list[Part]:
