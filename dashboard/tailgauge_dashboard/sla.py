@@ -13,7 +13,7 @@ from tailgauge_dashboard.parts import actions, cards
 from tailgauge_dashboard.parts.figures import draw_figure
 from tailgauge_dashboard.parts.frame import Frame
 from tailgauge_dashboard.parts.markup import Html, lead, muted, notice, section, show, tag, unfolding
-from tailgauge_dashboard.parts.standings import standing_table
+from tailgauge_dashboard.parts.standings import credit_table, standing_table
 from tailgauge_dashboard.parts.tables import Column, table
 from tailgauge_dashboard.parts.view import View
 from tailgauge_dashboard.report_picker import draw_report
@@ -45,7 +45,15 @@ def _draw_standing(view: View) -> None:
     found, alerts = view.client.page(SlaPage, "sla", wanted), view.client.alerts()
     as_of = muted(f"As of {view.time(found.as_of)}, each over its own period.")
     title = section("Objectives") if view.address.get("week") else tag("h1", "SLA")
-    show(title, as_of, lead(found.headline), *map(notice, alerts.problems))
+    show(
+        title,
+        notice(found.staleness) if found.staleness else "",
+        as_of,
+        lead(found.headline),
+        *map(notice, alerts.problems),
+        *map(muted, found.caveats),
+        credit_table(found.credits, "credits", view),
+    )
     with st.container():
         if burn := found.burn_down:
             times = [at for at, _ in burn.points] or [found.as_of]

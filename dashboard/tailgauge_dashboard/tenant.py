@@ -22,7 +22,7 @@ def page(name: str, tenant: str) -> None:
     st.html(_STYLES)
     frame = Frame(name, ranged=False, tenant=tenant)
     frame.part(partial(_draw_report, tenant), refresh=False)
-    frame.part(_draw_objectives, refresh=False, first=False)
+    frame.part(_draw_objectives, first=False)
 
 
 def _draw_report(tenant: str, view: View) -> None:
@@ -37,6 +37,7 @@ def _draw_objectives(view: View) -> None:
     show(
         section("Objectives"),
         muted(f"As of {view.time(found.as_of)}, each over its own period, by this tenant's requests alone."),
+        *map(muted, found.caveats),
         standing_table(found.objectives, view, with_budgets=True)
         if found.objectives
         else notice("No request of this tenant was seen, so nothing can be judged."),

@@ -5,11 +5,16 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
+from rich.text import Text
+
 from tailgauge.cli.sla_printout import print_standings
+from tailgauge.cli.terminal import terminal
 from tailgauge.cli.verdict_codes import exit_code, exit_code_of
 from tailgauge.client import Client
 from tailgauge.model.names import clean_name
 from tailgauge.model.sla_report import MEDIA_TYPES, Format, Reissue
+from tailgauge.model.standings import Standings
+from tailgauge.model.units import format_percent
 from tailgauge_agent.errors import TailgaugeError
 
 
@@ -19,8 +24,22 @@ def run_objectives(url: str, as_json: bool, check: bool) -> int:
     if as_json:
         print(standings.model_dump_json(indent=2))
     else:
-        print_standings(standings.objectives)
+        _print_objectives(standings)
     return exit_code_of(standings.objectives) if check else 0
+
+
+def _print_objectives(standings: Standings) -> None:
+    console = terminal()
+    console.print(Text(f"As of {standings.as_of:%Y-%m-%d %H:%M:%S} UTC, each over its own period.", "dim"))
+    print_standings(standings.objectives)
+    for credit in standings.credits:
+        if credit.is_owed:
+            share = format_percent(credit.credit_ratio or 0)
+            console.print(
+                Text(f"A credit of {share} is {credit.state} for {credit.objective} ({credit.subject}).")
+            )
+    for caveat in standings.caveats:
+        console.print(Text(caveat))
 
 
 def run_report(

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from tailgauge.model.calendars import days_in, on_the_clock
+from tailgauge.model.calendars import days_in, on_the_clock, period_ending
 from tailgauge.model.objectives import Maintenance, Objective, Terms
 from tailgauge.model.times import DAY_US, MINUTE_US, PLAUSIBLE, Range, to_unix_us
 
@@ -102,6 +102,12 @@ class History:
         ]
         taken_over = {(one.takes_over_us, _promise(one.objective)) for one in begun}
         return [one for one in begun if (one.in_force.end_us, _promise(one.objective)) not in taken_over]
+
+    def budget_range(self, version: Version, end_us: int) -> Range:
+        """The objective's period up to `end_us`. A new version starts a new budget."""
+        end_us = min(end_us, version.in_force.end_us)
+        period = period_ending(version.objective.period, end_us, self.zone)
+        return Range(period.outer(MINUTE_US).start_us, end_us).cut_to(version.in_force)
 
     def to_count(self, span: Range) -> list[Objective]:
         """With those that were replaced outright, as issued reports still go by them."""

@@ -1,11 +1,13 @@
 """The sums from which objectives are judged. Ranges are whole minutes."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from tailgauge.model.activity import Activity, Rows
 from tailgauge.model.arrays import Floats
 from tailgauge.model.objectives import Latency
 from tailgauge.model.requests import Outcome, Vantage, Viewpoint
+from tailgauge.model.skips import Loss
 from tailgauge.model.times import Range
 
 
@@ -81,5 +83,21 @@ class Ledger(Protocol):
 
     def meters(self, span: Range) -> Mapping[str, Meter]: ...
 
-    def watched_hours(self, span: Range) -> Mapping[str, Set[int]]:
-        """By deployment, the starts of the hours with a span or a word from an engine."""
+    def losses(self, span: Range) -> Sequence[Loss]:
+        """The requests whose spans were rejected or lost, under their deployment's name after any join."""
+
+    def lifetimes(self) -> Mapping[tuple[str, Viewpoint], Range]:
+        """For each view of each deployment, the time from its first span on record to its last."""
+
+    def activity(
+        self, ranges: Sequence[Range], step_us: int, deployments: Collection[str]
+    ) -> Mapping[str, Activity]:
+        """The counts in the ranges, which are in order, in steps of a minute or at most `step_us`."""
+
+    def tenant_counts(
+        self, span: Range, step_us: int, deployments: Collection[str]
+    ) -> Mapping[tuple[str, Viewpoint], Rows]:
+        """Likewise, each view's requests with and without a tenant."""
+
+    def first_requests(self, span: Range, label: str) -> Mapping[str | None, int]:
+        """When the first request of each "deployment", "model" or "tenant" ended."""

@@ -1,5 +1,6 @@
 """What was read and not kept, so that it can be counted and named."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 
@@ -11,6 +12,19 @@ class Loss(NamedTuple):
     vantage: str | None = None
     requests: int = 1
     report_id: int | None = None  # Of the span in which an agent or a tap told of the loss.
+
+
+def rename_losses(losses: Iterable[Loss], joins: Iterable[tuple[str | None, str]]) -> list[Loss]:
+    """Gives each loss to every deployment that its sender's provisional name was joined to."""
+    deployments: dict[str | None, set[str | None]] = {}
+    for provisional_name, deployment in joins:
+        deployments.setdefault(provisional_name, set()).add(deployment)
+    deployments.pop(None, None)
+    return [
+        loss._replace(deployment=name)
+        for loss in losses
+        for name in deployments.get(loss.deployment, [loss.deployment])
+    ]
 
 
 class Skip(NamedTuple):

@@ -1,12 +1,14 @@
 """Sentences on objectives and alerts that the terminal and the dashboard share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 
 from tailgauge.model.alerts import Alerts, Delivery
 from tailgauge.model.objectives import Latency
-from tailgauge.model.standings import Standing
-from tailgauge.model.units import counted, format_attainment
+from tailgauge.model.standings import Credit, Standing
+from tailgauge.model.units import counted, format_attainment, format_duration
+
+_CURRENT_SECONDS = 60
 
 
 def standing_basis(standing: Standing) -> str:
@@ -19,8 +21,29 @@ def standing_basis(standing: Standing) -> str:
         sentences.append(f"{standing.good:,} good of {standing.total:,}; 95% interval {low} to {high}.")
     sentences.append(f"Coverage: {standing.coverage.label}.")
     if standing.coverage.has_holes:
-        sentences.append(f"{standing.coverage.watched_label.capitalize()} of the hours have data.")
+        sentences.append(f"{standing.coverage.watched_label.capitalize()} of the time was monitored.")
     return " ".join(sentences)
+
+
+def owed_to_tenants(credits: Sequence[Credit]) -> str:
+    """A sentence to append to the operator's headline, or nothing."""
+    owed = [credit for credit in credits if credit.tenant and credit.is_owed]
+    if not owed:
+        return ""
+    tenants = {credit.tenant for credit in owed}
+    whom = f"tenant {owed[0].tenant}" if len(tenants) == 1 else counted(len(tenants), "tenant")
+    condition = "" if any(credit.state == "due" for credit in owed) else "Provisionally, "
+    return f" {condition}{'a' if condition else 'A'} service credit is owed to {whom}."
+
+
+def staleness_sentence(as_of: datetime, now: datetime) -> str:
+    """A warning if standings are too old to pass for current, or nothing."""
+    if (age_seconds := (now - as_of).total_seconds()) <= _CURRENT_SECONDS:
+        return ""
+    return (
+        f"The objectives and budgets are {format_duration(age_seconds)} old, as the collector is behind with"
+        " counting. They may no longer hold."
+    )
 
 
 def quiet_sentence(alerts: Alerts) -> str:

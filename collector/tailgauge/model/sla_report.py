@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tailgauge.model.causes import Cause, Responsible
 from tailgauge.model.names import stable_id
 from tailgauge.model.requests import Vantage
-from tailgauge.model.standings import SpanCoverage, Standing, Verdict
+from tailgauge.model.standings import Credit, SpanCoverage, Standing, Verdict
 from tailgauge.model.summary import Percentiles
 
 CREDIT_OPENING = "A service credit of"  # Of a reason that a page with a list of credits leaves out.
@@ -77,6 +77,7 @@ class ReportedDeployment(BaseModel):
     previous: Traffic | None
     days: list[DayTraffic]  # Every day, also those without requests.
     coverage: SpanCoverage
+    requests_without_tenant: int | None = None  # A tenant's report leaves it out.
     consumption: Consumption
 
 
@@ -113,13 +114,12 @@ class Exclusion(BaseModel):
     declared_afterwards: bool
 
 
-class Credit(BaseModel):
-    objective: str
-    version: int
-    subject: str
-    state: Literal["due", "none", "withheld", "provisional"]
-    credit_ratio: float | None  # Of the fee. None if it is withheld.
-    reason: str
+class UnmonitoredPeriod(BaseModel):
+    deployment: str
+    start: datetime
+    end: datetime
+    seconds: float
+    before_monitoring: bool  # The deployment's first span from where it is measured came only after it.
 
 
 class Definition(BaseModel):
@@ -153,7 +153,11 @@ class Report(BaseModel):
     incidents_by_cause: list[IncidentTotal]
     incidents_by_responsible: list[IncidentTotal]
     exclusions: list[Exclusion]
-    credits: list[Credit]  # For each contractual objective that has tiers.
+    unmonitored: list[UnmonitoredPeriod] | None = (
+        None  # None in a report from a release that did not list them.
+    )
+    # For each contractual objective that has tiers. The fleet's report adds those owed to single tenants.
+    credits: list[Credit]
     currency: str | None  # None without prices.
     definitions: list[Definition]
 

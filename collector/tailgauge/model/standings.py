@@ -56,11 +56,19 @@ class SpanCoverage(BaseModel):
     spans: int | None = None
     finished: int | None = None
     checked_ratio: float | None = None  # The share of all spans that fell in those minutes.
-    watched_ratio: float | None = None  # The share of the hours with a span or a word from the engine.
+    watched_ratio: float | None = None  # The share of the time that was monitored, outside maintenance.
+    unmonitored_seconds: float | None = None
+    lost: int | None = None  # Requests whose spans were rejected or lost. A tenant is not told either.
 
     @property
     def label(self) -> str:
         return "unknown" if self.ratio is None else f"{int(round(self.ratio * 100, 6))}%"
+
+    def with_lost(self, received: int, lost: int) -> "SpanCoverage":
+        """Counts lost requests against the ratio, unless the engine's own count shows a greater loss."""
+        ratios = [self.ratio, received / (received + lost) if lost else None]
+        ratio = min((one for one in ratios if one is not None), default=None)
+        return self.model_copy(update={"ratio": ratio, "lost": lost})
 
     @property
     def watched_label(self) -> str:
@@ -81,6 +89,7 @@ class Budget(BaseModel):
     bad: int
     allowed: float
     left_ratio: float | None  # Below 0 once it is overspent. None without a verdict over the period.
+    is_upper_bound: bool = False  # What is missing from the counts could have used up the rest.
 
     @property
     def label(self) -> str:
@@ -88,7 +97,7 @@ class Budget(BaseModel):
             return "unknown"
         if self.left_ratio < 0:
             return f"{1 - self.left_ratio:,.1f}× spent" if self.left_ratio < -0.05 else "overspent"
-        return f"{int(round(self.left_ratio * 100, 6))}% left"
+        return f"{'at most ' * self.is_upper_bound}{int(round(self.left_ratio * 100, 6))}% left"
 
 
 class Standing(BaseModel):
@@ -134,7 +143,7 @@ class Standing(BaseModel):
     @property
     def verdict_label(self) -> str:
         if self.verdict is Verdict.MET and self.coverage.has_holes:
-            return "met when watched"
+            return "met in the monitored time"
         return "withheld" if self.withheld else self.verdict.label
 
     def amount(self, value: float | None) -> str:
@@ -157,6 +166,24 @@ def deciding(standings: Sequence[Standing]) -> Sequence[Standing]:
     return [one for one in standings if one.contractual] or standings
 
 
+class Credit(BaseModel):
+    objective: str
+    version: int
+    subject: str
+    tenant: str | None = (
+        None  # Whose requests it rests on. None is all, or the tenant that the report is for.
+    )
+    state: Literal["due", "none", "withheld", "provisional"]
+    credit_ratio: float | None  # Of the fee. None if it is withheld.
+    reason: str
+
+    @property
+    def is_owed(self) -> bool:
+        return self.state in ("due", "provisional")
+
+
 class Standings(BaseModel):
-    as_of: datetime
+    as_of: datetime  # All that had arrived by then is counted.
     objectives: list[Standing]
+    credits: list[Credit] = []  # If each period ended as it stands.
+    caveats: list[str] = []

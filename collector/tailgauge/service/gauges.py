@@ -29,6 +29,7 @@ _GAUGES = {
     "objective_attainment_ratio": ("Good over all, in the objective's period.", _OBJECTIVE),
     "objective_coverage_ratio": ("Spans over the engine's count, in the objective's period.", _OBJECTIVE),
     "objective_verdict": ("1 for the verdict that holds.", (*_OBJECTIVE, "verdict")),
+    "objectives_as_of_timestamp_seconds": ("The time up to which the objectives' gauges are counted.", ()),
     "alerts_firing": (
         "Alerts that fire and are not silenced.",
         ("alert", "level", "deployment", "objective", "node", "simulated"),
@@ -81,9 +82,14 @@ def of_traffic(summary: Summary, health: Health) -> Iterator[Reading]:
 
 
 def of_objectives(standings: Standings) -> Iterator[Reading]:
+    yield "objectives_as_of_timestamp_seconds", (), standings.as_of.timestamp()
     for one in standings.objectives:
-        own = (one.objective, *one.subject, one.contractual, one.simulated)
-        yield "error_budget_left_ratio", own, one.budget.left_ratio if one.budget else None
+        own, budget = (one.objective, *one.subject, one.contractual, one.simulated), one.budget
+        yield (
+            "error_budget_left_ratio",
+            own,
+            budget.left_ratio if budget and not budget.is_upper_bound else None,
+        )
         yield "objective_attainment_ratio", own, one.attainment_ratio
         yield "objective_coverage_ratio", own, one.coverage.ratio
         for verdict in Verdict:

@@ -22,6 +22,7 @@ from tailgauge.model.retention import Data, expiry_note
 from tailgauge.model.sla_report import Report
 from tailgauge.model.times import DAY_US, Range, to_unix_us
 from tailgauge.service.counting import catch_up
+from tailgauge.service.redacting import redact_for_reader
 from tailgauge.service.standings import with_budgets
 from tailgauge.store import count_queue, outbox, reports
 from tailgauge.store.database import Database, lock
@@ -63,7 +64,9 @@ def fingerprint(connection: sa.Connection, span: Range) -> int | None:
         for _, one in load_all_findings(connection, span)
     ]
     heard_seconds = round(sum(meter.engine_seconds + meter.gpu_seconds for meter in meters))
-    return stable_id(sum(cell.requests for cell in ledger.cells(span, None)), heard_seconds, incidents)
+    requests = sum(cell.requests for cell in ledger.cells(span, None))
+    lost = sum(loss.requests for loss in ledger.losses(span))
+    return stable_id(requests, heard_seconds, incidents, *([lost] if lost else []))
 
 
 def issue(
@@ -111,7 +114,7 @@ def issue(
                     reports.confirm_report(writer, last.entry, mark)
                 else:
                     reports.save_report(writer, report, known.changes[-1].id, mark)
-                    _announce(writer, report, config, links)
+                    _announce(writer, redact_for_reader(connection, report), config, links)
     return True
 
 

@@ -18,6 +18,7 @@ from tailgauge.model.sla_report import IssuedReport, Report, ReportChoices
 from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range
 from tailgauge.service.counting import catch_up
 from tailgauge.service.issuing import check_not_expired, findings_for, fingerprint, issue, week_scope
+from tailgauge.service.redacting import redact_for_reader
 from tailgauge.service.standings import with_budgets
 from tailgauge.store import previews, reports
 from tailgauge.store.database import Database
@@ -59,6 +60,8 @@ class Reporter:
         if wanted.preview_id is not None:
             return self._load_preview(wanted.preview_id, wanted.tenant)
         report = self._load_or_make(wanted, now_us)
+        with self._database.snapshot() as connection:
+            report = redact_for_reader(connection, report)
         if wanted.keep_preview and report.revision is None:
             report.preview_id = uuid.uuid4().hex
             with self._database.transaction() as connection:

@@ -1,21 +1,30 @@
 """The ledger over the stored sums: whole hours in the middle of a range, and minutes at its ends."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import sqlalchemy as sa
 
+from tailgauge.model.activity import Activity, Rows
 from tailgauge.model.ledger import Audience, Cell, Counts, Meter, Tally
 from tailgauge.model.objectives import Latency
-from tailgauge.model.requests import Outcome, Vantage, source_family
+from tailgauge.model.requests import Outcome, Vantage, Viewpoint, source_family
 from tailgauge.model.retention import Data
+from tailgauge.model.skips import Loss, rename_losses
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, Range
 from tailgauge.store import tables
+from tailgauge.store.activity import (
+    load_activity_counts,
+    load_first_requests,
+    load_lifetimes,
+    load_tenant_counts,
+)
 from tailgauge.store.database import favour_large_reads
 from tailgauge.store.expired import expired_ranges
 from tailgauge.store.pieces import pieced_together
+from tailgauge.store.skips import load_losses
 
 _REPLICAS, _COHORTS = tables.replicas, tables.cohorts
 _SUMS = ("requests", "prompt_tokens", "output_tokens", "gap_tokens")
@@ -105,28 +114,27 @@ class StoredLedger:
             name: Meter(*sums) for name, *sums in self._connection.execute(query.group_by(rows.c.deployment))
         }
 
-    def watched_hours(self, span: Range) -> dict[str, set[int]]:
-        served = _rows(
-            tables.TOTALS[MINUTE_US],
-            tables.TOTALS[HOUR_US],
-            span,
-            ["replica_id", "start_time"],
-            tables.rollups_pending,
-        )
-        served = sa.select(served).distinct().subquery()
-        heard = _rows(
-            tables.meters_minute, tables.meters_hour, span, ["deployment", "start_time", "engine_seconds"]
-        )
-        query = sa.union(
-            sa.select(_REPLICAS.c.deployment, _hour(served.c.start_time)).join_from(
-                served, _REPLICAS, _REPLICAS.c.replica_id == served.c.replica_id
-            ),
-            sa.select(heard.c.deployment, _hour(heard.c.start_time)).where(heard.c.engine_seconds > 0),
-        )
-        found: dict[str, set[int]] = {}
-        for name, hour in self._connection.execute(query):
-            found.setdefault(name, set()).add(hour * HOUR_US)
-        return found
+    def losses(self, span: Range) -> list[Loss]:
+        if not (losses := load_losses(self._connection, span)):
+            return []
+        joins = sa.select(_REPLICAS.c.provisional_name, _REPLICAS.c.deployment).distinct()
+        return rename_losses(losses, self._connection.execute(joins))
+
+    def lifetimes(self) -> dict[tuple[str, Viewpoint], Range]:
+        return load_lifetimes(self._connection)
+
+    def activity(
+        self, ranges: Sequence[Range], step_us: int, deployments: Collection[str]
+    ) -> dict[str, Activity]:
+        return load_activity_counts(self._connection, ranges, step_us, deployments)
+
+    def tenant_counts(
+        self, span: Range, step_us: int, deployments: Collection[str]
+    ) -> dict[tuple[str, Viewpoint], Rows]:
+        return load_tenant_counts(self._connection, span, step_us, deployments)
+
+    def first_requests(self, span: Range, label: str) -> dict[str | None, int]:
+        return load_first_requests(self._connection, span, label)
 
     def _own(self, rows: sa.FromClause) -> sa.ColumnElement[bool]:
         return sa.true() if self._replica_ids is None else tables.among(rows.c.replica_id, self._replica_ids)
@@ -155,12 +163,8 @@ def _audience_columns(source: sa.Table) -> list[sa.ColumnElement[Any]]:
         source.c.tenant,
         source.c.vantage,
         _REPLICAS.c.simulated,
-        _REPLICAS.c.source,
+        sa.func.coalesce(_REPLICAS.c.view, _REPLICAS.c.source),
     ]
-
-
-def _hour(column: sa.ColumnElement[Any]) -> sa.ColumnElement[int]:
-    return sa.cast(sa.func.floor(sa.func.date_part("epoch", column) / 3600), sa.BigInteger)
 
 
 def _rows(

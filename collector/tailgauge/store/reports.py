@@ -1,5 +1,6 @@
 """Issued reports. A revision's document is never changed."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -69,6 +70,12 @@ def load_tenants(connection: sa.Connection, limit: int) -> list[str]:
     tenant = tables.cohorts.c.tenant
     query = sa.select(tenant).where(tenant.is_not(None)).distinct().order_by(tenant)
     return list(connection.scalars(query.limit(limit)))
+
+
+def load_tenants_called(connection: sa.Connection, names: Collection[str]) -> set[str]:
+    """Returns those of the names, which are in lower case, that a tenant has in any case."""
+    tenant = sa.func.lower(tables.cohorts.c.tenant)
+    return set(connection.scalars(sa.select(tenant).where(tenant.in_(names)).distinct()))
 
 
 def knows_tenant(connection: sa.Connection, tenant: str) -> bool:

@@ -48,6 +48,18 @@ if (!window.tailgauge) {
     if (form && !form.querySelector("button")) send(form);
   });
 
+  // The last report stays on the page while the next is being made, and must not be taken for it.
+  // `report_picker.py` puts the choices that each of its parts was drawn for into that part's class.
+  const otherReports = document.head.appendChild(document.createElement("style"));
+  const hideOtherReports = () => {
+    const query = new URLSearchParams(location.search);
+    const choices = ["week", "tenant"].map((name) => query.getAll(name).at(-1) ?? "").join("|");
+    const hex = Array.from(new TextEncoder().encode(choices), (byte) => byte.toString(16).padStart(2, "0")).join("");
+    otherReports.textContent = `[class*="st-key-report-"]:not([class*="st-key-report-${hex}-"]) { display: none; }`;
+  };
+  addEventListener("popstate", hideOtherReports);
+  hideOtherReports();
+
   // A refresh replaces the markup, so what was unfolded or scrolled is put back.
   const kept = new Map();
   const keep = ({ target }) => {

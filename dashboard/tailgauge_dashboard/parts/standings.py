@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tailgauge.model.sla_captions import standing_basis
-from tailgauge.model.standings import Standing
+from tailgauge.model.standings import Credit, Standing
 from tailgauge.model.units import format_attainment, format_percent
 from tailgauge_dashboard.parts.cards import simulated_badge, verdict_badge
 from tailgauge_dashboard.parts.markup import Html, badge, link, muted, tag
@@ -50,6 +50,19 @@ def standing_table(standings: Sequence[Standing], view: View, with_budgets: bool
         Column("Why", lambda one: tag("div", one.reason, muted(standing_basis(one)))),
     ]
     return table("objectives", standings, columns, _record, (_MOST_ROWS, view.address))
+
+
+def credit_table(credits: Sequence[Credit], name: str, view: View) -> str:
+    """Lists the credits that are owed, the largest first. It is empty if there are none."""
+    owed = sorted((credit for credit in credits if credit.is_owed), key=lambda one: -(one.credit_ratio or 0))
+    columns: list[Column[Credit]] = [
+        Column("Credit for", lambda credit: credit.subject),
+        Column("Objective", lambda credit: credit.objective),
+        Column("Of the fee", lambda credit: tag("strong", format_percent(credit.credit_ratio or 0)), True),
+        Column("State", lambda credit: credit.state),
+        Column("Why", lambda credit: credit.reason),
+    ]
+    return table(name, owed, columns, Credit.model_dump, (_MOST_ROWS, view.address)) if owed else ""
 
 
 def _record(one: Standing) -> dict[str, object]:

@@ -97,14 +97,6 @@ def test_a_file_that_an_editor_has_just_emptied_is_not_taken(start, tmp_path):
         assert [one.version for one in watch.standings("first-token")] == [1]
 
 
-def test_hours_without_data_qualify_a_verdict_of_met(start):
-    watch = start(LOOSER)
-    slow_minute(watch)
-    watch.now += 86400
-
-    assert watch.standings("first-token")[0].verdict_label == "met when watched"
-
-
 def test_a_restart_without_the_file_keeps_the_objectives(start):
     slow_minute(start(FIRST_TOKEN))
 

@@ -169,9 +169,13 @@ def test_every_figure_matches_pandas(watch, tenant):
 
 def test_only_contractual_objectives_drive_the_headline_and_credits(fleet):
     assert fleet.headline == "2 of 2 contractual objectives were breached."
-    assert [(one.objective, one.state, one.credit_ratio) for one in fleet.credits] == [
+    assert {(one.objective, one.state, one.credit_ratio) for one in fleet.credits} == {
         ("first-token", "due", 0.1)
-    ] * 2
+    }
+    assert [one.subject for one in fleet.credits] == [
+        *("chat", "globex-own"),
+        *("chat, tenant acme", "chat, tenant globex", "globex-own, tenant globex"),
+    ]
     assert any(line.startswith("tail-ratio is not contractual, and was breached") for line in fleet.caveats)
 
 

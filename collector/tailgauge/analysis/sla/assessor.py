@@ -1,22 +1,25 @@
 """An objective's standing for each of its subjects, with its budget."""
 
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from tailgauge.analysis.sla.books import Books
+from tailgauge.analysis.sla.doubts import judge_with_missing
 from tailgauge.analysis.sla.measuring import Measured, Measurer
+from tailgauge.analysis.sla.missing import Missing, MissingFinder
+from tailgauge.analysis.sla.unmonitored import LOOKBACK_US
 from tailgauge.analysis.sla.verdicts import Judged, allowed_bad, interval, judge_counts
-from tailgauge.model.calendars import local, period_ending
+from tailgauge.model.calendars import local
 from tailgauge.model.captions import SEVERAL_TOKENS
 from tailgauge.model.history import Version
 from tailgauge.model.objectives import EACH, Latency, Objective, ObjectiveKind
 from tailgauge.model.requests import Vantage
 from tailgauge.model.standings import Budget, SpanCoverage, Standing, Subject, Unit, Verdict
-from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range
+from tailgauge.model.times import SECOND_US, Range, join_ranges
 from tailgauge.model.units import counted, format_attainment, format_number, format_percent, format_ratio
 from tailgauge.model.views import MOST_GAPS
 
-_LATELY_US = 7 * DAY_US
 _NO_GAPS = "No single token gaps were recorded, and TPOT, a request's mean gap, cannot stand in for them."
 
 
@@ -25,13 +28,27 @@ class Outcome(NamedTuple):
     judged: Judged
     coverage: SpanCoverage
     withheld: bool
+    is_in_doubt: bool = False  # It would be met, but for what is missing from the counts.
 
 
 class Assessor:
-    def __init__(self, books: Books, only_tenant: str | None = None) -> None:
+    def __init__(
+        self,
+        books: Books,
+        only_tenant: str | None = None,
+        settled: Range | None = None,
+        seen_only: bool = False,
+    ) -> None:
+        """In the `settled` range, which is over, the time before monitoring began counts as unmonitored.
+
+        `seen_only` ignores whatever is missing from the counts. That suits alerts, which never say "met".
+        """
+        self._settled, self._seen_only = settled, seen_only
         self._books, self._only_tenant = books, only_tenant
         self._measurer = Measurer(books, only_tenant)
         self.measure = cache(self._measurer.measure)
+        self.missing_finder = MissingFinder(books, self._measurer, only_tenant)
+        self._unseen, self.missing = cache(self._find_unseen), cache(self._find_missing)
 
     def subjects(self, version: Version, span: Range, earlier: Range | None = None) -> list[Subject]:
         """A deployment that had an engine, or requests `earlier`, is judged even if it has none now."""
@@ -40,6 +57,8 @@ class Assessor:
         if self._only_tenant and objective.tenant not in (None, EACH, self._only_tenant):
             return []
         found = self._measurer.subjects(version, span) | set(self._unseen(version, span))
+        if not self._seen_only:
+            found |= self.missing_finder.subjects_lost(objective, span)
         if names == (EACH, None, None) and not self._only_tenant:
             known = {*self._books.meters(span), *self._books.requests_by_deployment(span)}
             found |= set(map(Subject, known | set(self._books.requests_by_deployment(earlier or span))))
@@ -50,7 +69,7 @@ class Assessor:
 
     def standing(self, version: Version, subject: Subject, span: Range) -> Standing:
         objective, span = version.objective, span.cut_to(version.in_force)
-        measured, judged, coverage, withheld = self._outcome(version, subject, span)
+        measured, judged, coverage, withheld, _ = self._outcome(version, subject, span)
         observed, limit, unit = self._observed(version, subject, span, measured)
         good, total = measured.counts.good, measured.total
         # Where most lack the figure, the few that were judged would give a far worse share than is known.
@@ -88,16 +107,13 @@ class Assessor:
         )
 
     def budget_range(self, version: Version, end_us: int) -> Range:
-        """A new version starts a new budget."""
-        end_us = min(end_us, version.in_force.end_us)
-        period = period_ending(version.objective.period, end_us, self._books.history.zone)
-        return Range(period.outer(MINUTE_US).start_us, end_us).cut_to(version.in_force)
+        return self._books.history.budget_range(version, end_us)
 
     def budget(self, version: Version, subject: Subject, end_us: int) -> Budget:
-        objective, span = version.objective, self.budget_range(version, end_us)
-        measured, judged, _, _ = self._outcome(version, subject, span)
+        objective, span = version.objective, self._books.history.budget_range(version, end_us)
+        measured, judged, _, _, is_in_doubt = self._outcome(version, subject, span)
         allowed, zone = allowed_bad(objective, measured.total), self._books.history.zone
-        known = judged.verdict is not Verdict.TOO_LITTLE_DATA and allowed
+        known = (judged.verdict is not Verdict.TOO_LITTLE_DATA or is_in_doubt) and allowed
         return Budget(
             period=objective.period_label,
             start=local(span.start_us, zone),
@@ -106,20 +122,45 @@ class Assessor:
             bad=measured.bad,
             allowed=allowed,
             left_ratio=1 - measured.bad / allowed if known else None,
+            is_upper_bound=is_in_doubt,
         )
 
     def is_simulated(self, version: Version, subject: Subject, *spans: Range) -> bool:
         return any(self.measure(version, subject, span.cut_to(version.in_force)).simulated for span in spans)
 
     def told(self, coverage: SpanCoverage) -> SpanCoverage:
-        hidden = {"spans": None, "finished": None} if self._only_tenant else {}
+        hidden = dict.fromkeys(["spans", "finished", "lost"]) if self._only_tenant else {}
         return coverage.model_copy(update=hidden)
 
-    def _unseen(self, version: Version, span: Range) -> dict[Subject, set[str]]:
+    def is_settled(self, span: Range) -> bool:
+        return self._settled is not None and span.cut_to(self._settled) == span
+
+    def with_unmonitored(
+        self, coverage: SpanCoverage, deployments: Iterable[str], periods: Sequence[Range], span: Range
+    ) -> SpanCoverage:
+        """Adds how much of the deployments' time outside maintenance was monitored."""
+        open_ranges = self.missing_finder.gap_finder.open_ranges
+        parts = join_ranges((part for name in deployments for part in open_ranges(name, span)), 0)
+        if not (open_us := sum(part.length_us for part in parts)):
+            return coverage
+        unmonitored_us = sum(period.length_us for period in periods)
+        shares = {
+            "watched_ratio": 1 - unmonitored_us / open_us,
+            "unmonitored_seconds": unmonitored_us / SECOND_US,
+        }
+        return coverage.model_copy(update=shares)
+
+    def _find_missing(self, version: Version, subject: Subject, span: Range) -> Missing:
+        if self._seen_only:
+            return Missing({}, 0, 0, 0, 0)
+        measured = self.measure(version, subject, span)
+        return self.missing_finder.find(version, subject, span, measured, self.is_settled(span))
+
+    def _find_unseen(self, version: Version, span: Range) -> dict[Subject, set[str]]:
         """The deployments that each subject used lately, and whose spans are now being lost."""
         if not (poor := self._books.poorly_covered(span)):
             return {}
-        used = self._measurer.deployments_used(version, Range(span.start_us - _LATELY_US, span.start_us))
+        used = self._measurer.deployments_used(version, Range(span.start_us - LOOKBACK_US, span.start_us))
         return {subject: names & poor for subject, names in used.items() if names & poor}
 
     def _outcome(self, version: Version, subject: Subject, span: Range) -> Outcome:
@@ -131,15 +172,35 @@ class Assessor:
         coverage = _worst(
             [self._books.coverage(span, name, measured.views.get(name)) for name in sorted(names)]
         )
-        judged = _despite_undecided(objective, measured, _judged(objective, measured))
+        missing = self.missing(version, subject, span)
+        coverage = self.with_unmonitored(
+            coverage, {*measured.views, *missing.gaps}, missing.unmonitored, span
+        )
+        seen = _despite_undecided(objective, measured, _judged(objective, measured))
+        seen = _with_views_set_aside(measured, seen)
+        zone = self._books.history.zone
+        judged = judge_with_missing(objective, measured, seen, missing, zone, self._only_tenant is not None)
+        is_in_doubt = judged.verdict is not seen.verdict
         least = self._books.history.terms_at(max(span.end_us - 1, version.written_us)).min_coverage_ratio
-        if coverage.ratio is None or coverage.ratio >= least:
-            return Outcome(measured, judged, coverage, withheld=False)
-        low = f"Only {coverage.label} of the requests that the engine finished left a span"
+        engines_ratio = coverage.ratio
+        coverage = coverage.with_lost(measured.requests_by_deployment.total(), missing.lost_requests)
+        if engines_ratio is not None and engines_ratio < least:
+            low = f"Only {coverage.label} of the requests that the engine finished left a span"
+        elif (
+            coverage.ratio is not None
+            and coverage.ratio < least
+            and not _breach_outlasts(objective, measured, missing.lost_requests)
+        ):
+            low = f"Only {coverage.label} of the requests were recorded, as spans were rejected or lost"
+        else:
+            return Outcome(measured, judged, coverage, False, is_in_doubt)
         if objective.contractual:
-            reason = f"{low}, and a contractual verdict needs {format_percent(least)}."
+            needed = f"{low}, and a contractual verdict needs {format_percent(least)}."
+            reason = " ".join([needed, *_reasons_set_aside(measured)])
             return Outcome(measured, Judged(Verdict.TOO_LITTLE_DATA, reason), coverage, withheld=True)
-        return Outcome(measured, judged._replace(reason=f"{judged.reason} {low}."), coverage, withheld=False)
+        return Outcome(
+            measured, judged._replace(reason=f"{judged.reason} {low}."), coverage, False, is_in_doubt
+        )
 
     def _observed(
         self, version: Version, subject: Subject, span: Range, measured: Measured
@@ -165,10 +226,14 @@ class Assessor:
 
 
 def _worst(coverages: list[SpanCoverage]) -> SpanCoverage:
-    """Of deployments judged together, the least covered decides. An hour is watched if any one was."""
-    worst = min(coverages, key=lambda one: 2 if one.ratio is None else one.ratio, default=SpanCoverage())
-    watched = [one.watched_ratio for one in coverages if one.watched_ratio is not None]
-    return worst.model_copy(update={"watched_ratio": max(watched, default=None)})
+    """Of deployments judged together, the least covered decides."""
+    return min(coverages, key=lambda one: 2 if one.ratio is None else one.ratio, default=SpanCoverage())
+
+
+def _breach_outlasts(objective: Objective, measured: Measured, lost_requests: int) -> bool:
+    """Whether the objective is breached even if every lost request was good."""
+    growth = 1 + lost_requests / max(measured.requests_by_deployment.total(), 1)
+    return measured.bad > allowed_bad(objective, round(measured.total * growth))
 
 
 def _mostly_unmeasured(measured: Measured) -> bool:
@@ -239,6 +304,18 @@ def _despite_undecided(objective: Objective, measured: Measured, judged: Judged)
     if verdicts == {judged.verdict}:
         return judged._replace(reason=f"{judged.reason} Another {told}, which cannot change that.")
     return Judged(Verdict.TOO_LITTLE_DATA, f"{told}, and their histograms do not settle the verdict.")
+
+
+def _with_views_set_aside(measured: Measured, judged: Judged) -> Judged:
+    """Says which views were set aside. A deployment that is left with none cannot have met the objective."""
+    reasons = _reasons_set_aside(measured)
+    if measured.set_aside.keys() - measured.views.keys() and judged.verdict is not Verdict.BREACHED:
+        return Judged(Verdict.TOO_LITTLE_DATA, " ".join([*reasons, "No other view can judge its requests."]))
+    return judged._replace(reason=" ".join([judged.reason, *reasons]))
+
+
+def _reasons_set_aside(measured: Measured) -> list[str]:
+    return list(dict.fromkeys(reason for own in measured.set_aside.values() for reason in own))
 
 
 def _by_counts(objective: Objective, measured: Measured) -> Judged:

@@ -3,17 +3,19 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 
+from tailgauge.model.activity import Activity, Rows
 from tailgauge.model.distribution import Distribution
 from tailgauge.model.history import History
 from tailgauge.model.ledger import Cell, Ledger, Meter, Tally
 from tailgauge.model.objectives import MAX_ROLLING_DAYS, Latency
 from tailgauge.model.requests import Vantage, Viewpoint
+from tailgauge.model.skips import Loss
 from tailgauge.model.standings import SpanCoverage
-from tailgauge.model.times import DAY_US, HOUR_US, Range
+from tailgauge.model.times import DAY_US, Range
 
 _MIN_FINISHED = 20  # With fewer, the requests that straddle a minute's edge would decide.
 
@@ -24,14 +26,26 @@ class Remembered:
     def __init__(self, ledger: Ledger) -> None:
         self.cells, self.exact_cells = cache(ledger.cells), cache(ledger.exact_cells)
         self.tallies, self.meters = cache(ledger.tallies), cache(ledger.meters)
-        self.watched_hours = cache(ledger.watched_hours)
+        self.losses, self.lifetimes = cache(ledger.losses), cache(ledger.lifetimes)
+        self.first_requests = cache(ledger.first_requests)
         self.expired = ledger.expired
+        self._activity, self._tenant_counts = cache(ledger.activity), cache(ledger.tenant_counts)
+
+    def activity(
+        self, ranges: Sequence[Range], step_us: int, deployments: Collection[str]
+    ) -> Mapping[str, Activity]:
+        return self._activity(tuple(ranges), step_us, frozenset(deployments))
+
+    def tenant_counts(
+        self, span: Range, step_us: int, deployments: Collection[str]
+    ) -> Mapping[tuple[str, Viewpoint], Rows]:
+        return self._tenant_counts(span, step_us, frozenset(deployments))
 
 
 class Books:
     def __init__(self, ledger: Ledger, history: History, reach: Range, edges_us: Iterable[int] = ()) -> None:
         """`edges_us` are where the ranges that will be asked for begin and end, so that they share pieces."""
-        self.history = history
+        self.history, self.reach, self.ledger = history, reach, ledger
         self.windows = history.maintenance(
             Range(reach.start_us - (MAX_ROLLING_DAYS + 1) * DAY_US, reach.end_us)
         )
@@ -72,6 +86,14 @@ class Books:
                     totals[name] = meter.plus(totals.get(name, Meter()))
         return totals
 
+    def losses(self, span: Range) -> list[Loss]:
+        return [
+            loss
+            for piece, closed in self._pieces(span)
+            for loss in self._ledger.losses(piece)
+            if loss.deployment not in closed
+        ]
+
     def _requests_by_deployment(self, span: Range) -> dict[str, int]:
         """In the fullest view of each."""
         return {name: max(views.values()) for name, views in self.served_by_view(span).items()}
@@ -88,14 +110,11 @@ class Books:
         return totals
 
     def _coverage(self, span: Range, deployment: str, view: Viewpoint | None = None) -> SpanCoverage:
-        meter, watched = Meter(), set[int]()
+        meter = Meter()
         for piece, closed in self._pieces(span):
             if deployment not in closed:
                 meter = meter.plus(self._ledger.meters(piece).get(deployment, Meter()))
-                watched.update(self._ledger.watched_hours(piece).get(deployment, ()))
-        open_pieces = (piece for piece, closed in self._pieces(span) if deployment not in closed)
-        hours = {hour for piece in open_pieces for hour in range(*piece.outer(HOUR_US), HOUR_US)}
-        coverage = SpanCoverage(watched_ratio=len(watched & hours) / len(hours) if hours else None)
+        coverage = SpanCoverage()
         if meter.finished_requests >= _MIN_FINISHED:
             spans = self.requests_by_deployment(span).get(deployment, 0)
             share = self.served_by_view(span)[deployment][view] / spans if spans and view else 1
@@ -108,7 +127,7 @@ class Books:
             # In a small count, a few requests on the wrong side of a minute's edge look like a loss.
             missing = self.history.latest.min_coverage_ratio * coverage.finished - coverage.spans
             if 0 < missing < min(math.sqrt(coverage.finished), _MIN_FINISHED):
-                return SpanCoverage(watched_ratio=coverage.watched_ratio)
+                return SpanCoverage()
         return coverage
 
     def _poorly_covered(self, span: Range) -> set[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from tailgauge.analysis.sla.choosing import one_view
 from tailgauge.model.ledger import Cell, Meter
 from tailgauge.model.objectives import Costs
 from tailgauge.model.sla_report import Consumption
@@ -11,10 +10,9 @@ _JOULES_PER_KWH = 3.6e6
 
 
 def consumption(meter: Meter, cells: Sequence[Cell], costs: Costs, tenant: str | None) -> Consumption:
-    """`cells` are every tenant's. One tenant's share goes by its output tokens."""
-    _, served = one_view(cells, None)
-    tokens = sum(cell.output_tokens for cell in served)
-    own_tokens = sum(cell.output_tokens for cell in served if cell.audience.tenant == tenant)
+    """`cells` are every tenant's, from one view. One tenant's share goes by its output tokens."""
+    tokens = sum(cell.output_tokens for cell in cells)
+    own_tokens = sum(cell.output_tokens for cell in cells if cell.audience.tenant == tenant)
     share = 1 if tenant is None else own_tokens / tokens if tokens else None
     kwh = meter.energy_joules / _JOULES_PER_KWH or None
     gpu_hours = meter.gpu_seconds / 3600 or None

@@ -1,14 +1,37 @@
 """Service credits, from an objective's tiers."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 from zoneinfo import ZoneInfo
 
+from tailgauge.analysis.sla.assessor import Assessor
 from tailgauge.model.calendars import period_ending
-from tailgauge.model.objectives import Objective, Period
-from tailgauge.model.sla_report import Credit
-from tailgauge.model.standings import Standing, Verdict
+from tailgauge.model.history import Version
+from tailgauge.model.objectives import EACH, Objective, Period
+from tailgauge.model.standings import Credit, Standing, Verdict
 from tailgauge.model.times import Range, to_unix_us
 from tailgauge.model.units import format_attainment, format_percent
+
+
+def credits_of_tenants(
+    assessor: Assessor, version: Version, elapsed: Range, span: Range, zone: ZoneInfo, is_over: bool = False
+) -> Iterator[Credit]:
+    """Yields the credits that a shared objective owes to single tenants, as their own reports have them.
+
+    `elapsed` is the part of `span` that has passed.
+    """
+    if version.objective.tenant is not None or not version.objective.credits:
+        return
+    # Judging each tenant as a subject groups the requests once, and not once for every tenant.
+    for_each = replace(version, objective=version.objective.model_copy(update={"tenant": EACH}))
+    highest_tier = max(tier.below_ratio for tier in version.objective.credits)
+    for subject in assessor.subjects(for_each, elapsed):
+        measured = assessor.measure(for_each, subject, elapsed.cut_to(version.in_force))
+        if subject.tenant and measured.counts.good < highest_tier * measured.total:
+            standing = assessor.standing(for_each, subject, elapsed)
+            if (credit := credit_of(version.objective, standing, span, zone, is_over)).is_owed:
+                yield credit
 
 
 def credit_of(objective: Objective, standing: Standing, span: Range, zone: ZoneInfo, is_over: bool) -> Credit:
@@ -16,7 +39,9 @@ def credit_of(objective: Objective, standing: Standing, span: Range, zone: ZoneI
         state: Literal["due", "none", "withheld", "provisional"], ratio: float | None, why: str
     ) -> Credit:
         names = {"objective": objective.name, "version": standing.version, "subject": standing.subject.label}
-        return Credit.model_validate(names | {"state": state, "credit_ratio": ratio, "reason": why})
+        return Credit.model_validate(
+            names | {"tenant": standing.tenant, "state": state, "credit_ratio": ratio, "reason": why}
+        )
 
     attained = standing.attainment_ratio
     if standing.verdict is Verdict.TOO_LITTLE_DATA or attained is None:

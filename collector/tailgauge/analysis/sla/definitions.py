@@ -26,8 +26,12 @@ def definitions(terms: Terms, for_tenant: bool) -> list[Definition]:
         " that were refused or aborted, so it cannot show that a service was available.",
         "Error budget": "The bad requests that the target allows in the objective's own period, up to the end"
         " of this report. A changed objective starts a new budget.",
-        "Coverage": "Requests recorded, over the engine's own count of those that it finished. Below"
+        "Coverage": "Requests recorded, over the engine's own count of those that it finished. Rejected"
+        " and lost spans count against it. Below"
         f" {format_percent(terms.min_coverage_ratio)}, contractual verdicts and credits are withheld.",
+        "Unmonitored time": "A silence that is longer than the traffic normally pauses, and in which neither"
+        " an agent nor a canary showed the service to be idle. If the requests that it would usually hold"
+        " could use up the error budget, the objective does not count as met.",
         "Exclusions": "Requests that ended in a maintenance window count toward no objective. Percentiles of"
         " deployments, incidents and energy include them.",
         "Incident": "A stretch in which a replica was slower than usual, or did not serve. Its slowdown is"

@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tailgauge.analysis.sla.caveats import MAX_NAMED, list_some
 from tailgauge.analysis.sla.incident_list import OUTAGES, totals
 from tailgauge.model.objectives import ObjectiveKind
+from tailgauge.model.sla_captions import owed_to_tenants
 from tailgauge.model.sla_report import (
     CREDIT_OPENING,
-    Credit,
     ReportedDeployment,
     ReportedIncident,
     ReportedObjective,
 )
-from tailgauge.model.standings import Verdict
+from tailgauge.model.standings import Credit, Verdict
 from tailgauge.model.units import counted, format_duration, format_percent
 
-_MOST_NAMED = 4
 _SLIVER_SHARE = 0.1
 _NOTABLE_SHARE = 0.01
 _MOSTLY_CHECKED = 0.9
@@ -37,6 +37,7 @@ def first_page(
     is_over: bool,
     least_coverage_ratio: float,
     more_caveats: Sequence[str],
+    for_fleet: bool,
 ) -> FirstPage:
     contractual = [one for one in objectives if one.contractual]
     deciding = [one for one in contractual or objectives if not _is_sliver(one, objectives)]
@@ -61,17 +62,20 @@ def first_page(
     else:
         verdict = Verdict.MET
         headline = f"The {noun} was met" if len(met) == 1 else f"All {counted(len(met), noun)} were met"
-        headline += " in the hours that have data" if any(one.coverage.has_holes for one in met) else ""
+        headline += " in the monitored time" if any(one.coverage.has_holes for one in met) else ""
         headline += ", but there was an outage that requests do not show" if outages else ""
     told = [*breached, *unknown] or met
-    reasons = [f"{_name(one, objectives)}: {one.reason}{_worst_day(one)}" for one in told[:_MOST_NAMED]]
-    if more := len(told) - _MOST_NAMED if len(told) > _MOST_NAMED else 0:
+    reasons = [f"{_name(one, objectives)}: {one.reason}{_worst_day(one)}" for one in told[:MAX_NAMED]]
+    if more := len(told) - MAX_NAMED if len(told) > MAX_NAMED else 0:
         reasons.append(f"The table has the other {more}.")
     reasons += [*_causes(breached, incidents), *_credits(credits)]
     others = [one for one in objectives if contractual and not one.contractual]
     caveats = [*_blind_spots(deciding, deployments, outages, least_coverage_ratio), *more_caveats]
     caveats += _caveats(others, deployments)
-    return FirstPage(verdict, headline + ("." if is_over else ", so far."), reasons, caveats)
+    headline += "." if is_over else ", so far."
+    if for_fleet and not breached:  # The headline would otherwise read as if nothing were owed.
+        headline += owed_to_tenants(credits)
+    return FirstPage(verdict, headline, reasons, caveats)
 
 
 def _is_sliver(row: ReportedObjective, everyone: Sequence[ReportedObjective]) -> bool:
@@ -88,21 +92,27 @@ def _blind_spots(
 ) -> Iterator[str]:
     if outages:
         parts = [f"{one.label} for {format_duration(one.seconds)}" for one in totals(outages, None)[0]]
-        where = _some(sorted({one.deployment for one in outages}))
+        where = list_some(sorted({one.deployment for one in outages}))
         yield f"{', '.join(parts)} in {where}. Requests that never ended then may be missing from the counts."
+    if unmonitored := [
+        f"{one.name} for {format_duration(seconds)}"
+        for one in sorted(deployments, key=lambda one: -(one.coverage.unmonitored_seconds or 0))
+        if (seconds := one.coverage.unmonitored_seconds)
+    ]:
+        yield f"Unmonitored time, which may have been an outage: {list_some(unmonitored)}."
     ratios = ((one, one.coverage.ratio) for one in deployments)
     if poor := [
         f"{one.name} ({one.coverage.label})"
         for one, ratio in ratios
         if ratio is not None and ratio < least_coverage_ratio
     ]:
-        yield f"Only some of the requests were recorded for {_some(poor)}."
+        yield f"Only some of the requests were recorded for {list_some(poor)}."
     lacking = [
         one for one in deciding if one.verdict is Verdict.MET and one.unmeasured > _NOTABLE_SHARE * one.total
     ]
     if lacking := [one for one in lacking if one.counted == "requests"]:
         counts = [f"{one.unmeasured:,} under {_name(one, deciding)}" for one in lacking]
-        yield f"Some requests lack the figure, and were not judged: {_some(counts)}."
+        yield f"Some requests lack the figure, and were not judged: {list_some(counts)}."
 
 
 def _was(rows: Sequence[object]) -> str:
@@ -150,22 +160,13 @@ def _caveats(others: Sequence[ReportedObjective], deployments: Sequence[Reported
     for name in dict.fromkeys(one.objective for one in others):
         if own := [one for one in others if one.objective == name and one.verdict is Verdict.BREACHED]:
             detail = f" {own[0].reason}" if len(own) == 1 else ""
-            where = _some([one.subject.label for one in own])
+            where = list_some([one.subject.label for one in own])
             yield f"{name} is not contractual, and was breached for {where}.{detail}"
     active = [one for one in deployments if one.traffic.requests]
-    if unchecked := [one.name for one in active if one.coverage.ratio is None]:
+    if unchecked := [one.name for one in active if one.coverage.checked_ratio is None]:
         yield (
-            f"For {_some(unchecked)} there is no count from the engine,"
+            f"For {list_some(unchecked)} there is no count from the engine,"
             " so it is not known whether every request was seen."
         )
     if thin := [one.name for one in active if (one.coverage.checked_ratio or 1) < _MOSTLY_CHECKED]:
-        yield f"For {_some(thin)} the engine's count, and so coverage, is known for only part of the traffic."
-    if partial := [
-        f"{one.name} ({one.coverage.watched_label})" for one in deployments if one.coverage.has_holes
-    ]:
-        yield f"Only some hours have data for {_some(partial)}. The rest may be idle time or an outage."
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+        yield f"For {list_some(thin)} the engine counted only part of the traffic."

@@ -1,13 +1,14 @@
 """One objective's counts and observed figure for one subject, from tallies or from histograms."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
 from tailgauge.analysis.sla.books import Books, distribution_of
-from tailgauge.analysis.sla.choosing import Entry, Views, gaps_covered, one_view
+from tailgauge.analysis.sla.choosing import Chosen, Entry, ViewChooser, Views, gaps_covered
 from tailgauge.analysis.sla.counting import concerns
 from tailgauge.analysis.sla.expired import estimated, uncounted
 from tailgauge.analysis.sla.verdicts import allowed_bad
@@ -37,6 +38,8 @@ class Measured:
     gap_coverage_ratio: float = 1
     tokens_per_chunk: float | None = None
     undecided: int = 0  # As in `Tally`. They are not in the total.
+    requests_by_deployment: Counter[str] = field(default_factory=Counter)
+    set_aside: dict[str, list[str]] = field(default_factory=dict)  # As in `Chosen`.
 
     @property
     def vantage(self) -> Vantage | None:
@@ -51,6 +54,8 @@ class Measured:
 class Measurer:
     def __init__(self, books: Books, only_tenant: str | None) -> None:
         self._books, self._only_tenant = books, only_tenant
+        self.deployments_used, self._singles = cache(self._deployments_used), cache(self._singles_by_subject)
+        self._chooser = ViewChooser(books)
         self._tallies, self._cells = cache(self._tallies_by_subject), cache(self._cells_by_subject)
 
     def subjects(self, version: Version, span: Range) -> set[Subject]:
@@ -59,7 +64,7 @@ class Measurer:
         )
         return set(found)
 
-    def deployments_used(self, version: Version, span: Range) -> dict[Subject, set[str]]:
+    def _deployments_used(self, version: Version, span: Range) -> dict[Subject, set[str]]:
         cells = self._cells(version, span, None)
         return {subject: {cell.audience.deployment for cell in own} for subject, own in cells.items()}
 
@@ -67,12 +72,27 @@ class Measurer:
         objective = version.objective
         if not objective.is_tallied:
             return self._from_histograms(version, subject, span)
-        views, tallies = one_view(self._tallies(version, span).get(subject, []), None, objective.measured_at)
+        entries = self._tallies(version, span).get(subject, [])
+        views, tallies, set_aside = self._chooser.choose(entries, None, span, subject, objective)
         counts = Counts(*map(sum, zip(*(tally.counts for tally in tallies), strict=True)))
         basis = "+".join(objective.limits_seconds) or "outcome"
         simulated = any(tally.audience.simulated for tally in tallies)
         total, undecided = counts.good + counts.slow + counts.errors, sum(one.undecided for one in tallies)
-        return Measured(basis, views, simulated, counts, total, undecided=undecided)
+        requests: Counter[str] = Counter()
+        for tally in tallies:
+            requests[tally.audience.deployment] += (
+                sum(tally.counts) - tally.counts.unmeasured + tally.undecided
+            )
+        return Measured(
+            basis,
+            views,
+            simulated,
+            counts,
+            total,
+            undecided=undecided,
+            requests_by_deployment=requests,
+            set_aside=set_aside,
+        )
 
     def distribution(self, version: Version, subject: Subject, span: Range, metric: Latency) -> Distribution:
         return distribution_of(self._own_cells(version, subject, span, metric)[1])
@@ -84,7 +104,7 @@ class Measurer:
             measured = self.measure(version, subject, span)
             return measured.bad if measured.total else None
         metric = Latency(standing.basis)
-        views, cells = self._own_cells(version, subject, span, metric)
+        views, cells, _ = self._own_cells(version, subject, span, metric)
         limits = {metric: standing.threshold_seconds or math.inf}
         fixed = objective.model_copy(update={"kind": ObjectiveKind.LATENCY, "limits_seconds": limits})
         measured = _by_threshold(fixed, metric, views, cells, distribution_of(cells), exact=True)
@@ -93,39 +113,42 @@ class Measurer:
     def _from_histograms(self, version: Version, subject: Subject, span: Range) -> Measured:
         objective, metric = version.objective, version.objective.metric
         assert metric
-        views, cells = self._own_cells(version, subject, span, metric)
+        views, cells, set_aside = self._own_cells(version, subject, span, metric)
         is_ratio = objective.kind is ObjectiveKind.TAIL_RATIO
         if is_ratio and metric is Latency.TOKEN_GAP and not any(len(cell.values) for cell in cells):
             metric = Latency.TPOT  # It can show a breach, though never that the gaps are in order.
-            views, cells = self._own_cells(version, subject, span, metric)
+            views, cells, set_aside = self._own_cells(version, subject, span, metric)
         values = distribution_of(cells)
         exact = not any(isinstance(cell.values, bytes) and cell.values for cell in cells)
-        measured = _by_threshold(objective, metric, views, cells, values, exact)
+        measured = replace(_by_threshold(objective, metric, views, cells, values, exact), set_aside=set_aside)
         if exact:
             return measured
         sizes = self._books.requests_by_deployment(span)
         if measured.close_call or sum(sizes.get(name, 0) for name in views) <= _MAX_EXACT_REQUESTS:
             singles = self._single_values(version, subject, span, metric, views)
             if singles.count == values.count > 0:
-                return _by_threshold(objective, metric, views, cells, singles, exact=True)
+                measured = _by_threshold(objective, metric, views, cells, singles, exact=True)
+                return replace(measured, set_aside=set_aside)
         return measured
 
     def _single_values(
         self, version: Version, subject: Subject, span: Range, metric: Latency, views: Views
     ) -> Distribution:
         names = [] if metric is Latency.TOKEN_GAP else views  # Gaps are never kept singly.
-        cells = [cell for name in names for cell in self._books.exact_cells(span, metric, name)]
-        own = self._grouped(version.objective, _concerning(version.objective, cells)).get(subject, [])
+        own = [cell for name in names for cell in self._singles(version, span, metric, name).get(subject, [])]
         return distribution_of(
             cell for cell in own if views[cell.audience.deployment] == cell.audience.viewpoint
         )
 
-    def _own_cells(
-        self, version: Version, subject: Subject, span: Range, metric: Latency
-    ) -> tuple[Views, list[Cell]]:
-        return one_view(
-            self._cells(version, span, metric).get(subject, []), metric, version.objective.measured_at
-        )
+    def _singles_by_subject(
+        self, version: Version, span: Range, metric: Latency, deployment: str
+    ) -> dict[Subject, list[Cell]]:
+        cells = self._books.exact_cells(span, metric, deployment)
+        return self._grouped(version.objective, _concerning(version.objective, cells))
+
+    def _own_cells(self, version: Version, subject: Subject, span: Range, metric: Latency) -> Chosen[Cell]:
+        cells = self._cells(version, span, metric).get(subject, [])
+        return self._chooser.choose(cells, metric, span, subject, version.objective)
 
     def _tallies_by_subject(self, version: Version, span: Range) -> dict[Subject, list[Tally]]:
         objective = version.objective
@@ -191,12 +214,16 @@ def _by_threshold(
     errors = sum(cell.requests for cell in cells if cell.outcome.failed)
     served = sum(cell.requests for cell in cells) - errors
     in_gaps = metric is Latency.TOKEN_GAP
+    requests: Counter[str] = Counter()
+    for cell in cells:
+        requests[cell.audience.deployment] += cell.requests
     measured = Measured(
         metric,
         views,
         any(cell.audience.simulated for cell in cells),
         Counts(errors=errors, unmeasured=served - values.count),
         total=errors,
+        requests_by_deployment=requests,
     )
     if not values.count:
         return measured

@@ -14,6 +14,8 @@ def late_data_note(issued: Report, fresh: Report) -> str | None:
     changes = [f"added {counted(more, 'request')}"] if more else []
     changes += ["changed the incidents"] if _incidents(issued) != _incidents(fresh) else []
     changes += ["changed the coverage"] if _coverage_moved(issued, fresh) else []
+    if issued.unmonitored is not None and issued.unmonitored != fresh.unmonitored:
+        changes.append("changed the unmonitored periods")
     changes += ["changed verdicts or credits"] if _verdicts(issued) != _verdicts(fresh) else []
     if not changes:
         return None

@@ -48,8 +48,12 @@ def percentiles_section(report: Report, wording: Wording) -> Section:
 def coverage_section(report: Report, wording: Wording) -> Section:
     if not report.deployments:
         return Section("Coverage", [Paragraph(_NONE)])
-    counts = ("Spans received", "Engine's count") if report.tenant is None else ()
-    headings = ("Coverage", *counts, "Spans checked", "Hours watched")
+    counts = (
+        ("Spans received", "Engine's count", "Rejected or lost", "Without a tenant")
+        if report.tenant is None
+        else ()
+    )
+    headings = ("Coverage", *counts, "Spans checked", "Time monitored")
     columns = [
         Column("Deployment", 2.2),
         Column("Measured at"),
@@ -61,7 +65,7 @@ def coverage_section(report: Report, wording: Wording) -> Section:
             _name(each, wording),
             vantage(each.measured_at),
             Cell(each.coverage.label, strong=True),
-            *(map(number, (each.coverage.spans, each.coverage.finished)) if counts else ()),
+            *(map(number, _span_counts(each)) if counts else ()),
             share(each.coverage.checked_ratio),
             each.coverage.watched_label,
         )
@@ -69,7 +73,7 @@ def coverage_section(report: Report, wording: Wording) -> Section:
     ]
     note = (
         "Coverage is the spans received, over the engine's own count of finished requests. Spans are checked"
-        " in the minutes that have such a count. An hour is watched if a span or the engine was heard in it."
+        " in the minutes that have such a count. Rejected and lost spans count against it too."
     )
     cut = cut_note(len(rows), len(least_first), "deployments, the least covered")
     return Section("Coverage", [Paragraph(note, muted=True, leads=True), Grid(columns, rows), *cut])
@@ -98,6 +102,11 @@ def consumption_section(report: Report, wording: Wording) -> Section:
     grid = Grid([Column("Deployment", 2.2), *(Column(heading, 1, True) for heading in headings)], rows)
     cut = cut_note(len(rows), len(largest_first), "deployments, those with the most GPU hours")
     return Section(title, [Paragraph(note, muted=True, leads=True), grid, *cut])
+
+
+def _span_counts(deployment: ReportedDeployment) -> list[int | None]:
+    coverage = deployment.coverage
+    return [coverage.spans, coverage.finished, coverage.lost, deployment.requests_without_tenant]
 
 
 def _worst_first(report: Report) -> list[ReportedDeployment]:

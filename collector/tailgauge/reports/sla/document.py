@@ -54,6 +54,7 @@ def document_of(report: Report) -> dict[str, Any]:
         event_sections.incidents_section(report, wording),
         event_sections.exclusions_section(report, wording),
         deployment_sections.coverage_section(report, wording),
+        event_sections.unmonitored_section(report, wording),
         event_sections.credits_section(report),
         deployment_sections.consumption_section(report, wording),
         _definitions(report),

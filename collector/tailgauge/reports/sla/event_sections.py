@@ -1,15 +1,17 @@
-"""Incidents, exclusions and credits."""
+"""Incidents, exclusions, unmonitored periods and credits."""
 
 from collections.abc import Sequence
 
 from tailgauge.model.captions import RESPONSIBLE
-from tailgauge.model.sla_report import Credit, Exclusion, IncidentTotal, Report, ReportedIncident
+from tailgauge.model.sla_report import Exclusion, IncidentTotal, Report, ReportedIncident
+from tailgauge.model.standings import Credit
 from tailgauge.model.units import counted, format_percent
 from tailgauge.reports.sla.blocks import Block, Cell, Column, Grid, Heading, Paragraph, Section, cut_note, row
 from tailgauge.reports.sla.wording import UNKNOWN, Wording, lasting, number, seconds_between
 
 MAX_INCIDENTS = 40
 MAX_EXCLUSIONS = 40
+MAX_UNMONITORED_PERIODS = 60
 MAX_CREDITS = 60
 _CREDIT_ORDER = ("due", "provisional", "withheld", "none")
 
@@ -59,6 +61,38 @@ def exclusions_section(report: Report, wording: Wording) -> Section:
     return Section("Exclusions", [note, Grid([*columns, Column("Requests", 1, True)], rows), *cut])
 
 
+def unmonitored_section(report: Report, wording: Wording) -> Section:
+    title = "Unmonitored periods"
+    if report.unmonitored is None:
+        return Section(
+            title, [Paragraph("This revision was issued without a check for unmonitored periods.")]
+        )
+    if not report.unmonitored:
+        return Section(title, [Paragraph("No unmonitored period was found.")])
+    longest = sorted(report.unmonitored, key=lambda period: -period.seconds)[:MAX_UNMONITORED_PERIODS]
+    columns = [
+        Column("Start", 1.3),
+        Column("End", 1.3),
+        Column("Duration", 1.2, True),
+        Column("Deployment", 3.5),
+    ]
+    rows = [
+        row(
+            Cell(wording.day_of(period.start), [wording.clock(period.start)]),
+            Cell(wording.day_of(period.end), [wording.clock(period.end)]),
+            lasting(period.seconds),
+            Cell(period.deployment, ["before monitoring began"] * period.before_monitoring),
+        )
+        for period in sorted(longest, key=lambda period: period.start)
+    ]
+    note = (
+        "No request was recorded in these periods, and nothing showed that the service was idle."
+        " Each may have been an outage."
+    )
+    cut = cut_note(len(rows), len(report.unmonitored), "periods, the longest")
+    return Section(title, [Paragraph(note, muted=True, leads=True), Grid(columns, rows), *cut])
+
+
 def credits_section(report: Report) -> Section:
     if not report.credits:
         return Section("Service credits", [Paragraph("No objective in this report carries service credits.")])
@@ -71,7 +105,7 @@ def credits_section(report: Report) -> Section:
             Cell(UNKNOWN if each.credit_ratio is None else format_percent(each.credit_ratio), strong=True),
             each.reason,
         )
-        for each in credits[:MAX_CREDITS]
+        for each in credits[: max(MAX_CREDITS, sum(credit.is_owed for credit in credits))]
     ]
     cut = cut_note(len(rows), len(credits), "credits, the largest first")
     return Section("Service credits", [Grid(columns, rows), *cut])

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 from pydantic import BaseModel
 
 from tailgauge.model import sla_report as model
-from tailgauge.model.standings import SpanCoverage
+from tailgauge.model.standings import Credit, SpanCoverage
 
 
 class Missing(Enum):
@@ -25,8 +25,8 @@ _MAY_NOT_APPLY = frozenset(
     | {"preview_id", "limit", "unit", "threshold_seconds"}
 )
 _OF_OTHER_TENANTS = {
-    "objectives": {"coverage_spans", "coverage_finished"},
-    "coverage": {"spans", "finished"},
+    "objectives": {"coverage_spans", "coverage_finished", "coverage_lost"},
+    "coverage": {"spans", "finished", "lost"},
     "incidents": {"replica", "requests", "summary"},
 }
 
@@ -59,6 +59,7 @@ def tables_of(report: model.Report) -> list[Table]:
     deployments: list[tuple[dict[str, Value], model.ReportedDeployment]] = [
         ({"deployment": each.name, "simulated": each.simulated}, each) for each in report.deployments
     ]
+    beside_coverage = ["measured_at", *(["requests_without_tenant"] if report.tenant is None else [])]
     findings = {"reason": report.reasons, "caveat": report.caveats}
     return [
         table("summary", model.Report, [({}, report)]),
@@ -109,12 +110,13 @@ def tables_of(report: model.Report) -> list[Table]:
             "coverage",
             SpanCoverage,
             (
-                (keys | {"measured_at": _read(each, ("measured_at",), zone)}, each.coverage)
+                (keys | {name: _read(each, (name,), zone) for name in beside_coverage}, each.coverage)
                 for keys, each in deployments
             ),
-            (*deployment_keys, "measured_at"),
+            (*deployment_keys, *beside_coverage),
         ),
-        table("credits", model.Credit, _plain(report.credits)),
+        table("unmonitored", model.UnmonitoredPeriod, _plain(report.unmonitored or [])),
+        table("credits", Credit, _plain(report.credits)),
         table(
             "energy_and_cost",
             model.Consumption,
@@ -140,9 +142,9 @@ def _of_kind(objective: model.ReportedObjective, *observed: str) -> dict[str, Va
 
 def _paths(shape: type[BaseModel] | None) -> Iterator[_Path]:
     for name, field in shape.model_fields.items() if shape else ():
-        if get_origin(field.annotation) is list:
-            continue
         kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
+        if any(get_origin(kind) is list for kind in kinds):
+            continue
         if inner := next((kind for kind in kinds if hasattr(kind, "model_fields")), None):
             yield from ((name, *path) for path in _paths(inner))
         elif any(get_origin(kind) is tuple for kind in kinds):

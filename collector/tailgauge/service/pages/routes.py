@@ -38,7 +38,8 @@ def page_routes(database: Database, compliance: Compliance) -> APIRouter:
 
     @router.get("/pages/fleet")
     def fleet_page(span: TimeRange, search: Name = "") -> FleetPage:
-        return fleet.fleet(database, span, search, compliance.budgets.at_hand(clock_us()), clock_us())
+        standings = compliance.budgets.refreshed_if_quick(clock_us())
+        return fleet.fleet(database, span, search, standings, clock_us())
 
     @router.get("/pages/deployment")
     def deployment_page(name: Name, span: TimeRange, filters: Filtered) -> DeploymentPage:
@@ -82,9 +83,8 @@ def page_routes(database: Database, compliance: Compliance) -> APIRouter:
         model: Name | None = None,
         of: Name | None = None,
     ) -> SlaPage:
-        return sla.sla_page(
-            database, compliance.budgets.waited_for(clock_us()), objective, Subject(name, model, of)
-        )
+        standings = compliance.budgets.waited_for(clock_us())
+        return sla.sla_page(database, standings, objective, Subject(name, model, of), clock_us())
 
     @router.get("/pages/setup")
     def setup_page() -> SetupPage:

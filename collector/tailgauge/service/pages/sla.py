@@ -3,8 +3,9 @@
 from tailgauge.analysis.pages import sla
 from tailgauge.analysis.sla.books import Books
 from tailgauge.model.pages.sla import BurnDown, SlaPage
+from tailgauge.model.sla_captions import owed_to_tenants, staleness_sentence
 from tailgauge.model.standings import Standing, Standings, Subject
-from tailgauge.model.times import MINUTE_US, Range, floor_to, to_unix_us
+from tailgauge.model.times import MINUTE_US, Range, floor_to, to_datetime, to_unix_us
 from tailgauge.store.database import Database
 from tailgauge.store.ledger import StoredLedger
 from tailgauge.store.requests import load_replicas
@@ -12,7 +13,9 @@ from tailgauge.store.rollups import load_activity
 from tailgauge.store.terms import load_history
 
 
-def sla_page(database: Database, standings: Standings, objective: str | None, subject: Subject) -> SlaPage:
+def sla_page(
+    database: Database, standings: Standings, objective: str | None, subject: Subject, now_us: int
+) -> SlaPage:
     """Without an objective, the burn-down is of the worst that has a budget."""
     ordered = sla.worst_first(standings.objectives)
     if objective is None:
@@ -22,7 +25,10 @@ def sla_page(database: Database, standings: Standings, objective: str | None, su
     standing = next(chosen, None)
     return SlaPage(
         as_of=standings.as_of,
-        headline=sla.headline(ordered),
+        staleness=staleness_sentence(standings.as_of, to_datetime(now_us)),
+        headline=sla.headline(ordered) + owed_to_tenants(standings.credits),
+        caveats=standings.caveats,
+        credits=[credit for credit in standings.credits if credit.is_owed],
         standings=ordered,
         burn_down=_burn_down(database, standing) if standing else None,
     )
