@@ -21,6 +21,7 @@ spec:
       # Without the host's pids, the driver leaves out exactly the neighbors.
       hostPID: true
       # Engines reach the agent at their node's address, and it sees which pod each connection is from.
+      # It takes spans only from the engines and taps among the node's processes.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       automountServiceAccountToken: false
@@ -39,6 +40,7 @@ spec:
             - --token-file=/etc/tailgauge/token
             - --node=$(NODE_NAME)
             - --host=$(NODE_IP)
+            # Where others may run pods on these nodes, name your own namespaces: --sender-namespace=NAME.
             - --state-dir=/var/lib/tailgauge-agent
           env:
             - name: NODE_NAME

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from tailgauge_agent import serving
 from tailgauge_agent.config import Config
 from tailgauge_agent.credentials import HOW_TO_STATE_ENCRYPTION, Credentials, environment_states_encryption
-from tailgauge_agent.errors import TailgaugeError, UnavailableError
+from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.metrics import AgentMetrics, metrics_endpoint
 from tailgauge_agent.origins import OwnOrigin
 from tailgauge_agent.otlp.bodies import check_sendable
@@ -108,22 +108,22 @@ class Pipeline:
             if self._forwarder:
                 self._forwarder.offer(delivery)
             self._folder.fold(delivery.export)
-            if kept := count_spans(delivery.export):
+            if count_spans(delivery.export):
                 if isinstance(sender, Engine):
                     self._stamper.stamp_from_engine(delivery.export, sender)
                 else:
                     self._stamper.stamp(delivery.export, delivery.peer)
-                self._store(delivery.export, kept)
+                self._store(delivery.export)
             self.metrics.spans.inc(count)
         return ExportReply()
 
-    def _store(self, export: Export, span_count: int) -> None:
+    def _store(self, export: Export) -> None:
         scrub(export)
-        # Stamps may take it past a limit, and the engine must hear that while it still has the spans.
-        check_sendable(body := export.SerializeToString())
         try:
-            self._sink("traces", span_count, body)
-        except UnavailableError:
+            # Stamps may take it past a limit, and the engine must hear that while it still has the spans.
+            check_sendable(body := export.SerializeToString())
+            self._sink("traces", count_spans(export), body)
+        except TailgaugeError:
             if self._turned_away:
                 self._turned_away.note_refused(export)
             raise

@@ -1,7 +1,7 @@
 import pytest
 
 from tailgauge_agent.config import EngineRule
-from tailgauge_agent.otlp.messages import scalars
+from tailgauge_agent.otlp.messages import count_spans, scalars
 from tailgauge_agent.relay.stamp import Stamper
 from tests.support.payloads import attributes, export, span
 from tests.support.proc import POD_UID
@@ -253,3 +253,14 @@ def test_a_stray_span_does_not_name_an_engine_for_good(proc, stamp):
     stamp(stray, peer=("127.0.0.1", 1))  # This one cannot be told from the engine's own.
     assert stamp(peer=("192.0.2.10", 50000))["tailgauge.gpus"] == "GPU-a"
     assert proc.found()[0].deployment == "chat"
+
+
+@pytest.mark.parametrize(("flags", "kept_spans"), [([], 2), (["--enable-mixed-chunk"], 1)])
+def test_sglangs_steps_give_no_gaps_under_mixed_chunks(proc, flags, kept_spans):
+    proc.process(100, "python3", arguments=["python3", "-m", "sglang.launch_server", *flags])
+    proc.scan()
+    spans = export([span(fields={"name": name}) for name in (" Req 1a2b", "tailgauge.token_gaps")])
+
+    Stamper("gpu-07", proc.engines).stamp(spans)
+
+    assert count_spans(spans) == kept_spans

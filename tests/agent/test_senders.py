@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from types import SimpleNamespace
 
 import grpc
@@ -16,10 +16,14 @@ from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExport
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
 from opentelemetry.sdk.trace.export import SpanExportResult
 
+from tailgauge_agent.credentials import DeniedError
 from tailgauge_agent.otlp.messages import Export, scalars
 from tailgauge_agent.otlp.over_grpc import SERVICE
+from tailgauge_agent.relay.access import SenderGate
+from tailgauge_agent.relay.spool import Spool
+from tailgauge_agent.sources.connections import ConnectionOwners
 from tests.support.exporters import sdk_spans
-from tests.support.needs import ROOT
+from tests.support.needs import ROOT, need
 from tests.support.payloads import document, export, read_spans, span
 from tests.support.programs import (
     ANY_PORTS,
@@ -143,15 +147,25 @@ def test_an_engine_that_has_just_started_speaks_only_for_itself(agent, tmp_path)
     assert "belongs to the deployment 'own'" in agent.program.output
 
 
-def test_an_engine_without_a_name_keeps_its_first_and_cannot_take_anothers(agent, tmp_path):
+@pytest.mark.long
+@pytest.mark.parametrize("first", ["first", "unknown_service:python"])
+def test_an_engine_without_a_name_keeps_its_first_and_cannot_take_anothers(agent, tmp_path, first):
     with sending_process(tmp_path, "named"), sending_process(tmp_path, None) as send:
-        names = ("named", "first", "second", "first")
+        names = ("named", first, "second", first)
 
         assert [send(agent.http, {"service.name": name}) for name in names] == [False, True, False, True]
+    assert recorded_replicas(agent.folder, first)
 
 
-def test_a_tap_on_the_node_needs_no_token(agent, tmp_path):
+def test_a_tap_on_the_node_needs_no_token_for_its_own_spans(agent, tmp_path):
+    own = {"service.name": "tapped", "tailgauge.deployment": "tapped"}
+    own |= {"tailgauge.vantage": "client", "tailgauge.source": "tap"}
+    call = span(fields={"name": "tailgauge.request"})
+    with closing(Spool(tmp_path / "spool.sqlite", 10**6)) as spool:  # The tap sends whatever it finds there.
+        for forged in (export([call], own | {"tailgauge.deployment": "victim"}), export([span()], own)):
+            spool.put("traces", 1, gzip.compress(forged.SerializeToString()))
     flags = [f"--upstream=http://127.0.0.1:{free_port()}", "--port=0", "--otlp-endpoint", agent.http]
+    flags += ["--state-dir", tmp_path]
     with running(
         tmp_path, "tailgauge-agent", "tap", *flags, "--deployment=tapped", "--vantage=client"
     ) as tap:
@@ -159,6 +173,31 @@ def test_a_tap_on_the_node_needs_no_token(agent, tmp_path):
         [replica] = eventually(lambda: recorded_replicas(agent.folder, "tapped"))
 
     assert (replica.vantage, replica.source) == ("client", "tap")
+    assert recorded_replicas(agent.folder, "victim") == []
+    assert "is not the one that it was started with" in tap.output
+
+
+@pytest.mark.parametrize(
+    ("address", "agent_port", "namespaces", "refusal"),
+    [
+        ("192.0.2.10", 0, ["prod"], None),
+        ("192.0.2.10", 0, ["staging"], "--sender-namespace"),
+        ("192.0.2.10", 14317, [], "no engine or tap"),
+        ("127.0.0.1", 0, [], "no engine or tap"),
+    ],
+    ids=["trusted namespace", "other namespace", "connected to another port", "the pod's own loopback"],
+)
+def test_a_connection_is_an_engines_only_if_all_of_it_fits(proc, address, agent_port, namespaces, refusal):
+    proc.vllm(100, "chat")
+    proc.in_pod(100, "chat-0")
+    proc.socket(100, address, 50000, state="01", pod_ip="192.0.2.10")  # Its remote port is 0.
+    [engine] = proc.found()
+    gate = SenderGate(
+        ConnectionOwners(proc.procfs, proc.engines.running), proc.engines, lambda: True, None, namespaces
+    )
+
+    with pytest.raises(DeniedError, match=refusal) if refusal else nullcontext():
+        assert gate.identify("", (address, 50000), agent_port) is engine
 
 
 @pytest.mark.long
@@ -207,7 +246,7 @@ def cluster():
 @pytest.mark.parametrize("may_trace", [True, False])
 def test_an_engines_pod_sends_to_its_node_and_no_other_pod_can(cluster, tmp_path, may_trace):
     flags = [f"--host={NODE_IP}", "--node=gpu-07", "--output", tmp_path, *ANY_PORTS]
-    limits = [] if may_trace else ["setpriv", "--bounding-set=-sys_ptrace"]
+    limits = [] if may_trace else [need(shutil.which("setpriv"), "setpriv"), "--bounding-set=-sys_ptrace"]
     with ExitStack() as stack:
         output = stack.enter_context((tmp_path / "log").open("w"))
         command = [*cluster["node"], *limits, *command_line("tailgauge-agent", "record", *flags)]

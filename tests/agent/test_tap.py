@@ -329,7 +329,14 @@ def test_a_slow_reader_holds_back_the_writer(stack, uploading):
         assert part
         sent -= len(part)
 
-    assert [gap_count(span) for span in rig.spans()] == [1 if uploading else 0]
+    [span] = rig.spans()
+
+    assert gap_count(span) == (1 if uploading else 0)
+    assert "gen_ai.latency.time_to_first_token" in span.fields
+    assert ("gen_ai.latency.e2e" in span.fields, "gen_ai.latency.time_in_model_decode" in span.fields) == (
+        uploading,
+        uploading,
+    )
 
 
 @pytest.mark.parametrize(

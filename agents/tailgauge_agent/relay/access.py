@@ -23,7 +23,7 @@ _REASONS = ("unknown_sender", "wrong_token", "wrong_namespace", "wrong_claim")
 _HOW_TO_SEND = (
     "Send to the collector with an ingest token, or start the agent with --sender-token-file and send that"
     " token as 'Authorization: Bearer TOKEN'. For an engine of another kind, name its process in an"
-    " [[engine]] table of the agent's config."
+    " [[engine]] table of the agent's config. An agent in a container needs the host's pids to find any."
 )
 _MAX_WAITING_CALLS = 8  # Each holds a thread, and strangers must not take them all.
 _WARNING_INTERVAL_SECONDS = 60

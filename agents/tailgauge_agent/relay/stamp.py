@@ -17,7 +17,7 @@ from tailgauge_agent.otlp.messages import (
 )
 from tailgauge_agent.sources.discovery import Engine
 from tailgauge_agent.sources.engine_kinds import SGLANG, TENSORRT, TRITON, VLLM, Kind
-from tailgauge_agent.sources.engines import Clues, Engines, UnboundError
+from tailgauge_agent.sources.engines import Binding, Clues, Engines, UnboundError
 from tailgauge_agent.taps.sglang import THREAD_MARK
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class Stamper:
             resource = resource_spans.resource
             declared = scalars(resource.attributes)
             binding = self._engines.bind_to(engine, _clues(resource_spans, declared, None))
+            self._drop_false_gaps(resource_spans, binding)
             actual = {
                 protocol.DEPLOYMENT_KEY: binding.deployment,
                 protocol.REPLICA_KEY: binding.replica,
@@ -82,12 +83,26 @@ class Stamper:
                 self.unbound_spans += sum(1 for _ in spans_of(resource_spans))
                 self._warn(f"a span of {clues.service!r} goes on without its engine or GPUs: {error}")
             return
+        self._drop_false_gaps(resource_spans, binding)
         found = {protocol.REPLICA_KEY: binding.replica, protocol.GPUS_KEY: " ".join(binding.gpus)}
         if binding.deployment != clues.service:
             found[protocol.DEPLOYMENT_KEY] = binding.deployment
         for key, value in found.items():
             if value and not first_text(declared, key):
                 set_attribute(resource, key, value)
+
+    def _drop_false_gaps(self, resource_spans: ResourceSpans, binding: Binding) -> None:
+        """Under mixed chunks, the time between two steps spans several tokens, and would read as a stall."""
+        if not binding.has_mixed_chunks:
+            return
+        for scope_spans in resource_spans.scope_spans:
+            for position in reversed(range(len(scope_spans.spans))):
+                if scope_spans.spans[position].name == protocol.GAPS_SPAN:
+                    del scope_spans.spans[position]
+                    self._warn(
+                        f"{binding.deployment!r} runs with --enable-mixed-chunk, so its steps give no token"
+                        " gaps; put the tap before it to measure them"
+                    )
 
     def _warn(self, message: str) -> None:
         if message not in self._warned and len(self._warned) < _MAX_WARNINGS:

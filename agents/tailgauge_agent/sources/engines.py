@@ -34,6 +34,7 @@ class Binding(NamedTuple):
     deployment: str
     replica: str
     gpus: list[str]
+    has_mixed_chunks: bool  # SGLang then makes tokens that end no step span.
 
 
 class UnboundError(Exception):
@@ -95,7 +96,7 @@ class Engines:
                 engine.service = clues.service
                 engine.replica = engine.replica or clues.replica or self._new_name(engine)
             # Start-up spans come before the GPUs are known, and must not fix the name.
-            return Binding(engine.deployment, engine.replica or self._new_name(engine), sorted(engine.gpus))
+            return self._binding(engine)
 
     def claim_deployment(self, engine: Engine, name: str) -> bool:
         """Returns whether an engine may send spans under this name. One without a name takes it for good."""
@@ -117,10 +118,17 @@ class Engines:
     def bind_to(self, engine: Engine, clues: Clues) -> Binding:
         """As `bind`, for spans that are known to come from this engine."""
         with self._lock:
+            if clues.kinds and engine.service is None:  # A default name is kept for good too.
+                engine.service, engine.service_learned = clues.service, True
             if clues.kinds and not engine.replica:
                 is_taken = any(other.replica == clues.replica for other in self._running.values())
                 engine.replica = (not is_taken and clues.replica) or self._new_name(engine)
-            return Binding(engine.deployment, engine.replica or self._new_name(engine), sorted(engine.gpus))
+            return self._binding(engine)
+
+    def _binding(self, engine: Engine) -> Binding:
+        replica = engine.replica or self._new_name(engine)
+        has_mixed_chunks = "--enable-mixed-chunk" in (engine.arguments or ())
+        return Binding(engine.deployment, replica, sorted(engine.gpus), has_mixed_chunks)
 
     def _is_from_elsewhere(self, engine: Engine, clues: Clues) -> bool:
         if not clues.peer or (clues.pod and clues.pod == engine.place.get("pod")):

@@ -28,17 +28,18 @@ class Call:
     error: str | None = None  # A short kind, such as `protocol.ABORTED`. Never a server's message.
     outcome_known: bool = True  # False where the source cannot show failures.
     trace_id: bytes | None = None
+    paced_by_client: bool = False  # It read so slowly that only the time to the first token is the server's.
 
     @property
     def end_unix_ns(self) -> int:
         return self.start_unix_ns + round((self.e2e_seconds or 0) * 1e9)
 
     def attributes(self, exact: bool = False) -> dict[str, str | int | float]:
-        gaps = self.gaps_seconds
+        gaps = () if self.paced_by_client else self.gaps_seconds
         known = {
-            "gen_ai.latency.e2e": self.e2e_seconds,
+            "gen_ai.latency.e2e": None if self.paced_by_client else self.e2e_seconds,
             "gen_ai.latency.time_to_first_token": self.ttft_seconds,
-            "gen_ai.latency.time_in_model_decode": self.decode_seconds,
+            "gen_ai.latency.time_in_model_decode": None if self.paced_by_client else self.decode_seconds,
             "gen_ai.usage.input_tokens": self.prompt_tokens,
             "gen_ai.usage.output_tokens": self.output_tokens,
             "gen_ai.usage.cache_read.input_tokens": self.cached_tokens,

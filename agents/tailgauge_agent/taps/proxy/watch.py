@@ -119,8 +119,7 @@ class Watch:
             call.error = None  # That we could not read it does not make it a failure.
         if error == protocol.ABORTED and self._forgive_stops and _was_flowing(timer, call, now_seconds):
             call.error = None
-        if self.held_back:
-            call.gaps_seconds = ()
+        call.paced_by_client = self.held_back and call.ttft_seconds is not None
         if not timer.only_loaded_model and not 300 <= (status or 0) < 400:
             self._call = call
 

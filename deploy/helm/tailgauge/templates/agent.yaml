@@ -21,6 +21,7 @@ spec:
       # Without the host's pids, the driver leaves out exactly the neighbors.
       hostPID: true
       # Engines reach the agent at their node's address, and it sees which pod each connection is from.
+      # It takes spans only from the engines and taps among the node's processes.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
       {{- with .Values.agent.runtimeClassName }}
