@@ -38,7 +38,8 @@ class LevelRun:
         self._wanted = plan.requests
         self._others: list[Attempt] = []
         self._turnarounds_seconds: list[float] = []
-        self._finished = self._failed = self._fillers = 0
+        self._finished = self._failed = self._fillers = self._in_flight = 0
+        self._is_draining = False
         # Streams that are owed a measured request. Else those that are served could take them all, while
         # those that were refused wait to try again.
         streams = plan.load.concurrency or 0
@@ -67,7 +68,11 @@ class LevelRun:
                     tell(Progress(not self._measured, self._finished, self._failed))
                     told_seconds = time.monotonic()
                 await asyncio.sleep(_LOOK_SECONDS)
-            cpu_ratio = self._cpu_ratio()
+            cpu_ratio, selector.lags_seconds = self._cpu_ratio(), None
+            # A tap or a gateway on the way would count a dropped request against the service.
+            self._is_draining = True
+            while is_whole and self._in_flight and not stopped():
+                await asyncio.sleep(_LOOK_SECONDS)
         finally:
             selector.lags_seconds = None
             for task in self._tasks:
@@ -128,6 +133,8 @@ class LevelRun:
         self, warming: bool, stream: int = -1, due_seconds: float | None = None
     ) -> tuple[Attempt, bool] | None:
         """The next request and whether it is measured, unless enough have been sent."""
+        if self._is_draining:
+            return None
         has_room = stream in self._owed or len(self._measured) + len(self._owed) < self._wanted
         attempt, is_measured = Attempt(due_seconds), has_room and not (warming or self._is_full)
         if is_measured:
@@ -142,7 +149,11 @@ class LevelRun:
         return attempt, is_measured
 
     async def _ask(self, arrival: Arrival, attempt: Attempt, is_measured: bool) -> Call:
-        call = await self._target.ask(arrival.prompt_tokens, arrival.output_tokens, attempt)
+        self._in_flight += 1
+        try:
+            call = await self._target.ask(arrival.prompt_tokens, arrival.output_tokens, attempt)
+        finally:
+            self._in_flight -= 1
         call.gaps_seconds = array("d", call.gaps_seconds)
         is_lump = not (call.error or call.decode_seconds) and arrival.output_tokens > 1
         if is_measured and is_lump and self._fillers < self._plan.most_fillers:  # Or nobody is left to ask.

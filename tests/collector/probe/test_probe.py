@@ -16,6 +16,7 @@ from tailgauge.probe.plans import Arrival, Plan
 from tailgauge.probe.session import open_session
 from tailgauge_agent.errors import TailgaugeError
 from tests.support import scripted_server
+from tests.support.programs import eventually
 from tests.support.scripted_server import Script, ScriptedServer
 
 FAST = {"ttft_seconds": 0.005, "gap_seconds": 0.002}
@@ -195,6 +196,23 @@ def test_a_reply_that_hangs_or_breaks_off_is_a_failure(server, script, error):
         server.script = script
         measure.target.caller.timeout_seconds = 0.2 if error == "timeout" else 30
         assert [call.error for call in measure(2, concurrency=2).calls] == [error] * 2
+
+
+def test_the_requests_that_hold_the_load_are_not_dropped_when_the_level_ends(server, monkeypatch):
+    """A tap on the way would count each as an abort."""
+    replies_left, lose = [], scripted_server._Connection.connection_lost
+
+    def note_loss(connection, error):
+        replies_left.append(getattr(connection, "left", 0))
+        lose(connection, error)
+
+    monkeypatch.setattr(scripted_server._Connection, "connection_lost", note_loss)
+    with probe(server) as measure:
+        measured = measure(8, warmup=4, tokens=60, concurrency=4)
+    eventually(lambda: len(replies_left) == server.connections)
+
+    assert (len(measured.calls), max(replies_left)) == (8, 0)
+    assert len(server.requests) > 12
 
 
 def test_a_server_that_hangs_up_after_each_reply_has_not_failed(server, monkeypatch):
