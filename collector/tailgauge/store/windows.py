@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from tailgauge.model.requests import typed_frame
-from tailgauge.model.times import DAY_US, Range, floor_to, to_datetime
+from tailgauge.model.times import DAY_US, SECOND_US, Range, floor_to, to_datetime
 from tailgauge.model.windows import WINDOW_COLUMNS, WINDOW_SECONDS, WINDOW_US
 from tailgauge.store import tables
 from tailgauge.store.bulk import packed, unpacked
@@ -68,33 +68,30 @@ def load_slowest(
     chosen = (_TABLE.c.slowest_tpot_seconds >= least_seconds) | (
         start_seconds % (every * WINDOW_SECONDS) == 0
     )
-    return _load(connection, _OF_TAILS, span.outer(WINDOW_US), replica_ids, chosen)
+    in_range = tables.within(_TABLE.c.start_time, span.outer(WINDOW_US))
+    return _load_packed(
+        connection, _OF_TAILS, [tables.among(_TABLE.c.replica_id, replica_ids) & in_range & chosen]
+    )
 
 
 def load_tpots(connection: sa.Connection, ranges: Sequence[tuple[int, Range]]) -> pd.DataFrame:
     """Loads the observed and expected TPOT of the windows in these ranges, each of one replica."""
-    ranges_by_day: dict[int, list[tuple[int, Range]]] = {}
+    # As text, since building hundreds of conditions from objects takes longer than the query.
+    tests_by_day: dict[int, list[str]] = {}
     for replica_id, time_range in ranges:
+        start, end = (f"to_timestamp({at_us // SECOND_US:d})" for at_us in time_range)
         for day_us in range(*time_range.outer(DAY_US), DAY_US):
-            ranges_by_day.setdefault(day_us, []).append((replica_id, time_range))
-    names = ("replica_id", "start_time", "observed_tpot_seconds", "expected_tpot_seconds")
-    columns = {name: _TABLE.c[name] for name in names}
+            test = f"replica_id = {replica_id:d} AND start_time >= {start} AND start_time < {end}"
+            tests_by_day.setdefault(day_us, []).append(test)
     # A day at a time, or each partition would be searched for all the ranges.
-    selects = [
-        packed(list(columns.values())).where(
+    days = [
+        sa.and_(
             tables.within(_TABLE.c.start_time, Range(day_us, day_us + DAY_US)),
-            sa.or_(
-                *(
-                    (_TABLE.c.replica_id == replica_id) & tables.within(_TABLE.c.start_time, time_range)
-                    for replica_id, time_range in day_ranges
-                )
-            ),
+            sa.text(f"({' OR '.join(tests)})"),
         )
-        for day_us, day_ranges in ranges_by_day.items()
+        for day_us, tests in tests_by_day.items()
     ]
-    days = fetch_sums(connection, sa.union_all(*selects)) if selects else []
-    packs = [b"".join(day[place] or b"" for day in days) for place in range(len(columns))]
-    return pd.DataFrame(unpacked(columns, packs)).rename(columns={"start_time": "start_unix_us"})
+    return _load_packed(connection, ["observed_tpot_seconds", "expected_tpot_seconds"], days)
 
 
 def load_sample(connection: sa.Connection, replica_ids: list[int], span: Range, every: int) -> pd.DataFrame:
@@ -104,16 +101,23 @@ def load_sample(connection: sa.Connection, replica_ids: list[int], span: Range, 
         return _load(connection, _SAMPLED, span, replica_ids, sa.true())
     # A day at a time, or each partition would be searched for all the times.
     days = groupby(range(*span, every * WINDOW_US), lambda at_us: floor_to(at_us, DAY_US))
-    columns = {name: _TABLE.c[name] for name in ("replica_id", "start_time", *_SAMPLED)}
-    selects = []
+    parts = []
     for day_us, own in days:
         times = sa.literal(list(map(to_datetime, own)), ARRAY(sa.DateTime(timezone=True)))
         chosen = tables.among(_TABLE.c.replica_id, replica_ids) & (_TABLE.c.start_time == sa.any_(times))
-        of_day = tables.within(_TABLE.c.start_time, Range(day_us, day_us + DAY_US))
-        selects.append(packed(list(columns.values())).where(chosen, of_day))
-    by_column = zip(*fetch_sums(connection, sa.union_all(*selects)), strict=True)
-    found = unpacked(columns, [b"".join(filter(None, parts)) for parts in by_column])
-    return pd.DataFrame(found).rename(columns={"start_time": "start_unix_us"})
+        parts.append(chosen & tables.within(_TABLE.c.start_time, Range(day_us, day_us + DAY_US)))
+    return _load_packed(connection, _SAMPLED, parts)
+
+
+def _load_packed(
+    connection: sa.Connection, names: Sequence[str], parts: Sequence[sa.ColumnElement[bool]]
+) -> pd.DataFrame:
+    """Loads the windows that meet any of the conditions, in no order. Each column comes as bytes."""
+    columns = {name: _TABLE.c[name] for name in ("replica_id", "start_time", *names)}
+    query = packed(list(columns.values()))
+    rows = fetch_sums(connection, sa.union_all(*map(query.where, parts))) if parts else []
+    packs = [b"".join(row[place] or b"" for row in rows) for place in range(len(columns))]
+    return pd.DataFrame(unpacked(columns, packs)).rename(columns={"start_time": "start_unix_us"})
 
 
 def _load(

@@ -29,3 +29,5 @@ def test_the_split_of_a_neighbors_tail_is_the_same_at_every_zoom(
     whole, *zoomed = splits
     assert whole["outside_ratio"] == pytest.approx(outside_ratio, abs=0.1)
     assert zoomed == [pytest.approx(whole, abs=0.1)] * len(zoomed)
+    fleet = collector.http.get("/api/internal/pages/fleet", params={"from": at(300), "to": at(420)}).json()
+    assert fleet["headline"] == "No incident is open, but 1 incident ended in this range."

@@ -16,6 +16,7 @@ from tailgauge.model.units import counted
 SILENT_AFTER = timedelta(minutes=2)
 
 _RETIRED_AFTER = timedelta(days=1)
+_ENDED = "ended in this range."
 
 
 def is_silent(summary: DeploymentSummary, end: datetime) -> bool:
@@ -73,10 +74,11 @@ def fleet_page(
     others = _untold(firing, still_open, past)
     rows.sort(key=lambda row: _urgency(row, still_open, others))
     past_count = sum(sum(row.past_incidents.values()) for row in rows)
+    headline = _failing(rows) + _headline(rows, still_open, others, open_now > len(still_open))
     return FleetPage(
-        headline=_failing(rows) + _headline(rows, still_open, others, open_now > len(still_open)),
+        headline=headline,
         open_elsewhere=max(open_now - len(still_open), 0),
-        details=_details(rows, past_count, len(firing) - len(others)),
+        details=_details(rows, 0 if headline.endswith(_ENDED) else past_count, len(firing) - len(others)),
         open_incidents=still_open,
         other_alerts=others,
         rows=rows,
@@ -165,6 +167,8 @@ def _headline(
     if blind := sum(not one.coverage.diagnosed_seconds for one in judged):
         which = f"{blind:,} of {counted(len(judged), 'deployment')}"
         return f"{none}, but {which} could not be diagnosed."
+    if ended := sum(sum(row.past_incidents.values()) for row in rows):
+        return f"{none}, but {counted(ended, 'incident')} {_ENDED}"
     return f"{none}."
 
 
@@ -173,7 +177,7 @@ def _details(rows: Sequence[FleetRow], past_count: int, alerts_left_out: int) ->
     sentences = [f"Tail ratio: {', '.join(f'{count} {label}' for label, count in verdicts.items())}."] * bool(
         rows
     )
-    sentences += [f"{counted(past_count, 'incident')} ended in this range."] * bool(past_count)
+    sentences += [f"{counted(past_count, 'incident')} {_ENDED}"] * bool(past_count)
     if alerts_left_out:
         sentences.append(f"The SLA page has {counted(alerts_left_out, 'more alert')} on the same things.")
     quiet = {row.quiet_node for row in rows} - {None}
