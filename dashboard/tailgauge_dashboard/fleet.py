@@ -5,6 +5,8 @@ from datetime import timedelta
 from tailgauge.charts.latency import sparkline
 from tailgauge.model.captions import blind_spots
 from tailgauge.model.pages.fleet import FleetPage, FleetRow
+from tailgauge.model.sla_captions import staleness_sentence
+from tailgauge.model.standings import Standing
 from tailgauge.model.summary import DeploymentSummary
 from tailgauge.model.units import UNKNOWN, counted, format_ratio, format_seconds
 from tailgauge_dashboard import setup
@@ -83,13 +85,15 @@ def draw_deployments(fleet: FleetPage, view: View) -> None:
         Column("Last request", lambda row: _freshness(row, view)),
     ]
     as_of = f"as of {view.time(fleet.budgets_as_of)}" if fleet.budgets_as_of else "still being worked out"
+    staleness = staleness_sentence(fleet.budgets_as_of, view.catalog.now) if fleet.budgets_as_of else ""
     show(
+        notice(staleness) if staleness else "",
         table("deployments", fleet.rows, columns, _record)
         if fleet.rows
         else tag("p", "No deployment's name has that."),
         muted(
-            "Verdicts rest on token gaps where they are recorded, and otherwise on TPOT: each request's mean"
-            " gap. Percentiles are within 0.5%."
+            "Where token gaps are not recorded, the figures are of TPOT, each request's mean gap. It can"
+            " breach a rule on token gaps, but never meet it. Percentiles are within 0.5%."
             f" Budgets are over their objectives' own periods, and {as_of}."
         ),
     )
@@ -114,7 +118,15 @@ def _verdict(row: FleetRow) -> Html:
         "div",
         cards.tail_badge(row.summary, row.silent, has_incident),
         muted(f"on {row.summary.jitter.label}"),
+        _over_period(row.tail_standing, row.summary),
     )
+
+
+def _over_period(standing: Standing | None, summary: DeploymentSummary) -> str:
+    """The SLA page's verdict, where the objective's whole period went otherwise than this range."""
+    if not (standing and standing.budget) or standing.verdict is summary.verdict:
+        return ""
+    return muted(f"in this range; {standing.verdict_label} over the {standing.budget.period}")
 
 
 def _percentile(row: FleetRow, name: str) -> float | None:

@@ -32,7 +32,7 @@ objective = [{ name = "first-token", kind = "latency", metric = "ttft", limit = 
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    """A simulated GPU neighbor that is still there, and deployments that met the rule and fell silent."""
+    """A simulated GPU neighbor that is still there, and steady deployments that fell silent."""
     folder = tmp_path_factory.mktemp("fleet")
     with (
         receiver() as hook,
@@ -122,7 +122,7 @@ def test_the_fleet_names_the_culprit_is_never_green_over_missing_data_and_downlo
 
     rows = page.get_by_role("table", name="deployments").get_by_role("row")
     expect(rows).to_contain_text(
-        ["Deployment", f"{ODD} simulated", "met until it fell silent", "no data in this range"]
+        ["Deployment", f"{ODD} simulated", "too little data", "no data in this range"]
     )
     expect(page.locator(".card").first).to_contain_text(f"GPU neighbor{ODD}, by {CULPRIT}")
     expect(page.get_by_text("✓")).to_have_count(0)

@@ -66,7 +66,7 @@ def run_analyze(
     (requests, series, skips, manifest), warnings = read_with_warnings(paths, facts)
     summary = analyze(requests, series, skips, manifest, (terms or Terms()).p99_over_p50_limit)
     if terms:
-        summary.objectives = judge_recorded(terms, requests, series)
+        summary.objectives = judge_recorded(terms, requests, series, skips)
     if as_json:
         print(summary.model_dump_json(indent=2))
     else:

@@ -43,6 +43,12 @@ def _ratio_sentence(deployment: DeploymentSummary, failures: str) -> str:
     jitter = deployment.jitter
     if jitter.verdict is Verdict.TOO_LITTLE_DATA or jitter.p99_over_p50 is None:
         count = deployment.jitter_values.count if deployment.jitter_values else 0
+        if count >= MIN_VALUES_TO_JUDGE and jitter.p99_over_p50 is not None:
+            ratio = format_ratio(jitter.p99_over_p50, jitter.limit)
+            return (
+                f"P99 of {jitter.label} is {ratio}× its P50; the limit is {jitter.limit:g}×. That rule is"
+                f" about single token gaps, and too few were recorded. TPOT hides single pauses.{failures}"
+            )
         if count >= MIN_VALUES_TO_JUDGE:
             return f"Most {jitter.label} were zero, so there is no ratio."
         what = "requests have a TPOT" if jitter.basis == "tpot" else "token gaps were recorded"

@@ -34,7 +34,7 @@ _MOST_PARTS = 200
 
 def store_run(database: Database, name: str, content: bytes, now_us: int) -> RunEntry:
     name, now = clean_name(name) or "upload", to_datetime(now_us)
-    requests, series, _, warnings = gathered(read_content(name, content, now))
+    requests, series, skips, warnings = gathered(read_content(name, content, now))
     requests = joined(requests)
     everything = sorted(served_in(requests), key=lambda one: naturally(one.name))
     certificate = _certificate_in(name, content)
@@ -46,7 +46,7 @@ def store_run(database: Database, name: str, content: bytes, now_us: int) -> Run
         )
     with database.snapshot() as connection:
         terms = load_history(connection).latest
-    standings = [] if certificate else judge_recorded(terms, requests, series)
+    standings = [] if certificate else judge_recorded(terms, requests, series, skips)
     names = {one.deployment for one in requests.replicas.values()}
     figures = RunFigures(
         parts=list(map(evidence_of, everything)),

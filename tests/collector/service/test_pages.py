@@ -41,9 +41,9 @@ def test_the_fleet_puts_the_silent_before_the_breached_and_never_calls_no_data_w
         for row in fleet["rows"]
     ]
     assert rows == [
-        ("stopped", True, "met"),
+        ("stopped", True, "too_little_data"),
         ("spiky", False, "breached"),
-        ("even", False, "met"),
+        ("even", False, "too_little_data"),
         ("retired", False, None),
     ]
     assert fleet["headline"] == "No incident is open, but stopped fell silent."
@@ -84,7 +84,7 @@ def test_a_deployments_charts_hold_every_value_and_follow_the_filters(pages):
     assert sum(count for _, _, count in figures["heatmap"]["cells"]) == 2641
     assert figures["heatmap"]["edges_seconds"][-1] == pytest.approx(4)
     assert [band["start"] for band in figures["bands"]] == [*map(at, range(0, 300, 60)), at(600)]
-    assert [band["verdict"] for band in figures["bands"]] == ["breached"] * 5 + ["met"]
+    assert [band["verdict"] for band in figures["bands"]] == ["breached"] * 5 + ["too_little_data"]
     assert figures["bands"][-1]["limit_seconds"] == pytest.approx(0.023)
     assert (
         figures["replicas_finding"]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
+from tailgauge.analysis.pages.tail_verdicts import find_tail_standing
 from tailgauge.model.alerts import Alert, AlertName
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.causes import Cause, Kind
@@ -65,6 +66,7 @@ def fleet_page(
                 open_incidents=[other for other in still_open if other.deployment == one.name],
                 past_incidents=ended.get(one.name, {}),
                 tightest=_tightest(one.name, standings.objectives if standings else []),
+                tail_standing=find_tail_standing(standings.objectives if standings else [], one.name),
                 last_sample=nodes[quietest] if quietest else None,
                 quiet_node=quietest if quietest and end - nodes[quietest] > SILENT_AFTER else None,
             )

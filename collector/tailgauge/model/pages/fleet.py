@@ -22,6 +22,7 @@ class FleetRow(BaseModel):
     open_incidents: list[Incident]
     past_incidents: dict[Cause, int]
     tightest: Standing | None  # Of the objectives that cover it.
+    tail_standing: Standing | None  # The tail-ratio objective over its own period, as on the SLA page.
     last_sample: datetime | None  # Of the node that has been quiet longest.
     quiet_node: str | None  # That node, if it is overdue.
 

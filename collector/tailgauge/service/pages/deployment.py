@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from tailgauge.analysis import panels
 from tailgauge.analysis.pages import failures, latencies, patterns
 from tailgauge.analysis.pages.fleet import gravest_first, is_silent
+from tailgauge.analysis.pages.tail_verdicts import apply_objective_rules, judge_as_objective
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import summarize
 from tailgauge.analysis.tracks import Steps, worth_showing
@@ -29,6 +30,7 @@ from tailgauge.store.incidents import load_all_findings
 from tailgauge.store.notes import load_notes
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollup_reads import Detail, Whose, load_cohorts_used, load_totals
+from tailgauge.store.terms import load_history
 from tailgauge.store.windows import load_sample
 from tailgauge_agent.errors import NotFoundError
 
@@ -120,10 +122,14 @@ def _latencies(
     metric = filters.metric or basis
     lead, values = served.leading(metric.column), getattr(summary, metric.column)
     by_concurrency, finding = patterns.by_concurrency(windows, findings, every > 1)
+    terms = load_history(connection).terms_at(span.end_us)
+    bands = latencies.bands(lead, metric, values.count, metric is basis) if values else []
+    for band in bands:
+        band.verdict = band.verdict and apply_objective_rules(band.verdict, basis, terms)
     return Latencies(
-        summary=summary,
+        summary=judge_as_objective(summary, terms),
         metric=metric,
-        bands=latencies.bands(lead, metric, values.count, metric is basis) if values else [],
+        bands=bands,
         heatmap=latencies.heatmap(lead, metric, span),
         failures=failures.failure_track(served, span) if summary.errors else None,
         failing_ratio=failures.failing_ratio(served) if summary.errors else None,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tailgauge.analysis.pages.failures import failing_ratio
 from tailgauge.analysis.pages.fleet import SILENT_AFTER, fleet_page
 from tailgauge.analysis.pages.setup import LATELY_US, Connected, setup_page
+from tailgauge.analysis.pages.tail_verdicts import judge_as_objective
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import summarize
 from tailgauge.model.pages.fleet import MOST_INCIDENTS_LISTED, FleetPage
@@ -25,6 +26,7 @@ from tailgauge.store.rollups import load_activity
 from tailgauge.store.series import load_last_samples
 from tailgauge.store.skips import count_skips
 from tailgauge.store.steps import load_coverage, load_levels_by_replica
+from tailgauge.store.terms import load_history
 
 _SPARKLINE_WINDOWS = 30
 _MAX_EXACT_REQUESTS = 20_000
@@ -51,6 +53,7 @@ def fleet(
         open_now = sum(map(len, load_open(connection).values()))
         heard = load_last_samples(connection, span.start_us - DAY_US)
         firing = [one.alert for one in load_alerts(connection)]
+        terms = load_history(connection).terms_at(end_us)
     last_samples = {
         name: {
             one.node: to_datetime(min(heard[one.node], end_us))
@@ -64,7 +67,7 @@ def fleet(
     }
     return fleet_page(
         known,
-        [_summary(one, covered) for one in served],
+        [judge_as_objective(_summary(one, covered), terms) for one in served],
         incidents,
         ended,
         redeploys,
