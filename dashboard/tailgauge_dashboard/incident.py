@@ -83,7 +83,11 @@ def _draw(view: View) -> None:
         if found.worst
         else tag("p", "No request with that figure ended in it.")
     )
-    show(*_grounds(incident), section(_WORST, muted(f"by {found.worst_by.label}")), worst)
+    show(
+        *_grounds(incident),
+        section(_WORST, muted(f"those that failed, and the slowest by {found.worst_by.label}")),
+        worst,
+    )
     _draw_actions(found, view)
 
 
@@ -218,10 +222,9 @@ def _draw_actions(found: IncidentPage, view: View) -> None:
             )
     left, right = st.columns(2, gap="large")
     with left:
-        match = f"A silence holds back alerts with {actions.matching(found.silence_match)}."
+        match = f"A silence here holds back alerts with {actions.matching(found.silence_match)}."
         show(section(_SILENCE), tag("p", *_alert_states(found, view), match))
-        with st.form("silence", border=False):
-            actions.silence_fields(view, lambda: found.silence_match)
+        actions.draw_silence_form(view, lambda: found.silence_match)
         actions.show_outcome("silence")
         for silence in found.silences:
             actions.draw_silence(silence, view)

@@ -6,13 +6,13 @@ from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 
-from tailgauge.cli.sla_printout import print_alerts, print_deliveries
+from tailgauge.cli.sla_printout import print_alerts, print_deliveries, print_silence_preview
 from tailgauge.client import Client
+from tailgauge.config.alert_labels import find_bad_label
 from tailgauge.config.values import seconds
-from tailgauge.model.alerts import NewSilence, Trial
+from tailgauge.model.alerts import SilenceRequest, Trial
 from tailgauge.model.names import clean_name, clean_text
 from tailgauge.model.times import to_datetime
-from tailgauge.model.units import counted
 from tailgauge_agent.errors import TailgaugeError
 
 _EXIT_NOT_DELIVERED = 1
@@ -70,27 +70,37 @@ def _try_from_here(name: str | None, config: Path) -> dict[str, str | None]:
     return failures
 
 
-def run_silence(pairs: Sequence[str], length: str, comment: str, url: str) -> None:
+def run_silence(
+    pairs: Sequence[str], length: str, comment: str, allow_unknown: bool, dry_run: bool, url: str
+) -> None:
+    match = _parse_match(pairs)
+    if not (length_seconds := seconds(length)):
+        raise TailgaugeError(
+            f"--for takes a length with its unit, such as 30m or 2d, not {clean_name(length)!r}"
+        )
+    with closing(Client(url)) as client:
+        print_silence_preview(client.preview_silence(match, allow_unknown))
+        if dry_run:
+            print("Nothing was saved.")
+            return
+        end = client.catalog().now + timedelta(seconds=min(length_seconds, _LONGEST_SECONDS))
+        silence = client.silence(
+            SilenceRequest(match=match, end=end, comment=clean_text(comment), allow_unknown=allow_unknown)
+        )
+    print(f"Silence {silence.id} lasts until {silence.end:%Y-%m-%d %H:%M} UTC.")
+
+
+def _parse_match(pairs: Sequence[str]) -> dict[str, str]:
     match = {}
     for label, equals, value in (clean_name(pair).partition("=") for pair in pairs):
         if not equals or label in match:
             raise TailgaugeError(
                 f"write each label once, with its value, such as deployment=chat; not {label!r}"
             )
+        if problem := find_bad_label(label):
+            raise TailgaugeError(problem)
         match[label] = value
-    if not (length_seconds := seconds(length)):
-        raise TailgaugeError(
-            f"--for takes a length with its unit, such as 30m or 2d, not {clean_name(length)!r}"
-        )
-    with closing(Client(url)) as client:
-        end = client.catalog().now + timedelta(seconds=min(length_seconds, _LONGEST_SECONDS))
-        silence = client.silence(NewSilence(match=match, end=end, comment=clean_text(comment)))
-        firing = [one for one in client.alerts().alerts if not one.resolved_at]
-    matched = sum(silence.match.items() <= one.labels.items() for one in firing)
-    print(
-        f"Silence {silence.id} lasts until {silence.end:%Y-%m-%d %H:%M} UTC."
-        f" It matches {matched} of {counted(len(firing), 'alert')} firing now."
-    )
+    return match
 
 
 def run_unsilence(silence_id: int, url: str) -> None:

@@ -101,12 +101,21 @@ def silence(
     match: Annotated[list[str], typer.Argument(metavar="LABEL=VALUE...", help="Such as deployment=chat.")],
     length: Annotated[str, typer.Option("--for", help="Such as 30m or 2d.")] = "2h",
     comment: Annotated[str, typer.Option(help="Why.")] = "",
+    allow_unknown: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unknown", help="Accept a deployment, node, model or tenant that is yet to be seen."
+        ),
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show what it would cover, and save nothing.")
+    ] = False,
     url: Url = DEFAULT_URL,
 ) -> None:
     """Hold back the alerts that have all of these labels."""
     from tailgauge.cli.alerting import run_silence
 
-    run_silence(match, length, comment, url)
+    run_silence(match, length, comment, allow_unknown, dry_run, url)
 
 
 @alert_commands.command()

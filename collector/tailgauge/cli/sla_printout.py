@@ -6,7 +6,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tailgauge.cli.terminal import VERDICT_STYLES, print_indented, terminal
-from tailgauge.model.alerts import Alerts, Delivery, Severity
+from tailgauge.model.alerts import Alerts, Delivery, Severity, SilencePreview
+from tailgauge.model.silence_captions import describe_coverage, list_coverage
 from tailgauge.model.sla_captions import delivery_outcome, quiet_sentence, standing_basis
 from tailgauge.model.standings import Standing
 
@@ -42,6 +43,14 @@ def print_alerts(alerts: Alerts) -> None:
     for silence in alerts.silences:
         until = f"until {silence.end:%Y-%m-%d %H:%M} UTC"
         console.print(f"Silence {silence.id}: {_pairs(silence.match)}, {until}. {silence.comment}")
+
+
+def print_silence_preview(preview: SilencePreview) -> None:
+    console = terminal()
+    console.print(Text(describe_coverage(preview)))
+    for heading, lines in list_coverage(preview).items():
+        console.print(Text(f"{heading}:", "bold"))
+        print_indented(console, Text("\n".join(lines)))
 
 
 def print_deliveries(deliveries: Sequence[Delivery]) -> None:
