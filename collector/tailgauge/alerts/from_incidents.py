@@ -8,6 +8,7 @@ from tailgauge.model.alert_state import Blame, Condition, Labels, alert_key, lab
 from tailgauge.model.alerts import AlertName, Story
 from tailgauge.model.captions import RESPONSIBLE, affected, slowdown_in_words
 from tailgauge.model.causes import Cause, Kind
+from tailgauge.model.failures import Failure
 from tailgauge.model.incidents import Finding, Incident
 from tailgauge.model.times import MINUTE_US, SECOND_US, to_datetime
 from tailgauge.model.units import counted, format_amount, format_duration
@@ -106,9 +107,7 @@ def _story(lead: Incident, members: Sequence[Incident], link: str | None) -> Sto
     hurt = [f"Affected: {whom}"] if (whom := affected(lead)) else []
     hurt += [f"Also hurt: {', '.join(others)}"] if others else []
     return Story(
-        title=f"{lead.headline} in {where}"
-        if lead.cause.kind is Kind.OWN or lead.cause is Cause.REQUEST_FAILURES
-        else f"{lead.headline} hurts {where}",
+        title=_title(lead, where),
         observed=observed,
         expected=expected,
         cause=lead.summary,
@@ -118,6 +117,12 @@ def _story(lead: Incident, members: Sequence[Incident], link: str | None) -> Sto
         incidents=[one.id for one in (lead, *(other for other in members if other is not lead)) if one.id],
         simulated=any(one.simulated for one in members),
     )
+
+
+def _title(lead: Incident, where: str) -> str:
+    if lead.cause is Cause.REQUEST_FAILURES:
+        return f"Requests to {where} fail with {Failure(lead.http_status, lead.error).label}"
+    return f"{lead.headline} {'in' if lead.cause.kind is Kind.OWN else 'hurts'} {where}"
 
 
 def _ending(lead: Finding, start_us: int, end_us: int, last_request_us: int) -> str:

@@ -14,7 +14,9 @@ _KINDS = {
     Kind.PROVIDER: ("#56b4e9", "▼"),
     Kind.UNKNOWN: (GREY, "?"),
 }
-CAUSE_COLOURS = {cause: _KINDS[cause.kind][0] for cause in Cause}
-CAUSE_SIGNS = {cause: _KINDS[cause.kind][1] for cause in Cause}
+# Failed requests are certain even where their reason is not, so they are drawn like a stall.
+_STYLES = {cause: _KINDS[cause.kind] for cause in Cause} | {Cause.REQUEST_FAILURES: _KINDS[Kind.OWN]}
+CAUSE_COLOURS = {cause: colour for cause, (colour, _) in _STYLES.items()}
+CAUSE_SIGNS = {cause: sign for cause, (_, sign) in _STYLES.items()}
 VERDICT_COLOURS = {Verdict.MET: GREEN, Verdict.BREACHED: RED, Verdict.TOO_LITTLE_DATA: GREY}
 VERDICT_SIGNS = {Verdict.MET: "✓", Verdict.BREACHED: "▲", Verdict.TOO_LITTLE_DATA: "?"}

@@ -9,6 +9,7 @@ from tailgauge.model.causes import Cause, Responsible
 from tailgauge.model.names import place_of
 from tailgauge.model.times import Range, to_datetime
 from tailgauge.model.units import Unit, format_amount
+from tailgauge_agent.error_classes import ErrorClass
 
 MORE_TRAFFIC = "more traffic than usual"  # As `ruled_out` has it.
 
@@ -57,7 +58,7 @@ class Incident(BaseModel):
     culprit: Culprit | None
     # Of `request_failures`: how most of them failed.
     http_status: int | None = None
-    error: str | None = None
+    error: ErrorClass | None = None
     evidence: list[Measurement] = []
     ruled_out: list[str] = []
     unseen: list[str] = []

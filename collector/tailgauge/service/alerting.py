@@ -117,7 +117,7 @@ class Alerter:
         }
         whole = with_lead(_LONGEST_WINDOW_US)
         edges_us = [window(length_us).start_us for length_us in lengths_us] + [window(0).end_us]
-        assessor = Assessor(Books(StoredLedger(connection), history, whole, edges_us))
+        assessor = Assessor(Books(StoredLedger(connection), history, whole, edges_us), seen_only=True)
         findings = [finding for _, finding in load_all_findings(connection, whole)]
         failed_requests = FailedRequests(_outcome_counter(connection), findings, now_us)
         suspects = Suspects(findings, self._links, now_us, failed_requests)

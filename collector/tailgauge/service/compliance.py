@@ -101,7 +101,10 @@ class Compliance:
             found = [one.alert for one in alerts.load_alerts(connection, now_us - 7 * DAY_US)]
             silences = alerts.load_silences(connection, now_us)
             unmatchable = find_config_problems(connection, self._current())
-        firing = sorted((one for one in found if not one.resolved_at), key=lambda one: -one.severity.rank)
+        firing = sorted(
+            (one for one in found if not one.resolved_at),
+            key=lambda one: (-one.severity.rank, bool(one.silenced_by)),
+        )
         checked_us = min(chore.done_us or 0 for chore in self._alerting)
         mistake = [f"The config file was not reloaded: {self.config.problem}"] if self.config.problem else []
         return Alerts(

@@ -28,7 +28,7 @@ from tailgauge.model.standings import Standings
 from tailgauge.model.times import PLAUSIBLE, Range, parse_rfc3339, to_datetime, to_unix_us
 from tailgauge.reports.sla.formats import render
 from tailgauge.service.access.gate import Caller
-from tailgauge.service.access.tenants import standings_of, tenant_for
+from tailgauge.service.access.tenants import tenant_for
 from tailgauge.service.compliance import Compliance
 from tailgauge.service.parameters import Name
 from tailgauge.service.reporting import Wanted
@@ -48,9 +48,7 @@ def sla_routes(database: Database, compliance: Compliance) -> APIRouter:
 
     @router.get("/api/v1/objectives")
     def objectives(caller: Caller) -> Standings:
-        if caller.tenant:
-            return standings_of(database, caller.tenant, clock_us())
-        return standings(database, clock_us())
+        return standings(database, clock_us(), tenant=caller.tenant)
 
     @router.get("/api/v1/alerts")
     def list_alerts() -> Alerts:
