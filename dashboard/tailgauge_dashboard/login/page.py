@@ -1,4 +1,4 @@
-"""The page that asks people to sign in. It has no script, and loads nothing."""
+"""The pages for signing in and after signing out. They have no script, and load nothing."""
 
 from urllib.parse import urlencode
 
@@ -53,6 +53,17 @@ def login_page(wanted: str, has_oidc: bool, problem: str = "", status: int = 401
         form,
         muted(with_code("Whoever runs tailgauge can make you one with `tailgauge token create`.")),
     )
+    return _page("Sign in to tailgauge", main, status)
+
+
+def signed_out_page(wanted: str, reason: str) -> HTMLResponse:
+    again = link("Sign in again", f"./login?{urlencode({'next': wanted})}")
+    return _page(
+        "Signed out of tailgauge", tag("main", tag("h1", "Signed out"), tag("p", reason), again), 401
+    )
+
+
+def _page(title: str, main: Html, status: int) -> HTMLResponse:
     viewport = '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    head = f"{viewport}<title>Sign in to tailgauge</title>{tag('style', _STYLES)}"
+    head = f"{viewport}{tag('title', title)}{tag('style', _STYLES)}"
     return HTMLResponse(f'<!doctype html><html lang="en">{head}{main}</html>', status, _HEADERS)

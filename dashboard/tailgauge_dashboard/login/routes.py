@@ -12,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
 from starlette.middleware.sessions import SessionMiddleware
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from tailgauge.model.access import Grant, TokenRole
@@ -22,7 +22,8 @@ from tailgauge_agent.credentials import NoTokenError, is_token, secret_in
 from tailgauge_agent.errors import TailgaugeError
 from tailgauge_agent.urls import is_loopback
 from tailgauge_dashboard.login import visitors
-from tailgauge_dashboard.login.page import login_page
+from tailgauge_dashboard.login.page import login_page, signed_out_page
+from tailgauge_dashboard.login.sessions import SessionState, check_session, end_session, start_session
 from tailgauge_dashboard.login.visitors import Session, own_client, settings
 
 log = logging.getLogger(__name__)
@@ -32,10 +33,12 @@ _MOST_ADDRESS_CHARACTERS = 1500  # It has to fit in a cookie.
 _FLOW_COOKIE = "tailgauge_sign_in"
 _FLOW_SECONDS = 1800
 _UNKNOWN = "That token is unknown or revoked."
+_NO_STORE = {"Cache-Control": "no-store"}
 
 
 def login_routes() -> Starlette:
     routes = [Route("/login", _by_token, methods=["GET", "POST"]), Route("/logout", _sign_out)]
+    routes += [Route("/session", _identify_session), Route("/signed-out", _show_signed_out)]
     if oidc := settings().oidc:
         provider = _Provider(oidc)
         routes += [Route("/login-oidc", provider.leave), Route("/oauth2callback", provider.come_back)]
@@ -70,20 +73,35 @@ async def _by_token(request: Request) -> Response:
         return ask(wanted, "The collector checks no tokens. It must be started with --auth.", 503)
     if holder.role is TokenRole.INGEST:
         return ask(wanted, "That token can only send data. Use a read or admin token.", 403)
-    session = Session(
-        name=holder.name,
-        ends_unix_seconds=time.time() + visitors.TOKEN_SESSION_SECONDS,
-        token=token,
-        grant=Grant(role=holder.role, tenant=holder.tenant),
-    )
+    grant = Grant(role=holder.role, tenant=holder.tenant)
     # Behind a proxy that ends TLS, only the browser knows the scheme.
-    return _let_in(session, wanted, request.headers.get("origin") or str(request.url))
+    seen_url = request.headers.get("origin") or str(request.url)
+    return await run_in_threadpool(_let_in, request, wanted, seen_url, holder.name, token=token, grant=grant)
 
 
-async def _sign_out(request: Request) -> Response:
+def _sign_out(request: Request) -> Response:
     response = _go_to("")
+    if (session := visitors.session_in(request.cookies)) and not end_session(session):
+        response = signed_out_page(
+            "",
+            "You are signed out of this dashboard. The collector cannot be reached, so other dashboards"
+            " learn of it once the collector is back.",
+        )
     response.delete_cookie(visitors.COOKIE)
     return response
+
+
+def _identify_session(request: Request) -> Response:
+    """Tell an open tab which session the browser has, by a value that grants nothing."""
+    session = visitors.session_in(request.cookies)
+    if not session or check_session(request.cookies) is SessionState.ENDED:
+        return Response(status_code=401, headers=_NO_STORE)
+    return PlainTextResponse(str(session.ends_unix_seconds), headers=_NO_STORE)
+
+
+async def _show_signed_out(request: Request) -> Response:
+    wanted = request.query_params.get("next", "")
+    return signed_out_page(wanted, "Your session has ended, or your token was revoked.")
 
 
 class _Provider:
@@ -122,10 +140,7 @@ class _Provider:
             unverified = "email" in claims and claims.get("email_verified") is not True
             why = " The provider does not vouch for that address." * unverified
             return ask(wanted, f"{name} is not among the people who may use this dashboard.{why}", 403)
-        ends = time.time() + visitors.OIDC_SESSION_SECONDS
-        return _let_in(
-            Session(name=name, ends_unix_seconds=ends, known_as=known_as), wanted, _callback(request)
-        )
+        return await run_in_threadpool(_let_in, request, wanted, _callback(request), name, known_as=known_as)
 
 
 def _names_of(claims: Mapping[str, Any]) -> list[list[str]]:
@@ -147,16 +162,43 @@ def _callback(request: Request) -> str:
 
 def _go_to(wanted: str) -> Response:
     """Whatever follows "./" is on this site."""
-    return RedirectResponse(f"./{wanted}", 303, {"Cache-Control": "no-store"})
+    return RedirectResponse(f"./{wanted}", 303, _NO_STORE)
 
 
-def _let_in(session: Session, wanted: str, seen_url: str) -> Response:
+def _let_in(
+    request: Request,
+    wanted: str,
+    seen_url: str,
+    name: str,
+    *,
+    token: str | None = None,
+    grant: Grant | None = None,
+    known_as: list[list[str]] | None = None,
+) -> Response:
+    """Start a session for a token with its grant, or for someone whom the identity provider knows."""
+    lifetime_seconds = visitors.TOKEN_SESSION_SECONDS if token else visitors.OIDC_SESSION_SECONDS
+    try:
+        session_id = start_session(token, lifetime_seconds)
+    except TailgaugeError as error:
+        log.warning("a session could not be started: %s", error)
+        return ask(wanted, "The collector did not start a session. The cause is in the dashboard's log.", 503)
+    # Signing out could not reach the tabs of a session whose cookie has been replaced.
+    if replaced := visitors.session_in(request.cookies):
+        end_session(replaced)
+    session = Session(
+        id=session_id,
+        name=name,
+        ends_unix_seconds=time.time() + lifetime_seconds,
+        token=token,
+        grant=grant,
+        known_as=known_as or [],
+    )
     response = _go_to(wanted)
     # Lax, so that it comes along on an alert's link from another site.
     response.set_cookie(
         visitors.COOKIE,
         visitors.sealed(session),
-        round(session.ends_unix_seconds - time.time()),
+        lifetime_seconds,
         secure=seen_url.startswith("https"),
         httponly=True,
         samesite="lax",

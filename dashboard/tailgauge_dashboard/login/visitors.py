@@ -1,4 +1,4 @@
-"""Who is at the dashboard. All of that is in a sealed cookie, so a new tab need not ask again."""
+"""Who is at the dashboard: a sealed cookie that all tabs share, naming a session at the collector."""
 
 import base64
 import hashlib
@@ -13,16 +13,20 @@ from cryptography.fernet import Fernet, InvalidToken
 from pydantic import BaseModel
 
 from tailgauge.client import DEFAULT_URL, URL_VARIABLE, Client
-from tailgauge.model.access import Grant, TokenRole
+from tailgauge.model.access import MAX_SESSION_SECONDS, Grant, TokenRole
 from tailgauge.model.dashboard import COOKIE_SECRET_VARIABLE, SETTINGS_VARIABLE, DashboardSettings
 from tailgauge_agent.credentials import secret_in
 
 COOKIE = "tailgauge_session"
-TOKEN_SESSION_SECONDS = 7 * 86_400
+TOKEN_SESSION_SECONDS = MAX_SESSION_SECONDS
 OIDC_SESSION_SECONDS = 86_400  # Shorter, as only a new sign-in shows that the provider still knows them.
+
+# The ids of sessions that were signed out here, until the collector has been told.
+ending_sessions: set[str] = set()
 
 
 class Session(BaseModel):
+    id: str
     name: str
     ends_unix_seconds: float
     token: str | None = None
@@ -35,7 +39,7 @@ class Visitor:
     name: str
     grant: Grant
     client: Client
-    token: str | None
+    session: Session
 
 
 @cache
@@ -59,18 +63,29 @@ def sealed(session: Session) -> str:
     return Fernet(key_for(COOKIE)).encrypt(session.model_dump_json().encode()).decode()
 
 
-def visitor_with(cookies: Mapping[str, str]) -> Visitor | None:
+def session_in(cookies: Mapping[str, str]) -> Session | None:
+    """Unseal the cookie. Only the collector knows whether the session was ended elsewhere."""
     try:
         session = Session.model_validate_json(Fernet(key_for(COOKIE)).decrypt(cookies.get(COOKIE, "")))
     except (InvalidToken, ValueError):
         return None
-    if session.ends_unix_seconds < time.time():
+    return None if session.ends_unix_seconds < time.time() or session.id in ending_sessions else session
+
+
+def client_with(token: str | None) -> Client:
+    """Return a client with the visitor's token, or for OIDC with the dashboard's own."""
+    return own_client().with_token(token) if token else own_client()
+
+
+def visitor_with(cookies: Mapping[str, str]) -> Visitor | None:
+    if not (session := session_in(cookies)):
         return None
+    client = client_with(session.token)
     if session.token and session.grant:
-        return Visitor(session.name, session.grant, own_client().with_token(session.token), session.token)
+        return Visitor(session.name, session.grant, client.in_session(session.id), session)
     oidc = settings().oidc
     if oidc and (grant := grant_of(session.known_as, oidc.people)):
-        return Visitor(session.name, grant, own_client().acting_as(grant), None)
+        return Visitor(session.name, grant, client.acting_as(grant).in_session(session.id), session)
     return None
 
 

@@ -115,8 +115,7 @@ def _in_words(address: Address, first: bool) -> Iterator[None]:
     try:
         yield
     except NoTokenError as error:
-        visitor = _visitor()
-        if first and settings().login and (not visitor or visitor.token):
+        if first and settings().login:
             again = link("Sign in again", f"login?{urlencode({'next': address.here({}).removeprefix('./')})}")
             show(tag("h1", "Signed out"), lead("Your session has ended, or your token was revoked. ", again))
         elif first:
@@ -138,4 +137,6 @@ def _in_words(address: Address, first: bool) -> Iterator[None]:
 @cache
 def _assets() -> str:
     styles, script = (Path(__file__).with_name(name).read_text("utf-8") for name in ("styles.css", "page.js"))
+    if settings().login:
+        script += Path(__file__).with_name("session.js").read_text("utf-8")
     return f'<div class="tg-assets"><style>{styles}</style><script>{script}</script></div>'
