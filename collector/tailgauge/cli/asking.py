@@ -7,6 +7,7 @@ from pathlib import Path
 from tailgauge.cli.printout import print_baselines, print_explanations
 from tailgauge.client import Client
 from tailgauge.model.baselines import Action, BaselineChange
+from tailgauge.model.bundles import bundle_file_name
 from tailgauge.model.explanations import Explanations
 from tailgauge.model.names import clean_name
 from tailgauge_agent.errors import TailgaugeError
@@ -41,15 +42,17 @@ def _explain_from(paths: Sequence[Path], given: str) -> Explanations:
 def run_evidence(incident_id: int, output: Path | None, real_names: bool, url: str) -> None:
     with closing(Client(url)) as client:
         bundle = client.evidence(incident_id, pseudonyms=not real_names)
-    path = output or Path(f"incident-{incident_id}.zip")
+    path = output or Path(bundle_file_name(incident_id, pseudonyms=not real_names))
     try:
-        with path.open("xb") as file:
-            file.write(bundle)
+        path.touch(0o600 if real_names else 0o666, exist_ok=False)
+        path.write_bytes(bundle)
     except FileExistsError:
         raise TailgaugeError(f"{path} exists already; choose another --output") from None
     except OSError as error:
         raise TailgaugeError(f"cannot write {path}: {error.strerror}") from None
-    names = "real tenants and request ids" if real_names else "pseudonyms for tenants and request ids"
+    names = (
+        "all real names" if real_names else "pseudonyms for all but the replica, its machine and any culprit"
+    )
     print(f"Wrote {path}, with {names}. Unpack it and open index.html.")
 
 

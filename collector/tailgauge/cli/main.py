@@ -136,9 +136,12 @@ def explain(
 @app.command()
 def evidence(
     incident: Annotated[int, typer.Argument(help="The incident's id.")],
-    output: Annotated[Path | None, typer.Option(readable=False, help="[default: incident-ID.zip]")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(readable=False, help="[default: incident-ID.zip, or incident-ID-real-names.zip]"),
+    ] = None,
     real_names: Annotated[
-        bool, typer.Option("--real-names", help="Keep tenants and request ids instead of pseudonyms.")
+        bool, typer.Option("--real-names", help="Keep all names and ids, also those of other customers.")
     ] = False,
     url: Url = DEFAULT_URL,
 ) -> None:

@@ -73,6 +73,7 @@ class Manifest(BaseModel):
     instance: str | None
     gpus: list[Gpu]
     clock_offset_seconds: float | None  # Of the node from the collector.
+    clock_correction_seconds: float | None = None  # Was subtracted from the node's times when they arrived.
     rows_from: datetime
     rows_to: datetime
     # The collector judged with more than the rows, so that comes along.

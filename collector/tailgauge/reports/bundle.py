@@ -3,7 +3,6 @@
 import hashlib
 import io
 import zipfile
-from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
@@ -15,7 +14,6 @@ from tailgauge.analysis.owners import Owners
 from tailgauge.model import bundles
 from tailgauge.model.bundles import Bundle, Gpu, Manifest, Peer, Sibling
 from tailgauge.model.incidents import Incident
-from tailgauge.model.requests import span_key
 from tailgauge.model.samples import Series
 from tailgauge.model.times import Range, to_datetime
 from tailgauge.reports.raw_rows import sample_lines, span_lines
@@ -32,8 +30,6 @@ def gather(
 ) -> Bundle:
     owners = Owners(study.replica, series)
     labels = {device.key.id: device.labels for device in owners.gpus}
-    offsets = [host.samples.values.get("clock_offset_seconds", np.zeros(0)) for host in owners.hosts]
-    offset = quantile_known(np.concatenate([np.zeros(0), *offsets]))
     manifest = Manifest(
         made_by=f"tailgauge {version('tailgauge')}",
         made_at=to_datetime(now_us).replace(microsecond=0),
@@ -44,7 +40,8 @@ def gather(
             Gpu(uuid=gpu, model=labels.get(gpu, {}).get("model"), driver=labels.get(gpu, {}).get("driver"))
             for gpu in sorted(owners.gpu_ids)
         ],
-        clock_offset_seconds=None if np.isnan(offset) else round(offset, 4),
+        clock_offset_seconds=_median_of_hosts(owners, "clock_offset_seconds"),
+        clock_correction_seconds=_median_of_hosts(owners, "clock_correction_seconds"),
         rows_from=to_datetime(span.start_us),
         rows_to=to_datetime(span.end_us),
         replica=study.replica,
@@ -54,24 +51,10 @@ def gather(
     return Bundle(manifest, requests, series)
 
 
-def with_pseudonyms(bundle: Bundle) -> Bundle:
-    """Numbers in order of appearance. Unlike hashes, they cannot be matched against a list of guesses."""
-    requests, incident = bundle.requests.sort_values(["end_unix_us", "span_key"]), bundle.manifest.incident
-    real_tenants = dict.fromkeys([*requests["tenant"].dropna(), *incident.tenants])
-    tenants = {name: f"tenant-{number}" for number, name in enumerate(real_tenants, 1)}
-    trace_ids = [int(number + 1).to_bytes(16) for number in pd.factorize(requests["trace_id"])[0]]
-    numbers = range(1, len(requests) + 1)
-    requests = requests.assign(
-        tenant=requests["tenant"].map(tenants),
-        trace_id=trace_ids,
-        span_key=[
-            span_key(trace, number.to_bytes(8)) for trace, number in zip(trace_ids, numbers, strict=True)
-        ],
-        request_id=[f"request-{number}" for number in numbers],
-    )
-    incident = incident.model_copy(update={"tenants": sorted(tenants[name] for name in incident.tenants)})
-    manifest = bundle.manifest.model_copy(update={"incident": incident, "pseudonyms": True})
-    return replace(bundle, manifest=manifest, requests=requests)
+def _median_of_hosts(owners: Owners, metric: str) -> float | None:
+    values = [host.samples.values.get(metric, np.zeros(0)) for host in owners.hosts]
+    median = quantile_known(np.concatenate([np.zeros(0), *values]))
+    return None if np.isnan(median) else round(median, 4)
 
 
 def pack(bundle: Bundle, page: str | None = None) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tailgauge.model.failures import Failure
 from tailgauge.model.requests import Outcome, Replica, span_key
 from tailgauge.model.samples import Series
 from tailgauge_agent import protocol
@@ -75,6 +76,10 @@ def _span(span_name: str, row: Mapping[Hashable, Any]) -> dict[str, Any]:
         values["http.response.status_code"] = 429
     if row["outcome"] == Outcome.ABORTED:
         values["error.type"] = protocol.ABORTED
+    if pd.notna(row["failure"]):
+        failure = Failure.from_code(row["failure"])
+        values["http.response.status_code"] = failure.http_status
+        values["error.type"] = failure.error and failure.error.value
     if (
         row["tpot_seconds"] > 0 and row["decode_seconds"] > 0 and row["output_tokens"] > 0
     ):  # One span can stand for several sequences.

@@ -10,7 +10,8 @@ from tailgauge.model.incidents import Finding
 from tailgauge.model.retention import Data
 from tailgauge.model.times import MINUTE_US, Range
 from tailgauge.readers.bundles import read_bundle
-from tailgauge.reports.bundle import gather, pack, with_pseudonyms
+from tailgauge.reports.bundle import gather, pack
+from tailgauge.reports.pseudonyms import with_pseudonyms
 from tailgauge.service.queries import incident_by_id
 from tailgauge.service.reanalysis import FOLLOWED_US
 from tailgauge.service.studies import Fleet

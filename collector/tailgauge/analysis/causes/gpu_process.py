@@ -13,7 +13,7 @@ from tailgauge.model.windows import SHARED_GPU_RATIO
 from tailgauge_agent.protocol import DEFAULT_DEPLOYMENT
 
 _HANDOVER_MS = 15_000
-_MPS_SERVER = "nvidia-cuda-mps"  # As far as the kernel keeps the name.
+MPS_SERVER = "nvidia-cuda-mps"  # As far as the kernel keeps the name.
 
 
 class GpuProcess(Suspect):
@@ -76,7 +76,7 @@ class GpuProcess(Suspect):
         others = [series for series in counters.foreign_processes if series.key.gpu == gpu]
         own = [series for series in counters.own_processes if series.key.gpu == gpu]
         # An MPS server is charged with its clients' work, ours included.
-        mps = [series for series in others if series.labels.get("name", "").startswith(_MPS_SERVER)]
+        mps = [series for series in others if series.labels.get("name", "").startswith(MPS_SERVER)]
         # If the engine's own process is not marked, any unmarked one may be the engine.
         unmarked = [] if own else [series for series in others if _is_nameless(series)]
         serving = self._busy & counters.reported(device if unmarked else [])

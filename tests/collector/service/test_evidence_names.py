@@ -1,0 +1,116 @@
+"""A default evidence bundle names the replica, its machine and the culprit, and nothing else."""
+
+import io
+import json
+import zipfile
+
+import pytest
+from typer.testing import CliRunner
+
+from tailgauge.analysis.recording import analyze
+from tailgauge.cli.main import app
+from tailgauge.readers.bundles import read_bundle
+from tests.support.payloads import T0, batch, series
+from tests.support.scenes import troubled_node
+
+EVIDENCE = "/api/v1/incidents/1/evidence"
+FINDING = {"cause", "start", "end", "slowdown", "culprit", "responsible", "requests", "summary"}
+OTHER_CUSTOMER = {
+    "deployment": "initech-chat",
+    "replica": "initech-replica",
+    "pod": "initech-pod",
+    "pod_uid": "initech-uid",
+    "namespace": "initech-namespace",
+}
+OTHER_PROCESS = {"pid": "900", "name": "initech-server", "container": "initech-container"} | OTHER_CUSTOMER
+
+
+def other_customers_samples():
+    seconds = range(1, 600)
+    engine = OTHER_CUSTOMER | {"kind": "vllm", "model": "initech/model", "config": "initech-config"}
+    gpu = {"model": "H100", "pods": "initech-namespace/initech-pod initech-job", "deployment": "initech-chat"}
+    return batch(
+        series("engine", "initech-engine", seconds, engine, requests_running=3),
+        series("process", "initech-process", seconds, OTHER_PROCESS | {"gpu": "GPU-other"}, cpu_cores=0.2),
+        series("gpu", "GPU-other", seconds, gpu, power_watts=200),
+    )
+
+
+def text_of(bundle):
+    with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
+        return "".join(archive.read(name).decode() for name in archive.namelist())
+
+
+def stated_and_recomputed(bundle):
+    manifest, requests, node_series = read_bundle(bundle)
+    [recomputed] = analyze(requests, node_series, [], manifest).incidents
+    return manifest.incident.model_dump(include=FINDING), recomputed.model_dump(include=FINDING)
+
+
+def test_it_names_no_other_customer_or_sibling_also_once_set_aside(service, collector, live, sql):
+    node = troubled_node(spec={"instance": "i-0abc123", "tenants": ("initech",)}, gpu_share_lost=0.35)
+    sibling = troubled_node(seed=1, spec={"node": "initech-node", "config": "initech-tuning"})
+    service.ingest.samples(other_customers_samples())
+    live([node, sibling], 600)
+    live(None, 1000)
+    [([own_gpu],), ([siblings_gpu],)] = sql("SELECT gpus FROM replicas ORDER BY node")
+    sql("TRUNCATE requests, sample_chunks, series, replica_windows, baselines")
+
+    bundle = collector.http.get(EVIDENCE).raise_for_status().content
+
+    text = text_of(bundle)
+    assert ("initech" in text, siblings_gpu in text) == (False, False)
+    assert [name for name in ("i-0abc123", own_gpu, "embedder", "gpu-07", "chat") if name not in text] == []
+    assert len(read_bundle(bundle)[0].siblings) == 1
+    stated, recomputed = stated_and_recomputed(bundle)
+    assert recomputed == stated
+    assert stated["culprit"]["name"] == "embedder"
+
+
+@pytest.mark.long
+def test_suspects_other_victims_and_adapters_are_not_named(service, collector, live, on_record):
+    rival = series("process", "900:1", range(300, 421), OTHER_PROCESS, cpu_cores=20)
+    service.ingest.samples(batch(rival))
+    for name in ("chat", "initech-victim"):
+        spans, samples = troubled_node(name=name, cpu_share_lost=0.35).advance(T0 + 600)
+        for number, span in enumerate(spans.resource_spans[0].scope_spans[0].spans):
+            span.attributes.add(key="gen_ai.response.model").value.string_value = f"initech-lora-{number % 2}"
+        for entry in samples["series"]:  # The two engines are different processes.
+            if name != "chat" and entry["id"] == "4100:1":
+                entry["id"], entry["labels"]["pid"] = "4200:1", "4200"
+        service.ingest.samples(samples)
+        service.ingest.traces(spans)
+    live(None, 600)
+    [incident] = [incident for incident in on_record() if incident.deployment == "chat"]
+    assert "initech-server" in incident.summary
+    assert incident.also_hurt == ["initech-victim on gpu-07"]
+
+    bundle = collector.http.get(f"/api/v1/incidents/{incident.id}/evidence").raise_for_status().content
+
+    assert "initech" not in text_of(bundle)
+    stated, recomputed = stated_and_recomputed(bundle)
+    assert recomputed == stated
+    assert "(pid 900, pod pod-1, deployment deployment-" in stated["summary"]
+    assert len(read_bundle(bundle)[0].incident.also_hurt) == 1
+
+
+@pytest.mark.long
+def test_the_bundle_with_real_names_has_its_own_file_name_and_is_private(
+    service, collector, live, tmp_path, monkeypatch
+):
+    service.ingest.samples(other_customers_samples())
+    live(troubled_node(gpu_share_lost=0.35), 600)
+    monkeypatch.chdir(tmp_path)
+
+    headers = [collector.http.get(EVIDENCE + query).headers for query in ("", "?pseudonyms=false")]
+    assert [json.loads(header["content-disposition"].partition("=")[2]) for header in headers] == [
+        "incident-1.zip",
+        "incident-1-real-names.zip",
+    ]
+    for flags in ([], ["--real-names"]):
+        CliRunner().invoke(app, ["evidence", "1", f"--url={collector.url}", *flags], catch_exceptions=False)
+
+    assert "initech" not in text_of((tmp_path / "incident-1.zip").read_bytes())
+    real = tmp_path / "incident-1-real-names.zip"
+    assert [name for name in OTHER_PROCESS.values() if name not in text_of(real.read_bytes())] == []
+    assert real.stat().st_mode & 0o777 == 0o600
