@@ -17,6 +17,7 @@ from tailgauge.cli.dashboard_start import COMMAND, address_of, environment_for
 from tailgauge.model.dashboard import DashboardSettings
 from tailgauge_agent.credentials import TOKEN_FILE_VARIABLE, TOKEN_VARIABLE
 from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.private_files import open_private
 from tailgauge_agent.serving import port_of
 
 _START_SECONDS = 90
@@ -40,7 +41,9 @@ class Companion:
     def start(self) -> None:
         for claim in self.claims:
             claim.close()
-        with self.log.open("wb") if self.log else nullcontext() as log:
+        if self.log:
+            self.log.unlink(missing_ok=True)
+        with open_private(self.log) if self.log else nullcontext() as log:
             environment = os.environ | self.environment
             self._process = start_child(self.command, signal.SIGTERM, stdout=log, stderr=log, env=environment)
 

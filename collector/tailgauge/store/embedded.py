@@ -18,6 +18,7 @@ import psycopg
 from tailgauge.children import last_words, start_child, stop_child
 from tailgauge.store.binaries import CHOICE_VARIABLE, copy_bundled, find_binaries
 from tailgauge_agent.errors import TailgaugeError
+from tailgauge_agent.private_files import open_private
 from tailgauge_agent.serving import listen, release
 
 _USER = "tailgauge"
@@ -80,7 +81,7 @@ class EmbeddedPostgres:
             "log_min_error_statement": "panic",
         }
         arguments = [f"--{name}={value}" for name, value in settings.items()]
-        with self._log.open("ab") as log, self._as_postgres(self._cluster) as (path, options):
+        with open_private(self._log) as log, self._as_postgres(self._cluster) as (path, options):
             offset = log.tell()
             command = [str(self._binaries / "postgres"), "-D", path, *arguments]
             self._process = start_child(command, _FAST_SHUTDOWN, stdout=log, stderr=log, **options)
