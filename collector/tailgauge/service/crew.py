@@ -5,13 +5,10 @@ Two may disagree for a moment. That repeats some work, which does no harm.
 
 import secrets
 
-from tailgauge.model.times import SECOND_US
 from tailgauge.store import collectors
 from tailgauge.store.analysis_queue import Share
 from tailgauge.store.collectors import Collector
 from tailgauge.store.database import Database
-
-_GONE_AFTER_US = 12 * SECOND_US
 
 
 class Crew:
@@ -34,7 +31,7 @@ class Crew:
     def check_in(self, analysed_until_us: int, stored_us: int | None) -> None:
         with self._database.transaction() as connection:
             alive = collectors.check_in(
-                connection, Collector(self._id, analysed_until_us, stored_us), _GONE_AFTER_US
+                connection, Collector(self._id, analysed_until_us, stored_us), collectors.GONE_AFTER_US
             )
         place = [one.id for one in alive].index(self._id)
         self._seen = Share(place, len(alive)), alive[:place] + alive[place + 1 :]

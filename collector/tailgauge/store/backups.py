@@ -14,6 +14,7 @@ from psycopg.conninfo import make_conninfo
 
 from tailgauge.children import start_child, stop_child
 from tailgauge.store.binaries import find_binaries
+from tailgauge.store.collectors import is_any_running
 from tailgauge.store.database import Database, check_own_session
 from tailgauge.store.restored_access import MARKER_TABLE, finish_restore, mark_restore
 from tailgauge.store.schema import migrate
@@ -23,7 +24,7 @@ _VERSION_TABLE = "tailgauge_version"
 _MAGIC = b"PGDMP"
 _NEWER_MAJORS = 10
 _NO_EXTENSIONS = "--extension=plpgsql"  # So that a backup from Citus restores without it.
-_NO_MARKER = f"--exclude-table={MARKER_TABLE}"
+_NO_MARKER = f"--exclude-table=*.{MARKER_TABLE}"
 _PORTABLE = ("--no-owner", "--no-privileges", "--no-comments", "--no-tablespaces")
 
 
@@ -33,6 +34,7 @@ def back_up(url: str, path: Path) -> None:
     major, is_ours = _inspect(url)
     if not is_ours:
         raise TailgaugeError("this database holds nothing of tailgauge's; check --data-dir or --database-url")
+    _check_consistency(url)
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tailgauge-backup-") as folder:
             (partial := Path(folder, "partial").absolute()).touch(0o600)
@@ -42,6 +44,7 @@ def back_up(url: str, path: Path) -> None:
                 url,
                 ["--format=custom", "--compress=1", _NO_EXTENSIONS, _NO_MARKER, f"--file={partial}"],
             )
+            _check_consistency(url)
             check_target(path)
             partial.rename(path)
     except OSError as error:
@@ -83,6 +86,24 @@ def check_backup(path: Path) -> None:
         raise TailgaugeError(f"cannot read {path}: {error.strerror}") from None
     if not is_dump:
         raise TailgaugeError(f"{path} is not a file that `tailgauge backup` wrote")
+
+
+def _check_consistency(url: str) -> None:
+    """Refuse distributed tables that a collector may be writing to."""
+    with closing(Database(url)) as database, database.transaction() as connection:
+        if _is_distributed(connection) and is_any_running(connection):
+            raise TailgaugeError(
+                "Citus has no snapshot across its workers, so a backup made while a collector runs would lose"
+                " or repeat requests; stop the collectors first, and agents will spool meanwhile"
+            )
+
+
+def _is_distributed(connection: sa.Connection) -> bool:
+    """Whether `tailgauge distribute` has moved the first of its tables."""
+    if not connection.scalar(sa.select(sa.func.to_regclass("pg_dist_partition"))):
+        return False
+    moved = "SELECT EXISTS (SELECT FROM pg_dist_partition WHERE logicalrelid = 'replicas'::regclass)"
+    return bool(connection.exec_driver_sql(moved).scalar())
 
 
 def _inspect(url: str) -> tuple[int, bool]:

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
+from tailgauge.model.times import SECOND_US
 from tailgauge.store import tables
 from tailgauge.store.database import lock
+
+GONE_AFTER_US = 12 * SECOND_US
 
 _TABLE = tables.collectors
 
@@ -34,3 +37,8 @@ def check_in(connection: sa.Connection, own: Collector, gone_after_us: int) -> l
 
 def check_out(connection: sa.Connection, collector_id: str) -> None:
     connection.execute(sa.delete(_TABLE).where(_TABLE.c.id == collector_id))
+
+
+def is_any_running(connection: sa.Connection) -> bool:
+    gone = sa.func.now() - sa.literal(timedelta(microseconds=GONE_AFTER_US), sa.Interval)
+    return bool(connection.scalar(sa.select(sa.exists().where(_TABLE.c.seen_at >= gone))))

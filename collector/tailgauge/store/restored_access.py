@@ -13,20 +13,26 @@ from tailgauge.store.sessions import end_all_sessions
 from tailgauge.store.tokens import suspend_tokens
 
 MARKER_TABLE = "tailgauge_restoring"
+_FIND_MARKERS = """
+    SELECT quote_ident(schemaname) || '.' || tablename FROM pg_tables
+    WHERE tablename = %s AND schemaname IN (current_schema(), 'public') AND pg_has_role(tableowner, 'USAGE')
+"""
 
 
 def mark_restore(database: Database) -> None:
     with database.transaction() as connection:
-        connection.exec_driver_sql(f"CREATE TABLE IF NOT EXISTS {MARKER_TABLE} ()")
+        # The search path may name only a schema that the backup has yet to create.
+        schema = "" if connection.scalar(sa.select(sa.func.current_schema())) else "public."
+        connection.exec_driver_sql(f"CREATE TABLE IF NOT EXISTS {schema}{MARKER_TABLE} ()")
 
 
 def finish_restore(database: Database) -> None:
     """Withdraw all access if a restore has left its marker. The database must be migrated."""
     with database.transaction() as connection:
         lock(connection, "tokens")
-        if connection.scalar(sa.select(sa.func.to_regclass(MARKER_TABLE))):
+        for marker in connection.exec_driver_sql(_FIND_MARKERS, (MARKER_TABLE,)).scalars().all():
             withdraw_access(connection)
-            connection.exec_driver_sql(f"DROP TABLE {MARKER_TABLE}")
+            connection.exec_driver_sql(f"DROP TABLE {marker}")
 
 
 def withdraw_access(connection: sa.Connection) -> None:

@@ -18,7 +18,7 @@ from tests.support.programs import eventually
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """So that a slow machine loses nobody. Tests age a row instead."""
-    monkeypatch.setattr("tailgauge.service.crew._GONE_AFTER_US", 3600 * 10**6)
+    monkeypatch.setattr("tailgauge.store.collectors.GONE_AFTER_US", 3600 * 10**6)
 
 
 def meet(*crews):

@@ -7,11 +7,13 @@ import pytest
 
 from tailgauge.model.times import PLAUSIBLE
 from tailgauge.service import queries
+from tailgauge.service.crew import Crew
 from tailgauge.store import backups
 from tailgauge.store.database import Database
 from tailgauge.store.embedded import embedded_postgres
 from tailgauge_agent.errors import TailgaugeError
 from tests.conftest import url_of
+from tests.support.citus import CITUS_URL
 from tests.support.payloads import T0, batch, export, series, span
 from tests.support.programs import one_line_error, run
 
@@ -71,6 +73,19 @@ def test_nothing_is_made_of_the_wrong_database_or_file(empty_url, tmp_path):
     with pytest.raises(TailgaugeError, match="is not a file that"):
         backups.restore(empty_url, tmp_path / "notes")
     assert [path.name for path in tmp_path.iterdir()] == ["notes"]
+
+
+@pytest.mark.skipif(not CITUS_URL, reason="TAILGAUGE_TEST_CITUS_URL names no coordinator")
+def test_distributed_tables_are_not_backed_up_while_a_collector_runs(database, database_url, tmp_path):
+    crew = Crew(database)
+    crew.check_in(0, None)
+
+    with pytest.raises(TailgaugeError, match="stop the collectors first"):
+        backups.back_up(database_url, tmp_path / "dump")
+
+    assert list(tmp_path.iterdir()) == []
+    crew.leave()
+    backups.back_up(database_url, tmp_path / "dump")
 
 
 @pytest.mark.long
