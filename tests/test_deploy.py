@@ -4,6 +4,7 @@ import base64
 import json
 import re
 import shutil
+import ssl
 import subprocess
 from contextlib import ExitStack, suppress
 
@@ -11,13 +12,15 @@ import httpx
 import pytest
 import typer
 import yaml
+from cryptography import x509
+from starlette.responses import JSONResponse
 
 from tailgauge.cli.main import app as collector_commands
 from tailgauge_agent.cli import app as agent_commands
 from tests.support.access import bearer, certificates
 from tests.support.exporters import http_exporter, sdk_spans
-from tests.support.needs import ROOT
-from tests.support.programs import eventually, free_port, run, running
+from tests.support.needs import ROOT, need
+from tests.support.programs import eventually, free_port, run, running, serving_app
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/tailgauge"
@@ -47,8 +50,7 @@ def test_they_use_flags_that_exist(file, app, commands):
 
 
 def output_of(program, *arguments):
-    if not shutil.which(program):
-        pytest.skip(f"needs {program}")
+    need(shutil.which(program), program)
     done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -109,13 +111,15 @@ def changed(text, changes):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("has_tls", [False, True])
-def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_url, sql, has_tls):
+@pytest.mark.parametrize("encryption", ["the chart's certificate", "your certificate", "elsewhere"])
+def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_url, sql, encryption):
     tls, ca_file = certificates(tmp_path)
     files = {"tls.crt": tls.certificate, "tls.key": tls.key, "ca.crt": ca_file}
     secrets = {"db": {"url": database_url}, "cert": {key: path.read_text() for key, path in files.items()}}
     values = {"database": {"secret": "db"}, "vllm": {"enabled": True, "image": "vllm", "model": "m"}}
-    if has_tls:
+    if encryption == "elsewhere":
+        values["encryptedElsewhere"] = True
+    if encryption == "your certificate":
         secrets["idp"] = {"client-secret": "unused"}
         config = '[server]\noidc_issuer = "https://127.0.0.1:1"\noidc_client_id = "a"\n'
         config += 'oidc_people."sub:a" = "admin"'
@@ -124,11 +128,14 @@ def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_u
     output_of("helm", "lint", "--strict", CHART, "--values", tmp_path / "values.json")
     rendered = output_of("helm", "template", "tg", CHART, "--values", tmp_path / "values.json")
     cluster = Cluster(tmp_path, list(filter(None, yaml.safe_load_all(rendered))), secrets)
-    scheme, tokens = "https" if has_tls else "http", secrets["tg-tokens"]
+    scheme, tokens = "http" if encryption == "elsewhere" else "https", secrets["tg-tokens"]
+    assert ("tg-tls" in secrets) == (encryption == "the chart's certificate")
+    trust = ssl.create_default_context(cadata=secrets.get("tg-tls", secrets["cert"])["ca.crt"])
+    trust.verify_flags |= ssl.VERIFY_X509_STRICT  # As from Python 3.13 on.
     assert cluster.pod("tg-agent")["hostPID"]
 
     with ExitStack() as stack:
-        http = stack.enter_context(httpx.Client(verify=False, timeout=60))
+        http = stack.enter_context(httpx.Client(verify=trust, timeout=60))
 
         def start(name, program, changes):
             arguments, environment = cluster.command(name, changes)
@@ -156,6 +163,91 @@ def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_u
         signed_in = http.post(f"{scheme}://127.0.0.1:{pages}/login", data={"token": tokens["admin"]})
         assert signed_in.status_code == 303
     assert [path.name for path in (tmp_path / "tg-agent/tokens").iterdir()] == ["ingest"]
+    assert {path.name for path in tmp_path.glob("tg-agent/tls/*")} <= {"ca.crt"}
+
+
+@pytest.mark.long
+def test_the_charts_certificate_names_its_services_and_is_kept_through_an_upgrade(tmp_path):
+    installed = {}
+    kinds = {
+        "v1": ["Secret", "ConfigMap", "Service"],
+        "apps/v1": ["Deployment", "DaemonSet"],
+        "policy/v1": ["PodDisruptionBudget"],
+    }
+    groups = [
+        {"name": group, "versions": [{"groupVersion": f"{group}/v1", "version": "v1"}]}
+        for group in ("apps", "policy")
+    ]
+    discovery = {
+        "/version": {"major": "1", "minor": "33", "gitVersion": "v1.33.0"},
+        "/api": {"versions": ["v1"]},
+        "/apis": {"groups": groups},
+    }
+    for version, names in kinds.items():
+        resources = [{"name": f"{kind.lower()}s", "kind": kind, "namespaced": True} for kind in names]
+        discovery[f"/apis/{version}".replace("/apis/v1", "/api/v1")] = {
+            "groupVersion": version,
+            "resources": resources,
+        }
+
+    async def kubernetes(scope, receive, send):
+        """As much of its API as rendering with `lookup` needs."""
+        reply = (discovery | installed).get(scope["path"])
+        missing = {
+            "kind": "Status",
+            "apiVersion": "v1",
+            "status": "Failure",
+            "reason": "NotFound",
+            "code": 404,
+        }
+        await JSONResponse(reply or missing, 200 if reply else 404)(scope, receive, send)
+
+    def render_secrets():
+        flags = ["--namespace=ml", "--set=database.secret=db", "--dry-run=server", f"--kubeconfig={config}"]
+        flags += [
+            "--is-upgrade",
+            f"--kube-apiserver={url}",
+            "--disable-openapi-validation",
+        ]  # The stand-in has no schemas.
+        rendered = output_of("helm", "template", "tg", CHART, *flags)
+        return {
+            one["metadata"]["name"]: one
+            for one in yaml.safe_load_all(rendered)
+            if one and one["kind"] == "Secret"
+        }
+
+    (config := tmp_path / "kubeconfig").touch(0o600)
+    with serving_app(kubernetes) as url:
+        first = render_secrets()
+        assert set(first) == {"tg-tls", "tg-tokens"}
+        assert render_secrets()["tg-tls"] != first["tg-tls"]
+        installed |= {f"/api/v1/namespaces/ml/secrets/{name}": secret for name, secret in first.items()}
+        assert render_secrets() == first
+
+    certificate = x509.load_pem_x509_certificate(base64.b64decode(first["tg-tls"]["data"]["tls.crt"]))
+    names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    assert {"tg-collector.ml.svc", "tg-dashboard.ml.svc"} <= set(names.get_values_for_type(x509.DNSName))
+
+
+@pytest.mark.long
+def test_compose_publishes_on_another_address_only_once_encryption_is_stated(tmp_path):
+    secrets = [
+        "POSTGRES_PASSWORD",
+        "TAILGAUGE_ADMIN_TOKEN",
+        "TAILGAUGE_INGEST_TOKEN",
+        "TAILGAUGE_COOKIE_SECRET",
+    ]
+
+    def addresses(*lines):
+        (tmp_path / ".env").write_text("\n".join([*(f"{name}=secret" for name in secrets), *lines]))
+        files = ["--file", DEPLOY / "compose.yaml", "--env-file", tmp_path / ".env"]
+        services = json.loads(output_of("docker-compose", *files, "config", "--format=json"))["services"]
+        return {port["host_ip"] for service in services.values() for port in service.get("ports", [])}
+
+    assert addresses() == {"127.0.0.1"}
+    with pytest.raises(AssertionError, match="in clear text"):
+        addresses("TAILGAUGE_ADDRESS=0.0.0.0")
+    assert addresses("TAILGAUGE_ADDRESS=0.0.0.0", "TAILGAUGE_ENCRYPTED_ELSEWHERE=true") == {"0.0.0.0"}
 
 
 @pytest.mark.long

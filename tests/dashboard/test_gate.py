@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 from joserfc.jwk import RSAKey
-from starlette.requests import Request
+from starlette.requests import Request, cookie_parser
 from starlette.responses import JSONResponse
 
 from tailgauge.client import URL_VARIABLE
@@ -14,11 +14,12 @@ from tailgauge.model.access import Grant
 from tailgauge.model.dashboard import OIDC_SECRET_VARIABLE, SETTINGS_VARIABLE, DashboardSettings, Oidc
 from tailgauge.service.access.keyring import TRUSTED_SECONDS
 from tailgauge.store.tokens import revoke_token
+from tailgauge_agent.credentials import NoTokenError
 from tailgauge_dashboard.login import visitors
 from tailgauge_dashboard.login.gate import Gate
 from tests.support.access import guarded
 from tests.support.compliance import Watch
-from tests.support.programs import serving_app
+from tests.support.programs import eventually, serving_app
 from tests.support.provider import CLIENT_ID, CLIENT_SECRET, provider
 
 LINK = "/incident?id=7&zone=Asia/Tokyo"
@@ -123,3 +124,60 @@ def test_oidc_lets_in_those_on_the_list_with_their_roles(site):
     site.provider.signing_key = RSAKey.generate_key(2048)
     assert outcome(email=ana) == 401
     assert site.http.get("/oauth2callback?code=a&state=b").status_code == 401
+
+
+@pytest.mark.parametrize("way", ["token", "oidc"])
+def test_signing_out_ends_that_session_for_every_copy_of_its_cookie(site, way):
+    def sign_in():
+        site.provider.claims = {"sub": "one", "groups": ["sre"]}
+        if way == "oidc":
+            site.http.get("/login-oidc").raise_for_status()
+        else:
+            site.http.post("/login", data={"token": site.collector.tokens["admin"]}).raise_for_status()
+        return site.http.cookies[visitors.COOKIE]
+
+    def statuses(cookie):
+        urls = [site.http.base_url.join(path) for path in (LINK, "/media/report.pdf")]
+        return [httpx.get(url, cookies={visitors.COOKIE: cookie}).status_code for url in urls]
+
+    other_browser = sign_in()
+    site.http.cookies.clear()
+    replaced, current = sign_in(), sign_in()
+    assert statuses(current) == [200, 200]
+
+    site.http.get("/logout")
+
+    assert statuses(current) == statuses(replaced) == [401, 401]
+    assert statuses(other_browser) == [200, 200]
+
+
+def test_signing_out_holds_although_the_database_is_away(site, sql):
+    site.http.post("/login", data={"token": site.collector.tokens["admin"]}).raise_for_status()
+    cookies = dict(site.http.cookies)
+    assert site.http.get("/media/report.pdf").headers["cache-control"] == "no-store"
+
+    sql("ALTER TABLE sessions RENAME TO away")
+    try:
+        assert site.http.get("/media/report.pdf").status_code == 503
+        assert "once the collector is back" in site.http.get("/logout").text
+        assert httpx.get(site.http.base_url, cookies=cookies).status_code == 401
+    finally:
+        sql("ALTER TABLE away RENAME TO sessions")
+
+    eventually(lambda: sql("SELECT count(*) FROM sessions") == [(0,)])
+
+
+def test_the_collector_refuses_a_page_that_is_still_drawing_for_an_ended_session(site, sql):
+    def open_page():
+        site.http.post("/login", data={"token": site.collector.tokens["admin"]}).raise_for_status()
+        client = visitors.visitor_with(
+            cookie_parser(site.http.build_request("GET", "/").headers["cookie"])
+        ).client
+        assert client.whoami().label == "admin"
+        return client
+
+    for end in (lambda: site.http.get("/logout"), lambda: sql("UPDATE sessions SET expires_at = now()")):
+        client = open_page()
+        end()
+        with pytest.raises(NoTokenError, match="the session has ended"):
+            client.alerts()

@@ -4,10 +4,13 @@ import re
 import socket
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import httpx
 import pytest
 from playwright.sync_api import expect
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 from tailgauge.store.tokens import revoke_token
 from tests.support.access import bearer, certificates, make_token
@@ -104,6 +107,38 @@ def test_a_link_leads_through_the_sign_in_and_a_tenant_sees_only_its_own(
         expect(page.get_by_role("heading")).to_have_text("Sign in to tailgauge")
 
 
+def test_signing_out_ends_other_tabs_and_websockets_on_every_dashboard(
+    tmp_path, browser, database, collector_url
+):
+    start = partial(
+        dashboard, tmp_path, f"--url={collector_url}", environment={"TAILGAUGE_COOKIE_SECRET": "c" * 32}
+    )
+    with start() as first, browser.browser.new_context() as context:
+        page, other_tab = context.new_page(), context.new_page()
+        page.goto(first + LINK)
+        sign_in(page, make_token(database, "admin"))
+        title(page).to_contain_text("chat")
+        cookie = "; ".join(f"{one['name']}={one['value']}" for one in context.cookies())
+
+        with start() as second:  # As after a restart, it has never seen the session.
+            other_tab.goto(f"{second}/sla")
+            expect(other_tab.get_by_text("Add a silence")).to_be_visible()
+            stream = f"{second.replace('http', 'ws')}/_stcore/stream"
+            with connect(stream, additional_headers={"Cookie": cookie}, proxy=None) as copied:
+                page.get_by_role("link", name="Sign out").click()
+
+                title(page).to_have_text("Sign in to tailgauge")
+                title(other_tab).to_have_text("Signed out")
+                with pytest.raises(ConnectionClosed):
+                    copied.recv(60)
+            for url in (first, second):
+                assert httpx.get(url, headers={"Cookie": cookie}).status_code == 401
+                assert websocket_status(url, Cookie=cookie) == 403
+            other_tab.get_by_role("link", name="Sign in again").click()
+            title(other_tab).to_have_text("Sign in to tailgauge")
+            assert other_tab.url == f"{second}/sla"
+
+
 def test_single_sign_on_over_tls_lands_on_the_link(tmp_path, browser, database, collector_url):
     tls, _ = certificates(tmp_path)
     with provider() as outside:
@@ -140,9 +175,15 @@ def test_single_sign_on_over_tls_lands_on_the_link(tmp_path, browser, database, 
             [cookie] = [one for one in context.cookies() if one["name"] == "tailgauge_session"]
             assert (cookie["secure"], cookie["httpOnly"]) == (True, True)
 
+            other_tab = context.new_page()
+            other_tab.goto(url + LINK)
+            other_tab.get_by_role("link", name="Sign out").click()
+            title(page).to_have_text("Signed out")
+
 
 def test_on_loopback_it_is_open_but_not_to_other_sites_nor_before_an_open_collector(tmp_path, collector):
-    exposed = run("tailgauge", "dashboard", "--host=0.0.0.0", "--port=0", f"--url={collector.url}")
+    flags = ["--host=0.0.0.0", "--encrypted-elsewhere", "--port=0", f"--url={collector.url}"]
+    exposed = run("tailgauge", "dashboard", *flags)
     assert "--auth" in one_line_error(exposed)
 
     with dashboard(tmp_path, f"--url={collector.url}") as url:

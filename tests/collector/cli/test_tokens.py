@@ -142,6 +142,7 @@ def test_mistakes_in_the_access_settings_name_their_mend(tmp_path, line, words):
 )
 def test_it_does_not_start_without_a_token_and_its_advice_works(tmp_path, flag):
     up = ["up", *ANY_PORTS, "--dashboard-port=0", f"--data-dir={tmp_path / 'my data'}", flag]
+    up.append("--encrypted-elsewhere")
 
     advice = re.search("`(tailgauge token create .*)`", one_line_error(run("tailgauge", *up)))[1]
     secret = run(*shlex.split(advice)).stdout.strip()
