@@ -9,6 +9,7 @@ import pandas as pd
 
 from tailgauge.analysis import panels
 from tailgauge.analysis.diagnosis import Study
+from tailgauge.analysis.pages.failures import outage_tracks
 from tailgauge.analysis.recomputed import recomputation
 from tailgauge.analysis.tracks import Panel, Steps
 from tailgauge.analysis.watch import Signal
@@ -18,6 +19,7 @@ from tailgauge.charts.time_axis import TimeAxis
 from tailgauge.charts.tracks import track_figure
 from tailgauge.model import captions
 from tailgauge.model.bundles import Bundle
+from tailgauge.model.causes import Cause
 from tailgauge.model.times import Range, to_unix_us
 from tailgauge.model.units import Unit, format_amount
 from tailgauge.model.windows import WINDOW_US
@@ -79,7 +81,8 @@ def _main_signal(bundle: Bundle, study: Study) -> tuple[Signal, pd.Series] | Non
 def _figures(
     bundle: Bundle, windows: pd.DataFrame, main: tuple[Signal, pd.Series] | None
 ) -> Iterator[Figure]:
-    if windows.empty:
+    is_of_failures = bundle.manifest.incident.cause is Cause.REQUEST_FAILURES
+    if windows.empty and not is_of_failures:
         return
     manifest = bundle.manifest
     shown = [panels.LATENCY, *panels.OF_GPUS, panels.CONTENTION, panels.LOAD, panels.TTFT]
@@ -93,10 +96,12 @@ def _figures(
     )
     levels = steps.of_windows(windows.set_index("start_unix_us"))
     axis = TimeAxis(manifest.rows_from, manifest.rows_to, [manifest.incident])
+    tracks = outage_tracks(bundle.requests, steps) if is_of_failures else []
+    tracks += [steps.track(panel, levels) for panel in shown]
     drawn = [
         (figure, figure.spec | {"width": _WIDTH_PIXELS})
-        for place, panel in enumerate(shown)
-        for figure in [track_figure(steps.track(panel, levels), axis, 100 if place else 200, named=not place)]
+        for place, track in enumerate(tracks)
+        for figure in [track_figure(track, axis, 100 if place else 200, named=not place)]
         if figure.spec
     ]
     for (figure, _), svg in zip(drawn, to_svgs([spec for _, spec in drawn]), strict=True):
