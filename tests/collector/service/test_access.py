@@ -38,8 +38,8 @@ FOR_SENDERS = {"POST /v1/traces", "POST /v1/samples", "POST /api/v1/holds"}
 FOR_A_TENANT = {
     *("GET /api/v1/objectives", "GET /api/v1/report", "GET /api/v1/reports"),
     "GET /api/internal/report-choices",
-    *("POST /api/internal/sessions", "POST /api/internal/sessions/end"),
 }
+FOR_VISITORS = {"POST /api/internal/sessions", "POST /api/internal/sessions/end"}
 WEEK_SECONDS = 7 * 86_400
 
 
@@ -62,8 +62,8 @@ def allowed(kind, route):
     if kind == "admin" or route in FOR_ALL:
         return True
     if kind == "read":
-        return route.startswith("GET") or route in FOR_A_TENANT
-    return route in (FOR_SENDERS if kind == "ingest" else FOR_A_TENANT)
+        return route.startswith("GET") or route in FOR_VISITORS
+    return route in (FOR_SENDERS if kind == "ingest" else FOR_A_TENANT | FOR_VISITORS)
 
 
 def call(address, token, body=b""):
