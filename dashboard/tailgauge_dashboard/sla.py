@@ -6,7 +6,7 @@ import streamlit as st
 
 from tailgauge.charts.burn_down import burn_down_figure
 from tailgauge.charts.time_axis import TimeAxis
-from tailgauge.model.alerts import Alert, AlertName, Alerts, Delivery
+from tailgauge.model.alerts import Alert, Alerts, Delivery
 from tailgauge.model.pages.sla import SlaPage
 from tailgauge.model.sla_captions import delivery_outcome, quiet_sentence
 from tailgauge_dashboard.parts import actions, cards
@@ -21,7 +21,6 @@ from tailgauge_dashboard.report_picker import draw_report
 _MOST_CARDS = 4
 _MOST_ROWS = 8
 _MOST_DELIVERIES = 200
-_ANY = "Any"
 
 
 def page() -> None:
@@ -117,25 +116,13 @@ def _alerts(alerts: Alerts, view: View) -> list[str]:
 
 
 def _draw_silences(alerts: Alerts, view: View) -> None:
-    def match() -> dict[str, str]:
-        chosen = {
-            label: st.session_state[f"silence-{label}"] for label in ("alertname", "deployment", "node")
-        }
-        return {label: value.strip() for label, value in chosen.items() if value and value.strip()}
-
     with st.container():
         for silence in alerts.silences:
             actions.draw_silence(silence, view)
         show(muted("" if alerts.silences else "None is in force."))
     actions.show_outcome("silence")
-    with st.expander("Add a silence"), st.form("silence", border=False):
-        names = [one.value for one in AlertName if one not in (AlertName.TRIAL, AlertName.WEEKLY_REPORT)]
-        deployments = [one.name for one in view.catalog.deployments]
-        with st.container(horizontal=True):
-            st.selectbox("Alert", names, None, key="silence-alertname", placeholder=_ANY)
-            st.selectbox("Deployment", deployments, None, key="silence-deployment", placeholder=_ANY)
-            st.text_input("Node", key="silence-node", placeholder=_ANY)
-        actions.silence_fields(view, match)
+    with st.expander("Add a silence"):
+        actions.draw_silence_picker(view)
 
 
 def _deliveries(deliveries: Sequence[Delivery], view: View) -> Html:
