@@ -16,7 +16,7 @@ from tailgauge.model.pages.setup import SetupPage
 from tailgauge.model.pages.sla import SlaPage
 from tailgauge.model.standings import Subject
 from tailgauge.service.compliance import Compliance
-from tailgauge.service.pages import breakdowns, deployment, fleet, gpus, incident, requests, sla
+from tailgauge.service.pages import breakdowns, deployment, fleet, gpus, incident, requests, setup, sla
 from tailgauge.service.parameters import Name, TimeRange, time_given
 from tailgauge.store.database import Database
 
@@ -88,6 +88,6 @@ def page_routes(database: Database, compliance: Compliance) -> APIRouter:
 
     @router.get("/pages/setup")
     def setup_page() -> SetupPage:
-        return fleet.setup(database, compliance.config.current.destinations, clock_us())
+        return setup.load_setup_page(database, compliance.config.current, clock_us())
 
     return router
