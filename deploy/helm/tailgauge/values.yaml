@@ -56,7 +56,7 @@ agent:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   # Monitoring MIG takes SYS_ADMIN.
   mig: false
-  # Such as [--probe-memory].
+  # Such as [--probe-memory], or [--sender-namespace=inference] to trust only that namespace's engines and taps.
   extraArgs: []
   resources:
     requests: {cpu: 50m, memory: 128Mi}
