@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from tailgauge.model.names import stable_id
+from tailgauge.model.names import OVERFLOW_NAME, stable_id
 from tailgauge.model.skips import Loss, Skip
+from tailgauge.model.times import Range
 from tailgauge_agent import protocol
 
 # A band is known by its lower edge. Stored roll-ups use these, so edges can only be added.
@@ -102,7 +103,12 @@ class Replica:
 
     @property
     def is_diagnosed(self) -> bool:
-        return self.source not in SYNTHETIC_SOURCES and not self.is_joined
+        return self.source not in SYNTHETIC_SOURCES and not self.is_joined and not self.is_overflow
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether it stands for all the replicas whose names found no room."""
+        return OVERFLOW_NAME in (self.name, self.model)
 
     @property
     def is_joined(self) -> bool:
@@ -278,12 +284,57 @@ class Arrivals:
     replicas: dict[int, Replica]
     cohorts: dict[int, Cohort]
     gap_spans: Sequence[GapSpan]
+    services: frozenset[str] = frozenset([""])  # The senders' `service.name`s, which no agent changes.
+    revised: frozenset[int] = frozenset()  # The keys of the spans that were read again, with later stages.
 
     def __len__(self) -> int:
         return len(self.columns["span_key"])
 
     def rows(self, chosen: NDArray[Any]) -> "Arrivals":
         return replace(self, columns={name: column[chosen] for name, column in self.columns.items()})
+
+    @property
+    def time_range(self) -> Range:
+        """In which the spans ended. There must be one."""
+        ends_us = np.append(
+            self.columns["end_unix_us"], np.array([span.end_unix_us for span in self.gap_spans], np.int64)
+        )
+        return Range(int(ends_us.min()), int(ends_us.max()) + 1)
+
+    def keep(self, chosen: NDArray[Any], gap_spans: Sequence[GapSpan]) -> "Arrivals":
+        """Returns these rows and spans of gaps, with only the replicas and cohorts that they refer to."""
+        kept = self.rows(chosen)
+        replica_ids = {*kept.columns["replica_id"].tolist(), *(span.replica_id for span in gap_spans)}
+        cohort_ids = {*kept.columns["cohort_id"].tolist(), *(span.cohort_id for span in gap_spans)}
+        return replace(
+            kept,
+            replicas={key: replica for key, replica in self.replicas.items() if key in replica_ids},
+            cohorts={key: cohort for key, cohort in self.cohorts.items() if key in cohort_ids},
+            gap_spans=gap_spans,
+        )
+
+    def refile(self, replicas: Mapping[int, Replica], cohorts: Mapping[int, Cohort]) -> "Arrivals":
+        """Moves the spans of each of these ids to the replica or the cohort that is given for it."""
+        all_replicas, all_cohorts = self.replicas | dict(replicas), self.cohorts | dict(cohorts)
+        columns = self.columns | {
+            name: np.array(
+                [targets[key].id if key in targets else key for key in self.columns[name].tolist()], np.int64
+            )
+            for name, targets in (("replica_id", replicas), ("cohort_id", cohorts))
+        }
+        gap_spans = [
+            span._replace(
+                replica_id=all_replicas[span.replica_id].id, cohort_id=all_cohorts[span.cohort_id].id
+            )
+            for span in self.gap_spans
+        ]
+        return replace(
+            self,
+            columns=columns,
+            replicas={replica.id: replica for replica in all_replicas.values()},
+            cohorts={cohort.id: cohort for cohort in all_cohorts.values()},
+            gap_spans=gap_spans,
+        )
 
     def without(self, reason_for: Callable[[int, int, int], str | None]) -> tuple["Arrivals", list[Skip]]:
         """Those for whose replica, cohort and end there is no reason, and the others as skips."""
@@ -303,9 +354,7 @@ class Arrivals:
             if reason
         ]
         spans = [one for one, reason in zip(self.gap_spans, reasons[count:], strict=True) if not reason]
-        return replace(
-            self.rows(np.array([not one for one in reasons[:count]], bool)), gap_spans=spans
-        ), skips
+        return self.keep(np.array([not one for one in reasons[:count]], bool), spans), skips
 
     def _loss(self, replica_id: int, cohort_id: int) -> Loss:
         replica = self.replicas[replica_id]

@@ -1,8 +1,9 @@
 """Counts and histograms for one replica, cohort and minute or hour. They merge without loss."""
 
+from collections import Counter
 from collections.abc import Iterable
 from itertools import groupby, islice, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -95,6 +96,32 @@ def merge_rollups(rollups: Iterable[Rollup], step_us: int) -> list[Rollup]:
         )
         for key, (requests, firsts, lasts, prompt, output, *_, tokens) in columns.items()
     ]
+
+
+def subtract_rollups(wholes: Iterable[Rollup], parts: Iterable[Rollup]) -> list[Rollup]:
+    """What is left of each whole without the part that has its key. Its first and last end stay as bounds."""
+    by_key = {part[:3]: part for part in parts}
+    left = []
+    for whole in wholes:
+        part = by_key[whole[:3]]
+        changes: dict[str, Any] = {
+            name: getattr(whole, name) - getattr(part, name)
+            for name in ("requests", "prompt_tokens", "output_tokens", "gap_tokens")
+        }
+        changes |= {
+            name: _subtracted(getattr(whole, name), getattr(part, name)) for name in (*LATENCIES, GAPS)
+        }
+        if changes["requests"] or changes[GAPS]:
+            left.append(whole._replace(**changes))
+    return left
+
+
+def _subtracted(whole: bytes, part: bytes) -> bytes:
+    counts: Counter[int] = Counter()
+    for histogram, sign in ((whole, 1), (part, -1)):
+        for bucket, count in np.frombuffer(histogram, _ENTRY).tolist():
+            counts[bucket] += sign * count
+    return np.array(sorted((+counts).items()), _ENTRY).tobytes()
 
 
 def _added_up(histograms: list[bytes]) -> list[bytes]:

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tailgauge.model.requests import Measures
-from tailgauge.model.stages import Call
+from tailgauge.model.names import clean_name
+from tailgauge.model.requests import Measures, Vantage
+from tailgauge.model.stages import UNKNOWN_PARENT, Call
 from tailgauge.readers.dialects.reading import Reading
 from tailgauge.readers.dialects.stages import Stage, Stages
 from tailgauge_agent.otlp.messages import Span
@@ -14,6 +15,9 @@ Key = tuple[bytes, bytes]  # A trace's id and a span's.
 
 _MOST_INNER_SPANS = 32
 _DEEPEST = 64  # Or a batch that is one long line of spans would take quadratic time.
+_MAX_UNLINKED_CALLS = 256  # Of one trace. Each is compared with all the others.
+_NESTING_SLACK_NS = 50 * 10**6
+_MAX_WRAPPER_OVERHEAD_NS = 250 * 10**6
 
 
 class Found(NamedTuple):
@@ -27,14 +31,17 @@ def once_each(found: Sequence[Found], parents: Mapping[Key, bytes], earlier: Sta
     if not (by_key := {_key(one): one for one in found}):
         return {}
     decided = _decided(by_key, earlier)
-    counted = _choose(by_key, parents, decided)
-    for trace_id, stage in _notes(by_key, parents, counted):
-        if (trace_id, stage.span_id) not in decided:
-            earlier.add(trace_id, stage)
+    notes = dict(_notes(by_key, parents))
+    counted = _choose(by_key, parents, notes, decided)
+    for key, note in notes.items():
+        if key not in decided and note.call:
+            model = counted.get(key, by_key[key].reading).model
+            call = note.call._replace(counted=key in counted, model=model and clean_name(model))
+            earlier.add(key[0], note._replace(call=call))
 
     def holds(later: Stages) -> bool:
         news = decided | _decided(by_key, later)
-        return news == decided or _choose(by_key, parents, news) == counted
+        return news == decided or _choose(by_key, parents, notes, news) == counted
 
     earlier.rely_on(holds)
     return counted
@@ -46,12 +53,16 @@ def _decided(by_key: Mapping[Key, Found], stages: Stages) -> dict[Key, Stage]:
 
 
 def _choose(
-    by_key: Mapping[Key, Found], parents: Mapping[Key, bytes], decided: Mapping[Key, Stage]
+    by_key: Mapping[Key, Found],
+    parents: Mapping[Key, bytes],
+    notes: Mapping[Key, Stage],
+    decided: Mapping[Key, Stage],
 ) -> dict[Key, Reading]:
-    calls = {key: Call(one.maker, one.reading.outcome.failed, counted=False) for key, one in by_key.items()}
-    calls |= {key: stage.call for key, stage in decided.items() if stage.call}
+    stages = {**notes, **decided}
+    calls = {key: stage.call for key, stage in stages.items() if stage.call}
     links = {(key[0], bytes.fromhex(one)): key[1] for key, call in calls.items() for one in call.inner_ids}
     links |= {key: stage.parent_id for key, stage in decided.items()} | dict(parents)
+    links |= _guess_missing_links(stages, calls, links)
     above = {
         key: [one for one in _ancestors(key, links) if one in calls and calls[one].maker == call.maker]
         for key, call in calls.items()
@@ -79,13 +90,63 @@ def _choose(
                 inner = [by_key[one] for one in family if one in by_key and key in above[one]]
                 reading = _filled_in(by_key[key], [by_key[key], *inner])
             # The model is part of a view's key, so a replay must get the same.
-            counted[key] = reading._replace(model=calls[key].model) if key in decided else reading
+            is_fixed = key in decided and reading.vantage is not Vantage.ENGINE
+            counted[key] = reading._replace(model=calls[key].model) if is_fixed else reading
     return counted
 
 
-def _notes(
-    by_key: Mapping[Key, Found], parents: Mapping[Key, bytes], counted: Mapping[Key, Reading]
-) -> Iterator[tuple[bytes, Stage]]:
+def _guess_missing_links(
+    stages: Mapping[Key, Stage], calls: Mapping[Key, Call], links: Mapping[Key, bytes]
+) -> dict[Key, bytes]:
+    """Links a call whose line of parents breaks off to the shortest call that must be its wrapper."""
+    families: dict[tuple[bytes, int], list[Key]] = {}
+    for key, call in calls.items():
+        families.setdefault((key[0], call.maker), []).append(key)
+    guessed = {}
+    for family in (keys for keys in families.values() if 1 < len(keys) <= _MAX_UNLINKED_CALLS):
+        # Only a later one can wrap an earlier one, so the links form no circle.
+        family.sort(key=lambda key: (calls[key].end_ns - stages[key].start_ns, _is_root(stages[key]), key))
+        lines = {key: _ancestors(key, links) for key in family}
+        # The first span above each of which nothing is known. It is empty if the line reaches the root.
+        breaks = {key: links[[key, *lines[key]][-1]] for key in family}
+        for place, inner in enumerate(family):
+            if not breaks[inner] or any(key in lines for key in lines[inner]):
+                continue
+            for outer in family[place + 1 :]:
+                is_beside = breaks[inner] != UNKNOWN_PARENT and (
+                    breaks[inner] == breaks[outer] or breaks[inner].hex() in calls[outer].outer_ids
+                )
+                if not is_beside and inner not in lines[outer] and _wraps(stages[outer], stages[inner]):
+                    guessed[inner] = outer[1]
+                    break
+    return guessed
+
+
+def _is_root(stage: Stage) -> bool:
+    return bool(stage.call and not stage.call.outer_ids and not stage.parent_id)
+
+
+def _wraps(outer: Stage, inner: Stage) -> bool:
+    """Whether one call wraps another of its trace, when the spans between them are not known."""
+    assert outer.call and inner.call
+    lead_ns, lag_ns = inner.start_ns - outer.start_ns, outer.call.end_ns - inner.call.end_ns
+    if min(lead_ns, lag_ns) < -_NESTING_SLACK_NS or not inner.call.end_ns:
+        return False
+    if _is_root(outer):
+        return True
+    if outer.call.response_id and inner.call.response_id:
+        return outer.call.response_id == inner.call.response_id
+    # Otherwise they may be two calls that ran side by side, each under a parent of its own.
+    if outer.parent_id == inner.parent_id == UNKNOWN_PARENT:
+        return False
+    tokens = outer.call.output_tokens
+    if inner.parent_id == UNKNOWN_PARENT:  # Calls side by side do not arrive an hour apart.
+        return tokens in (None, inner.call.output_tokens)
+    is_tight = lead_ns + lag_ns <= _MAX_WRAPPER_OVERHEAD_NS
+    return is_tight and inner.call.output_tokens is not None and tokens in (None, inner.call.output_tokens)
+
+
+def _notes(by_key: Mapping[Key, Found], parents: Mapping[Key, bytes]) -> Iterator[tuple[Key, Stage]]:
     """The spans between two calls are not kept, so each call's note bridges those of its batch."""
 
     def next_call(key: Key) -> bytes:
@@ -99,8 +160,18 @@ def _notes(
             inner_ids.setdefault((key[0], next_call(key)), []).append(key[1].hex())
     for key, (span, reading, maker) in by_key.items():
         inner = tuple(inner_ids.get(key, ())[:_MOST_INNER_SPANS])
-        call = Call(maker, reading.outcome.failed, key in counted, counted.get(key, reading).model, inner)
-        yield key[0], Stage(key[1], next_call(key), span.start_time_unix_nano, call=call)
+        outer_ids = (parents[above] for above in [key, *_ancestors(key, parents)][:_MOST_INNER_SPANS])
+        call = Call(
+            maker,
+            reading.outcome.failed,
+            counted=False,
+            inner_ids=inner,
+            outer_ids=tuple(span_id.hex() for span_id in outer_ids if span_id),
+            end_ns=span.end_time_unix_nano,
+            output_tokens=reading.measures.output_tokens,
+            response_id=reading.request_id and clean_name(reading.request_id),
+        )
+        yield key, Stage(key[1], next_call(key), span.start_time_unix_nano, call=call)
 
 
 def _key(one: Found) -> Key:

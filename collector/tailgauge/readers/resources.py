@@ -22,6 +22,7 @@ class Sender(NamedTuple):
     replica: Replica
     tenant: str | None
     model: str | None
+    encoded_resource: bytes
 
     def file(self, fields: Fields, reading: Reading) -> tuple[Replica, str | None, str | None]:
         """The replica, model and tenant of one of its spans."""
@@ -42,8 +43,8 @@ def _sender(encoded: bytes) -> Sender:
         if len(pair.value.string_value) > MAX_NAME_CHARACTERS and pair.key != protocol.GPUS_KEY:
             pair.value.string_value = clean_name(pair.value.string_value)
     resource = Fields(attributes)
-    names = (name_in(resource, key) for key in (protocol.TENANT_KEY, protocol.MODEL_KEY))
-    return Sender(resource, engine_replica(resource), *names)
+    tenant, model = (name_in(resource, key) for key in (protocol.TENANT_KEY, protocol.MODEL_KEY))
+    return Sender(resource, engine_replica(resource), tenant, model, encoded)
 
 
 def name_in(fields: Fields, *keys: str) -> str | None:

@@ -2,16 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tailgauge.model.copies import drop_copies
 from tailgauge.model.distribution import as_histogram, count_of
-from tailgauge.model.names import MAX_NAME_CHARACTERS, clean_name, stable_id
+from tailgauge.model.names import MAX_NAME_CHARACTERS, clean_name
 from tailgauge.model.requests import (
     FULL_COLUMNS,
-    KEY_COLUMNS,
     Arrivals,
     Cohort,
     Columns,
@@ -26,12 +25,14 @@ from tailgauge.model.requests import (
     typed_columns,
 )
 from tailgauge.model.skips import Loss, Skip
+from tailgauge.model.stages import maker_of
 from tailgauge.model.times import PLAUSIBLE, Range
 from tailgauge.readers.dialects import calls, dynamo, genai, sglang, triton, vllm
 from tailgauge.readers.dialects.reading import MODEL_KEYS, Reading
 from tailgauge.readers.dialects.stages import Stages
 from tailgauge.readers.failures import failure_code
 from tailgauge.readers.fields import Fields
+from tailgauge.readers.late_stages import may_gain_from_stages, recall_requests, request_stage
 from tailgauge.readers.losses import attribute_rejected_span, read_loss_report
 from tailgauge.readers.nesting import Found, once_each
 from tailgauge.readers.resources import Sender, cohort_of, name_in, sender_of
@@ -51,8 +52,6 @@ BAD_GAPS = "span of token gaps that cannot be read"
 _OURS = frozenset({protocol.VLLM_REQUEST_SPAN, protocol.CALL_SPAN, protocol.GAPS_SPAN, LOST_SPAN})
 
 LEAST_BULK_SPANS = 32  # Fewer are read sooner one by one.
-
-_maker = lru_cache(maxsize=4096)(stable_id)
 
 
 class _Found(NamedTuple):
@@ -78,6 +77,8 @@ class SpanReader:
         self._gap_spans: dict[tuple[int, int, int], GapSpan] = {}
         self._replicas: dict[int, Replica] = {}
         self._cohorts: dict[int, Cohort] = {}
+        self._services: set[str] = set()
+        self._revised: set[int] = set()
 
     @property
     def request_spans(self) -> int:
@@ -100,23 +101,38 @@ class SpanReader:
                 self.skips.append(read_loss_report(span, fields, sender, self._end_us(span)))
             else:
                 self._add_gaps(span, fields, sender)
-        self._stages.recall({span.trace_id for span, *_ in others})
+        self._read_traces(others)
+
+    def _read_traces(self, others: list[tuple[Span, Fields, Sender, str]]) -> None:
+        """Reads the spans whose meaning depends on the rest of their trace."""
+        self._stages.recall(
+            {span.trace_id: self._end_us(span) or self._plausible.start_us for span, *_ in others}
+        )
+        traces_with_stages = set()
         for span, fields, *_ in others:
             if stage := sglang.stage_of(span) or triton.stage_of(span, fields):
                 self._stages.add(span.trace_id, stage)
+                traces_with_stages.add(span.trace_id)
         # After all their stages are known.
         found = [one for other in others if (one := self._recognised(*other))]
-        parents = {(span.trace_id, span.span_id): span.parent_span_id for span, *_ in others} if found else {}
+        parents = {(span.trace_id, span.span_id): span.parent_span_id for span, *_ in others}
+        for span, sender in recall_requests(self._stages, traces_with_stages):
+            self._revised.add(span_key(span.trace_id, span.span_id))
+            if (span.trace_id, span.span_id) not in parents:
+                parents[span.trace_id, span.span_id] = span.parent_span_id
+                found += filter(None, [self._recognised(span, Fields(span.attributes), sender, "")])
         makers = [
-            Found(span, reading, _maker(sender.replica.id, reading.vantage))
-            for span, _, reading, sender in found
+            Found(span, reading, maker_of(sender.file(fields, reading)[0]))
+            for span, fields, reading, sender in found
         ]
         counted = once_each(makers, parents, self._stages)
         for span, fields, _, sender in found:
-            if reading := counted.get((span.trace_id, span.span_id)):
-                self._add(span, fields, reading, sender)
-            else:
+            if not (reading := counted.get((span.trace_id, span.span_id))):
                 self._skip(SECOND_SPAN, span, faulty=False)
+                continue
+            self._add(span, fields, reading, sender)
+            if may_gain_from_stages(span, fields, reading, self._stages):
+                self._stages.add(span.trace_id, request_stage(span, sender))
 
     def requests(self) -> Requests:
         found = self.arrivals()
@@ -129,11 +145,10 @@ class SpanReader:
             *([typed_columns(self._rows, FULL_COLUMNS)] if self._rows or not self._parts else []),
         ]
         columns = {name: np.concatenate([part[name] for part in parts]) for name in FULL_COLUMNS}
-        found = Arrivals(columns, self._replicas, self._cohorts, list(self._gap_spans.values()))
-        if np.diff(np.sort(columns["span_key"])).all():
-            return found
-        firsts = np.unique([columns[name] for name in KEY_COLUMNS], axis=1, return_index=True)[1]
-        return found.rows(np.sort(firsts))
+        gap_spans, services = list(self._gap_spans.values()), frozenset(self._services)
+        return drop_copies(
+            Arrivals(columns, self._replicas, self._cohorts, gap_spans, services, frozenset(self._revised))
+        )
 
     def _beyond_bulk(self, export: Export, body: bytes) -> Iterable[tuple[int, Span, Sender, str]]:
         """Takes what can be read at once, and gives the other spans with their places and scopes."""
@@ -142,6 +157,7 @@ class SpanReader:
         scopes: list[str] = []
         for resource_spans in export.resource_spans:
             sender = sender_of(resource_spans.resource)
+            self._services.add(sender.resource.text("service.name") or "")
             for scoped in resource_spans.scope_spans:
                 spans += scoped.spans[:]
                 senders += [sender] * len(scoped.spans)

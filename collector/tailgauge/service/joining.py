@@ -1,12 +1,14 @@
 """Applies the joins to stored requests: files views under their deployments, and puts legs together."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 import pandas as pd
 import sqlalchemy as sa
 
 from tailgauge.analysis.joins import SAMPLE_ROWS, followed, inferred, may_join
-from tailgauge.analysis.legs import LONGEST_HANDOVER_US, id_spellings, joined_legs
+from tailgauge.analysis.legs import LONGEST_HANDOVER_US, id_spellings, joined_legs, leg_pairs
 from tailgauge.analysis.pooling import SAMPLE_REQUESTS, pool_views
 from tailgauge.model.requests import FULL_COLUMNS, Replica, Requests, Role, Vantage, successful
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range
@@ -15,10 +17,12 @@ from tailgauge.store.arrivals import save_requests
 from tailgauge.store.cohorts import load_cohorts
 from tailgauge.store.database import Database, lock
 from tailgauge.store.requests import load_replicas
+from tailgauge.store.withdrawing import delete_requests, prepare_withdrawal, subtract_from_sums
 
 _LAG_US = MINUTE_US  # Each sender exports in its own time.
 _PATIENCE_US = 30 * SECOND_US  # For a decode leg's prefill leg.
 _LONGEST_REQUEST_US = HOUR_US
+DECODE_PATIENCE_US = _LONGEST_REQUEST_US + LONGEST_HANDOVER_US  # For a prefill leg's decode leg.
 
 
 def join(database: Database, changed: list[Range], now_us: int) -> None:
@@ -33,6 +37,16 @@ def join(database: Database, changed: list[Range], now_us: int) -> None:
         for key in (key for key in served if replicas[key].role):
             _put_together(database, replicas, key, span, now_us)
         _pool(database, replicas, {replicas[key].deployment for key in served})
+
+
+def count_lone_prefills(database: Database, time_range: Range, now_us: int) -> None:
+    """Counts the prefill legs in the range for which no decode leg has come, however long it ran."""
+    with database.snapshot() as connection:
+        replicas = load_replicas(connection)
+        prefills = {key for key, replica in replicas.items() if replica.role is Role.PREFILL}
+        active = prefills and prefills & rollups.load_activity(connection, time_range).keys()
+    for key in active:
+        _put_together(database, replicas, key, time_range, now_us)
 
 
 def _pool(database: Database, replicas: Mapping[int, Replica], deployments: set[str]) -> None:
@@ -84,22 +98,41 @@ def _put_together(
     with database.snapshot() as connection:
         waiting = views.load_first(connection, key, span, None, unjoined=True)
         if replicas[key].role is Role.PREFILL:
-            # The decode leg of any other may run for an hour yet.
-            waiting = waiting[~waiting.index.isin(successful(waiting).index) | (waiting["output_tokens"] > 1)]
+            may_go_on = waiting.index.isin(successful(waiting).index) & ~(waiting["output_tokens"] > 1)
+            waiting = waiting[~may_go_on | (waiting["end_unix_us"] < now_us - DECODE_PATIENCE_US)]
         if waiting.empty:
             return
-        mates = _mates(connection, waiting, span.widened(_LONGEST_REQUEST_US + LONGEST_HANDOVER_US))
+        related = _mates(connection, waiting, span.widened(DECODE_PATIENCE_US))
         other = Role.DECODE if replicas[key].role is Role.PREFILL else Role.PREFILL
-        mates = mates[mates["replica_id"].isin([one.id for one in replicas.values() if one.role is other])]
+        mates = related[
+            related["replica_id"].isin([one.id for one in replicas.values() if one.role is other])
+        ]
         frame = pd.concat([waiting, mates], ignore_index=True)[list(FULL_COLUMNS)]
         cohorts = load_cohorts(connection, frame["cohort_id"].unique().tolist())
     whole = joined_legs(Requests(frame, replicas, cohorts), now_us - _PATIENCE_US)
-    save_requests(database, whole)
+    # A pair has its decode leg's key, and is stored in that leg's turn.
+    whole = replace(whole, frame=whole.frame[whole.frame["span_key"].isin(waiting["span_key"])])
+    superseded = _find_superseded(waiting, mates, related) if other is Role.PREFILL else related[:0]
+    prepare_withdrawal(database, superseded["end_unix_us"].tolist())
+    save_requests(database, whole, None if superseded.empty else partial(_withdraw, superseded))
     unsettled = waiting["end_unix_us"][~waiting["span_key"].isin(whole.frame["span_key"])]
     if len(unsettled := unsettled[unsettled.between(now_us - _PATIENCE_US, now_us + _PATIENCE_US)]):
         with database.transaction() as connection:
             again = Range(int(unsettled.min()), int(unsettled.max()) + 1)
             analysis_queue.enqueue(connection, "replica_id", [(key, again)])
+
+
+def _find_superseded(decodes: pd.DataFrame, prefills: pd.DataFrame, related: pd.DataFrame) -> pd.DataFrame:
+    """The prefill legs among `related` that were counted alone, and whose decode leg has come after all."""
+    is_copy = related["span_key"].isin(prefills["span_key"]) & ~related.index.isin(prefills.index)
+    if not is_copy.any():
+        return related[:0]
+    paired_keys = leg_pairs(prefills[~(prefills["output_tokens"] > 1)], decodes)["span_key_prefill"]
+    return related[is_copy & related["span_key"].isin(paired_keys)]
+
+
+def _withdraw(requests: pd.DataFrame, connection: sa.Connection) -> None:
+    subtract_from_sums(connection, delete_requests(connection, requests))
 
 
 def _mates(connection: sa.Connection, rows: pd.DataFrame, span: Range) -> pd.DataFrame:

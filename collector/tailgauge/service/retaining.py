@@ -26,10 +26,11 @@ from tailgauge.model.times import (
     to_unix_us,
     without,
 )
-from tailgauge.store import count_queue, dropping, expired, holds, pruning, reports
+from tailgauge.store import count_queue, dropping, expired, holds, pruning, reports, tables
 from tailgauge.store.database import Database
 from tailgauge.store.evidence import awaits_evidence
 from tailgauge.store.expired import ByOwner
+from tailgauge.store.names import prune_names
 from tailgauge.store.partitions import Partition
 from tailgauge_agent.errors import TailgaugeError
 
@@ -56,6 +57,7 @@ def enforce_retention(database: Database, config: Config, now_us: int) -> None:
                 pruning.prune_series(connection, kind, limit_us)
             if kind is Data.ROLLUPS:
                 pruning.prune_logs(connection, limit_us - 31 * DAY_US)  # Roll-ups go by whole months.
+                prune_names(connection, [tables.requests, tables.rollups_hour], limit_us)
 
 
 def _expire(

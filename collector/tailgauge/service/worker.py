@@ -16,7 +16,7 @@ from tailgauge.service.crew import Crew
 from tailgauge.service.evidence import keep_due_evidence
 from tailgauge.service.helper import Helper
 from tailgauge.service.ingest import now_us
-from tailgauge.service.joining import join
+from tailgauge.service.joining import DECODE_PATIENCE_US, count_lone_prefills, join
 from tailgauge.service.metrics import Metrics
 from tailgauge.service.reanalysis import ABANDONED_US, reanalyse
 from tailgauge.service.rota import Rota
@@ -36,6 +36,7 @@ _PASS_SECONDS = 3.0
 _LEAST_A_PASS = 2
 _MANY_WAITING = 20
 _AHEAD_US = 15 * MINUTE_US  # Data from further in the future waits for its time.
+_LONE_PREFILLS_STEP_US = 5 * MINUTE_US
 
 
 class Worker:
@@ -47,6 +48,8 @@ class Worker:
         self._last_problem: str | None = None
         self._own_jobs: set[int] = set()  # They stay in the queue, and bring nothing new to join.
         self._waiting_since_us: dict[int, int] = {}  # By replica.
+        # A restart looks back over the time for which the collector may have been down.
+        self._prefills_counted_until_us = self.clock_us() - DECODE_PATIENCE_US - HOUR_US
         self._rota = Rota()
         self._database = database
         self._metrics = metrics
@@ -132,11 +135,21 @@ class Worker:
         ]
         try:
             join(self._database, hours, self.clock_us())
+            self._count_lone_prefills()
         except UnavailableError:
             raise
         except Exception:
             log.exception("views of the same requests could not be joined")
             self._metrics.analyses.labels("failed").inc()
+
+    def _count_lone_prefills(self) -> None:
+        """No arrival says that a decode leg will never come, so this goes by the clock."""
+        now_us = self.clock_us()
+        due = Range(self._prefills_counted_until_us, now_us - DECODE_PATIENCE_US)
+        if due.end_us - due.start_us >= _LONE_PREFILLS_STEP_US:
+            due = due.cut_to(Range(due.start_us, due.start_us + 2 * HOUR_US))
+            count_lone_prefills(self._database, due, now_us)
+            self._prefills_counted_until_us = due.end_us
 
     def _do(self, job: Job, fleet: Fleet) -> None:
         replica = fleet.replicas[job.replica_id]

@@ -11,15 +11,16 @@ from sqlalchemy.dialects.postgresql import insert
 
 from tailgauge.model.distribution import as_histogram
 from tailgauge.model.names import stable_id
-from tailgauge.model.requests import GAPS, KEY_COLUMNS, Arrivals, Columns, GapSpan, Requests
+from tailgauge.model.requests import GAPS, KEY_COLUMNS, Arrivals, Columns, GapSpan, Requests, typed_frame
 from tailgauge.model.rollups import Rollup, roll_up_minutes
-from tailgauge.model.skips import Skip
 from tailgauge.model.times import DAY_US, Range
 from tailgauge.store import analysis_queue, rollups, tables
 from tailgauge.store.bulk import copy_columns
 from tailgauge.store.by_id import shortened
+from tailgauge.store.copies import lock_and_find_copies
 from tailgauge.store.database import Database
 from tailgauge.store.names import save_names
+from tailgauge.store.withdrawing import delete_requests, prepare_withdrawal, subtract_from_sums
 from tailgauge_agent.errors import UnavailableError
 
 _TABLE = tables.requests
@@ -34,7 +35,7 @@ _STAGED = f"""INSERT INTO requests ({", ".join(_NAMES)})
 
 class Saved(NamedTuple):
     new_requests: int
-    refused: list[Skip]
+    warnings: list[str]  # For the sender.
 
 
 Also = Callable[[sa.Connection], None] | None
@@ -47,6 +48,8 @@ def save_requests(database: Database, requests: Arrivals | Requests, also: Also 
         return Saved(0, [])
     database.prepare(_TABLE, (np.unique(arrivals.columns["end_unix_us"] // DAY_US) * DAY_US).tolist())
     database.prepare(tables.gap_spans, [one.end_unix_us for one in arrivals.gap_spans])
+    if arrivals.revised:
+        prepare_withdrawal(database, arrivals.columns["end_unix_us"].tolist())
     try:
         return _save(database, arrivals, also, staged=False)
     except UnavailableError as error:
@@ -58,26 +61,52 @@ def save_requests(database: Database, requests: Arrivals | Requests, also: Also 
 
 def _save(database: Database, arrivals: Arrivals, also: Also, staged: bool) -> Saved:
     with database.transaction() as connection:
-        skips: list[Skip] = []
-        if refused := save_names(connection, arrivals):
-            arrivals, skips = arrivals.without(
-                lambda replica, cohort, _: refused.get(replica) or refused.get(cohort)
-            )
-        new = _insert(connection, arrivals, staged) if len(arrivals) else arrivals
-        minutes = roll_up_minutes(new.columns) if len(new) else []
-        gaps = map(Rollup.of_gaps, _insert_gaps(connection, arrivals.gap_spans))
-        rollups.add_pending(connection, [*minutes, *gaps])
-        changed = [
-            (one.replica_id, Range(one.first_end_unix_us, one.last_end_unix_us + 1)) for one in minutes
-        ]
-        analysis_queue.enqueue(connection, "replica_id", changed)
+        saved = (
+            _save_spans(connection, arrivals, staged) if len(arrivals) or arrivals.gap_spans else Saved(0, [])
+        )
         if also:
             also(connection)
-    return Saved(len(new), skips)
+    return saved
+
+
+def _save_spans(connection: sa.Connection, arrivals: Arrivals, staged: bool) -> Saved:
+    stored = lock_and_find_copies(connection, arrivals)
+    keys = arrivals.columns["span_key"]
+    outdated = {row: copy for row, copy in stored.requests.items() if keys[row] in arrivals.revised}
+    if stored.requests or stored.gap_spans:
+        is_wanted = ~np.isin(np.arange(len(arrivals)), list(stored.requests.keys() - outdated.keys()))
+        arrivals = arrivals.keep(
+            is_wanted, [span for span in arrivals.gap_spans if span not in stored.gap_spans]
+        )
+        if not len(arrivals) and not arrivals.gap_spans:
+            return Saved(0, [])
+    arrivals, warnings = save_names(connection, arrivals)
+    outdated_keys = [(copy.replica.id, copy.end_unix_us, keys[row]) for row, copy in outdated.items()]
+    withdrawn = delete_requests(connection, typed_frame(outdated_keys, KEY_COLUMNS)) if outdated else []
+    new = _insert(connection, arrivals, staged) if len(arrivals) else arrivals
+    minutes = roll_up_minutes(new.columns) if len(new) else []
+    changed = [(one.replica_id, Range(one.first_end_unix_us, one.last_end_unix_us + 1)) for one in minutes]
+    if withdrawn:
+        minutes = _replace_in_sums(connection, withdrawn, new)
+    gaps = map(Rollup.of_gaps, _insert_gaps(connection, arrivals.gap_spans))
+    rollups.add_pending(connection, [*minutes, *gaps])
+    analysis_queue.enqueue(connection, "replica_id", changed)
+    return Saved(len(new) - len(outdated), warnings)
+
+
+def _replace_in_sums(connection: sa.Connection, withdrawn: list[Rollup], new: Arrivals) -> list[Rollup]:
+    """Returns the roll-ups that are left to add. Most revisions bring only a queue time, which is in none."""
+    is_revised = np.isin(new.columns["span_key"], list(new.revised))
+    revised, others = (
+        roll_up_minutes(new.rows(chosen).columns) if chosen.any() else []
+        for chosen in (is_revised, ~is_revised)
+    )
+    subtract_from_sums(connection, [minute for minute in withdrawn if minute not in revised])
+    return others + [minute for minute in revised if minute not in withdrawn]
 
 
 def _insert(connection: sa.Connection, arrivals: Arrivals, staged: bool) -> Arrivals:
-    """COPY cannot skip duplicates. A batch that has some passes through a temporary table."""
+    """COPY cannot skip duplicates. A batch with one that was not found by its ids passes through a table."""
     if not staged:
         copy_columns(connection, _TABLE, columns_to_store(arrivals))
         return arrivals

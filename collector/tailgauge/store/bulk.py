@@ -36,6 +36,16 @@ def copy_columns(
         copy.write(content)
 
 
+def run_statements(connection: sa.Connection, statements: Sequence[str]) -> list[Any]:
+    """Runs them in one round trip, and returns the last one's rows. They must hold no user's text."""
+    cursor = cast(psycopg.Connection[Any], connection.connection.driver_connection).cursor()
+    with cursor:
+        cursor.execute("; ".join(statements).encode())
+        while cursor.nextset():
+            pass
+        return cursor.fetchall()
+
+
 def encoded(table: sa.Table, columns: Columns) -> tuple[str, bytes]:
     """The columns' names, and their rows in COPY's binary format."""
     fixed = {name: wire[0] for name in columns if (wire := _WIRE.get(type(table.c[name].type)))}

@@ -4,13 +4,13 @@ Ingest only appends to `rollups_pending`, so writers never wait for each other. 
 those rows into all the tables, and every query adds what is still pending.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from tailgauge.model.requests import SUCCESSES, Outcome, Vantage, typed_columns
-from tailgauge.model.rollups import Rollup, merge_rollups
+from tailgauge.model.rollups import Rollup, merge_rollups, subtract_rollups
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE, Range
 from tailgauge.store import count_queue, tables
 from tailgauge.store.bulk import copy_columns
@@ -20,6 +20,8 @@ from tailgauge.store.pieces import pieced_together
 
 _FOLD_ROWS = 20_000
 _COPIED = {name: "object" if name.endswith("_seconds") else "int64" for name in tables.ROLLUP_COLUMNS}
+
+_Combine = Callable[[Sequence[Rollup], Sequence[Rollup], int], list[Rollup]]  # Stored, fresh, and their step.
 
 
 class Activity(NamedTuple):
@@ -42,26 +44,50 @@ def fold_pending(database: Database) -> bool:
     for table in (*tables.ROLLUPS.values(), *tables.TOTALS.values()):
         database.prepare(table, [row.start_time for row in chosen])
     with database.transaction() as connection:
-        lock(connection, "fold")
-        take = sa.delete(pending).where(tables.among(pending.c.id, [row.id for row in chosen]))
-        taken = [Rollup(*row) for row in connection.execute(take.returning(*_plain(pending)))]
-        _climb(connection, tables.ROLLUPS, taken)
-        cohorts = load_cohorts(connection, list({one.cohort_id for one in taken}))
-        save_cohorts(connection, {one.pooled for one in cohorts.values()})
-        pooled = [one._replace(cohort_id=cohorts[one.cohort_id].pooled.id) for one in taken]
-        _climb(connection, tables.TOTALS, pooled)
-        touched = [(one.replica_id, Range(one.start_unix_us, one.start_unix_us + MINUTE_US)) for one in taken]
-        count_queue.enqueue(connection, "replica_id", touched)
+        _fold(connection, tables.among(pending.c.id, [row.id for row in chosen]))
     return len(chosen) == _FOLD_ROWS
 
 
-def _climb(connection: sa.Connection, ladder: Mapping[int, sa.Table], rollups: Sequence[Rollup]) -> None:
+def subtract(connection: sa.Connection, minutes: Sequence[Rollup]) -> None:
+    """Takes the roll-ups of deleted requests out of every table. The tables' partitions must exist."""
+    pending = tables.rollups_pending.c
+    starts_us = list({minute.start_unix_us for minute in minutes})
+    of_replicas = tables.among(pending.replica_id, [minute.replica_id for minute in minutes])
+    _fold(connection, of_replicas & pending.start_time.in_(starts_us))
+    _apply(connection, minutes, lambda stored, parts, _: subtract_rollups(stored, parts))
+
+
+def _fold(connection: sa.Connection, chosen: sa.ColumnElement[bool]) -> None:
+    lock(connection, "fold")
+    pending = tables.rollups_pending
+    taken = [
+        Rollup(*row)
+        for row in connection.execute(sa.delete(pending).where(chosen).returning(*_plain(pending)))
+    ]
+    _apply(connection, taken, lambda stored, fresh, step_us: merge_rollups([*stored, *fresh], step_us))
+    touched = [(one.replica_id, Range(one.start_unix_us, one.start_unix_us + MINUTE_US)) for one in taken]
+    count_queue.enqueue(connection, "replica_id", touched)
+
+
+def _apply(connection: sa.Connection, minutes: Sequence[Rollup], combine: _Combine) -> None:
+    _climb(connection, tables.ROLLUPS, minutes, combine)
+    cohorts = load_cohorts(connection, list({one.cohort_id for one in minutes}))
+    save_cohorts(connection, {one.pooled for one in cohorts.values()})
+    pooled = [one._replace(cohort_id=cohorts[one.cohort_id].pooled.id) for one in minutes]
+    _climb(connection, tables.TOTALS, pooled, combine)
+
+
+def _climb(
+    connection: sa.Connection, ladder: Mapping[int, sa.Table], rollups: Sequence[Rollup], combine: _Combine
+) -> None:
     for step_us, table in ladder.items():
         if rollups := merge_rollups(rollups, step_us):
-            _add(connection, table, step_us, rollups)
+            _rewrite(connection, table, step_us, rollups, combine)
 
 
-def _add(connection: sa.Connection, table: sa.Table, step_us: int, fresh: Sequence[Rollup]) -> None:
+def _rewrite(
+    connection: sa.Connection, table: sa.Table, step_us: int, fresh: Sequence[Rollup], combine: _Combine
+) -> None:
     """Taking the old rows out and copying the sums in is several times as fast as updating them."""
     starts_us = [rollup.start_unix_us for rollup in fresh]
     keys = tables.unnested(["replica_id", "start_us", "cohort_id"], [rollup[:3] for rollup in fresh])
@@ -71,7 +97,7 @@ def _add(connection: sa.Connection, table: sa.Table, step_us: int, fresh: Sequen
         sa.tuple_(*table.primary_key).in_(wanted),
     ]
     stored = map(Rollup._make, connection.execute(sa.delete(table).where(*chosen).returning(*_plain(table))))
-    _copy(connection, table, merge_rollups([*stored, *fresh], step_us))
+    _copy(connection, table, combine(list(stored), fresh, step_us))
 
 
 def _copy(connection: sa.Connection, table: sa.Table, rollups: Sequence[Rollup]) -> None:

@@ -15,13 +15,15 @@ from tailgauge.model.skips import Skip
 from tailgauge.store import tables
 from tailgauge.store.chunks import CHUNK_MS
 from tailgauge.store.database import Database
+from tailgauge.store.names import IN_USE_US
 from tailgauge_agent.otlp.limits import too_many
 
 MOST_NODES = 100_000
-MOST_SERIES_OF_A_NODE = 200_000  # Each process that was ever sampled is one, until its samples expire.
+MOST_SERIES_OF_A_NODE = 200_000  # Each process that was sampled is one. Like names, only those in use count.
 MOST_SERIES = 10_000_000
 MOST_CHUNKS_IN_A_BATCH = 100_000
 
+_MAX_PROCESS_RATIO = 0.9  # Of each limit, so that short-lived processes leave room for GPUs and engines.
 _MOST_REMEMBERED = 200_000
 _RECOUNT_SECONDS = 300
 
@@ -46,7 +48,10 @@ class SeriesRoom:
     def admit(self, node_series: list[Series]) -> tuple[list[Series], list[Skip]]:
         """Those that are stored already or have room, and the samples of the others as skips."""
         unknown = [one.key for one in node_series if hash(one.key) not in self._known]
-        if not unknown or not (refused := self._refused(unknown)):
+        if not unknown:
+            return node_series, []
+        since_us = max(series.lifetime.end_us for series in node_series) - IN_USE_US
+        if not (refused := self._refused(unknown, since_us)):
             return node_series, []
         skips: list[Skip] = []
         for one in node_series:
@@ -54,14 +59,15 @@ class SeriesRoom:
                 skips += [Skip(reason, f"{one.key.scope} {one.key.id} of {one.key.node}")] * len(one.samples)
         return [one for one in node_series if one.key not in refused], skips
 
-    def _refused(self, keys: list[SeriesKey]) -> dict[SeriesKey, str]:
+    def _refused(self, keys: list[SeriesKey], since_us: int) -> dict[SeriesKey, str]:
         table, ids = tables.series.c, {stable_id(*key): key for key in keys}
         with self._database.transaction() as connection:
             stored = set(
                 connection.scalars(sa.select(table.series_id).where(tables.among(table.series_id, list(ids))))
             )
             if len(stored) < len(ids) and time.monotonic() > self._counted_at + _RECOUNT_SECONDS:
-                counts = connection.execute(sa.select(table.node, sa.func.count()).group_by(table.node)).all()
+                in_use = sa.select(table.node, sa.func.count()).where(table.last_time > since_us)
+                counts = connection.execute(in_use.group_by(table.node)).all()
                 with self._lock:
                     self._by_node = Counter(dict(counts))
                     self._total, self._counted_at = self._by_node.total(), time.monotonic()
@@ -70,19 +76,20 @@ class SeriesRoom:
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.clear()
             for series_id, key in ids.items():
-                if series_id not in stored and (limit := self._take_room(key.node)):
+                if series_id not in stored and (limit := self._take_room(key)):
                     refused[key] = f"sample of a new series, past the limit of {limit}"
                 else:
                     self._known.add(hash(key))
         return refused
 
-    def _take_room(self, node: str) -> str | None:
+    def _take_room(self, key: SeriesKey) -> str | None:
         """Gives the limit that is in the way, if one is."""
+        node, room_ratio = key.node, _MAX_PROCESS_RATIO if key.scope == "process" else 1
         if node not in self._by_node and len(self._by_node) >= MOST_NODES:
             return f"{MOST_NODES:,} nodes"
-        if self._by_node[node] >= MOST_SERIES_OF_A_NODE:
+        if self._by_node[node] >= room_ratio * MOST_SERIES_OF_A_NODE:
             return f"{MOST_SERIES_OF_A_NODE:,} series on one node"
-        if self._total >= MOST_SERIES:
+        if self._total >= room_ratio * MOST_SERIES:
             return f"{MOST_SERIES:,} series"
         self._by_node[node] += 1
         self._total += 1

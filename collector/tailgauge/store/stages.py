@@ -1,17 +1,22 @@
 """Spans that wait for the rest of their request, which may reach another collector."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from uuid import UUID
 
+import numpy as np
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from tailgauge.model.names import stable_id
-from tailgauge.model.stages import Call, Stage
+from tailgauge.model.requests import Outcome, Replica, Vantage, span_key
+from tailgauge.model.stages import UNKNOWN_PARENT, Call, Stage, maker_of
 from tailgauge.model.times import HOUR_US
 from tailgauge.store import tables
+from tailgauge.store.by_id import REQUEST_ID
+from tailgauge.store.copies import near_in_traces
 from tailgauge.store.database import Database, lock
+from tailgauge.store.requests import REPLICA_COLUMNS
 from tailgauge_agent.errors import UnavailableError
 
 Traced = tuple[bytes, Stage]  # With its trace's id.
@@ -43,9 +48,55 @@ def save_stages(
         connection.exec_driver_sql(_SAVE, (now_us / 1e6, traces, list(map(stable_id, texts)), texts))
 
 
-def load_stages(database: Database, trace_ids: Collection[bytes]) -> list[Traced]:
+def load_stages(database: Database, ends_us: Mapping[bytes, int]) -> list[Traced]:
+    """What is known of these traces. Each comes with the time at which one of its spans ended."""
     with database.transaction() as connection:
-        return _load(connection, trace_ids)
+        stages = _load(connection, ends_us)
+        noted = {(trace_id, stage.span_id) for trace_id, stage in stages if stage.call}
+        counted = _load_counted_calls(connection, ends_us)
+        return stages + [
+            (trace_id, call) for trace_id, call in counted if (trace_id, call.span_id) not in noted
+        ]
+
+
+def _load_counted_calls(connection: sa.Connection, ends_us: Mapping[bytes, int]) -> Iterator[Traced]:
+    """A call's note is kept for an hour. After that its stored request says that it was counted."""
+    requests, replicas, cohorts = tables.requests, tables.replicas, tables.cohorts
+    query = (
+        sa.select(
+            requests.c.trace_id,
+            requests.c.span_key,
+            tables.unix_us(requests.c.end_time),
+            requests.c.duration_seconds,
+            requests.c.output_tokens,
+            REQUEST_ID,
+            cohorts.c.outcome,
+            cohorts.c.model,
+            *REPLICA_COLUMNS,
+        )
+        .join_from(requests, replicas, replicas.c.replica_id == requests.c.replica_id)
+        .join(cohorts, cohorts.c.cohort_id == requests.c.cohort_id)
+        .where(
+            sa.text(near_in_traces(ends_us, np.array(list(ends_us.values())))),
+            replicas.c.vantage != Vantage.ENGINE,
+        )
+    )
+    for trace, key, end_us, seconds, tokens, request_id, outcome, model, *replica in connection.execute(
+        query
+    ):
+        span_id = span_key(trace.bytes, key.to_bytes(8, signed=True)).to_bytes(8, signed=True)
+        call = Call(
+            maker_of(Replica(*replica)),
+            Outcome(outcome).failed,
+            model=model,
+            end_ns=end_us * 1000,
+            output_tokens=tokens,
+            response_id=request_id,
+        )
+        yield (
+            trace.bytes,
+            Stage(span_id, UNKNOWN_PARENT, call.end_ns - round((seconds or 0) * 1e9), call=call),
+        )
 
 
 def forget_stages(connection: sa.Connection, now_us: int) -> None:
@@ -63,8 +114,11 @@ def _load(connection: sa.Connection, trace_ids: Collection[bytes]) -> list[Trace
 
 
 def _stage(text: str) -> Stage:
-    span_id, parent_id, *facts, call = json.loads(text)
-    if call:
-        call = Call(*call)
-        call = call._replace(inner_ids=tuple(call.inner_ids))
-    return Stage._make((bytes.fromhex(span_id), bytes.fromhex(parent_id), *facts, call))
+    span_id, parent_id, *facts = json.loads(text)
+    stage = Stage(bytes.fromhex(span_id), bytes.fromhex(parent_id), *facts)
+    if not stage.call:
+        return stage
+    call = Call(*stage.call)
+    return stage._replace(
+        call=call._replace(inner_ids=tuple(call.inner_ids), outer_ids=tuple(call.outer_ids))
+    )

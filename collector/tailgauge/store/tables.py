@@ -102,6 +102,7 @@ ROLLUP_COLUMNS = {
     **dict.fromkeys(["ttft_seconds", "tpot_seconds", "e2e_seconds", "token_gap_seconds"], sa.LargeBinary),
     "gap_tokens": _Int,
 }
+_USED_TIMES = {"first_time": Instant, "last_time": Instant}  # All of its requests ended between these.
 
 replicas = table(
     "replicas",
@@ -123,6 +124,7 @@ replicas = table(
     role=sa.Enum(Role, native_enum=False, length=None, values_callable=_values),
     follows=sa.Boolean,
     view=sa.Text,
+    **_USED_TIMES,
 )
 gap_spans = table(
     "gap_spans",
@@ -144,6 +146,7 @@ cohorts = table(
     outcome=sa.Text,
     vantage=sa.Text,
     failure=sa.Text,
+    **_USED_TIMES,
 )
 requests = table(
     "requests",

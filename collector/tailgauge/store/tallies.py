@@ -80,6 +80,14 @@ def save_tallies(
     _add_up_hour(connection, tables.tallies_minute, tables.tallies_hour, "replica_id", replica_id, span)
 
 
+def clear_tallies(connection: sa.Connection, replica_id: int, minute: Range) -> None:
+    """Deletes a minute's counts, for it to be counted again without requests that were taken back."""
+    for table, time_range in ((tables.tallies_minute, minute), (tables.tallies_hour, minute.outer(HOUR_US))):
+        chosen = (table.c.replica_id == replica_id) & tables.within(table.c.start_time, time_range)
+        connection.execute(sa.delete(table).where(chosen))
+    _add_up_hour(connection, tables.tallies_minute, tables.tallies_hour, "replica_id", replica_id, minute)
+
+
 def forget_tallies(connection: sa.Connection, replica_id: int) -> None:
     """After a join, those of other deployments' objectives. The rest hold, and their requests may be gone."""
     replicas = tables.replicas

@@ -13,14 +13,14 @@ from tailgauge.model.retention import MOST_HELD_AT_ONCE
 from tailgauge.readers import uploads
 from tailgauge.service.ingest import Ingest
 from tailgauge.service.metrics import Metrics
-from tailgauge.store import names, series_room
+from tailgauge.store import series_room
 from tailgauge_agent.otlp import limits
 from tailgauge_agent.relay.sender import Sender
 from tailgauge_agent.relay.spool import Spool
 from tests.collector.service.test_api_fuzz import BODIES
 from tests.collector.service.test_ingest import call_grpc
 from tests.collector.service.test_runs import benchmark
-from tests.support.payloads import T0, at, batch, document, export, read_spans, series, span
+from tests.support.payloads import at, batch, document, export, read_spans, series, span
 from tests.support.wire import field, of_spans
 
 JSON = {"Content-Type": "application/json"}
@@ -101,39 +101,6 @@ def test_batches_that_are_too_large_once_joined_leave_the_spool_singly(collector
     assert sql("SELECT count(*) FROM requests") == [(6,)]
 
 
-def test_past_a_limit_on_names_the_new_ones_are_refused_and_the_known_ones_go_on(service, monkeypatch):
-    def send(*resources, **fields):
-        sent = export([])
-        for resource in resources:
-            sent.MergeFrom(export([span(T0, fields=fields)], resource))
-        reply = service.ingest.traces(sent).partial_success
-        return reply.rejected_spans, reply.error_message
-
-    keys = {
-        "deployment": "service.name",
-        "node": "host.name",
-        "model": "tailgauge.model",
-        "tenant": "tailgauge.tenant",
-    }
-    known = dict.fromkeys(keys.values(), "known")
-    monkeypatch.setattr(names, "MOST_NAMES", dict.fromkeys(keys, 2))
-    assert send(known) == (0, "")
-
-    for label, key in keys.items():
-        rejected, message = send(known, known | {key: "second"}, known | {key: "third"})
-        assert (rejected, f"past the limit of 2 {label}s" in message) == (1, True)
-    assert send(known | {"k8s.pod.name": "new"}, status={"code": 2}) == (0, "")
-
-    monkeypatch.setattr(names, "MOST_REPLICAS", 4)
-    monkeypatch.setattr(names, "MOST_COHORTS", 4)
-    for new, words in (
-        ({"k8s.pod.name": "newer"}, "4 replicas"),
-        ({keys["model"]: "second", keys["tenant"]: "second"}, "4 combinations"),
-    ):
-        rejected, message = send(known, known | new)
-        assert (rejected, words in message) == (1, True)
-
-
 def test_past_a_limit_on_series_the_known_ones_go_on_even_after_a_restart(database, monkeypatch):
     for name, most in {"MOST_NODES": 2, "MOST_SERIES_OF_A_NODE": 2, "MOST_SERIES": 3}.items():
         monkeypatch.setattr(series_room, name, most)
@@ -150,6 +117,19 @@ def test_past_a_limit_on_series_the_known_ones_go_on_even_after_a_restart(databa
             )
             assert (reply.stored, reply.rejected) == (stored, 1)
             assert f"past the limit of {limit}'" in reply.problems[0]
+
+
+def test_series_without_recent_samples_and_a_flood_of_processes_leave_room_for_a_gpu(database, monkeypatch):
+    monkeypatch.setattr(series_room, "MOST_NODES", 1)
+    monkeypatch.setattr(series_room, "MOST_SERIES_OF_A_NODE", 10)
+    Ingest(database, Metrics()).samples(batch(series("gpu", "1", [0], power_watts=9), node="retired"))
+    later = [2 * 86400]
+    processes = [series("process", str(pid), later, cpu_cores=1) for pid in range(20)]
+
+    reply = Ingest(database, Metrics()).samples(batch(*processes, series("gpu", "z", later, power_watts=9)))
+
+    assert (reply.stored, reply.rejected) == (10, 11)
+    assert "gpu z" not in reply.problems[0]
 
 
 def test_long_names_are_cut_and_stay_apart_and_a_list_of_gpus_is_cut():

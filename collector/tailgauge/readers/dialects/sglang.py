@@ -33,7 +33,10 @@ def read(span: Span, fields: Fields, stages: Stages) -> Reading | None:
     served = measures.ttft_seconds or measures.prompt_tokens or reading.FINISH_KEY in fields
     if vllm.E2E_KEY in fields and not served and not outcome.failed:
         # It was aborted while it waited, or it only fanned out into n > 1 and never reached a scheduler.
-        waited = any(one.parent_id == span.span_id and not one.call for one in stages.of(span.trace_id))
+        waited = any(
+            one.parent_id == span.span_id and not (one.call or one.waiting_request)
+            for one in stages.of(span.trace_id)
+        )
         outcome, measures = Outcome.ABORTED if waited else outcome, Measures(measures.duration_seconds)
     if measures.output_tokens == 0 and "length" in fields.words(reading.FINISH_KEY):
         return None  # It warms the prefix of n > 1.

@@ -1,6 +1,6 @@
-"""The stages of requests. They may come in an earlier batch than the request does."""
+"""The stages of requests. They may come in another batch than the request does."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from tailgauge.model.stages import Stage
 
@@ -9,7 +9,7 @@ __all__ = ["Stage", "Stages"]
 _MOST_TRACES = 50_000
 _MOST_IN_A_TRACE = 256
 
-Recall = Callable[[Collection[bytes]], Iterable[tuple[bytes, Stage]]]
+Recall = Callable[[Mapping[bytes, int]], Iterable[tuple[bytes, Stage]]]
 
 
 class Stages:
@@ -23,13 +23,15 @@ class Stages:
         self._young: dict[bytes, list[Stage]] = {}
         self._old: dict[bytes, list[Stage]] = {}
 
-    def recall(self, trace_ids: Collection[bytes]) -> None:
-        for trace_id, stage in self._recall(trace_ids) if self._recall and trace_ids else ():
+    def recall(self, ends_us: Mapping[bytes, int]) -> None:
+        """Fetches what others know of these traces, each given with the end of one of its spans."""
+        for trace_id, stage in self._recall(ends_us) if self._recall and ends_us else ():
             self._keep(trace_id, stage)
 
     def add(self, trace_id: bytes, stage: Stage) -> None:
         self._keep(trace_id, stage)
-        if self._recall and (stage.parent_id or stage.call):  # Nobody will ask for any other root.
+        # Nobody will ask for any other root.
+        if self._recall and (stage.parent_id or stage.call or stage.waiting_request):
             self.added.append((trace_id, stage))
 
     def rely_on(self, premise: Callable[["Stages"], bool]) -> None:

@@ -1,5 +1,6 @@
 """Triton's `InferRequest`. It has no tokens, and its model and queue time are on the spans below it."""
 
+from tailgauge.model.names import clean_name
 from tailgauge.model.requests import Measures
 from tailgauge.readers.dialects import reading
 from tailgauge.readers.dialects.reading import Reading
@@ -14,16 +15,20 @@ _ROOT_NAME = "InferRequest"
 def stage_of(span: Span, fields: Fields) -> Stage | None:
     times_ns = {event.name: event.time_unix_nano for event in span.events}
     facts = (
-        fields.text("triton.model_name"),
-        fields.text("triton.request_id"),
+        clean_name(fields.text("triton.model_name") or "") or None,
+        clean_name(fields.text("triton.request_id") or "") or None,
         times_ns.get(protocol.QUEUE_EVENT),
         times_ns.get(protocol.COMPUTE_EVENT),
     )
     return Stage(span.span_id, span.parent_span_id, span.start_time_unix_nano, *facts) if any(facts) else None
 
 
+def is_root(span: Span) -> bool:
+    return span.name == _ROOT_NAME
+
+
 def read(span: Span, fields: Fields, stages: Stages) -> Reading | None:
-    if span.name != _ROOT_NAME:
+    if not is_root(span):
         return None
     known = stages.of(span.trace_id)
     own, family = [one for one in known if one.span_id == span.span_id], {span.span_id}
