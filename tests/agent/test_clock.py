@@ -13,12 +13,16 @@ from tailgauge_agent.urls import collector_session
 from tests.support.payloads import document, span
 from tests.support.programs import ANY_PORTS, eventually, running, serving_app
 
-# Sets a Python process's clock ten minutes ahead for as long as the file "ahead" lies beside this one.
+# Sets the agent's clock ten minutes ahead for as long as the file "ahead" lies beside this one. gRPC keeps
+# the true time, as it holds Python's against its own.
 CLOCK_AHEAD = """
-import pathlib, time
+import pathlib, sys, time
 true_ns, ahead = time.time_ns, pathlib.Path(__file__).with_name("ahead")
-time.time_ns = lambda: true_ns() + ahead.exists() * 600 * 10**9
-time.time = lambda: time.time_ns() / 1e9
+def skewed_ns():
+    is_grpc = sys._getframe(2).f_globals["__name__"].startswith("grpc")
+    return true_ns() + (ahead.exists() and not is_grpc) * 600 * 10**9
+time.time_ns = lambda: skewed_ns()
+time.time = lambda: skewed_ns() / 1e9
 """
 
 
