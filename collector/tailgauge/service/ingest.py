@@ -60,8 +60,8 @@ class Ingest:
             requests = self._clocks.correct_spans(reader.arrivals(), export, self.clock_us())
             requests, untimely = timely_requests(self._database, requests, self.clock_us())
             keep = partial(save_stages, stages=stages.added, holds=stages.hold_against, now_us=now_us())
-            stored, refused = save_requests(self._database, requests, keep if stages.added else None)
-            reader.skips += (left_out := [*untimely, *refused])
+            stored, warnings = save_requests(self._database, requests, keep if stages.added else None)
+            reader.skips += untimely
             if reader.skips:
                 digest = hashlib.blake2b(export.SerializeToString(deterministic=True)).hexdigest()
                 save_skips(self._database, reader.skips, digest, now_us())
@@ -74,7 +74,7 @@ class Ingest:
         rejected = sum(skip.faulty for skip in reader.skips)
         results = {
             "stored": stored,
-            "duplicate": max(reader.request_spans - stored - len(left_out), 0),
+            "duplicate": max(reader.request_spans - stored - len(untimely), 0),
             "rejected": rejected,
             "ignored": len(reader.skips) - rejected,
         }
@@ -82,7 +82,7 @@ class Ingest:
             self._metrics.spans.labels(result).inc(count)
         self._metrics.impossible_fields.labels("traces").inc(reader.impossible_fields.total())
         reply = ExportReply()
-        if problems := describe_problems(reader.skips, reader.impossible_fields):
+        if problems := describe_problems(reader.skips, reader.impossible_fields) + warnings:
             reply.partial_success.rejected_spans = rejected
             reply.partial_success.error_message = "; ".join(problems)
         return reply
