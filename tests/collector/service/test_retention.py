@@ -131,7 +131,9 @@ def test_a_later_objective_is_counted_from_histograms_and_never_flattered(start,
     assert rows(sql) == 0
     latency = 'metric = "ttft"\nlimit = "{}"\npercentile = 85'
     watch.configure(
-        objective("clear", "latency", latency.format("1s"))
+        # Without this, the silence since would keep any objective from being met.
+        f'maintenance = [{{ reason = "Retired", start = {at(300)}, end = {at(40 * 86400)} }}]\n'
+        + objective("clear", "latency", latency.format("1s"))
         + objective("close", "latency", latency.format("500ms"))
         + objective("tight", "latency", latency.format("100ms"))
         + objective("both", "goodput", 'ttft = "1s"\ntpot = "50ms"\ntarget_percent = 85')

@@ -5,7 +5,7 @@ import pytest
 from tailgauge.model.times import SECOND_US, Range
 from tailgauge_agent.errors import TailgaugeError
 from tests.support.compliance import FAILED, FIRST_TOKEN, unix, webhook
-from tests.support.payloads import T0, batch, series, span
+from tests.support.payloads import T0, at, batch, series, span
 from tests.support.scenes import troubled_node
 
 WEEK, WEEK_END, WEEK_SECONDS = "2026-W39", unix("2026-09-28T00:00Z"), 7 * 86400
@@ -13,11 +13,17 @@ CONTRACT = (
     FIRST_TOKEN
     + 'contractual = true\nperiod = "week"\ncredits = [{ below_percent = 99, credit_percent = 10 }]\n'
 )
+# The service is open for five minutes of the week, so that a little traffic leaves no unmonitored time.
+BRIEF_CONTRACT = f"""maintenance = [
+  {{ reason = "Closed", start = 2026-09-21T00:00:00Z, end = {at(0)} }},
+  {{ reason = "Closed", start = {at(300)}, end = 2026-09-28T00:00:00Z }},
+]{CONTRACT}"""
 
 
-def traffic(watch, at=T0, count=200, tenant="acme", **sizes):
+def traffic(watch, start=T0, count=200, tenant="acme", **sizes):
     watch.send(
-        [span(at + n / 10, {"tailgauge.tenant": tenant}, **sizes) for n in range(count)], host_name="gpu-07"
+        [span(start + n / 10, {"tailgauge.tenant": tenant}, **sizes) for n in range(count)],
+        host_name="gpu-07",
     )
 
 
@@ -33,7 +39,7 @@ def announced(hook):
 
 
 def test_a_week_is_announced_once_after_its_delay(start, hook):
-    text = CONTRACT + webhook(hook.url) + '[reports]\ntenants = "*"'
+    text = BRIEF_CONTRACT + webhook(hook.url) + '[reports]\ntenants = "*"'
     traffic(watch := start(text))
 
     keep_schedule(watch, WEEK_END + 3000)
@@ -45,25 +51,25 @@ def test_a_week_is_announced_once_after_its_delay(start, hook):
 
 
 def test_weeks_that_ended_in_downtime_are_made_up_and_an_empty_one_is_not_met(start, hook):
-    traffic(start(CONTRACT + webhook(hook.url)))
+    traffic(start(BRIEF_CONTRACT + webhook(hook.url)))
 
-    keep_schedule(start(CONTRACT + webhook(hook.url)), WEEK_END + WEEK_SECONDS + 86400)
+    keep_schedule(start(BRIEF_CONTRACT + webhook(hook.url)), WEEK_END + WEEK_SECONDS + 86400)
 
     assert announced(hook) == [(WEEK, None, 1, "met"), ("2026-W40", None, 1, "too_little_data")]
 
 
 def test_late_data_makes_a_revision_and_a_replay_or_new_terms_do_not(start, hook):
-    watch, spans = start(CONTRACT + webhook(hook.url)), [span(T0 + n) for n in range(200)]
+    watch, spans = start(BRIEF_CONTRACT + webhook(hook.url)), [span(T0 + n) for n in range(200)]
     watch.send(spans)
     keep_schedule(watch, WEEK_END + 3600)
     first = watch.report()
 
     watch.send(spans)
-    watch.configure(CONTRACT.replace('"1s"', '"9s"') + "replaces_history = true\n" + webhook(hook.url))
+    watch.configure(BRIEF_CONTRACT.replace('"1s"', '"9s"') + "replaces_history = true\n" + webhook(hook.url))
     keep_schedule(watch, WEEK_END + 4000)
     assert watch.report() == first
 
-    traffic(watch, T0 + 86400, 10, ttft=3.0)
+    traffic(watch, T0 + 30, 10, ttft=3.0)
     keep_schedule(watch, WEEK_END + 5000)
     assert announced(hook) == [(WEEK, None, 1, "met"), (WEEK, None, 2, "breached")]
     assert watch.report().revision_note.startswith("Late data added 10 requests")
@@ -116,7 +122,7 @@ def test_the_first_page_tells_of_a_stall_and_of_requests_that_were_not_judged(st
 
     assert (report.verdict, "there was an outage" in report.headline) == ("met", True)
     assert report.caveats[0].startswith("Engine stall for")
-    assert "name none: 7, of which 7 failed" in report.caveats[1]
+    assert "count toward no tenant's objectives or credits: 7 in code." in " ".join(report.caveats)
 
 
 def test_reading_the_fleets_report_first_costs_no_tenant_its_own(start, hook):

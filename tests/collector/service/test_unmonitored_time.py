@@ -181,7 +181,10 @@ def test_a_period_that_is_not_over_is_judged_from_the_first_request_until_now(co
 
     assert (current()["verdict"], get_report(watch)["verdict"]) == ("met", "met")
 
-    watch.now += 3600
+    watch.now += 1800
+    assert current()["verdict"] == "met"  # It is a new deployment, and may be on trial.
+
+    watch.now += 1800
     watch.run("budgets")
 
     assert (current()["verdict"], get_report(watch)["verdict"]) == ("too_little_data",) * 2

@@ -106,9 +106,6 @@ class Assessor:
             threshold_seconds=measured.threshold_seconds,
         )
 
-    def budget_range(self, version: Version, end_us: int) -> Range:
-        return self._books.history.budget_range(version, end_us)
-
     def budget(self, version: Version, subject: Subject, end_us: int) -> Budget:
         objective, span = version.objective, self._books.history.budget_range(version, end_us)
         measured, judged, _, _, is_in_doubt = self._outcome(version, subject, span)

@@ -21,6 +21,7 @@ from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, Range, join_ranges
 
 LOOKBACK_US = 7 * DAY_US  # A deployment that served a subject this recently is still expected to.
 
+_MAX_TRIAL_US, _MAX_TRIAL_PAUSE_US = DAY_US, HOUR_US
 _DEPLOYMENTS_PER_READ = 16
 _MAX_RANGES_PER_READ = 20
 
@@ -29,6 +30,7 @@ class Gap(NamedTuple):
     time_range: Range
     missed_requests: float  # An estimate, of all the deployment's tenants.
     is_before_monitoring: bool = False  # The view's first span ever came after it.
+    is_trial_pause: bool = False  # The first hour since a deployment that is being tried out was last used.
 
     def cut_to(self, time_range: Range) -> "Gap":
         part = self.time_range.cut_to(time_range)
@@ -46,7 +48,7 @@ class GapFinder:
     def gaps(
         self, deployment: str, view: Viewpoint, time_range: Range, is_settled: bool = False
     ) -> list[Gap]:
-        """The time before monitoring began counts only where a whole range `is_settled`, as in a report."""
+        """The time before monitoring began and a trial's pause count only in a range that `is_settled`."""
         if view.source in BENCHMARK_SOURCES:  # A benchmark is meant to end.
             return []
         reach = self._books.reach
@@ -54,7 +56,8 @@ class GapFinder:
         return [
             gap.cut_to(time_range)
             for gap in self._gaps_of_view(view_key(view), searched).get(deployment, [])
-            if gap.time_range.overlaps(time_range) and (is_settled or not gap.is_before_monitoring)
+            if gap.time_range.overlaps(time_range)
+            if is_settled or not (gap.is_before_monitoring or gap.is_trial_pause)
         ]
 
     def open_ranges(self, deployment: str, time_range: Range) -> list[Range]:
@@ -129,10 +132,15 @@ class GapFinder:
             silence = Range(int(starts_us[start]), int(starts_us[end - 1]) + MINUTE_US)
             is_before_monitoring = silence.start_us < first_span_us
             counted_from_us = self._expected_from_us(name) if is_before_monitoring else silence.start_us
+            is_trial_pause = (
+                end == len(starts_us)
+                and silence.length_us < _MAX_TRIAL_PAUSE_US
+                and self.lifetimes[name].length_us < _MAX_TRIAL_US
+            )
             for part in open_ranges:
                 if (gap := part.cut_to(silence).cut_to(Range(counted_from_us, silence.end_us))).length_us:
                     share = gap.length_us / MINUTE_US / (end - start)
-                    yield Gap(gap, missed_requests * share, is_before_monitoring)
+                    yield Gap(gap, missed_requests * share, is_before_monitoring, is_trial_pause)
 
     def _expected_from_us(self, name: str) -> int:
         """A deployment that appears while others are monitored is new. The first ones may be far older."""
