@@ -110,7 +110,9 @@ def check_tenants(cells: Sequence[Cell], config: Config) -> Check:
         return Check(title="Tenants", progress=Progress.WAITING, finding="It needs spans first.", mend="")
     selectors = {objective.deployment for objective in config.terms.objectives if objective.tenant}
     needed_everywhere = bool(config.schedule.tenants or selectors & {None, EACH})
-    faults, harmless, named_total = [], [], 0
+    faults: list[str] = []
+    harmless: list[str] = []
+    named_total = 0
     for name, counts_by_view in sorted(views.items()):
         counts = max(counts_by_view.values(), key=lambda counts: (counts[True], counts[False]))
         named_total += counts[True]
