@@ -13,6 +13,11 @@ _URL_QUERY = re.compile(r"(://(?:(?!://)[^\s?#])*+)[?#]\S*")
 _PARAMETERS = re.compile(r"(?<=\S)\?[^\s=?]++=\S*")
 
 
+def may_hold_secrets(text: str) -> bool:
+    """A quick test for many names at once. If it is false, `redact_secrets` changes none of them."""
+    return "@" in text or "?" in text or "#" in text
+
+
 def redact_secrets(name: str) -> str:
     """Returns the name without the user, password, query string and fragment of any URL in it."""
     if "@" in name:

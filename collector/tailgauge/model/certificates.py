@@ -5,8 +5,9 @@ from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 from typing import Annotated, Literal
 
-from pydantic import AwareDatetime, BaseModel, Field
+from pydantic import AfterValidator, AwareDatetime, BaseModel, Field
 
+from tailgauge.model.names import clean_name
 from tailgauge.model.objectives import Frozen, Objective
 from tailgauge.model.standings import Standing, Verdict
 from tailgauge.model.summary import Percentiles
@@ -160,8 +161,8 @@ class Capacity(BaseModel):
 class Settings(BaseModel):
     url: str
     api: Api
-    model: str
-    deployment: str
+    model: Annotated[str, AfterValidator(clean_name)]  # An uploaded certificate is stored.
+    deployment: Annotated[str, AfterValidator(clean_name)]
     trace: str | None
     ignore_eos: bool
     kernel_timestamps: bool

@@ -85,7 +85,7 @@ def _lock_statements(arrivals: Arrivals) -> list[str]:
 def _match(connection: sa.Connection, arrivals: Arrivals, same_ids: Sequence[Any]) -> dict[int, SpanCopy]:
     if not same_ids:
         return {}
-    replicas = _load_replicas(connection, {row[1] for row in same_ids})
+    replicas = load_replicas_by_id(connection, {row[1] for row in same_ids})
     stored: dict[int, list[SpanCopy]] = {}
     for key, replica_id, end_us, seconds in same_ids:
         stored.setdefault(key, []).append(SpanCopy(replicas[replica_id], end_us, seconds))
@@ -97,7 +97,7 @@ def _match(connection: sa.Connection, arrivals: Arrivals, same_ids: Sequence[Any
     }
 
 
-def _load_replicas(connection: sa.Connection, replica_ids: set[int]) -> dict[int, Replica]:
+def load_replicas_by_id(connection: sa.Connection, replica_ids: set[int]) -> dict[int, Replica]:
     key = tables.replicas.c.replica_id
     rows = connection.execute(sa.select(key, *REPLICA_COLUMNS).where(tables.among(key, list(replica_ids))))
     return {replica_id: Replica(*columns) for replica_id, *columns in rows}

@@ -9,14 +9,14 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY
 
 from tailgauge.model.names import stable_id
-from tailgauge.model.requests import Outcome, Replica, Vantage, span_key
+from tailgauge.model.requests import Vantage, span_key
 from tailgauge.model.stages import UNKNOWN_PARENT, Call, Stage, maker_of
 from tailgauge.model.times import HOUR_US
 from tailgauge.store import tables
 from tailgauge.store.by_id import REQUEST_ID
-from tailgauge.store.copies import near_in_traces
+from tailgauge.store.cohorts import load_cohorts
+from tailgauge.store.copies import load_replicas_by_id, near_in_traces
 from tailgauge.store.database import Database, lock
-from tailgauge.store.requests import REPLICA_COLUMNS
 from tailgauge_agent.errors import UnavailableError
 
 Traced = tuple[bytes, Stage]  # With its trace's id.
@@ -61,34 +61,23 @@ def load_stages(database: Database, ends_us: Mapping[bytes, int]) -> list[Traced
 
 def _load_counted_calls(connection: sa.Connection, ends_us: Mapping[bytes, int]) -> Iterator[Traced]:
     """A call's note is kept for an hour. After that its stored request says that it was counted."""
-    requests, replicas, cohorts = tables.requests, tables.replicas, tables.cohorts
-    query = (
-        sa.select(
-            requests.c.trace_id,
-            requests.c.span_key,
-            tables.unix_us(requests.c.end_time),
-            requests.c.duration_seconds,
-            requests.c.output_tokens,
-            REQUEST_ID,
-            cohorts.c.outcome,
-            cohorts.c.model,
-            *REPLICA_COLUMNS,
-        )
-        .join_from(requests, replicas, replicas.c.replica_id == requests.c.replica_id)
-        .join(cohorts, cohorts.c.cohort_id == requests.c.cohort_id)
-        .where(
-            sa.text(near_in_traces(ends_us, np.array(list(ends_us.values())))),
-            replicas.c.vantage != Vantage.ENGINE,
-        )
-    )
-    for trace, key, end_us, seconds, tokens, request_id, outcome, model, *replica in connection.execute(
-        query
-    ):
+    table = tables.requests.c
+    # Joined with the replicas, the planner would read each one's whole hour instead of looking the traces up.
+    query = sa.select(
+        *(table.replica_id, table.cohort_id, table.trace_id, table.span_key),
+        *(tables.unix_us(table.end_time), table.duration_seconds, table.output_tokens, REQUEST_ID),
+    ).where(sa.text(near_in_traces(ends_us, np.array(list(ends_us.values())))))
+    if not (rows := connection.execute(query).all()):
+        return
+    replicas = load_replicas_by_id(connection, {row.replica_id for row in rows})
+    rows = [row for row in rows if replicas[row.replica_id].vantage is not Vantage.ENGINE]
+    cohorts = load_cohorts(connection, list({row.cohort_id for row in rows})) if rows else {}
+    for replica_id, cohort_id, trace, key, end_us, seconds, tokens, request_id in rows:
         span_id = span_key(trace.bytes, key.to_bytes(8, signed=True)).to_bytes(8, signed=True)
         call = Call(
-            maker_of(Replica(*replica)),
-            Outcome(outcome).failed,
-            model=model,
+            maker_of(replicas[replica_id]),
+            cohorts[cohort_id].outcome.failed,
+            model=cohorts[cohort_id].model,
             end_ns=end_us * 1000,
             output_tokens=tokens,
             response_id=request_id,

@@ -37,7 +37,14 @@ def send(database):
     return lambda spans, resource=None: ingest.Ingest(database, Metrics()).traces(export(spans, resource))
 
 
-@pytest.mark.parametrize("routes", ["agent first", "agent last", "one batch", "two agents, two clocks"])
+@pytest.mark.parametrize(
+    "routes",
+    [
+        "agent last",
+        "two agents, two clocks",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("agent first", "one batch")),
+    ],
+)
 def test_a_span_that_arrives_by_two_routes_counts_once(seen, routes):  # noqa: F811
     spans = [span(T0 + n + 0.5) for n in range(120)] + gap_spans([0.02], 120)
     stamped, direct = export(spans, STAMPED), export(spans)

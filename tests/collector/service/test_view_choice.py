@@ -70,6 +70,7 @@ def test_sources_that_each_see_half_of_the_traffic_are_added(seen, vantage, dial
     assert standing.measured_at == vantage["tailgauge.vantage"]
 
 
+@pytest.mark.long
 def test_two_kinds_of_engine_in_one_deployment_are_added(seen):  # noqa: F811
     workers = [
         other_span("engine.generate", {"output_tokens": 11, "ttft_ms": "1500"}, n + 0.5, n + 2.2)
@@ -82,6 +83,7 @@ def test_two_kinds_of_engine_in_one_deployment_are_added(seen):  # noqa: F811
 
 
 @pytest.mark.parametrize("evidence", ["trace", "sizes", "times", "engine's count"])
+@pytest.mark.long
 def test_a_tap_behind_a_gateway_is_not_added_to_it(seen, evidence):  # noqa: F811
     served = varied(120, seed=1) if evidence == "sizes" else requests(120)
     gateway = outside(served)
@@ -95,6 +97,7 @@ def test_a_tap_behind_a_gateway_is_not_added_to_it(seen, evidence):  # noqa: F81
     assert (result.deployments["chat"].requests, result.standing("first-token").total) == (120, 120)
 
 
+@pytest.mark.long
 def test_gateways_side_by_side_are_added_and_one_in_front_of_them_is_not(seen):  # noqa: F811
     served = varied(160, seed=2)
     engine = at_engine(served)
@@ -111,7 +114,7 @@ def test_gateways_side_by_side_are_added_and_one_in_front_of_them_is_not(seen): 
     assert result.standing("first-token").total == 160
 
 
-@pytest.mark.parametrize("resource", [CLIENT, GATEWAY])
+@pytest.mark.parametrize("resource", [CLIENT, pytest.param(GATEWAY, marks=pytest.mark.long)])
 def test_a_view_that_is_faster_than_its_engine_decides_nothing(seen, resource):  # noqa: F811
     result = seen(
         export(at_engine(requests(200, ttft=3.0))),
@@ -152,6 +155,7 @@ def test_good_requests_that_only_a_view_saw_do_not_dilute_failures(seen):  # noq
 
 
 @pytest.mark.parametrize("case", ["first chunk", "sampled engine", "timeouts"])
+@pytest.mark.long
 def test_an_honest_gateway_keeps_leading(seen, case):  # noqa: F811
     served = varied(400, seed=3, ttft=0.3)
     engine, gateway = served, outside(served)

@@ -106,13 +106,6 @@ class ViewChooser:
         return index
 
 
-def one_view(
-    entries: Sequence[Entry], metric: Latency | None, wanted: Vantage | None = None
-) -> tuple[Views, list[Entry]]:
-    """The leading view's successes, with the failures of the view that saw the most."""
-    return _choose(entries, metric, wanted, lambda *_: None)[:2]
-
-
 def _limits_in_question(objective: Objective | None, metric: Latency | None) -> _Limits:
     if objective and objective.limits_seconds:
         return tuple(objective.limits_seconds.items())

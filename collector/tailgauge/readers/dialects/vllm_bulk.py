@@ -12,6 +12,7 @@ from tailgauge.readers.dialects import reading, vllm
 from tailgauge.readers.fields import LEAST_NUMBER, MAX_SECONDS, MAX_TOKENS
 from tailgauge.readers.flat import FlatSpans
 from tailgauge_agent import protocol
+from tailgauge_agent.redaction import may_hold_secrets
 
 # With the status and the resource, these decide all that a request is filed under.
 FILING_KEYS = (*reading.OUTCOME_KEYS, *reading.MODEL_KEYS, protocol.TENANT_KEY)
@@ -85,6 +86,6 @@ def _span_keys(flat: FlatSpans) -> tuple[Ints, Mask]:
 
 def _cleaned(texts: list[str]) -> list[str | None]:
     joined = "".join(texts)
-    if joined.isprintable() and " " not in joined:
+    if joined.isprintable() and " " not in joined and not may_hold_secrets(joined):
         return [text or None for text in texts]
     return [clean_name(text) or None for text in texts]
