@@ -76,7 +76,7 @@ def drop_repeats(incidents: Sequence[ReplicaFinding]) -> list[ReplicaFinding]:
 
 
 def _distance_from_engine(replica: Replica) -> tuple[bool, bool, int, str]:
-    vantage, source = replica.viewpoint
+    vantage, source = replica.origin
     return vantage is not Vantage.ENGINE, source not in ("", protocol.TAP_SOURCE), vantage.nearness, source
 
 

@@ -17,7 +17,7 @@ _MAX_PAUSE_US = 10 * MINUTE_US
 _STRAY_RATIO = 0.02
 _MIN_LOG_LIKELIHOOD = 12
 # Recovery takes so many successes in a row that the run's own failure rate would give them this rarely.
-_LUCKY_STREAK_CHANCE = 0.001
+_LUCKY_STREAK_CHANCE = 0.0001
 _MIN_RECOVERY_SUCCESSES = 3
 _SUCCESSES_PER_FAILURE = (1 - FAILING_RATIO) / FAILING_RATIO
 

@@ -68,16 +68,11 @@ def draw_silence_form(view: View, match: Callable[[], dict[str, str]]) -> None:
     """Draws what a silence with these labels would cover, and the form that saves it."""
     show(*_preview(view, match()))
     with st.form("silence", border=False):
-        silence_fields(view, match)
-
-
-def silence_fields(view: View, match: Callable[[], dict[str, str]]) -> None:
-    """The rest of a form that makes a silence."""
-    st.radio("For", list(_LENGTHS), key="silence-length", horizontal=True)
-    st.text_input("Why", key="silence-comment", max_chars=MAX_NAME_CHARACTERS)
-    st.form_submit_button(
-        "Add the silence", on_click=attempt("silence", lambda: _save_silence(view, match()))
-    )
+        st.radio("For", list(_LENGTHS), key="silence-length", horizontal=True)
+        st.text_input("Why", key="silence-comment", max_chars=MAX_NAME_CHARACTERS)
+        st.form_submit_button(
+            "Add the silence", on_click=attempt("silence", lambda: _save_silence(view, match()))
+        )
 
 
 def _save_silence(view: View, match: dict[str, str]) -> str:
