@@ -4,9 +4,9 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
-from tailgauge.model.failures import ErrorClass
 from tailgauge.model.incidents import Incident
 from tailgauge.model.requests import Vantage
+from tailgauge_agent.error_classes import ErrorClass
 
 
 class Split(BaseModel):

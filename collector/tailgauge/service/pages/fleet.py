@@ -1,20 +1,14 @@
-"""The fleet page, and the set-up page."""
-
-from collections.abc import Sequence
+"""The fleet page."""
 
 from tailgauge.analysis.pages.failures import failing_ratio
-from tailgauge.analysis.pages.fleet import SILENT_AFTER, fleet_page
-from tailgauge.analysis.pages.setup import LATELY_US, Connected, setup_page
+from tailgauge.analysis.pages.fleet import fleet_page
 from tailgauge.analysis.pages.tail_verdicts import judge_as_objective
 from tailgauge.analysis.served import Served
 from tailgauge.analysis.summary import summarize
 from tailgauge.model.pages.fleet import MOST_INCIDENTS_LISTED, FleetPage
-from tailgauge.model.pages.setup import SetupPage
 from tailgauge.model.standings import Standings
 from tailgauge.model.summary import Coverage, DeploymentSummary
 from tailgauge.model.times import DAY_US, MINUTE_US, Range, to_datetime
-from tailgauge.model.views import Depth, depth_of
-from tailgauge.model.windows import WINDOW_US
 from tailgauge.service.queries import known_deployments
 from tailgauge.service.traffic import by_deployment, load_served
 from tailgauge.store.alerts import load_alerts
@@ -24,8 +18,7 @@ from tailgauge.store.incidents import count_ended, load_latest, load_open
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.series import load_last_samples
-from tailgauge.store.skips import count_skips
-from tailgauge.store.steps import load_coverage, load_levels_by_replica
+from tailgauge.store.steps import load_coverage
 from tailgauge.store.terms import load_history
 
 _SPARKLINE_WINDOWS = 30
@@ -78,31 +71,6 @@ def fleet(
         {one.name: failing_ratio(one) for one in served},
         open_now,
     )
-
-
-def setup(database: Database, destinations: Sequence[object], now_us: int) -> SetupPage:
-    span = Range(now_us - LATELY_US, now_us + 1).outer(MINUTE_US)
-    with database.snapshot() as connection:
-        activity = load_activity(connection, span)
-        served = load_served(connection, by_deployment(connection, activity), activity, span, None, 0, 1)
-        covered = load_coverage(connection, list(activity), span)
-        levels = load_levels_by_replica(connection, list(activity), span, WINDOW_US)
-        heard, skipped = load_last_samples(connection, span.start_us), count_skips(connection, span)
-    connected = [
-        Connected(
-            _summary(one, covered),
-            [
-                replica
-                for replica in one.replicas
-                if depth_of(replica, one.replicas) is Depth.FULLY
-                and activity[replica.id].last_end_unix_us >= span.start_us
-            ],
-            levels,
-        )
-        for one in served
-    ]
-    agents = {node: to_datetime(now_us) - to_datetime(at_us) <= SILENT_AFTER for node, at_us in heard.items()}
-    return setup_page(connected, agents, skipped, len(destinations))
 
 
 def _summary(served: Served, covered: dict[int, Coverage]) -> DeploymentSummary:
