@@ -117,6 +117,7 @@ SCENARIOS = {
     ),
     "sparse and regular": (lambda: [steady(every=3)], "met", []),
 }
+QUICK = ("no gap", "many small gaps", "an agent sees it idle", "the engine hangs", "a canary fails")
 
 
 @pytest.fixture
@@ -145,15 +146,22 @@ def judge_files(folder, config, *payloads):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_the_collector_and_files_agree_on_what_was_monitored(collector_at, tmp_path, name):
-    make_payloads, verdict, periods = SCENARIOS[name]
-    payloads = make_payloads()
+def test_files_are_judged_by_what_was_monitored(tmp_path, name):
+    make_payloads, verdict, _ = SCENARIOS[name]
 
-    report = get_report(collector_at(TOGETHER, *payloads), end=END)
+    assert [standing.verdict for standing in judge_files(tmp_path, TOGETHER, *make_payloads())] == [verdict]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.long) for name in SCENARIOS]
+)
+def test_a_report_is_judged_by_what_was_monitored(collector_at, name):
+    make_payloads, verdict, periods = SCENARIOS[name]
+
+    report = get_report(collector_at(TOGETHER, *make_payloads()), end=END)
 
     assert report["verdict"] == verdict
     assert periods_of(report) == periods
-    assert [standing.verdict for standing in judge_files(tmp_path, TOGETHER, *payloads)] == [verdict]
 
 
 @pytest.mark.parametrize(
@@ -189,6 +197,7 @@ def test_a_period_that_is_not_over_is_judged_from_the_first_request_until_now(co
 
     assert (current()["verdict"], get_report(watch)["verdict"]) == ("too_little_data",) * 2
     assert current()["budget"]["is_upper_bound"]
+    assert current()["coverage"]["watched_ratio"] == pytest.approx(160 / 223)
     gauges = [line for line in watch.http.get("/metrics").text.splitlines() if "first-token" in line]
     assert [line[-3:] for line in gauges if 'verdict="met"' in line] == ["0.0"]
     assert not [line for line in gauges if "budget_left" in line]
@@ -246,6 +255,7 @@ def test_pauses_that_are_normal_for_random_traffic_are_no_gaps(tmp_path, by_day,
     assert (standing.verdict, standing.coverage.watched_ratio) == ("met", 1)
 
 
+@pytest.mark.long
 def test_analyze_does_not_pass_a_file_with_a_gap(tmp_path):
     spans = [span(MONDAY + 60 * minute) for minute in minutes(0, END, without=[GAP])]
     path = write_lines(tmp_path / "spans.jsonl", [document(spans)])
@@ -256,6 +266,7 @@ def test_analyze_does_not_pass_a_file_with_a_gap(tmp_path):
     assert "unmonitored for 90 min, from 14 Sep 01:40 UTC" in " ".join(done.stdout.split())
 
 
+@pytest.mark.long
 def test_every_format_lists_the_periods_and_an_older_report_still_opens(collector_at):
     document = get_report(collector_at(CONTRACT, steady(GAP)), end=END)
     report = Report.model_validate(document)

@@ -135,9 +135,11 @@ class Assessor:
     def with_unmonitored(
         self, coverage: SpanCoverage, deployments: Iterable[str], periods: Sequence[Range], span: Range
     ) -> SpanCoverage:
-        """Adds how much of the deployments' time outside maintenance was monitored."""
-        open_ranges = self.missing_finder.gap_finder.open_ranges
-        parts = join_ranges((part for name in deployments for part in open_ranges(name, span)), 0)
+        """Adds how much of the deployments' time was monitored, since they began and outside maintenance."""
+        expected_ranges = self.missing_finder.gap_finder.expected_ranges
+        parts = join_ranges(
+            [*periods, *(part for name in deployments for part in expected_ranges(name, span))], 0
+        )
         if not (open_us := sum(part.length_us for part in parts)):
             return coverage
         unmonitored_us = sum(period.length_us for period in periods)

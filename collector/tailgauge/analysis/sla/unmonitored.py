@@ -60,7 +60,12 @@ class GapFinder:
             if is_settled or not (gap.is_before_monitoring or gap.is_trial_pause)
         ]
 
-    def open_ranges(self, deployment: str, time_range: Range) -> list[Range]:
+    def expected_ranges(self, deployment: str, time_range: Range) -> list[Range]:
+        """The parts of the range since the deployment's first span, outside maintenance."""
+        began_us = self.lifetimes.get(deployment, time_range).start_us
+        return self._open_ranges(deployment, time_range.cut_to(Range(began_us, time_range.end_us)))
+
+    def _open_ranges(self, deployment: str, time_range: Range) -> list[Range]:
         """The parts of the range in which the deployment was not in maintenance."""
         windows = self._books.windows
         return without(time_range, (window.span for window in windows if window.applies_to(deployment)))
@@ -120,7 +125,7 @@ class GapFinder:
         self, name: str, view: Viewpoint, minutes: Minutes, hours: Range, searched: Range
     ) -> Iterator[Gap]:
         expected = Range(searched.start_us, self._replaced_at_us(name) or searched.end_us).cut_to(searched)
-        open_ranges = self.open_ranges(name, expected)
+        open_ranges = self._open_ranges(name, expected)
         if not open_ranges:
             return
         # Maintenance is cut out, so that the minutes on its two sides become neighbors.

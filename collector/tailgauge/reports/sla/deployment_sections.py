@@ -49,11 +49,11 @@ def coverage_section(report: Report, wording: Wording) -> Section:
     if not report.deployments:
         return Section("Coverage", [Paragraph(_NONE)])
     counts = (
-        ("Spans received", "Engine's count", "Rejected or lost", "Without a tenant")
+        ("Spans\nreceived", "Engine's\ncount", "Rejected\nor lost", "Without\na tenant")
         if report.tenant is None
         else ()
     )
-    headings = ("Coverage", *counts, "Spans checked", "Time monitored")
+    headings = ("Coverage", *counts, "Spans\nchecked", "Time\nmonitored")
     columns = [
         Column("Deployment", 2.2),
         Column("Measured at"),

@@ -222,7 +222,8 @@ def _previous(each: ReportedObjective) -> Cell:
 def _budget(each: ReportedObjective) -> Cell:
     if each.budget is None or each.budget.left_ratio is None:
         return Cell(UNKNOWN)
-    return Cell(each.budget.label, bar_ratio=max(each.budget.left_ratio, 0))
+    bar_ratio = None if each.budget.is_upper_bound else max(each.budget.left_ratio, 0)
+    return Cell(each.budget.label, bar_ratio=bar_ratio)
 
 
 def _basis(each: ReportedObjective) -> str:
