@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from tailgauge.analysis.failure_runs import FailureRun, find_failure_runs, server_failures
-from tailgauge.model.causes import Cause, Responsible
+from tailgauge.model.causes import Cause
 from tailgauge.model.failures import Failure
 from tailgauge.model.incidents import Finding, Incident, Measurement
 from tailgauge.model.requests import Replica, Vantage
@@ -116,7 +116,7 @@ def _describe(
         Measurement(what=f"Requests with {error.label}", value=count, normal=None, unit="count")
         for error, count in errors.items()
     ]
-    at_engine, seen = replica.vantage is Vantage.ENGINE, time_range.outer(SECOND_US)
+    seen = time_range.outer(SECOND_US)
     observer = "tap" if replica.source == protocol.TAP_SOURCE else replica.vantage.value
     how = "with" if len(errors) == 1 else "most often with"
     incident = Incident(
@@ -126,8 +126,6 @@ def _describe(
         start=to_datetime(seen.start_us),
         end=None if is_open else to_datetime(seen.end_us),
         cause=Cause.REQUEST_FAILURES,
-        # Behind a tap or a gateway there may be the team's own engine, or a provider's API.
-        responsible=Responsible.US if at_engine else Responsible.UNKNOWN,
         slowdown=None,
         requests=len(failed),
         tenants=sorted(failed["tenant"].dropna().unique()),

@@ -19,7 +19,7 @@ class Conditions:
     prompt_factor: float = 1.0
     output_factor: float = 1.0
     cache_miss_ratio: float = 0.0  # Of the requests that would have found their prefix; may be 1.
-    rejected_ratio: float = 0.0  # Answered with HTTP 429; may be 1.
+    rejected_ratio: float = 0.0  # Answered with the spec's `rejection_http_status`; may be 1.
     stalled: bool = False
     cpu_frozen_share: float = 0.0  # Of each scheduling period, after the cgroup has spent its quota.
 

@@ -21,7 +21,8 @@ from tailgauge_agent.otlp.messages import Export
 
 __all__ = ["CAUSES", "ArrivalTrace", "Run", "Scenario", "incident_scenario", "quiet_scenario", "read_trace"]
 
-CAUSES = tuple(TROUBLES)
+# Those that seeds take turns at. Failed requests name their own cause, so they are drawn only when asked for.
+CAUSES = tuple(cause for cause in TROUBLES if cause != "request_failures")
 
 _NEIGHBORS = ("gpu_neighbor", "cpu_neighbor", "gpu_neighbor", "pcie_neighbor", "cpu_neighbor")
 _OTHERS = tuple(cause for cause in CAUSES if cause not in _NEIGHBORS)
@@ -117,7 +118,7 @@ def incident_scenario(seed: int, cause: str | None = None, trace: ArrivalTrace |
     """Without a cause, two of five consecutive seeds get a neighbor and the other causes take turns."""
     cause = cause or _cause_of(seed)
     if cause not in TROUBLES:
-        raise TailgaugeError(f"there is no cause {cause!r}; choose from {', '.join(CAUSES)}")
+        raise TailgaugeError(f"there is no cause {cause!r}; choose from {', '.join(TROUBLES)}")
     draw = random.Random(f"incident:{seed}:{cause}")
     trouble = draw.choice(TROUBLES[cause])
     start = _EPOCH_UNIX_SECONDS + 5 * draw.randrange(10_000)
@@ -263,7 +264,7 @@ def _strike(
     if cause == "cpu_quota":
         # A step that is under way when the quota runs out loses less than the frozen time.
         return spec, {"cpu_frozen_share": min(0.85, 1 - 1 / slowdown + 5 * calm.tpot_seconds)}
-    if cause == "rate_limited":
+    if cause in ("rate_limited", "request_failures"):
         return spec, {"rejected_ratio": draw.uniform(0.25, 0.9)}
     if fields.get("gpu_lost"):
         return replace(spec, restarts=(Restart(unix_seconds.stop, down_seconds=0),)), fields

@@ -8,7 +8,6 @@ from tailgauge.simulator.spec import NodeSpec
 from tailgauge_agent import protocol
 from tailgauge_agent.otlp.messages import Export, ScopeSpans, Span, Status, set_attribute
 
-_TOO_MANY_REQUESTS = 429
 _REJECTION_SECONDS = 0.002
 
 
@@ -45,8 +44,8 @@ class SpanWriter:
         span.start_time_unix_nano, span.end_time_unix_nano = int(request.arrival * 1e9), int(end * 1e9)
         if request.rejected:
             span.status.code = Status.STATUS_CODE_ERROR
-            set_attribute(span, "error.type", str(_TOO_MANY_REQUESTS))
-            set_attribute(span, "http.response.status_code", _TOO_MANY_REQUESTS)
+            set_attribute(span, "error.type", str(spec.rejection_http_status))
+            set_attribute(span, "http.response.status_code", spec.rejection_http_status)
         else:
             self._measure(span, request)
         if spec.tenants:

@@ -48,6 +48,7 @@ class NodeSpec:
     tenants: tuple[str, ...] = ()
     request_ids: bool = False
     cached_tokens_on_spans: bool = False
+    rejection_http_status: int = 429
 
     # Samples.
     engine_series: bool = True

@@ -91,6 +91,7 @@ TROUBLES: Mapping[str, tuple[Trouble, ...]] = {
     "engine_stall": (
         Trouble("hang", fixed={"stalled": True}, effect="outage", never_with=(_NO_ENGINE, "missing-samples")),
     ),
+    "request_failures": (Trouble("503", effect="outage", options={"rejection_http_status": 503}),),
     "rate_limited": (Trouble("429", effect="outage"),),
     "unexplained": (Trouble("unseen", _UNSEEN, options={"memory_probe": False}),),
 }
