@@ -21,9 +21,7 @@ def test_json_decodes_as_protobufs_own_parser_does_once_ids_are_converted():
     for line in json_lines(CAPTURE_SPANS)[:10]:
         converted = copy.deepcopy(line)
         scope = converted["resourceSpans"][0]["scopeSpans"][0]
-        del scope["scope"]
         for one in scope["spans"]:
-            del one["flags"]
             for key in ("traceId", "spanId", "parentSpanId"):
                 one[key] = base64.b64encode(bytes.fromhex(one[key])).decode()
 
