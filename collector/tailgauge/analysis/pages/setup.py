@@ -46,8 +46,8 @@ def setup_page(
     agents: Mapping[str, bool],
     skipped: Mapping[str, int],
     destinations: int,
-    tenants: Check | None = None,
-    has_losses: bool = False,
+    tenants: Check,
+    has_losses: bool,
 ) -> SetupPage:
     """`agents` says of each node with recent samples whether they still come."""
     checked = [
@@ -80,7 +80,7 @@ def setup_page(
             _of_all(title, [(one.deployment, one.checks[at]) for one in checked])
             for at, title in enumerate(_MENDS)
         ),
-        *([tenants] if tenants else []),
+        tenants,
         Check(
             title="Alert destination",
             progress=Progress.DONE if destinations else Progress.MISSING,
