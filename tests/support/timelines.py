@@ -1,5 +1,7 @@
 """Traffic that is laid out by the minute, for tests of what a verdict may rest on."""
 
+import itertools
+
 import numpy as np
 
 from tests.support.compliance import unix
@@ -19,6 +21,8 @@ period = "week"
 credits = [{ below_percent = 99, credit_percent = 10 }, { below_percent = 90, credit_percent = 25 }]
 """
 
+_trace_numbers = itertools.count(2**100)
+
 
 def minutes(start=0, end=DAY, every=1.0, without=()):
     """Evenly spaced times, in minutes from `MONDAY`, except in the (start, end) pairs of `without`."""
@@ -32,9 +36,17 @@ def traffic(times, deployment="chat", tenant=None, source=None, fields=None, mod
     """One request at each time. With a `source` such as "tap" or "canary", they are seen from the client."""
     names = {"tailgauge.tenant": tenant, "gen_ai.request.model": model}
     fields = (fields or {}) | ({"name": "tailgauge.request"} if source else {})
-    spans = [span(MONDAY + 60 * float(minute) + 0.5, names, fields, **sizes) for minute in times]
     resource = {"tailgauge.deployment": deployment, "tailgauge.source": source, "host.name": "gpu-07"}
-    return export(spans, resource)
+    payload = export([span(MONDAY + 0.5, names, fields, **sizes)], resource)
+    # Copying one span is far quicker than parsing each from JSON.
+    spans = payload.resource_spans[0].scope_spans[0].spans
+    template = spans.pop()
+    for minute in times:
+        spans.append(template)
+        spans[-1].trace_id = next(_trace_numbers).to_bytes(16)
+        spans[-1].start_time_unix_nano += round(60e3 * minute) * 10**6
+        spans[-1].end_time_unix_nano += round(60e3 * minute) * 10**6
+    return payload
 
 
 def agent_samples(start, end, scope="engine", **values):

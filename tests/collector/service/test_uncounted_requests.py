@@ -52,6 +52,7 @@ def test_rejected_spans_count_against_coverage_once(report_on, rejected, verdict
     assert f"rejected or lost: {rejected} of chat." in " ".join(report["caveats"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("whose", [{"tenant": "globex"}, {"tenant": None, "deployment": "code"}])
 def test_spans_that_are_plainly_anothers_cost_a_tenant_nothing(report_on, whose):
     report = report_on(ACME, served(), served(**whose), served(fields=NO_ID, **whose))
@@ -85,6 +86,7 @@ def test_a_loss_that_a_tap_reports_counts_once_in_whichever_batch_it_comes(repor
     assert rows_of(report(tenant="acme"))[0]["coverage"]["lost"] is None
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("acme_from", "overflow_ttft", "verdict"),
     [(200, 5.0, "too_little_data"), (200, 0.2, "met"), (0, 5.0, "met")],

@@ -117,7 +117,7 @@ SCENARIOS = {
     ),
     "sparse and regular": (lambda: [steady(every=3)], "met", []),
 }
-QUICK = ("no gap", "many small gaps", "an agent sees it idle", "the engine hangs", "a canary fails")
+QUICK = ("many small gaps", "an agent sees it idle", "the engine hangs")
 
 
 @pytest.fixture
@@ -164,6 +164,7 @@ def test_a_report_is_judged_by_what_was_monitored(collector_at, name):
     assert periods_of(report) == periods
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("payloads", "period", "before_monitoring"),
     [
