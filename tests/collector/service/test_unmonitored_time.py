@@ -204,6 +204,14 @@ def test_a_period_that_is_not_over_is_judged_from_the_first_request_until_now(co
     assert not [line for line in gauges if "budget_left" in line]
 
 
+def test_a_version_that_held_briefly_hides_no_gap(collector_at):
+    watch = collector_at(CONTRACT, steady(end=END - 30), minute=END - 30)
+    watch.configure(CONTRACT.replace('"1s"', '"2s"'))
+    watch.now += 3600
+
+    assert get_report(watch, end=END)["verdict"] == "too_little_data"
+
+
 def test_maintenance_is_no_gap(collector_at):
     report = get_report(collector_at(MAINTENANCE + TOGETHER, steady(GAP)), end=END)
 

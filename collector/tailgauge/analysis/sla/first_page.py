@@ -12,6 +12,7 @@ from tailgauge.model.sla_report import (
     ReportedDeployment,
     ReportedIncident,
     ReportedObjective,
+    UnmonitoredPeriod,
 )
 from tailgauge.model.standings import Credit, Verdict
 from tailgauge.model.units import counted, format_duration, format_percent
@@ -34,13 +35,18 @@ def first_page(
     deployments: Sequence[ReportedDeployment],
     incidents: Sequence[ReportedIncident],
     credits: Sequence[Credit],
+    unmonitored: Sequence[UnmonitoredPeriod],
     is_over: bool,
     least_coverage_ratio: float,
     more_caveats: Sequence[str],
     for_fleet: bool,
 ) -> FirstPage:
     contractual = [one for one in objectives if one.contractual]
-    deciding = [one for one in contractual or objectives if not _is_sliver(one, objectives)]
+    deciding = [
+        one
+        for one in contractual or objectives
+        if not _is_sliver(one, objectives) or _lacks_data(one, unmonitored)
+    ]
     outages = [one for one in incidents if one.cause in OUTAGES and not one.in_maintenance]
     noun = "contractual objective" if contractual else "objective"
     breached, unknown, met = (
@@ -82,6 +88,14 @@ def _is_sliver(row: ReportedObjective, everyone: Sequence[ReportedObjective]) ->
     """A version that held too briefly to be judged must not undo the verdict of the rest."""
     longest = max(one.end - one.start for one in everyone if one.objective == row.objective)
     return row.verdict is Verdict.TOO_LITTLE_DATA and row.end - row.start < _SLIVER_SHARE * longest
+
+
+def _lacks_data(row: ReportedObjective, unmonitored: Sequence[UnmonitoredPeriod]) -> bool:
+    """Whether requests may be missing from the row, which a brief version must not hide."""
+    return row.withheld or any(
+        row.deployment in (None, period.deployment) and period.start < row.end and row.start < period.end
+        for period in unmonitored
+    )
 
 
 def _blind_spots(

@@ -67,11 +67,13 @@ def build_report(
     compared = any(one.previous for one in deployments)
     by_cause, by_responsible = totals(incidents, earlier if compared else None)
     credits = builder.credits(judged)
+    unmonitored = list(_list_periods(gaps, scope.zone))
     page = first_page(
         objectives,
         deployments,
         incidents,
         credits,
+        unmonitored,
         span == scope.span,
         terms.min_coverage_ratio,
         builder.caveats(used),
@@ -97,7 +99,7 @@ def build_report(
         incidents_by_cause=by_cause,
         incidents_by_responsible=by_responsible,
         exclusions=list(builder.exclusions(used)),
-        unmonitored=list(_list_periods(gaps, scope.zone)),
+        unmonitored=unmonitored,
         credits=credits,
         currency=terms.costs.currency if priced else None,
         definitions=definitions(terms, for_tenant=scope.tenant is not None),
