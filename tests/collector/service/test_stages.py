@@ -1,6 +1,6 @@
 """The spans of one request may reach different collectors, in any order, and any number of times."""
 
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import permutations
 
 import pytest
@@ -104,11 +104,11 @@ def test_of_a_wrapper_and_its_call_at_the_same_moment_one_is_sent_again(send, sq
 
     def overtaken(*arguments):
         monkeypatch.undo()
-        # On this thread, a second ingest would lose the first one's turn and slow every later test.
-        with ThreadPoolExecutor(1) as other_thread:
-            other_thread.submit(send, fast).result()
+        send(fast)
         return save(*arguments)
 
+    # A second ingest on this thread would lose the first one's turn, and slow every later test.
+    monkeypatch.setattr(ingest, "taking_turns", nullcontext)
     monkeypatch.setattr(ingest, "save_requests", overtaken)
     with pytest.raises(UnavailableError, match="send it again"):
         send(slow)

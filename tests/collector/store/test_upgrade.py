@@ -31,11 +31,13 @@ def upgrade_to(revision, database):
         command.upgrade(config, revision)
 
 
-ADDED_AFTER_0010 = {"cohorts": {"failure": "text"}}
+USED_TIMES = dict.fromkeys(["first_time", "last_time"], "timestamptz")
+ADDED_AFTER_0010 = {"cohorts": {"failure": "text"} | USED_TIMES, "replicas": {"view": "text"} | USED_TIMES}
 ADDED_AFTER_0003 = ADDED_AFTER_0010 | {
     **{f"rollups_{name}": {"gap_tokens": "bigint"} for name in ("pending", "minute", "hour")},
     "replicas": dict.fromkeys(["vantage", "source", "model", "provisional_name", "role"], "text")
-    | {"follows": "boolean"},
+    | {"follows": "boolean"}
+    | ADDED_AFTER_0010["replicas"],
 }
 
 
@@ -61,11 +63,12 @@ def test_what_was_stored_before_retention_is_held_until_it_is_released(database_
                 enforce_retention(database, Retained(), (T0 + years * 365 * 86400 + minutes * 60) * SECOND_US)
             return sql("SELECT count(*) FROM requests")
 
-        assert left_after(2) == [(2,)]
+        assert (left_after(2), sql("SELECT count(*) FROM replicas")) == ([(2,)], [(1,)])
         with database.transaction() as connection:
             [hold] = list_holds(connection)
             release_holds(connection, [hold.id])
         assert (hold.reasons, left_after(3)) == (["upgrade"], [(0,)])
+        assert sql("SELECT count(*) FROM replicas") == [(0,)]
 
 
 def test_older_windows_get_the_digests_that_new_ones_would(database_url, sql):
