@@ -26,6 +26,7 @@ BODIES = {
     "/api/v1/retention/releases": {"ids": ["requests-2026-09-21"]},
     "/api/internal/notes": {"incident": 1, "text": "Asked them to stop."},
     "/api/internal/sessions": {"lifetime_seconds": 60},
+    "/api/internal/sessions/end": {"id": "unknown"},
 }
 TEXTS = [*ODD_TEXTS, str(2**63), "-" + "9" * 30, "run:1:0", "run:²", "9999d", "9" * 30 + "h", "Etc"]
 TEXTS += ["0001-W01", "9999-12", "0001-01-01", "9999-12-31", "0001-01-01T00:00:00Z", "9999-12-31T00:00:00Z"]
