@@ -77,7 +77,7 @@ class NewSession(BaseModel):
 class SessionId(BaseModel):
     """Names one sign-in to the dashboard. It grants nothing without a token."""
 
-    id: str
+    id: str = Field(max_length=256)
 
 
 def new_secret() -> str:
