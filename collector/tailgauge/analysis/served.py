@@ -75,7 +75,10 @@ class Served:
         """Says why views that would have led for these latencies do not."""
         if len(self.views) == 1:
             return []
-        return list(dict.fromkeys(reason for name in latencies for reason in self._choose(name).set_aside))
+        reasons: dict[Viewpoint, str] = {}
+        for latency in latencies:
+            reasons = self._choose(latency).set_aside | reasons  # One reason for each view is enough.
+        return list(reasons.values())
 
     def _choose(self, latency: str) -> Choice:
         metric = Latency(latency.removesuffix("_seconds"))

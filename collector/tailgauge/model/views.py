@@ -33,18 +33,18 @@ class Choice(NamedTuple):
 
     lead: Viewpoint | None  # It gives the successes. None if every view was set aside.
     failing: Viewpoint  # It gives the failures.
-    set_aside: list[str]  # Why each view that would have led does not.
+    set_aside: dict[Viewpoint, str]  # Why each view that would have led does not.
 
 
 def choose_view(
     views: Mapping[Viewpoint, Reach], find_contradiction: Callable[[Viewpoint], str | None]
 ) -> Choice:
     """Picks the leading view among those that nothing contradicts. Summaries and objectives both use this."""
-    candidates, reasons, lead = dict(views), [], None
+    candidates, reasons, lead = dict(views), {}, None
     while candidates and lead is None:
         candidate = _leading(candidates)
         if reason := find_contradiction(candidate):
-            reasons.append(reason)
+            reasons[candidate] = reason
             del candidates[candidate]
         else:
             lead = candidate

@@ -53,9 +53,9 @@ def outside(served, dialect="genai", inner=None, ttft_shift=0.01, **extra):
 @pytest.mark.parametrize(
     ("vantage", "dialects", "with_engine"),
     [
-        (GATEWAY, ("genai", "tap"), False),
+        pytest.param(GATEWAY, ("genai", "tap"), False, marks=pytest.mark.long),
         (GATEWAY, ("genai", "tap"), True),
-        (CLIENT, ("genai", "openinference"), False),
+        pytest.param(CLIENT, ("genai", "openinference"), False, marks=pytest.mark.long),
     ],
 )
 def test_sources_that_each_see_half_of_the_traffic_are_added(seen, vantage, dialects, with_engine):  # noqa: F811
@@ -125,6 +125,7 @@ def test_a_view_that_is_faster_than_its_engine_decides_nothing(seen, resource): 
     assert (chat.vantage, chat.requests, chat.ttft_seconds.p50) == ("engine", 200, 3.0)
     assert (standing.verdict, standing.measured_at, standing.total) == ("breached", "engine", 200)
     assert result.standing("up").verdict == "too_little_data"
+    assert len(chat.set_aside) == 1
     for text in (standing.reason, verdict_sentence(chat)):
         assert "was set aside: by TTFT it is faster than the engine behind it." in text
 

@@ -128,7 +128,7 @@ def _choose(
     for deployment, by_view in groups.items():
         choice = choose_view(_reaches(by_view, metric), partial(contradiction, deployment))
         if choice.set_aside:
-            chosen.set_aside[deployment] = choice.set_aside
+            chosen.set_aside[deployment] = list(choice.set_aside.values())
         if choice.lead is None:
             continue
         chosen.views[deployment] = choice.lead
