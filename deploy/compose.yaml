@@ -13,8 +13,9 @@ x-tailgauge: &tailgauge
   volumes: ["./config:/etc/tailgauge:ro"]
 
 # The containers speak plain HTTP. That is safe while their ports are published on loopback, as tokens
-# then stay on this machine. Any other address is refused until .env states that the network is encrypted.
-x-address-needs-encryption: "${TAILGAUGE_ADDRESS:+${TAILGAUGE_ENCRYPTED_ELSEWHERE:?tokens would reach TAILGAUGE_ADDRESS in clear text. Remove it and put a TLS proxy in front, or set this to true if a VPN encrypts the traffic}}"
+# then stay on this machine. With TAILGAUGE_ADDRESS this is no "true", so they refuse to start until .env
+# states that the network is encrypted. Compose 2 would demand a nested required variable in every case.
+x-encrypted-elsewhere: &encrypted-elsewhere ${TAILGAUGE_ENCRYPTED_ELSEWHERE:-${TAILGAUGE_ADDRESS:-true}}
 
 services:
   postgres:
@@ -38,7 +39,7 @@ services:
     environment:
       TAILGAUGE_DATABASE_URL: postgresql://tailgauge@postgres:5432/tailgauge
       PGPASSWORD: ${POSTGRES_PASSWORD:?set it in .env}
-      TAILGAUGE_ENCRYPTED_ELSEWHERE: ${TAILGAUGE_ENCRYPTED_ELSEWHERE:-true}
+      TAILGAUGE_ENCRYPTED_ELSEWHERE: *encrypted-elsewhere
       TAILGAUGE_ADMIN_TOKEN: ${TAILGAUGE_ADMIN_TOKEN:?set it in .env}
       TAILGAUGE_INGEST_TOKEN: ${TAILGAUGE_INGEST_TOKEN:?set it in .env}
     ports:
@@ -57,7 +58,7 @@ services:
     command: [dashboard, --host=0.0.0.0, --config=/etc/tailgauge/tailgauge.toml]
     environment:
       TAILGAUGE_URL: http://collector:4318
-      TAILGAUGE_ENCRYPTED_ELSEWHERE: ${TAILGAUGE_ENCRYPTED_ELSEWHERE:-true}
+      TAILGAUGE_ENCRYPTED_ELSEWHERE: *encrypted-elsewhere
       TAILGAUGE_COOKIE_SECRET: ${TAILGAUGE_COOKIE_SECRET:?set it in .env}
     ports:
       - ${TAILGAUGE_ADDRESS:-127.0.0.1}:8501:8501

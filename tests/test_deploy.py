@@ -20,7 +20,7 @@ from tailgauge_agent.cli import app as agent_commands
 from tests.support.access import bearer, certificates
 from tests.support.exporters import http_exporter, sdk_spans
 from tests.support.needs import ROOT, need
-from tests.support.programs import eventually, free_port, run, running, serving_app
+from tests.support.programs import ANY_PORTS, eventually, free_port, one_line_error, run, running, serving_app
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/tailgauge"
@@ -238,16 +238,27 @@ def test_compose_publishes_on_another_address_only_once_encryption_is_stated(tmp
         "TAILGAUGE_COOKIE_SECRET",
     ]
 
-    def addresses(*lines):
+    def configure(*lines):
+        """Returns the published addresses, and what the containers are told of encryption."""
         (tmp_path / ".env").write_text("\n".join([*(f"{name}=secret" for name in secrets), *lines]))
         files = ["--file", DEPLOY / "compose.yaml", "--env-file", tmp_path / ".env"]
         services = json.loads(output_of("docker-compose", *files, "config", "--format=json"))["services"]
-        return {port["host_ip"] for service in services.values() for port in service.get("ports", [])}
+        [address] = {port["host_ip"] for service in services.values() for port in service.get("ports", [])}
+        [stated] = {services[name]["environment"][variable] for name in ("collector", "dashboard")}
+        return address, stated
 
-    assert addresses() == {"127.0.0.1"}
-    with pytest.raises(AssertionError, match="in clear text"):
-        addresses("TAILGAUGE_ADDRESS=0.0.0.0")
-    assert addresses("TAILGAUGE_ADDRESS=0.0.0.0", "TAILGAUGE_ENCRYPTED_ELSEWHERE=true") == {"0.0.0.0"}
+    variable = "TAILGAUGE_ENCRYPTED_ELSEWHERE"
+    assert configure() == ("127.0.0.1", "true")
+    assert configure("TAILGAUGE_ADDRESS=0.0.0.0", f"{variable}=true") == ("0.0.0.0", "true")
+    _, stated = configure("TAILGAUGE_ADDRESS=0.0.0.0")
+    environment = {variable: stated, "TAILGAUGE_DATABASE_URL": "postgresql://127.0.0.1:1/none"}
+    refused = run("tailgauge", "collector", "--host=0.0.0.0", *ANY_PORTS, environment=environment)
+    assert "in clear text" in one_line_error(refused)
+
+
+def test_compose_nests_no_required_variable():
+    """Compose 2 demands such a variable even where the outer one does not use it."""
+    assert not re.search(r"\$\{[^}]*\$\{\w+:?\?", (DEPLOY / "compose.yaml").read_text())
 
 
 @pytest.mark.long

@@ -78,7 +78,10 @@ def environment_states_encryption() -> bool:
     """Whether the operator has stated, by the variable, that something else encrypts our traffic."""
     value = os.environ.get(ENCRYPTED_ELSEWHERE_VARIABLE, "").strip().lower()
     if value not in ("", "0", "false", "1", "true"):
-        raise TailgaugeError(f"{ENCRYPTED_ELSEWHERE_VARIABLE} must be true or false")
+        raise TailgaugeError(
+            f"{ENCRYPTED_ELSEWHERE_VARIABLE} must be true or false; set it to true only if a proxy, service"
+            " mesh or VPN encrypts this traffic, as tokens would otherwise travel in clear text"
+        )
     return value in ("1", "true")
 
 
