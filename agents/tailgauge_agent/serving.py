@@ -142,7 +142,10 @@ def own_folder(folder: Path, flag: str) -> Iterator[None]:
 
 
 def user_data_folder(name: str) -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / name
+    try:
+        return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / name
+    except RuntimeError:
+        raise TailgaugeError("this user has no home folder; set HOME or XDG_DATA_HOME") from None
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 import gzip
 import os
+import pwd
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import httpx
 import pytest
@@ -18,6 +19,7 @@ from tailgauge_agent.relay.spool import Spool, packed
 from tailgauge_agent.taps.calls import Call
 from tailgauge_agent.taps.proxy.recorder import Recorder
 from tailgauge_agent.taps.proxy.settings import Settings
+from tailgauge_agent.taps.proxy.spool_folder import claim_spool_folder
 from tailgauge_agent.taps.proxy.watch import Trace
 from tailgauge_agent.urls import collector_session
 from tests.support.payloads import export, other_span, span
@@ -144,3 +146,16 @@ def test_a_batch_that_the_collector_refuses_is_reported_once(tmp_path):
     for expected in ([("chat", 2)], []):
         with closing(Spool(tmp_path / "spool", 10**6)) as reopened:
             assert reported_losses(reopened) == expected
+
+
+def test_a_tap_whose_user_has_no_home_spools_in_a_temporary_folder(monkeypatch, caplog):
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.delenv("XDG_DATA_HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+
+    with ExitStack() as stack:
+        folder = claim_spool_folder(Settings("http://127.0.0.1:8000"), stack)
+        assert folder.path.is_dir()
+
+    assert not folder.outlives_tap
+    assert "no home folder" in caplog.text

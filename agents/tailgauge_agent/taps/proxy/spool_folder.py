@@ -21,8 +21,8 @@ class SpoolFolder(NamedTuple):
 def claim_spool_folder(settings: Settings, stack: ExitStack) -> SpoolFolder:
     """Holds the folder until `stack` closes. The default goes by the port, so a restart finds it again."""
     if settings.state_dir or settings.port:
-        path = settings.state_dir or serving.user_data_folder("tailgauge-agent") / f"tap-{settings.port}"
         try:
+            path = settings.state_dir or serving.user_data_folder("tailgauge-agent") / f"tap-{settings.port}"
             stack.enter_context(serving.own_folder(path, "--state-dir"))
             return SpoolFolder(path, outlives_tap=True)
         except TailgaugeError as error:
