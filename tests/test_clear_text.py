@@ -67,6 +67,22 @@ def test_a_command_sends_its_token_only_once_encryption_is_stated(remote):
     assert seen == [None, f"Bearer {TOKEN}", f"Bearer {TOKEN}"]
 
 
+def test_certify_sends_its_api_key_only_once_encryption_is_stated(tmp_path, remote):
+    url, seen = remote
+
+    def certify(*flags):
+        arguments = ["certify", url, f"--output={tmp_path}/certificate", *flags]
+        CliRunner().invoke(app, arguments, env={"TAILGAUGE_API_KEY": TOKEN}, catch_exceptions=False)
+
+    with pytest.raises(TailgaugeError, match="in clear text"):
+        certify()
+    assert seen == []
+
+    with pytest.raises(TailgaugeError, match="--model"):  # The stand-in lists none.
+        certify("--encrypted-elsewhere")
+    assert set(seen) == {f"Bearer {TOKEN}"}
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(
     "command",

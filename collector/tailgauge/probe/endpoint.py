@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import httpx
 
 from tailgauge.model.certificates import Api
+from tailgauge_agent.credentials import environment_states_encryption
 from tailgauge_agent.errors import TailgaugeError
-from tailgauge_agent.urls import is_url
+from tailgauge_agent.urls import is_url, require_encryption
 
 KEY_VARIABLE = "TAILGAUGE_API_KEY"
 
@@ -110,4 +111,6 @@ def endpoint_of(text: str, api: Api | None, key_variable: str | None, environ: M
     key_variable = key_variable or KEY_VARIABLE
     if not (key.isascii() and key.isprintable()):
         raise TailgaugeError(f"the key in {key_variable} holds characters that a header cannot")
+    if key:
+        require_encryption(text, environment_states_encryption())
     return Endpoint(url.copy_with(path=path), api, key or None, key_variable)
