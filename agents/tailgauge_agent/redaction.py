@@ -4,7 +4,7 @@ import re
 
 # After "://": anything up to the last "@" of the host part. A password may also hold an unescaped "/", "?"
 # or "#", which shows in a ":" that is not followed by a port.
-_USER_INFO = re.compile(r"://(?:[^\s/?#@:\[]*+:(?!\d{1,5}(?:[/?#]|$))(?:(?!://).)*@|[^\s/?#]*@)")
+_USER_INFO = re.compile(r"://(?:[^\s/?#:\[]*+:(?!\d{1,5}(?:[/?#]|$))(?:(?!://).)*@|[^\s/?#]*@)")
 # Without a scheme, only "user:password@host" before a port or a path. "user:ann@example.com" is a tenant,
 # and "llama3:8b@sha256:1f2e" is a model.
 _BARE_USER_INFO = re.compile(r"(?<![^\s/])[^\s/:@]++:[^\s/]+@(?=[\w.-]++(?:/|:\d{1,5}(?:[/?]|$)))")

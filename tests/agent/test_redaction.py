@@ -11,6 +11,7 @@ from tailgauge_agent.redaction import redact_secrets
         ("openai/http://ann:hunter2@10.0.0.7:8000", "openai/http://10.0.0.7:8000"),
         ("s3://AKIA:wJal/K7+MD@bucket/m", "s3://bucket/m"),
         ("https://ann:p@ss w?r#d@llm.example/m", "https://llm.example/m"),
+        ("https://ann@corp.example:hun/ter2@llm.example/m", "https://llm.example/m"),
         ("https://ann:1234@llm.example/m", "https://llm.example/m"),
         ("https://:hunter2@[::1]:8000/m", "https://[::1]:8000/m"),
         ("ann:hunter2@llm.example:8000", "llm.example:8000"),
