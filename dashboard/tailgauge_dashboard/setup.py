@@ -115,8 +115,9 @@ def draw(view: View) -> None:
         muted(
             with_code(
                 "`tailgauge up --agent` does this on the collector's own machine. For another, start the"
-                " collector with `--host`, and give that address here. It then needs a token, which"
-                " `tailgauge token create nodes --role ingest > FILE` makes."
+                " collector with `--host`, `--tls-cert` and `--tls-key`, and give that address here."
+                " The agent then needs a token, which `tailgauge token create nodes --role ingest > FILE`"
+                " makes, and `--ca-file` if the certificate is from a private authority."
             )
         ),
         section("2. Connect the engine"),
