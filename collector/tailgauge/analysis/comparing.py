@@ -10,7 +10,7 @@ from tailgauge.model.comparisons import Block, Comparison, Difference, Evidence,
 from tailgauge.model.distribution import Distribution
 from tailgauge.model.objectives import MIN_VALUES_TO_JUDGE, Latency
 from tailgauge.model.summary import MAX_FAILED_RATIO
-from tailgauge.model.units import counted, format_percent
+from tailgauge.model.units import counted, format_duration, format_percent
 from tailgauge_agent.protocol import HISTOGRAM_GROWTH
 
 PERCENTILES = (50, 90, 95, 99)
@@ -34,6 +34,7 @@ def compare(a: Evidence, b: Evidence) -> Comparison:
         summary=" ".join([_summary(differences, bool(doubts)), *doubts]),
         caveats=[
             *_caveats(a.side, b.side),
+            *_describe_unmonitored_time(a, b),
             *(
                 f"Warning for {letter}: {text}"
                 for letter, one in (("A", a), ("B", b))
@@ -112,6 +113,9 @@ def _doubts(a: Evidence, b: Evidence, differences: Sequence[Difference]) -> Iter
             yield f"{letter} has {size}, and a verdict needs {MIN_VALUES_TO_JUDGE}."
         if evidence.is_unsound:
             yield f"{letter}'s run was cut off, or its client could not keep up."
+    a_ratio, b_ratio = (one.unmonitored.ratio if one.unmonitored else 0 for one in (a, b))
+    if b_ratio > _UNLIKE * a_ratio + MAX_FAILED_RATIO:  # Two days may have the same quiet night.
+        yield f"B has no requests for {b_ratio:.0%} of its time, which may have been an outage."
     lacking = dict.fromkeys(
         Latency(row.metric).label for row in latencies if row.a is not None and row.b is None
     )
@@ -155,6 +159,16 @@ def _caveats(a: Side, b: Side) -> Iterator[str]:
         if side.errors and MAX_FAILED_RATIO * side.requests < side.errors < side.requests:
             share = format_percent(round(side.errors / side.requests, 3))
             yield f"{share} of {letter}'s requests failed, and its latencies are of the rest alone."
+
+
+def _describe_unmonitored_time(a: Evidence, b: Evidence) -> Iterator[str]:
+    for letter, unmonitored in (("A", a.unmonitored), ("B", b.unmonitored)):
+        if unmonitored:
+            yield (
+                f"{letter} has no requests for {format_duration(unmonitored.seconds)}, and nothing shows that"
+                f" it was idle. The longest such period is from {unmonitored.longest_start:%Y-%m-%d %H:%M}"
+                f" to {unmonitored.longest_end:%Y-%m-%d %H:%M} UTC."
+            )
 
 
 def _are_unlike(ours: float | None, theirs: float | None) -> bool:

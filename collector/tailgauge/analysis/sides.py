@@ -6,15 +6,16 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.served import Served
+from tailgauge.analysis.sla.silences import Minutes, find_silences
 from tailgauge.analysis.summary import summarize
 from tailgauge.model.arrays import Ints
-from tailgauge.model.comparisons import BLOCKS_PER_SIDE, Block, Evidence, Side
+from tailgauge.model.comparisons import BLOCKS_PER_SIDE, Block, Evidence, Side, UnmonitoredTime
 from tailgauge.model.distribution import as_histogram, histogram_of, merge_histograms
 from tailgauge.model.objectives import Latency
 from tailgauge.model.requests import GAPS, Outcome, successful
 from tailgauge.model.rollups import Rollup
 from tailgauge.model.summary import Coverage
-from tailgauge.model.times import SECOND_US, to_unix_us
+from tailgauge.model.times import MINUTE_US, SECOND_US, Range, to_datetime, to_unix_us
 from tailgauge_agent.protocol import UNTIMED_SOURCE
 
 
@@ -49,7 +50,41 @@ def evidence_of(served: Served) -> Evidence:
         strict=True,
     )
     blocks = [_block(*part) for part in parts]
-    return Evidence(side=side, blocks=[one for one in blocks if one.requests or any(one.histograms.values())])
+    return Evidence(
+        side=side,
+        blocks=[one for one in blocks if one.requests or any(one.histograms.values())],
+        unmonitored=sum_up_gaps(_find_gaps(lead), lead.ends) if seconds else None,
+    )
+
+
+def sum_up_gaps(gaps: Sequence[Range], time_range: Range) -> UnmonitoredTime | None:
+    """Adds up the unmonitored periods of a side that covers the time range."""
+    if not gaps:
+        return None
+    total_us, longest = sum(gap.length_us for gap in gaps), max(gaps, key=lambda gap: gap.length_us)
+    return UnmonitoredTime(
+        seconds=total_us / SECOND_US,
+        ratio=total_us / time_range.length_us,
+        longest_start=to_datetime(longest.start_us),
+        longest_end=to_datetime(longest.end_us),
+    )
+
+
+def _find_gaps(served: Served) -> list[Range]:
+    """Finds the unusual pauses between the first request and the last, by the rule that objectives use."""
+    first_minute, last_minute = (end_us // MINUTE_US for end_us in served.ends)
+    minutes = served.requests["end_unix_us"].to_numpy(np.int64) // MINUTE_US - first_minute
+    requests = np.bincount(minutes, minlength=last_minute - first_minute + 1).astype(float)
+    for _, rollup in served.rollups:
+        first, last = (
+            end_us // MINUTE_US - first_minute
+            for end_us in (rollup.first_end_unix_us, rollup.last_end_unix_us)
+        )
+        requests[first : last + 1] += max(rollup.requests, 1) / (last + 1 - first)
+    return [
+        Range((first_minute + silence.start) * MINUTE_US, (first_minute + silence.end) * MINUTE_US)
+        for silence in find_silences(Minutes(requests, requests > 0, np.zeros(len(requests))))
+    ]
 
 
 Part = tuple[pd.DataFrame, Sequence[tuple[Outcome, Rollup]]]

@@ -35,9 +35,19 @@ class Side(View):
     mean_output_tokens: float | None
 
 
+class UnmonitoredTime(BaseModel):
+    """The pauses in a side's requests that its traffic does not explain. An outage can look like this."""
+
+    seconds: float
+    ratio: float  # Of the side's whole time.
+    longest_start: datetime
+    longest_end: datetime
+
+
 class Evidence(BaseModel):
     side: Side
     blocks: list[Block]
+    unmonitored: UnmonitoredTime | None = None
     warnings: list[str] = []  # From reading its file, or from the run that wrote it.
     is_unsound: bool = False  # Its run was cut off, or its client could not keep up.
 

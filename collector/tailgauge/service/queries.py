@@ -7,21 +7,23 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from tailgauge.analysis.groups import grouped
-from tailgauge.analysis.sides import evidence_of
+from tailgauge.analysis.sides import evidence_of, sum_up_gaps
+from tailgauge.analysis.sla.books import Books
+from tailgauge.analysis.sla.unmonitored import GapFinder
 from tailgauge.analysis.summary import summarize
 from tailgauge.model.baselines import Redeploy
 from tailgauge.model.calendars import range_named
 from tailgauge.model.comparisons import Evidence
 from tailgauge.model.incidents import Finding, Incident
 from tailgauge.model.names import clean_name
-from tailgauge.model.requests import Replica
+from tailgauge.model.requests import BENCHMARK_SOURCES, Replica
 from tailgauge.model.summary import (
     Catalog,
     Coverage,
     KnownDeployment,
     Summary,
 )
-from tailgauge.model.times import PLAUSIBLE, Range, to_datetime
+from tailgauge.model.times import MINUTE_US, PLAUSIBLE, Range, to_datetime
 from tailgauge.service.ingest import now_us
 from tailgauge.service.tails import add_tails, is_long
 from tailgauge.service.traffic import MAX_EXACT_REQUESTS, by_deployment, for_summaries, load_served, total_of
@@ -29,6 +31,7 @@ from tailgauge.store.baselines import load_redeploys
 from tailgauge.store.cohorts import cohorts_of
 from tailgauge.store.database import Database
 from tailgauge.store.incidents import load_all_findings, load_finding
+from tailgauge.store.ledger import StoredLedger
 from tailgauge.store.rollup_reads import Whose, load_replicas_serving, load_totals
 from tailgauge.store.rollups import load_activity
 from tailgauge.store.skips import count_skips
@@ -123,18 +126,29 @@ def _load_analysed(database: Database, groups: Mapping[str, Sequence[Replica]], 
 
 def side(database: Database, deployment: str, period: str, now_us: int) -> Evidence:
     with database.snapshot() as connection:
-        span = range_named(period or "7d", load_history(connection).zone, now_us)
+        history = load_history(connection)
+        span = range_named(period or "7d", history.zone, now_us)
         activity = load_activity(connection, span)
         groups = by_deployment(connection, activity)
         name = f"{deployment}, {period}" if period else deployment
         found = load_served(connection, {name: groups.get(deployment, [])}, activity, span)
-    if not found:
-        others = ", ".join([name for name in groups if name != deployment][:10])
-        known = f"; these have some: {others}" if others else ""
-        raise NotFoundError(
-            f"{clean_name(deployment)!r} has no requests in {period or 'the last 7 days'}{known}"
-        )
-    return evidence_of(found[0])
+        if not found:
+            others = ", ".join([name for name in groups if name != deployment][:10])
+            known = f"; these have some: {others}" if others else ""
+            raise NotFoundError(
+                f"{clean_name(deployment)!r} has no requests in {period or 'the last 7 days'}{known}"
+            )
+        view, _ = found[0].led_by("ttft_seconds")
+        unmonitored = {}
+        if view.source not in BENCHMARK_SOURCES:
+            # The store knows more than the requests do: the period's ends, idle time and maintenance.
+            past = span.cut_to(Range(PLAUSIBLE.start_us, now_us)).inner(MINUTE_US)
+            finder = GapFinder(Books(StoredLedger(connection), history, past))
+            began_us = finder.lifetimes.get(deployment, past).start_us
+            lived = past.cut_to(Range(began_us, past.end_us))
+            gaps = [gap.time_range for gap in finder.gaps(deployment, view, lived)]
+            unmonitored = {"unmonitored": sum_up_gaps(gaps, lived)}
+    return evidence_of(found[0]).model_copy(update=unmonitored)
 
 
 def incident_by_id(connection: sa.Connection, incident_id: int) -> tuple[int, Finding]:

@@ -12,7 +12,7 @@ from tailgauge.client import Client
 from tailgauge.service.traffic import load_served
 from tailgauge.store import rollups
 from tailgauge_agent.taps.calls import Call, export_of
-from tests.support.payloads import T0, document, span, write_lines
+from tests.support.payloads import T0, document, export, span, write_lines
 from tests.support.scripted_server import Script, ScriptedServer
 
 DAY_START = T0 // 86400 * 86400
@@ -134,6 +134,36 @@ def test_a_day_with_a_twelve_hour_outage_fails_the_check(
     code, comparison = checked("chat#2026-09-21", "chat#2026-09-22", "--url", collector.url)
 
     assert (code, comparison["summary"]) == (1, "B is worse in errors.")
+
+
+def day_of(day, silent_hours):
+    """The ends of a request every two minutes, except in these hours."""
+    seconds = (second for second in range(30, 86400, 120) if second // 3600 not in silent_hours)
+    return [DAY_START + day * 86400 + second for second in seconds]
+
+
+@pytest.mark.parametrize("silent_hours", [range(12), range(6, 18), range(12, 24), range(9, 10)], ids=str)
+def test_a_day_with_hours_of_silence_passes_no_check(collector, service, silent_hours):
+    service.ingest.traces(export(map(span, day_of(0, ()) + day_of(1, silent_hours) + day_of(2, ()))))
+    whole, silent = "chat#2026-09-21", "chat#2026-09-22"
+
+    code, comparison = checked(whole, silent, "--url", collector.url)
+
+    assert code == 3
+    assert f"B has no requests for {len(silent_hours) / 24:.0%} of its time" in comparison["summary"]
+    assert checked(silent, whole, "--url", collector.url)[0] == 0
+
+
+def test_silence_in_a_file_is_a_doubt_unless_the_other_has_as_much(tmp_path):
+    whole, silent, also_silent = (
+        write_lines(tmp_path / str(day), [document(map(span, day_of(day, hours)))])
+        for day, hours in enumerate([(), range(6, 18), range(7, 18)])
+    )
+
+    code, comparison = checked(whole, silent)
+
+    assert (code, checked(also_silent, silent)[0]) == (3, 0)
+    assert comparison["caveats"][-1].endswith("from 2026-09-22 05:59 to 2026-09-22 18:00 UTC.")
 
 
 def test_a_stored_run_with_all_failures_in_its_last_block_is_worse(collector, sql):
