@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tailgauge.analysis.failure_rates import difference_interval, failed_ratio
+from tailgauge.analysis.failure_rates import difference_interval, failed_ratio, rests_on_few_bursts
 from tailgauge.model.arrays import Floats
 from tailgauge.model.comparisons import Block, Comparison, Difference, Evidence, Finding, Side
 from tailgauge.model.distribution import Distribution
@@ -34,6 +34,7 @@ def compare(a: Evidence, b: Evidence) -> Comparison:
         summary=" ".join([_summary(differences, bool(doubts)), *doubts]),
         caveats=[
             *_caveats(a.side, b.side),
+            *_describe_bursts(a, b, differences[-1]),
             *_describe_unmonitored_time(a, b),
             *(
                 f"Warning for {letter}: {text}"
@@ -159,6 +160,15 @@ def _caveats(a: Side, b: Side) -> Iterator[str]:
         if side.errors and MAX_FAILED_RATIO * side.requests < side.errors < side.requests:
             share = format_percent(round(side.errors / side.requests, 3))
             yield f"{share} of {letter}'s requests failed, and its latencies are of the rest alone."
+
+
+def _describe_bursts(a: Evidence, b: Evidence, errors: Difference) -> Iterator[str]:
+    if errors.finding in (Finding.WORSE, Finding.BETTER) and rests_on_few_bursts(a, b):
+        yield (
+            f"{'B' if errors.finding is Finding.WORSE else 'A'} failed more often in this run, but in one"
+            " or a few bursts. That does not show that it would again, as the interval leaves out how often"
+            " such bursts come. Compare longer runs to find out."
+        )
 
 
 def _describe_unmonitored_time(a: Evidence, b: Evidence) -> Iterator[str]:

@@ -29,6 +29,13 @@ def difference_interval(a: Evidence, b: Evidence) -> tuple[float, float]:
     return (max(low, like_low), high) if change > 0 else (low, min(high, like_high))
 
 
+def rests_on_few_bursts(a: Evidence, b: Evidence) -> bool:
+    """Whether the two would not clearly differ if each burst of failures counted as one chance event."""
+    burst = max(_design_effect(a), _design_effect(b))
+    low, high = _newcombe(a.side, b.side, burst, burst)
+    return low <= 0 <= high
+
+
 def _design_effect(evidence: Evidence) -> float:
     """Returns how many times more the failures vary from block to block than independent ones would."""
     requests, errors = np.array([(block.requests, block.errors) for block in evidence.blocks], float).T

@@ -80,6 +80,15 @@ def test_an_outage_stands_out_from_scattered_failures(save):
     assert checked(save("a", scattered[0]), save("b", scattered[1] | outage(2000, 900, 1000)))[0] == 1
 
 
+def test_a_finding_that_rests_on_one_burst_says_so(save):
+    sound = save("a", outage(600, 0, 0))
+    burst, steady = save("b", outage(600, 100, 120)), save("c", np.arange(600) % 30 == 0)
+
+    for failing, is_burst in ((burst, True), (steady, False)):
+        code, comparison = checked(sound, failing)
+        assert (code, any("few bursts" in caveat for caveat in comparison["caveats"])) == (1, is_burst)
+
+
 def test_a_side_in_which_everything_failed_never_passes(save):
     sound, dead = save("a", [False] * 150), save("b", [True] * 150)
 
