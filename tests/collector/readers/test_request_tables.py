@@ -181,6 +181,20 @@ def test_a_cut_off_last_line_costs_only_that_line(tmp_path, damage):
     assert [skip.subject.partition("load.csv ")[2][:7] for skip in result.skips] == ["line 4:"]
 
 
+@pytest.mark.parametrize(
+    ("heading", "whole", "cut"),
+    [("e2e_ms", "4321.5", "43"), ("model", "llama", "lla"), ("tenant", "acme", "")],
+)
+def test_a_file_cut_inside_its_last_cell_gives_no_wrong_request(tmp_path, heading, whole, cut):
+    rows = f"ttft_ms,{heading}\n" + "".join(f"{20 + row},{whole}\n" for row in range(12))
+
+    damaged, sound = (table(tmp_path, f"{rows}35,{last}") for last in (cut, whole))
+
+    assert len(damaged.spans) == 12 and "line 14: the file ends inside" in damaged.skips[0].subject
+    assert (len(sound.spans), sound.skips) == (13, [])
+    assert f"its {heading!r} was taken to be whole" in sound.notices
+
+
 def test_a_gzip_stream_cut_inside_a_number_gives_no_wrong_number(tmp_path):
     result = table(tmp_path, gzip.compress(b"ttft_ms\n4100\n4200\n", compresslevel=0)[:-11])
 

@@ -23,7 +23,10 @@ _TOTAL = re.compile(
     re.IGNORECASE,
 )
 _CLOCK = re.compile(r"\d\d?:\d\d")
+_DIGITS = re.compile(r"\d+")
 _FIGURES = (*LATENCIES, *TOKENS)
+_NAMES = ("model", "tenant", "deployment")
+_MIN_ROWS_TO_TELL_A_CUT = 10
 
 
 def read_table(lines: Sequence[str], header: Header, origin: Origin) -> Iterator[Payload]:
@@ -39,6 +42,7 @@ def read_table(lines: Sequence[str], header: Header, origin: Origin) -> Iterator
     named = [(row, _by_role(row, columns)) for row in rows]
     totals = {row.line for row, cells in named if _is_total(row, cells, labels)}
     sound = [cells for row, cells in named if row.line not in totals and not _flaw(row, width)]
+    unended_column = _find_unended_column(rows, columns, width)
     reader = CellReader(columns, sound, header.separator, origin.facts.zone)
     entries: list[Entry] = []
     skips = []
@@ -47,8 +51,18 @@ def read_table(lines: Sequence[str], header: Header, origin: Origin) -> Iterator
         try:
             if row.line in totals:
                 skips.append(Skip(TOTALS, where, faulty=False))
-            else:
-                entries.append(_entry(row, cells, columns, width, reader))
+                continue
+            entry = _entry(row, cells, columns, width, reader)
+            if unended_column and not row.is_ended:
+                heading = columns[unended_column].heading
+                if _is_cut(
+                    unended_column, cells[unended_column], [one[unended_column] for one in sound[:-1]]
+                ):
+                    raise BadPayloadError(f"the file ends inside column {heading!r}")
+                assumed.append(
+                    f"line {row.line} has no line break, and its {heading!r} was taken to be whole"
+                )
+            entries.append(entry)
         except (AmbiguousError, BadPayloadError) as error:
             # What is odd only in a last line without its line break was most likely cut off.
             if isinstance(error, AmbiguousError) and (row.is_ended or not entries):
@@ -109,6 +123,29 @@ def _flaw(row: Row, width: int) -> str | None:
     if any(row.cells[width:]) or (len(row.cells) < width and not row.is_ended):
         return f"it has {len(row.cells)} cells for {width} columns"
     return None
+
+
+def _find_unended_column(rows: Sequence[Row], columns: Mapping[str, Column], width: int) -> str | None:
+    """The role of the file's last cell, if no line break follows it and a part of it would read as whole."""
+    if not rows or rows[-1].is_ended:
+        return None
+    roles = (role for role, column in columns.items() if column.position == width - 1)
+    return next((role for role in roles if role in (*_FIGURES, *TIMES, *_NAMES, "error")), None)
+
+
+def _is_cut(role: str, cell: str, cells_above: Sequence[str]) -> bool:
+    """Whether a cell is the mere start of a name above it, or has fewer digits than every number above it.
+
+    Many whole files end without a line break, so that alone costs no row.
+    """
+    if cell in cells_above or len(cells_above) < _MIN_ROWS_TO_TELL_A_CUT:
+        return False
+    if role in _NAMES:
+        return any(other.startswith(cell) for other in cells_above)
+    digits = [len(match[0]) for other in cells_above if (match := _DIGITS.match(other))]
+    if role == "error" or len(digits) < _MIN_ROWS_TO_TELL_A_CUT:
+        return False
+    return cell.isdecimal() and len(cell) < min(digits)
 
 
 def _entry(
