@@ -6,7 +6,7 @@ from tailgauge.model.causes import Cause
 from tailgauge.model.gpu_flags import Extent, Flag
 from tailgauge.model.pages.gpus import READINGS, GpusPage, GpuState, NodeState, Process
 from tailgauge.model.times import rfc3339
-from tailgauge.model.units import UNKNOWN, Unit, counted, format_amount
+from tailgauge.model.units import UNKNOWN, Unit, counted, format_amount, format_duration
 from tailgauge_agent.errors import BadPayloadError
 from tailgauge_dashboard.parts import cards
 from tailgauge_dashboard.parts.figures import draw_timeline, track_figures
@@ -79,6 +79,7 @@ def _draw_node(found: GpusPage, view: View) -> None:
         muted(_scope(found, view)),
         *(cards.incident_card(one, view) for one in node.incidents[:_MAX_INCIDENTS_SHOWN]),
         _more_incidents(node, view),
+        _pauses(node, view),
         _map(node, view, detailed=True),
         *([section("Processes"), _processes(node)] if node.processes else []),
         *([section("Throttling and faults", muted("in the whole range")), listing(flags)] if flags else []),
@@ -111,6 +112,18 @@ def _more_incidents(node: NodeState, view: View) -> str:
     return muted(link(f"{counted(more, 'more incident')} in this range", view.address.to("incident")))
 
 
+def _pauses(node: NodeState, view: View) -> str:
+    if not node.pauses:
+        return ""
+    total = format_duration(sum((end - start).total_seconds() for start, end in node.pauses))
+    start, end = max(node.pauses, key=lambda pause: pause[1] - pause[0])
+    which = f"in {len(node.pauses):,} periods, the longest " if len(node.pauses) > 1 else ""
+    return notice(
+        f"Samples are missing for {total}, {which}from {view.time(start)} to {view.time(end)}."
+        " A fault or throttling in that time may be missing too."
+    )
+
+
 def _node(node: NodeState, view: View) -> Html:
     state = (
         ""
@@ -141,7 +154,7 @@ def _node(node: NodeState, view: View) -> Html:
         if node.unseen and node.reporting
         else ""
     )
-    return tag("div", head, _map(node, view, detailed=False), unseen, class_="node")
+    return tag("div", head, _pauses(node, view), _map(node, view, detailed=False), unseen, class_="node")
 
 
 def _map(node: NodeState, view: View, detailed: bool) -> Html:

@@ -90,6 +90,7 @@ class KnownSeries(NamedTuple):
     key: SeriesKey
     labels: Mapping[str, str]
     last_unix_us: int
+    pauses: Sequence[Range]  # Between its first sample and its last.
 
 
 def concatenated(parts: Sequence[Samples]) -> Samples:

@@ -15,6 +15,7 @@ from tailgauge.model.times import HOUR_US, Range, to_datetime
 from tailgauge.store import analysis_queue, count_queue, tables
 from tailgauge.store.chunks import CHUNK_MS, decode_chunk, encode_chunk
 from tailgauge.store.database import Database, lock
+from tailgauge.store.series import format_sampled_periods
 
 _CHUNK_US = CHUNK_MS * 1000
 _CHUNKS_AT = """SELECT (extract(epoch FROM start_time) * 1000000)::int8, series_id, samples FROM sample_chunks
@@ -25,16 +26,17 @@ _SAVE_CHUNKS = """INSERT INTO sample_chunks (node_id, start_time, series_id, sam
     ON CONFLICT (node_id, start_time, series_id) DO UPDATE SET samples = excluded.samples"""
 # As in `merge_series`, the labels of the latest samples win.
 _SAVE_SERIES = """INSERT INTO series AS old
-        (series_id, node, scope, source_id, gpu, labels, first_time, last_time)
+        (series_id, node, scope, source_id, gpu, labels, first_time, last_time, sampled_unix_ms)
     SELECT (one->>0)::int8, one->>1, one->>2, one->>3, one->>4, one->5,
         timestamptz 'epoch' + (one->>6)::int8 * interval '1 ms',
-        timestamptz 'epoch' + (one->>7)::int8 * interval '1 ms'
+        timestamptz 'epoch' + (one->>7)::int8 * interval '1 ms', (one->>8)::int8multirange
     FROM jsonb_array_elements(%s::jsonb) AS one
     ON CONFLICT (series_id) DO UPDATE SET
         labels = CASE WHEN excluded.last_time >= old.last_time
             THEN old.labels || excluded.labels ELSE excluded.labels || old.labels END,
         first_time = least(old.first_time, excluded.first_time),
-        last_time = greatest(old.last_time, excluded.last_time)"""
+        last_time = greatest(old.last_time, excluded.last_time),
+        sampled_unix_ms = coalesce(old.sampled_unix_ms, '{}') + excluded.sampled_unix_ms"""
 
 _series_id = lru_cache(maxsize=2**16)(stable_id)
 
@@ -87,9 +89,8 @@ def load_samples_of(connection: sa.Connection, nodes: Sequence[str], span: Range
     parts: dict[int, list[Samples]] = {}
     for start_us, series_id, chunk in sorted(_chunks(connection, nodes, span.outer(_CHUNK_US))):
         parts.setdefault(series_id, []).append(decode_chunk(start_us // 1000, chunk))
-    rows = connection.execute(
-        sa.select(tables.series).where(tables.among(tables.series.c.series_id, list(parts)))
-    )
+    columns = tables.series.c["series_id", "node", "scope", "source_id", "gpu", "labels"]
+    rows = connection.execute(sa.select(*columns).where(tables.among(tables.series.c.series_id, list(parts))))
     return [
         Series(
             SeriesKey(row.node, row.scope, row.source_id, row.gpu),
@@ -147,7 +148,14 @@ def _by_chunk(samples: Samples) -> Iterator[tuple[int, Samples]]:
 
 def _save_series(connection: sa.Connection, node_series: Sequence[Series]) -> None:
     rows = [
-        (_series_id(*one.key), *one.key, one.labels, int(times_ms[0]), int(times_ms[-1]))
+        (
+            _series_id(*one.key),
+            *one.key,
+            one.labels,
+            int(times_ms[0]),
+            int(times_ms[-1]),
+            format_sampled_periods(one),
+        )
         for one in node_series
         for times_ms in [one.samples.time_unix_ms]
     ]

@@ -185,6 +185,7 @@ series = table(
     labels=JSONB,
     first_time=Instant,
     last_time=Instant,
+    sampled_unix_ms=INT8MULTIRANGE,  # Only of GPUs and hosts. See `store.series`.
 )
 sample_chunks = table(
     "sample_chunks",

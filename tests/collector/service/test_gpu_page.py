@@ -88,8 +88,11 @@ def test_a_fault_stays_on_the_map_for_its_range_and_a_power_cap_is_no_trouble(pa
         [],
         [("xid", 31, at(125), at(125))],
     ]
-    assert page["headline"] == "5 GPUs on 1 node: 2 GPUs with a fault, 1 GPU throttled."
-    assert watch.page("gpus", 200, 3600)["headline"].endswith(
+    assert page["headline"] == (
+        "5 GPUs on 1 node: 2 GPUs with a fault, 1 GPU throttled,"
+        " 1 node without samples for part of the range."
+    )
+    assert watch.page("gpus", 3570, 3600)["headline"].endswith(
         "with no incident, fault or throttling on record."
     )
 

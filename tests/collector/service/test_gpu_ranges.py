@@ -90,3 +90,23 @@ def test_a_replica_that_starts_later_in_the_hour_is_not_on_the_node_yet(pages):
     watch.send([span(T0 + HOUR + 3000)], host_name="gpu-07")
 
     assert watch.page("gpus", HOUR, HOUR + 300)["nodes"][0]["deployments"] == []
+
+
+@pytest.mark.parametrize("in_one_batch", [True, False])
+def test_a_node_that_was_silent_for_part_of_the_range_is_not_all_clear(pages, in_one_batch):
+    watch = pages(now=T0 + 3600)
+
+    def send(*parts):
+        for seconds in [[second for part in parts for second in part]] if in_one_batch else parts:
+            watch.ingest.samples(batch(gpu(0, seconds), host(seconds)))
+        watch.run("counting")
+
+    send(range(0, 601, 30), range(630, 1201, 30), range(2401, 3601, 20), [3600])
+    page = watch.page("gpus", 0, 3600)
+
+    assert page["headline"] == "1 GPU on 1 node: 1 node without samples for part of the range."
+    assert page["nodes"][0]["pauses"] == [[at(1200), at(2400)]]
+    assert watch.page("gpus", 2500, 3600)["headline"] == NOTHING
+
+    send(range(1230, 2400, 30))  # From the agent's spool.
+    assert watch.page("gpus", 0, 3600)["headline"] == NOTHING

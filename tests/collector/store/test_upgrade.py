@@ -138,7 +138,11 @@ def test_what_the_second_schema_holds_is_counted_and_metered(database_url, tmp_p
         with monkeypatch.context() as patch:
             patch.setattr(count_queue, "enqueue", lambda *_: None)  # That schema has no such queue.
             patch.setattr(tables, "TOTALS", {})
-            save_samples(database, read_batches(batch(engine)).series())
+            as_it_was_written(
+                sql,
+                lambda: save_samples(database, read_batches(batch(engine)).series()),
+                {"series": {"sampled_unix_ms": "int8multirange"}},
+            )
             as_it_was_written(
                 sql,
                 lambda: (

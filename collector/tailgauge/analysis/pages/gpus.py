@@ -12,7 +12,7 @@ from tailgauge.model.incidents import Incident
 from tailgauge.model.pages.gpus import READINGS, Gap, GpuState, NodeState, Process
 from tailgauge.model.requests import Replica
 from tailgauge.model.samples import KnownSeries, Series
-from tailgauge.model.times import to_datetime
+from tailgauge.model.times import Range, join_ranges, to_datetime
 from tailgauge.model.units import counted
 
 _MEAN_OF_MS = 10_000
@@ -32,6 +32,7 @@ def node_state(
     replicas: Sequence[Replica],
     flags: Sequence[Flag],
     incidents: Sequence[Incident],
+    time_range: Range,
     moment: datetime,
 ) -> NodeState:
     """`known` are its GPUs and host from any time, and `series` all that it sent just before the moment."""
@@ -63,11 +64,18 @@ def node_state(
             )
         )
     last_us = max((one.last_unix_us for one in known), default=None)
+    pauses = [
+        pause.cut_to(time_range)
+        for hardware in known
+        for pause in hardware.pauses
+        if pause.overlaps(time_range)
+    ]
     return NodeState(
         name=name,
         simulated=any("simulated" in one.labels for one in known) or any(one.simulated for one in replicas),
         reporting=bool(series),
         last_sample=to_datetime(last_us) if last_us else None,
+        pauses=[(to_datetime(start_us), to_datetime(end_us)) for start_us, end_us in join_ranges(pauses, 0)],
         deployments=sorted(
             {one.deployment for one in replicas} | {one.deployment for one in processes if one.deployment}
         ),
@@ -90,6 +98,7 @@ def worst_first(nodes: Sequence[NodeState]) -> list[NodeState]:
             not one.incidents,
             not _flagged(one),
             one.reporting,
+            not one.pauses,
             one.name,
         ),
     )
@@ -107,6 +116,9 @@ def headline(nodes: Sequence[NodeState]) -> str:
         "GPU{} throttled": sum(any(not kind.is_fault for kind in kinds) for kinds in certain),
         "GPU{} that may have had a fault or throttling": certain.count([]),
         "node{} without samples": sum(not one.reporting for one in nodes),
+        "node{} without samples for part of the range": sum(
+            one.reporting and bool(one.pauses) for one in nodes
+        ),
         "node{} with blind spots": sum(one.reporting and bool(one.unseen) for one in nodes),
     }
     troubles = [f"{count:,} {what.format('s' * (count > 1))}" for what, count in counts.items() if count]

@@ -50,6 +50,9 @@ class NodeState(BaseModel):
     simulated: bool
     reporting: bool
     last_sample: datetime | None
+    pauses: list[
+        tuple[datetime, datetime]
+    ]  # In the range: when its samples, or a GPU's, stopped and resumed.
     deployments: list[str]
     switches: list[list[GpuState]]  # Those behind one PCIe switch, or the rest.
     processes: list[Process]

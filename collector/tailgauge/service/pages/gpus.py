@@ -82,6 +82,7 @@ def gpus_page(database: Database, span: Range, moment_us: int, only: str | None)
             replicas.get(name, []),
             flags.get(name, []),
             incidents.get(name, []),
+            span,
             moment,
         )
         for name in names
