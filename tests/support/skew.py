@@ -3,6 +3,7 @@
 import copy
 
 from tailgauge_agent.otlp.messages import Export, scalars, set_attribute, spans_of
+from tailgauge_agent.taps.calls import Call, export_of
 
 
 def skewed_spans(export, seconds):
@@ -49,3 +50,15 @@ def as_gateway(export, host="gateway-1"):
                 tokens = call.attributes.add(key=f"gen_ai.usage.{ours}_tokens")
                 tokens.value.int_value = figures[f"gen_ai.usage.{theirs}_tokens"]
     return gateway
+
+
+def as_tap(export):
+    """An engine's requests as a tap on its node tells of them."""
+    calls = []
+    for span in (span for resource_spans in export.resource_spans for span in spans_of(resource_spans)):
+        figures = scalars(span.attributes)
+        e2e, ttft = figures["gen_ai.latency.e2e"], figures["gen_ai.latency.time_to_first_token"]
+        prompt, output = (figures[f"gen_ai.usage.{name}_tokens"] for name in ("prompt", "completion"))
+        start_ns = span.end_time_unix_nano - round(e2e * 1e9)
+        calls.append(Call(start_ns, e2e, ttft, e2e - ttft, prompt_tokens=prompt, output_tokens=output))
+    return export_of(calls, {"service.name": "chat", "host.name": "gpu-07"}, "tap")

@@ -106,6 +106,11 @@ class Replica:
         return self.source not in SYNTHETIC_SOURCES and not self.is_joined and not self.is_overflow
 
     @property
+    def runs_on_node(self) -> bool:
+        """Whether its spans are timed on the engine's machine. A gateway or a client may run anywhere."""
+        return self.vantage is Vantage.ENGINE or self.source == protocol.TAP_SOURCE
+
+    @property
     def is_overflow(self) -> bool:
         """Whether it stands for all the replicas whose names found no room."""
         return OVERFLOW_NAME in (self.name, self.model)

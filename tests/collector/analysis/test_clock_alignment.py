@@ -12,7 +12,7 @@ from tailgauge.readers.files import read_file
 from tailgauge.readers.recordings import gathered
 from tests.support.payloads import CAPTURE_SAMPLES, CAPTURE_SPANS, CAPTURE_START, at, write_lines
 from tests.support.scenes import incidents_of, scene, seconds_of
-from tests.support.skew import as_gateway, skewed_samples, skewed_spans
+from tests.support.skew import as_gateway, as_tap, skewed_samples, skewed_spans
 
 
 def with_only(samples, keep):
@@ -81,10 +81,12 @@ def test_an_engines_own_spans_need_no_proof_that_they_share_its_nodes_clock():
     assert incident.cause == "gpu_neighbor"
 
 
-@pytest.mark.parametrize("sender", ["engine", "gateway"])
+@pytest.mark.parametrize("sender", ["engine", "tap", "gateway"])
 def test_files_are_corrected_by_the_offset_in_their_samples(tmp_path, sender):
     spans, samples = scene(gpu_share_lost=0.35)
-    spans = skewed_spans(spans, 1200) if sender == "engine" else as_gateway(spans)
+    spans = as_gateway(spans) if sender == "gateway" else skewed_spans(spans, 1200)
+    if sender == "tap":
+        spans = as_tap(spans)
     (tmp_path / "spans.pb").write_bytes(spans.SerializeToString())
     write_lines(tmp_path / "samples.jsonl", [skewed_samples(samples, 1200)])
 

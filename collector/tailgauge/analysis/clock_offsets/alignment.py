@@ -14,11 +14,9 @@ import pandas as pd
 from tailgauge.analysis.grid import Grid, accumulated, nearby_sum, ratio
 from tailgauge.analysis.owners import Owners
 from tailgauge.model.arrays import Floats, Ints
-from tailgauge.model.requests import Vantage
 from tailgauge.model.samples import Series
 from tailgauge.model.times import MINUTE_US, SECOND_US, Range
 from tailgauge.model.windows import WINDOW_SECONDS
-from tailgauge_agent.protocol import TAP_SOURCE
 
 MAX_LAG_US = 15 * MINUTE_US
 
@@ -86,8 +84,7 @@ def _find_offset_seconds(requests: pd.DataFrame, owners: Owners) -> int | None:
 
     A gateway or a client may run anywhere, so its clock is unknown until the data shows it.
     """
-    is_on_node = owners.replica.vantage is Vantage.ENGINE or owners.replica.source == TAP_SOURCE
-    presumed_seconds = 0 if is_on_node else None
+    presumed_seconds = 0 if owners.replica.runs_on_node else None
     if len(requests) < _MIN_REQUESTS:
         return presumed_seconds
     load = _LoadBySecond(requests, owners)

@@ -13,7 +13,7 @@ import numpy as np
 from tailgauge.analysis.owners import infer_node
 from tailgauge.model.arrays import Ints, Mask
 from tailgauge.model.clock_offsets import ClockCorrection
-from tailgauge.model.requests import Requests, Vantage
+from tailgauge.model.requests import Requests
 from tailgauge.model.samples import Samples, Series, merge_samples
 from tailgauge.model.times import HOUR_US, SECOND_US, Range
 
@@ -87,7 +87,7 @@ def correct_samples(history: Sequence[ClockCorrection], node_series: Sequence[Se
 
 
 def correct_recording(requests: Requests, series: Sequence[Series]) -> tuple[Requests, list[Series]]:
-    """Correct the samples in files, and the spans of the engines on their nodes, as a collector would."""
+    """Correct the samples in files, and the spans of their nodes' engines and taps, as a collector would."""
     by_node: dict[str, list[Series]] = {}
     for sampled in series:
         by_node.setdefault(sampled.key.node, []).append(sampled)
@@ -105,7 +105,7 @@ def correct_recording(requests: Requests, series: Sequence[Series]) -> tuple[Req
     sightings = [(sampled.key.node, sampled.labels) for sampled in series]
     ends_us, gap_spans = requests.frame["end_unix_us"].to_numpy().copy(), list(requests.gap_spans)
     for replica_id, replica in requests.replicas.items():
-        engine_node = infer_node(replica, sightings) if replica.vantage is Vantage.ENGINE else None
+        engine_node = infer_node(replica, sightings) if replica.runs_on_node else None
         if history := histories.get(engine_node or ""):
             rows = requests.frame["replica_id"].to_numpy() == replica_id
             ends_us[rows] -= _choose_offsets_us(history, ends_us[rows])
