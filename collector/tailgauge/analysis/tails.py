@@ -28,8 +28,8 @@ def has_tail(deployment: DeploymentSummary) -> bool:
 
 
 def reference_range(finding: Finding) -> Range:
-    """Returns the time before an incident, whose TPOT is what the incident is measured against."""
-    return Range(finding.seen.start_us - _REFERENCE_US, finding.seen.start_us)
+    """Returns the time from which an incident's split is worked out: all of it, and the minutes before."""
+    return Range(finding.seen.start_us - _REFERENCE_US, finding.seen.end_us)
 
 
 def with_tails(
@@ -80,18 +80,20 @@ def with_tails(
 def _blamed(
     rows: Columns, findings: Mapping[int, Sequence[Finding]], reference_windows: pd.DataFrame
 ) -> Columns:
-    """Marks the windows that lie in incidents, and gives them the TPOT from before their incident."""
+    """Marks the windows that lie in incidents, and gives them their incident's reference and own share."""
     times_us = rows["start_unix_us"]
-    blamed = {name: np.zeros(len(times_us), bool) for name in ("outside", "own", "swollen")}
-    reference_seconds = np.full(len(times_us), np.nan)
+    blamed = {name: np.zeros(len(times_us), bool) for name in ("outside", "own")}
+    reference_seconds, own_ratios = np.full((2, len(times_us)), np.nan)
+    references = {str(name): np.asarray(column) for name, column in reference_windows.items()}
     for replica_id, replica_findings in findings.items():
         if not replica_findings:
             continue
         places = np.flatnonzero(rows["replica_id"] == replica_id)
         replica_times_us = times_us[places]
-        reference_times_us, reference_tpots = _usual_tpots(reference_windows, replica_id)
+        of_replica = references["replica_id"] == replica_id
+        windows = {name: column[of_replica] for name, column in references.items()}
         for finding in replica_findings:
-            incident, seen, kind = finding.incident, finding.seen, finding.incident.cause.kind
+            seen, kind = finding.seen, finding.incident.cause.kind
             # A request is filed by its end, which can come after the incident's.
             inside = places[
                 (replica_times_us > seen.start_us - WINDOW_US) & (replica_times_us < seen.end_us + _BLUR_US)
@@ -100,21 +102,32 @@ def _blamed(
                 blamed["own"][inside] = True
                 continue
             blamed["outside"][inside] |= kind.is_outside
-            blamed["swollen"][inside] |= kind.is_outside and MORE_TRAFFIC in incident.ruled_out
-            start_us, end_us = reference_range(finding)
-            before = reference_tpots[(reference_times_us >= start_us) & (reference_times_us < end_us)]
-            reference_seconds[inside] = (
-                np.median(before) if len(before) else rows["expected_tpot_seconds"][inside]
-            )
-    return blamed | {"reference_tpot_seconds": reference_seconds}
+            reference_seconds[inside], own_ratios[inside] = _split_incident(finding, windows)
+    return blamed | {"reference_tpot_seconds": reference_seconds, "incident_own_ratio": own_ratios}
 
 
-def _usual_tpots(windows: pd.DataFrame, replica_id: int) -> tuple[Ints, Floats]:
-    """Returns a replica's windows' starts and TPOTs. The expected one is free of any earlier slowdown."""
-    expected, observed = (windows[f"{name}_tpot_seconds"].to_numpy() for name in ("expected", "observed"))
-    tpots = np.where(np.isnan(expected), observed, expected)
-    chosen = (windows["replica_id"].to_numpy() == replica_id) & ~np.isnan(tpots)
-    return windows["start_unix_us"].to_numpy()[chosen], tpots[chosen]
+def _split_incident(finding: Finding, windows: Columns) -> tuple[float, float]:
+    """Returns the TPOT before an incident, and the share of the rise from it that load explains, or NaNs.
+
+    All of the incident counts, as the two or three slowest requests of a short range give shares by chance.
+    """
+    times_us, expected = windows["start_unix_us"], windows["expected_tpot_seconds"]
+    start_us, end_us = reference_range(finding)
+    usual = np.where(np.isnan(expected), windows["observed_tpot_seconds"], expected)
+    before = usual[(times_us >= start_us) & (times_us < finding.seen.start_us) & (usual > 0)]
+    during = (times_us >= finding.seen.start_us) & (times_us < end_us)
+    during &= (windows["slowest_expected_tpot_seconds"] > 0) & (expected > 0)
+    if not during.any():
+        return np.nan, np.nan
+    slowest, slowest_expected = (windows[f"slowest{name}_tpot_seconds"][during] for name in ("", "_expected"))
+    reference_seconds = float(np.median(before if len(before) else expected[during]))
+    base = np.minimum(reference_seconds, slowest_expected)
+    whole = np.log(slowest / base).clip(0)
+    # Where traffic did not rise, the fuller batch was the slowdown's doing and is no load of its own.
+    if finding.incident.cause.kind.is_outside and MORE_TRAFFIC in finding.incident.ruled_out:
+        base = np.maximum(base, expected[during])
+    own = np.clip(np.log(slowest_expected / base), 0, whole)
+    return (reference_seconds, float(own.sum() / whole.sum())) if whole.any() else (np.nan, np.nan)
 
 
 def _medians(ascending: Floats, weights: Floats, group_of: Ints, groups: int) -> Floats:
@@ -145,10 +158,8 @@ def _tails(rows: Columns, group_of: Ints, p50s: Floats, p99s: Floats, typical: F
     in_incident = reference > 0
     base = np.where(in_incident, reference, p50s[own_group])
     whole = np.log(tail["slowest_tpot_seconds"] / base).clip(0)
-    usual = np.where(in_incident, reference, (p50s / typical)[own_group])
-    # Where traffic did not rise, the fuller batch was the slowdown's doing and is no load of its own.
-    usual = np.fmax(np.where(tail["swollen"], tail["expected_tpot_seconds"], 0), usual)
-    rest = whole - np.clip(np.log(tail["slowest_expected_tpot_seconds"] / usual), 0, whole)
+    own = np.clip(np.log(tail["slowest_expected_tpot_seconds"] / (p50s / typical)[own_group]), 0, whole)
+    rest = whole - np.where(in_incident, whole * tail["incident_own_ratio"], own)
     sums = (
         np.bincount(group_of[in_tail], rows["weight"][in_tail], len(p50s)).tolist(),
         total(1),

@@ -75,7 +75,7 @@ def load_slowest(
 
 
 def load_tpots(connection: sa.Connection, ranges: Sequence[tuple[int, Range]]) -> pd.DataFrame:
-    """Loads the observed and expected TPOT of the windows in these ranges, each of one replica."""
+    """Loads the TPOTs of the windows in these ranges, each of one replica."""
     # As text, since building hundreds of conditions from objects takes longer than the query.
     tests_by_day: dict[int, list[str]] = {}
     for replica_id, time_range in ranges:
@@ -91,7 +91,7 @@ def load_tpots(connection: sa.Connection, ranges: Sequence[tuple[int, Range]]) -
         )
         for day_us, tests in tests_by_day.items()
     ]
-    return _load_packed(connection, ["observed_tpot_seconds", "expected_tpot_seconds"], days)
+    return _load_packed(connection, _OF_TAILS, days)
 
 
 def load_sample(connection: sa.Connection, replica_ids: list[int], span: Range, every: int) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from tests.support.scenes import scene
 RANGES = [(0, 600), (200, 500), (290, 430), (300, 420), (320, 410)]
 
 
-@pytest.mark.parametrize(("seed", "load_factor", "outside_ratio"), [(1, 1, 0.63), (2, 1.5, 0.41)])
+@pytest.mark.parametrize(("seed", "load_factor", "outside_ratio"), [(5, 1, 0.8), (2, 1.5, 0.54)])
 def test_the_split_of_a_neighbors_tail_is_the_same_at_every_zoom(
     collector, service, seed, load_factor, outside_ratio
 ):
@@ -28,6 +28,6 @@ def test_the_split_of_a_neighbors_tail_is_the_same_at_every_zoom(
 
     whole, *zoomed = splits
     assert whole["outside_ratio"] == pytest.approx(outside_ratio, abs=0.1)
-    assert zoomed == [pytest.approx(whole, abs=0.1)] * len(zoomed)
+    assert zoomed == [pytest.approx(whole, abs=0.02)] * len(zoomed)
     fleet = collector.http.get("/api/internal/pages/fleet", params={"from": at(300), "to": at(420)}).json()
     assert fleet["headline"] == "No incident is open, but 1 incident ended in this range."
