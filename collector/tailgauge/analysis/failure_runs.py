@@ -11,14 +11,17 @@ from tailgauge.model.requests import SUCCESSES
 from tailgauge.model.times import MINUTE_US, SECOND_US, Range
 
 _MIN_DURATION_US = 10 * SECOND_US
+# After a total outage. The fewer requests fail, the longer a lull in the failures can last by chance.
 _RECOVERY_US = 25 * SECOND_US
+_MAX_RECOVERY_US = 5 * MINUTE_US
 _MAX_PAUSE_US = 10 * MINUTE_US
-# A run must be beyond what stray errors at this rate would give by chance, by this log-likelihood ratio.
-_STRAY_RATIO = 0.02
+# A run must be beyond what the stray errors around it would give by chance, by this log-likelihood ratio.
+_MIN_STRAY_RATIO = 0.02
 _MIN_LOG_LIKELIHOOD = 12
 # Recovery takes so many successes in a row that the run's own failure rate would give them this rarely.
 _LUCKY_STREAK_CHANCE = 0.0001
 _MIN_RECOVERY_SUCCESSES = 3
+_ASSUMED_SUCCESSES = 2  # A short run may owe its high rate to chance.
 _SUCCESSES_PER_FAILURE = (1 - FAILING_RATIO) / FAILING_RATIO
 
 
@@ -45,7 +48,8 @@ def find_failure_runs(requests: pd.DataFrame) -> list[FailureRun]:
         last, is_open = timeline.extend(first)
         first = timeline.skip_strays(first, last)
         time_range = Range(timeline.times_us[first], timeline.times_us[last] + 1)
-        if timeline.is_significant(first, last) and time_range.length_us >= _MIN_DURATION_US:
+        stands_out = timeline.is_significant(first, last, timeline.stray_ratio_around(first, last))
+        if stands_out and time_range.length_us >= _MIN_DURATION_US:
             runs.append(FailureRun(time_range, is_open))
         first = last + 1
     return runs
@@ -74,7 +78,7 @@ class _Timeline:
         for index in range(first + 1, self.failure_count + 1):
             surplus = self._surplus_successes(last, index)
             if self.is_significant(first, last):
-                is_over = self._shows_recovery(last, index, self._failure_ratio(first, last))
+                is_over = self._shows_recovery(last, index, (first, last))
             else:
                 is_over = self._surplus_successes(first, index) >= _SUCCESSES_PER_FAILURE
             if is_over or self.times_us[index] - self.times_us[index - 1] > _MAX_PAUSE_US:
@@ -86,25 +90,33 @@ class _Timeline:
     def skip_strays(self, first: int, last: int) -> int:
         """Returns the run's first failure, leaving out any stray errors that came well before it."""
         for index in reversed(range(first + 1, min(first + MIN_FAILURES, last))):
-            if self.is_significant(index, last) and self._shows_recovery(
-                index - 1, index, self._failure_ratio(index, last)
-            ):
+            if self.is_significant(index, last) and self._shows_recovery(index - 1, index, (index, last)):
                 return index
         return first
 
-    def is_significant(self, first: int, last: int) -> bool:
+    def stray_ratio_around(self, first: int, last: int) -> float:
+        """Returns the share of the other requests that failed, within what can count as stray errors."""
+        failures = self.failure_count - (last - first + 1)
+        requests = failures + self._successes_before[-1] - self._successes(first, last)
+        return min(max(failures / max(requests, 1), _MIN_STRAY_RATIO), FAILING_RATIO)
+
+    def is_significant(self, first: int, last: int, stray_ratio: float = _MIN_STRAY_RATIO) -> bool:
         failures, ratio = last - first + 1, self._failure_ratio(first, last)
         if failures < MIN_FAILURES or ratio < FAILING_RATIO:
             return False
-        log_likelihood = failures * math.log(ratio / _STRAY_RATIO)
+        log_likelihood = failures * math.log(ratio / stray_ratio)
         if successes := self._successes(first, last):
-            log_likelihood += successes * math.log((1 - ratio) / (1 - _STRAY_RATIO))
+            log_likelihood += successes * math.log((1 - ratio) / (1 - stray_ratio))
         return log_likelihood >= _MIN_LOG_LIKELIHOOD
 
-    def _shows_recovery(self, last: int, index: int, failure_ratio: float) -> bool:
-        streak = math.log(_LUCKY_STREAK_CHANCE) / math.log(1 - failure_ratio) if failure_ratio < 1 else 0
+    def _shows_recovery(self, last: int, index: int, run: tuple[int, int]) -> bool:
+        """Whether the requests between two failures went too well to belong to the run."""
+        failures = run[1] - run[0] + 1
+        ratio = failures / (failures + self._successes(*run) + _ASSUMED_SUCCESSES)
+        streak = math.log(_LUCKY_STREAK_CHANCE) / math.log(1 - ratio)
         has_succeeded = self._surplus_successes(last, index) >= max(streak, _MIN_RECOVERY_SUCCESSES)
-        return has_succeeded and self.times_us[index] - self.times_us[last] >= _RECOVERY_US
+        wait_us = min(_RECOVERY_US / self._failure_ratio(*run), _MAX_RECOVERY_US)
+        return has_succeeded and self.times_us[index] - self.times_us[last] >= wait_us
 
     def _surplus_successes(self, after: int, before: int) -> float:
         """The successes between two failures, less those that the failures between them cancel."""

@@ -21,7 +21,9 @@ from tailgauge.store.requests import load_named_requests
 _CONTEXT_US = 4 * MINUTE_US
 # With fewer requests than this at hand, a run of failures may take the longer context to show.
 _LIGHT_TRAFFIC_REQUESTS = 100
-_LIGHT_TRAFFIC_CONTEXT_US = 30 * MINUTE_US
+# With fewer than this, it takes the longer context to tell a run from the usual rate of errors.
+_USUAL_RATE_REQUESTS = 3000
+_LONG_CONTEXT_US = 30 * MINUTE_US
 
 
 def revise_failure_incidents(
@@ -42,7 +44,7 @@ def revise_failure_incidents(
         return
     members = {other.id: other for other in fleet.lifetimes if other.deployment == replica.deployment}
     views = {key: other for key, other in members.items() if source_of(other) == source_of(replica)}
-    context_us = _LIGHT_TRAFFIC_CONTEXT_US if is_light else _CONTEXT_US
+    context_us = _LONG_CONTEXT_US if len(loaded.requests) < _USUAL_RATE_REQUESTS else _CONTEXT_US
     with database.snapshot() as connection:
         on_record = _load_stored(connection, views, zone.widened(context_us))
         if not (on_record or is_light or find_failure_runs(loaded.requests)):

@@ -66,7 +66,7 @@ def test_each_kind_of_server_failure_is_one_incident(analyze, make, resource, fa
     [
         pytest.param(seconds(0, 30), 0, 30, 1, 30, True, id="never a success"),
         pytest.param(seconds(0, 3000, 1 / 120), 1200, 2040, 1, 7, False, id="a request every two minutes"),
-        pytest.param(seconds(0, 420), 60, 300, 10, 24, False, id="one in ten"),
+        pytest.param(seconds(0, 600), 60, 300, 10, 24, False, id="one in ten"),
         pytest.param(seconds(0, 900, 0.1), 300, 600, 2, 15, False, id="half of light traffic"),
     ],
 )
@@ -140,3 +140,26 @@ def test_an_engine_whose_metrics_page_stops_answering_stalls_unless_it_serves(an
 
     assert [incident["cause"] for incident in incidents] == causes
     assert all(incident["start"] == at(150) and incident["end"] is None for incident in incidents)
+
+
+def failing_at_random(times, ratio_at):
+    draw = random.Random(2)
+    return [tap_span(second, UNREACHABLE if draw.random() < ratio_at(second) else None) for second in times]
+
+
+@pytest.mark.long
+def test_a_steady_rate_of_errors_is_no_incident_and_hides_no_outage(analyze):
+    spans = failing_at_random(seconds(0, 14400), lambda second: 1 if 12000 <= second < 12060 else 0.04)
+
+    [incident] = analyze(document(spans, TAP))
+
+    assert at(11700) <= incident["start"] <= at(12000) and at(12060) <= incident["end"] <= at(12360)
+
+
+@pytest.mark.long
+def test_a_lull_does_not_split_a_partial_outage(analyze):
+    spans = failing_at_random(seconds(0, 1500, 10), lambda second: 0.07 * (120 <= second < 1400))
+
+    [incident] = analyze(document(spans, TAP))
+
+    assert incident["start"] <= at(180) and incident["requests"] > 800
