@@ -17,6 +17,7 @@ INHIBITING_NAMES = (
 )
 
 _INCIDENT_WAIT_US = MINUTE_US
+_MAX_TIMEOUT_US = 15 * MINUTE_US  # A stall's requests fail only once they time out.
 
 
 class Inhibition(NamedTuple):
@@ -60,6 +61,13 @@ def _tells_of(other: Tracked, tracked: Tracked, deployment: str, last_failure_us
         return (
             tracked.alert.name is AlertName.REQUEST_FAILURES and began_with_it and deployment in other.outages
         )
+    if alert.name is AlertName.REQUEST_FAILURES:
+        if tracked.alert.name is AlertName.REQUEST_FAILURES:
+            return False  # That was an earlier outage.
+    elif tracked.alert.name is not AlertName.SILENT_DEPLOYMENT and (
+        to_unix_us(tracked.alert.started_at) - to_unix_us(alert.started_at) > _MAX_TIMEOUT_US
+    ):
+        return False  # One replica has long been out, and the failures are news.
     is_outage = other.blame is not None and Cause(other.blame.cause).is_outage
     return is_outage and any(scope.get("deployment") == deployment for scope in other.scopes)
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.compliance import events, told, webhook
 from tests.support.outages import GATEWAY, TAP, engine_span, gateway_span, seconds, tap_span, traffic
-from tests.support.payloads import T0, at, export
+from tests.support.payloads import T0, at, batch, export, series, span
 from tests.support.programs import run
 from tests.support.receivers import receiver
 from tests.support.scenes import troubled_node
@@ -288,3 +288,20 @@ def test_an_outage_of_an_hour_stays_one_incident_and_counts_every_failure(pages,
     [incident] = incidents(watch)
     assert (incident["start"], incident["end"], incident["requests"]) == (at(120), at(3719), 1800)
     assert events(hook) == ["firing", "resolved"]
+
+
+@pytest.mark.long
+def test_an_old_stall_of_one_replica_does_not_hold_back_the_page_for_a_new_outage(pages, hook):
+    watch = pages(OBJECTIVES + webhook(hook.url))
+    labels = {"deployment": "chat"}
+    watch.send([span(T0 - number) for number in range(1, 60)], host_name="gpu-07")
+    tap = (traffic(seconds(1140, 1260), 1200, 1260), TAP)
+
+    for second in range(0, 1260, 90):
+        times = range(second + 1, second + 91)
+        stalled = series("engine", "7:1", times, labels, requests_running=1, output_tokens_per_second=0)
+        watch.ingest.samples(batch(stalled))
+        play(watch, second + 90, tap, step=90, checks=("analysis", "incidents"))
+
+    assert {alert.name for alert in watch.firing()} == {"engine_stall", "request_failures"}
+    assert [alert["name"] for alert in paged(hook)] == ["engine_stall", "request_failures"]
