@@ -15,7 +15,7 @@ _DEAD_AFTER_FAILURES = 10  # In a row. In light traffic, all of an incident's fa
 _SKEW_US = 5 * SECOND_US
 _EXPORT_LAG_US = 15 * SECOND_US
 _SERVED_BEFORE_US = 2 * MINUTE_US
-_MIN_SIBLING_REQUESTS = 10  # With fewer, a replica may have got none by chance.
+_MIN_SIBLING_REQUESTS = 10  # For each sibling. With fewer, a replica may have got none by chance.
 
 
 class Failing(NamedTuple):
@@ -45,7 +45,8 @@ def find_failing(
         }
         failing |= seen_failing
         if owner.vantage is not Vantage.ENGINE:
-            is_total = owner in seen_failing and seen_failing[owner].is_dead
+            is_dead = owner in seen_failing and seen_failing[owner].is_dead
+            is_total = is_dead and not _still_serves(finding, latest)
             reason = f"{incident.summary} This replica has stopped serving."
             for replica in _stopped_engines(finding, is_total, latest, reporting):
                 failing.setdefault(replica, Failing(incident, True, reason))
@@ -58,6 +59,19 @@ def _fails_every_request(latest: Sequence[RecentRequest], finding: Finding) -> b
     return len(decided) >= needed and all(request.failure for request in decided[:needed])
 
 
+def _still_serves(finding: Finding, latest: Mapping[Replica, Sequence[RecentRequest]]) -> bool:
+    """Whether any source shows a success during the outage, as when one model or one client alone fails."""
+    start_us, end_us = finding.seen
+    failed_ratio = finding.incident.evidence[0].value
+    # An outage that began as a partial one has successes of its own.
+    since_us = max(start_us + _SKEW_US, end_us - _EXPORT_LAG_US if failed_ratio < 1 else 0)
+    return any(
+        request.end_unix_us > since_us and not request.failure
+        for requests in latest.values()
+        for request in requests
+    )
+
+
 def _stopped_engines(
     finding: Finding,
     is_total: bool,
@@ -65,21 +79,16 @@ def _stopped_engines(
     reporting: Sequence[Replica],
 ) -> Iterator[Replica]:
     """A tap or a gateway does not say which replica failed, but a dead one sends no spans of its own."""
-    start_us, end_us = finding.seen
+    start_us = finding.seen.start_us
     successes_us = {
         replica: [request.end_unix_us for request in requests if not request.failure]
         for replica, requests in latest.items()
         if replica.vantage is Vantage.ENGINE
     }
-    served_since = sum(
-        at_us > start_us + _SKEW_US for times_us in successes_us.values() for at_us in times_us
-    )
+    counts = (sum(at_us > start_us + _SKEW_US for at_us in times_us) for times_us in successes_us.values())
+    served_since = [count for count in counts if count]
+    had_its_turn = sum(served_since) >= _MIN_SIBLING_REQUESTS * max(len(served_since), 1)
     for replica, times_us in successes_us.items():
-        last_us = max(times_us, default=0)
-        if is_total:
-            has_stopped = last_us <= max(start_us + _SKEW_US, end_us - _EXPORT_LAG_US)
-        else:
-            fell_silent = start_us - _SERVED_BEFORE_US <= last_us <= start_us + _SKEW_US
-            has_stopped = fell_silent and served_since >= _MIN_SIBLING_REQUESTS and replica not in reporting
-        if has_stopped:
+        fell_silent = start_us - _SERVED_BEFORE_US <= max(times_us, default=0) <= start_us + _SKEW_US
+        if is_total or (fell_silent and had_its_turn and replica not in reporting):
             yield replica

@@ -305,3 +305,17 @@ def test_an_old_stall_of_one_replica_does_not_hold_back_the_page_for_a_new_outag
 
     assert {alert.name for alert in watch.firing()} == {"engine_stall", "request_failures"}
     assert [alert["name"] for alert in paged(hook)] == ["engine_stall", "request_failures"]
+
+
+@pytest.mark.parametrize("replicas", [2, pytest.param(12, marks=pytest.mark.long)])
+def test_a_model_that_fails_at_the_gateway_drains_no_engine_that_waits_its_turn(pages, replicas):
+    watch, times = pages(), seconds(0, 120, replicas / 60)
+    retired = traffic(seconds(60, 120), 60, 120, make=gateway_span, **{"gen_ai.request.model": "retired"})
+    engines = [
+        ([engine_span(second) for second in times[number::replicas]], {"host.name": f"gpu-{number}"})
+        for number in range(replicas)
+    ]
+
+    play(watch, 120, (retired, GATEWAY), *engines, step=120, checks=["analysis"])
+
+    assert [replica for replica, drain in drained(watch).items() if drain] == ["genai/retired"]
