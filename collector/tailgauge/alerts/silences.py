@@ -13,6 +13,7 @@ from tailgauge.model.requests import Replica, Vantage
 class Placement:
     replicas: Sequence[Replica]  # Every one that is stored.
     running: Mapping[str, Set[str]]  # By node, the deployments that have served there lately.
+    sampled_on: Set[str]  # The nodes whose agents have seen the deployment that the silence names.
 
     def find_obstacle(self, name: AlertName, match: Labels, silences: Sequence[Silence]) -> str | None:
         """Returns why no alert of this name can be held back, given where the deployment runs, or None."""
@@ -24,6 +25,7 @@ class Placement:
             return f"the data of {deployment} is {'' if replicas[0].simulated else 'not '}simulated"
         # An engine whose spans name no node is placed by its agent's samples, and so may be on any.
         nodes = {replica.node for replica in replicas if replica.vantage is Vantage.ENGINE}
+        nodes |= self.sampled_on
         if node and node not in nodes and None not in nodes:
             seen = ", ".join(sorted(filter(None, nodes))[:10]) or "no known node"
             return f"{deployment} has not run on {node}; it has run on {seen}"

@@ -16,11 +16,13 @@ from tailgauge.config.alert_labels import (
 from tailgauge.model.alert_state import Labels
 from tailgauge.model.alerts import SilencePreview
 from tailgauge.model.config import Config
-from tailgauge.model.times import DAY_US, Range
+from tailgauge.model.requests import Replica
+from tailgauge.model.times import DAY_US, PLAUSIBLE, Range
 from tailgauge.store import alerts
 from tailgauge.store.label_values import load_label_values
 from tailgauge.store.requests import load_replicas
 from tailgauge.store.rollups import load_activity
+from tailgauge.store.samples import sightings
 from tailgauge_agent.errors import TailgaugeError
 
 _AHEAD_OF_TIME = "To silence it ahead of time, give --allow-unknown (in the API, allow_unknown)"
@@ -50,7 +52,7 @@ def check_silence(
         raise _refusal(_join_sentences(checked.problem, f"Also, {doubts[0]}") if doubts else checked.problem)
     names = checked.alert_names
     if not doubts:
-        placement = _load_placement(connection, now_us)
+        placement = _load_placement(connection, match.get("deployment"), now_us)
         obstacles = {name: placement.find_obstacle(name, match, silences) for name in names}
         if possible := [name for name in names if not obstacles[name]]:
             names = possible
@@ -91,10 +93,12 @@ def _load_known(connection: sa.Connection, config: Config, labels: Iterable[str]
     }
 
 
-def _load_placement(connection: sa.Connection, now_us: int) -> Placement:
+def _load_placement(connection: sa.Connection, deployment: str | None, now_us: int) -> Placement:
     replicas = load_replicas(connection)
     running: dict[str, set[str]] = {}
     for replica_id in load_activity(connection, Range(now_us - 2 * DAY_US, now_us + 1)):
         if node := replicas[replica_id].node:
             running.setdefault(node, set()).add(replicas[replica_id].deployment)
-    return Placement(list(replicas.values()), running)
+    # Behind a tap, an engine may send no spans. Its incidents then get their node from the agent's samples.
+    seen = sightings(connection, Replica(deployment), PLAUSIBLE) if deployment else []
+    return Placement(list(replicas.values()), running, {node for node, _ in seen})

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.compliance import told, webhook
-from tests.support.payloads import T0, at, batch, series, span
+from tests.support.outages import TAP, seconds, traffic
+from tests.support.payloads import T0, at, batch, export, series, span
 
 CONFIG = """
 objective = [
@@ -133,3 +134,15 @@ def test_a_route_or_a_window_that_matches_nothing_is_among_the_problems(pages, h
     [line] = watch.http.get("/api/v1/alerts").json()["problems"]
 
     assert problem in line
+
+
+def test_a_deployment_behind_a_tap_can_be_silenced_on_the_node_whose_agent_sees_it(pages, hook):
+    watch = pages(webhook(hook.url), now=T0 + 60)
+    watch.ingest.traces(export(traffic(seconds(0, 60), 30, 60), TAP))
+    watch.ingest.samples(batch(series("process", "7:1", range(60), {"deployment": "chat"}, cpu_cores=1)))
+
+    silence(watch, {"deployment": "chat", "node": "gpu-07"}).raise_for_status()
+
+    watch.analyse()
+    watch.run("incidents")
+    assert ([alert.silenced_by for alert in watch.firing()], told(hook)) == (["silence 1"], [])
