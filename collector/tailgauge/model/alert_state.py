@@ -46,7 +46,7 @@ class Tracked(BaseModel):
 
 
 class Heard(NamedTuple):
-    kind: Literal["agent", "deployment"]
+    kind: Literal["agent", "deployment", "lagging_replica"]  # The last is named by its id.
     name: str
     at_us: int
     simulated: bool

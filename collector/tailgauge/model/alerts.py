@@ -16,6 +16,7 @@ LABELS = ("alertname", "severity", "deployment", "model", "tenant", "objective",
 
 # A sender that no agent watches may have a clock that runs ahead, so alerts also look this far forward.
 MAX_CLOCK_LEAD_US = HOUR_US
+MAX_CLOCK_LAG_US = HOUR_US  # Or behind, and alerts then look further back by as much.
 
 _LONGEST_SILENCE_DAYS = 366
 

@@ -28,7 +28,7 @@ from tailgauge.model.objectives import EACH, Latency, ObjectiveKind
 from tailgauge.model.requests import Replica
 from tailgauge.model.standings import Subject
 from tailgauge.model.times import DAY_US, MINUTE_US, Range, ceil_to, floor_to
-from tailgauge.service.hearing import Hearing
+from tailgauge.service.hearing import Hearing, load_clock_lags_us
 from tailgauge.service.live_config import LiveConfig
 from tailgauge.store import alerts, outbox
 from tailgauge.store.database import Database, lock
@@ -116,14 +116,31 @@ class Alerter:
             for length_us in (tier.long_us, tier.short_us)
         }
         whole = with_lead(_LONGEST_WINDOW_US)
-        edges_us = [window(length_us).start_us for length_us in lengths_us] + [window(0).end_us]
+        lags_us = load_clock_lags_us(connection, now_us)
+        edges_us = [window(0).end_us] + [
+            window(length_us + lag_us).start_us
+            for length_us in lengths_us
+            for lag_us in {0, *lags_us.values()}
+        ]
         assessor = Assessor(Books(StoredLedger(connection), history, whole, edges_us), seen_only=True)
         findings = [finding for _, finding in load_all_findings(connection, whole)]
         failed_requests = FailedRequests(_outcome_counter(connection), findings, now_us)
-        suspects = Suspects(findings, self._links, now_us, failed_requests)
+
+        @cache
+        def lag_of(version: Version, subject: Subject) -> int:
+            if subject.deployment or not lags_us:
+                return lags_us.get(subject.deployment or "", 0)
+            deployments = assessor.measure(version, subject, whole.cut_to(version.in_force)).views
+            return max((lags_us.get(name, 0) for name in deployments), default=0)
+
+        def with_lag(version: Version, subject: Subject, length_us: int) -> int:
+            return min(length_us + lag_of(version, subject), _LONGEST_WINDOW_US)
+
+        def measured_range(version: Version, subject: Subject, length_us: int) -> Range:
+            return with_lead(with_lag(version, subject, length_us)).cut_to(version.in_force)
 
         def burn_over(version: Version, subject: Subject, length_us: int) -> Burn:
-            measured = assessor.measure(version, subject, with_lead(length_us).cut_to(version.in_force))
+            measured = assessor.measure(version, subject, measured_range(version, subject, length_us))
             failed, objective = measured.bad - measured.counts.slow, version.objective
             if measured.counted == "token gaps":
                 return Burn(measured.total, measured.bad, failed, failed / max(measured.counts.errors, 1))
@@ -139,7 +156,7 @@ class Alerter:
         def burns_by_deployment(version: Version, subject: Subject, length_us: int) -> dict[str, Burn]:
             if subject.deployment:
                 return {subject.deployment: burn_over(version, subject, length_us)}
-            measured = assessor.measure(version, subject, with_lead(length_us).cut_to(version.in_force))
+            measured = assessor.measure(version, subject, measured_range(version, subject, length_us))
             return {
                 name: burn_over(for_each_deployment(version), subject._replace(deployment=name), length_us)
                 for name in measured.views
@@ -149,8 +166,12 @@ class Alerter:
             objective, is_ratio = version.objective, version.objective.kind is ObjectiveKind.TAIL_RATIO
             for subject in assessor.subjects(version, window(tail_ratio.LONG_US) if is_ratio else whole):
                 standing_over = cache(
-                    lambda length_us, v=version, s=subject: assessor.standing(v, s, window(length_us))
+                    lambda length_us, v=version, s=subject: assessor.standing(
+                        v, s, window(with_lag(v, s, length_us))
+                    )
                 )
+                as_sender_sees = replace(failed_requests, now_us=now_us - lag_of(version, subject))
+                suspects = Suspects(findings, self._links, now_us, as_sender_sees)
                 burns = partial(burn_over, version, subject)
                 by_deployment = partial(burns_by_deployment, version, subject)
                 if is_ratio:
@@ -170,7 +191,9 @@ class Alerter:
             return now_us - max(heard.at_us, self._listening.start_us) > gone_quiet.patience_us(heard, policy)
 
         quiet = [
-            one for one in alerts.load_heard(connection) if is_overdue(one) or gone_quiet.key_of(one) in keys
+            one
+            for one in alerts.load_heard(connection, gone_quiet.NAMES)
+            if is_overdue(one) or gone_quiet.key_of(one) in keys
         ]
         if not quiet:
             return

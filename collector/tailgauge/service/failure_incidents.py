@@ -12,6 +12,7 @@ from tailgauge.model.causes import Cause
 from tailgauge.model.incidents import Finding, Revision
 from tailgauge.model.requests import Replica
 from tailgauge.model.times import MINUTE_US, Range
+from tailgauge.service.hearing import load_clock_lags_us
 from tailgauge.service.studies import Fleet, Loaded
 from tailgauge.store import incidents
 from tailgauge.store.database import Database, lock
@@ -58,6 +59,7 @@ def revise_failure_incidents(
             for view in views.values()
             if len(rows := load_named_requests(connection, view.id, context, with_ids=False))
         }
+        silent_before_us -= load_clock_lags_us(connection, now_us).get(replica.deployment, 0)
     fresh = [
         (view, finding.closed() if _last_end_us(requests) < silent_before_us else finding)
         for view, finding in find_failure_incidents(requests, loaded.study.node)

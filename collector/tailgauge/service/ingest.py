@@ -69,8 +69,7 @@ class Ingest:
         for key, replica in requests.replicas.items():
             # A benchmark is meant to end.
             if replica.source not in BENCHMARK_SOURCES and (own := replica_ids == key).any():
-                heard = Heard("deployment", replica.deployment, self.clock_us(), replica.simulated)
-                self.hearing.note(heard, int(ends_us[own].max()))
+                self.hearing.note_requests(replica, self.clock_us(), int(ends_us[own].max()))
         rejected = sum(skip.faulty for skip in reader.skips)
         results = {
             "stored": stored,

@@ -83,8 +83,9 @@ def save_heard(connection: sa.Connection, heard: Sequence[Heard], watch: bool) -
             )
 
 
-def load_heard(connection: sa.Connection) -> list[Heard]:
-    return [Heard(*row) for row in connection.execute(sa.select(_WATCHED))]
+def load_heard(connection: sa.Connection, kinds: Iterable[str]) -> list[Heard]:
+    query = sa.select(_WATCHED).where(_WATCHED.c.kind.in_(list(kinds)))
+    return [Heard(*row) for row in connection.execute(query)]
 
 
 def forget_heard(connection: sa.Connection, before_us: int) -> None:

@@ -7,7 +7,16 @@ import zipfile
 import pytest
 
 from tests.support.compliance import events, told, webhook
-from tests.support.outages import GATEWAY, TAP, engine_span, gateway_span, seconds, tap_span, traffic
+from tests.support.outages import (
+    GATEWAY,
+    TAP,
+    UNREACHABLE,
+    engine_span,
+    gateway_span,
+    seconds,
+    tap_span,
+    traffic,
+)
 from tests.support.payloads import T0, at, batch, export, series, span
 from tests.support.programs import run
 from tests.support.receivers import receiver
@@ -319,3 +328,28 @@ def test_a_model_that_fails_at_the_gateway_drains_no_engine_that_waits_its_turn(
     play(watch, 120, (retired, GATEWAY), *engines, step=120, checks=["analysis"])
 
     assert [replica for replica, drain in drained(watch).items() if drain] == ["genai/retired"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("trouble", "step", "pages_for"),
+    [
+        pytest.param({"ttft": 3.0}, 30, ["fast_burn"], id="slow"),
+        pytest.param({"failure": UNREACHABLE}, 30, ["request_failures"], id="dead"),
+        pytest.param({"ttft": 3.0}, 1, [], id="imported"),
+    ],
+)
+def test_a_sender_whose_clock_is_behind_alerts_without_an_agent(pages, hook, trouble, step, pages_for):
+    # With a short period, every window of a fast burn is shorter than the clock's lag.
+    watch = pages(OBJECTIVES.replace('"llama"', '"llama", period = "7d"') + webhook(hook.url), now=T0 - 3600)
+    watch.now = T0 + 600
+
+    for second in range(0, 120, 30):
+        watch.now += step
+        watch.ingest.traces(export([tap_span(end, **trouble) for end in seconds(second, second + 30)], TAP))
+        watch.run("silence")
+        watch.analyse()
+        watch.run("incidents", "counting", "check of objectives")
+
+    assert [alert["name"] for alert in paged(hook) if alert["severity"] == "critical"] == pages_for
+    assert drained(watch) == {"tap/llama": "failure" in trouble}
