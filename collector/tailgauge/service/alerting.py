@@ -25,7 +25,7 @@ from tailgauge.model.history import Version
 from tailgauge.model.incidents import Finding
 from tailgauge.model.ledger import Meter
 from tailgauge.model.objectives import EACH, Latency, ObjectiveKind
-from tailgauge.model.requests import Replica
+from tailgauge.model.requests import Replica, Vantage
 from tailgauge.model.standings import Subject
 from tailgauge.model.times import DAY_US, MINUTE_US, Range, ceil_to, floor_to
 from tailgauge.service.hearing import Hearing, load_clock_lags_us
@@ -58,7 +58,7 @@ class Alerter:
             for wanted in {key for one in firing for key in one.alert.incidents} - found.keys():
                 found |= {wanted: pair} if (pair := load_finding(connection, wanted)) else {}
             last_us = _load_last_requests_us(connection, list(found.values()), recent) if found else {}
-        findings = [finding for _, finding in found.values()]
+            findings = _place_outages(connection, [finding for _, finding in found.values()], now_us)
         conditions = from_incidents.incident_conditions(findings, last_us, self._links, now_us)
         self._settle(from_incidents.NAMES, list(conditions), now_us)
 
@@ -245,6 +245,30 @@ class Alerter:
                 for parcel in parcels:
                     message = new_message(parcel.event, now_us, [tracked.alert])
                     outbox.enqueue(connection, parcel.destination, message, parcel.group_key, parcel.wait_us)
+
+
+def _place_outages(connection: sa.Connection, findings: list[Finding], now_us: int) -> list[Finding]:
+    """Gives an outage that a tap or a gateway saw its deployment's only node, for silences to match."""
+
+    def lacks_node(finding: Finding) -> bool:
+        return finding.incident.cause is Cause.REQUEST_FAILURES and finding.incident.node is None
+
+    if not any(map(lacks_node, findings)):
+        return findings
+    replicas = load_replicas(connection)
+    nodes: dict[str, set[str | None]] = {}
+    for key in load_activity(connection, Range(now_us - 2 * DAY_US, now_us + 1)):
+        if replicas[key].vantage is Vantage.ENGINE:
+            nodes.setdefault(replicas[key].deployment, set()).add(replicas[key].node)
+    only_nodes = {deployment: names.pop() for deployment, names in nodes.items() if len(names) == 1}
+    return [
+        finding._replace(
+            incident=finding.incident.model_copy(update={"node": only_nodes.get(finding.incident.deployment)})
+        )
+        if lacks_node(finding)
+        else finding
+        for finding in findings
+    ]
 
 
 def _load_last_requests_us(

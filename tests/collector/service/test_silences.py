@@ -146,3 +146,17 @@ def test_a_deployment_behind_a_tap_can_be_silenced_on_the_node_whose_agent_sees_
     watch.analyse()
     watch.run("incidents")
     assert ([alert.silenced_by for alert in watch.firing()], told(hook)) == (["silence 1"], [])
+
+
+@pytest.mark.parametrize(("nodes", "held_by"), [(["gpu-07"], "silence 1"), (["gpu-07", "gpu-08"], None)])
+def test_a_silence_for_a_deployments_only_node_holds_the_outage_that_the_tap_sees(pages, nodes, held_by):
+    watch = pages(now=T0 + 60)
+    for node in nodes:
+        watch.send([span(T0 + second) for second in range(30)], host_name=node)
+    silence(watch, {"node": "gpu-07"}).raise_for_status()
+
+    watch.ingest.traces(export(traffic(seconds(0, 60), 30, 60), TAP))
+    watch.analyse()
+    watch.run("incidents")
+
+    assert [(alert.name, alert.silenced_by) for alert in watch.firing()] == [("request_failures", held_by)]
