@@ -48,7 +48,7 @@ def _judge(ledger: Ledger, history: History, now_us: int, tenant: str | None) ->
             standing.budget = assessor.budget(version, subject, end_us)
             judged.objectives.append(standing)
             if version.objective.credits:
-                judged.credits.append(credit_of(version.objective, standing, period, history.zone, False))
+                judged.credits.append(credit_of(assessor, version, standing, period, history.zone, False))
         if tenant is None:
             judged.credits += credits_of_tenants(assessor, version, period, period, history.zone)
     if tenant is None:

@@ -306,3 +306,28 @@ def test_a_month_with_a_silent_gap_of_five_hours_is_not_met(collector_at):
 
     assert (report["verdict"], report["credits"][0]["state"]) == ("too_little_data", "withheld")
     assert periods_of(report) == [(gap[0] - 9, gap[1])]
+
+
+@pytest.mark.parametrize(
+    ("gaps", "slow_minutes", "state", "ending"),
+    [
+        ([], 10, "none", "not below any tier."),
+        ([GAP], 10, "withheld", "Missing data could bring the credit to 25%."),
+        (
+            [GAP],
+            20,
+            "provisional",
+            "Missing data could bring the credit to 25%. It is settled by the calendar week.",
+        ),
+    ],
+)
+def test_a_breach_owes_no_less_for_a_gap(collector_at, gaps, slow_minutes, state, ending):
+    config = CONTRACT.replace("below_percent = 99", "below_percent = 95")
+    watch = collector_at(config, steady(end=slow_minutes, ttft=5.0), steady(*gaps, start=slow_minutes))
+
+    own, fleet = get_report(watch, end=END, tenant="acme"), get_report(watch, end=END)
+
+    [credit] = own["credits"]
+    assert (own["verdict"], credit["state"]) == ("breached", state)
+    assert credit["reason"].endswith(ending)
+    assert [one["state"] for one in fleet["credits"] if one["tenant"]] == [state] * bool(gaps)

@@ -122,6 +122,12 @@ class Assessor:
             is_upper_bound=is_in_doubt,
         )
 
+    def seen_share(self, version: Version, subject: Subject, span: Range) -> float:
+        """Returns what was counted, as a share of that and all that is missing and could be bad."""
+        measured = self.measure(version, subject, span)
+        more_bad = round(self.missing(version, subject, span).most_bad(measured))
+        return measured.total / (measured.total + more_bad) if more_bad else 1
+
     def is_simulated(self, version: Version, subject: Subject, *spans: Range) -> bool:
         return any(self.measure(version, subject, span.cut_to(version.in_force)).simulated for span in spans)
 

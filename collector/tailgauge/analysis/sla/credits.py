@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 from tailgauge.analysis.sla.assessor import Assessor
 from tailgauge.model.calendars import period_ending
 from tailgauge.model.history import Version
-from tailgauge.model.objectives import EACH, Objective, Period
+from tailgauge.model.objectives import EACH, CreditTier, Objective, Period
 from tailgauge.model.standings import Credit, Standing, Verdict
 from tailgauge.model.times import Range, to_unix_us
 from tailgauge.model.units import format_attainment, format_percent
@@ -17,7 +17,7 @@ from tailgauge.model.units import format_attainment, format_percent
 def credits_of_tenants(
     assessor: Assessor, version: Version, elapsed: Range, span: Range, zone: ZoneInfo, is_over: bool = False
 ) -> Iterator[Credit]:
-    """Yields the credits that a shared objective owes to single tenants, as their own reports have them.
+    """Yields the credits that a shared objective owes or may owe to tenants, as their reports have them.
 
     `elapsed` is the part of `span` that has passed.
     """
@@ -25,16 +25,20 @@ def credits_of_tenants(
         return
     # Judging each tenant as a subject groups the requests once, and not once for every tenant.
     for_each = replace(version, objective=version.objective.model_copy(update={"tenant": EACH}))
-    highest_tier = max(tier.below_ratio for tier in version.objective.credits)
     for subject in assessor.subjects(for_each, elapsed):
         measured = assessor.measure(for_each, subject, elapsed.cut_to(version.in_force))
-        if subject.tenant and measured.counts.good < highest_tier * measured.total:
+        if subject.tenant and measured.counts.good < version.objective.target_ratio * measured.total:
             standing = assessor.standing(for_each, subject, elapsed)
-            if (credit := credit_of(version.objective, standing, span, zone, is_over)).is_owed:
+            credit = credit_of(assessor, for_each, standing, span, zone, is_over)
+            if standing.verdict is Verdict.BREACHED and credit.state != "none":
                 yield credit
 
 
-def credit_of(objective: Objective, standing: Standing, span: Range, zone: ZoneInfo, is_over: bool) -> Credit:
+def credit_of(
+    assessor: Assessor, version: Version, standing: Standing, span: Range, zone: ZoneInfo, is_over: bool
+) -> Credit:
+    objective = version.objective
+
     def credit(
         state: Literal["due", "none", "withheld", "provisional"], ratio: float | None, why: str
     ) -> Credit:
@@ -49,13 +53,23 @@ def credit_of(objective: Objective, standing: Standing, span: Range, zone: ZoneI
     if standing.verdict is Verdict.MET:
         return credit("none", 0, "The objective was met.")
     told = f"Attainment was {format_attainment(attained, objective.target_ratio)}"
-    if not (reached := [tier for tier in objective.credits if round(attained, 12) < tier.below_ratio]):
-        return credit("none", 0, f"{told}, which is not below any tier.")
-    tier = min(reached, key=lambda tier: tier.below_ratio)
-    told += f", below the tier of {format_percent(tier.below_ratio)}."
+    judged_range = Range(to_unix_us(standing.start), to_unix_us(standing.end))
+    tier = _find_tier(objective, attained)
+    worst_tier = _find_tier(
+        objective, attained * assessor.seen_share(version, standing.subject, judged_range)
+    )
+    told += (
+        f", below the tier of {format_percent(tier.below_ratio)}."
+        if tier
+        else ", which is not below any tier."
+    )
+    if worst_tier and worst_tier != tier:
+        told += f" Missing data could bring the credit to {format_percent(worst_tier.credit_ratio)}."
+    if tier is None:
+        return credit("withheld", None, told) if worst_tier else credit("none", 0, told)
     if not is_over:
         return credit("provisional", tier.credit_ratio, f"{told} The period is not over.")
-    if to_unix_us(standing.end) - to_unix_us(standing.start) < span.length_us:
+    if judged_range.length_us < span.length_us:
         return credit(
             "provisional", tier.credit_ratio, f"{told} This version held for only part of the range."
         )
@@ -68,3 +82,9 @@ def credit_of(objective: Objective, standing: Standing, span: Range, zone: ZoneI
             "provisional", tier.credit_ratio, f"{told} It is settled by the {objective.period_label}."
         )
     return credit("due", tier.credit_ratio, told)
+
+
+def _find_tier(objective: Objective, attainment_ratio: float) -> CreditTier | None:
+    """Returns the lowest tier that the attainment is below."""
+    reached = (tier for tier in objective.credits if round(attainment_ratio, 12) < tier.below_ratio)
+    return min(reached, key=lambda tier: tier.below_ratio, default=None)

@@ -185,7 +185,7 @@ class _Builder:
         span, zone = self._scope.span, self._scope.zone
         is_over = self.span == span
         credits = [
-            credit_of(version.objective, row, span, zone, is_over)
+            credit_of(self._assessor, version, row, span, zone, is_over)
             for version, row in judged
             if version.objective.credits
         ]
