@@ -10,7 +10,14 @@ from tailgauge.model.requests import Viewpoint
 
 # In Postgres's byte order, so that rows are read without conversion. Rows that share a start add up.
 SPAN_COUNTS = np.dtype([("start_us", ">i8"), ("requests", ">i8"), ("failed", "?")])
-ENGINE_FIELDS = ("engine_seconds", "checked_seconds", "unvouched_seconds", "finished_requests")  # Of `Meter`.
+# These are fields of `Meter`.
+ENGINE_FIELDS = (
+    "engine_seconds",
+    "checked_seconds",
+    "unvouched_seconds",
+    "finished_requests",
+    "checked_spans",
+)
 ENGINE_COUNTS = np.dtype([("start_us", ">i8"), *((name, ">f8") for name in ENGINE_FIELDS)])
 TENANT_COUNTS = np.dtype([("start_us", ">i8"), ("requests", ">i8"), ("has_tenant", "?")])
 

@@ -31,6 +31,7 @@ from tests.support.timelines import (
 END = 6 * HOUR
 TOGETHER = CONTRACT.split("credits")[0] + 'percentile = 90\ntenant = "acme"\n'  # On all deployments.
 GAP = (100, 190)
+SUCCEEDED = {"status": {"code": 1}}
 IDLE = {"requests_running": 0, "requests_finished_per_second": 0}
 MAINTENANCE = f'maintenance = [{{ reason = "Driver", start = {rfc3339(100)}, end = {rfc3339(180)} }}]\n'
 
@@ -87,6 +88,33 @@ SCENARIOS = {
         lambda: [steady(GAP), agent_samples(*GAP, requests_finished_per_second=2 / 60)],
         "too_little_data",
         [GAP],
+    ),
+    "a third of the spans go missing for an hour, beside some slow requests": (
+        lambda: [
+            steady(),
+            steady((60, 120), end=300, every=1),
+            steady(start=300, every=1, ttft=5.0),
+            agent_samples(0, END, requests_finished_per_second=3 / 60),
+        ],
+        "too_little_data",
+        [],
+    ),
+    "a few spans are missing all the time": (
+        lambda: [steady(every=0.2), agent_samples(0, END, requests_finished_per_second=5.4 / 60)],
+        "met",
+        [],
+    ),
+    "the engine counts a canary that goes past the tap": (
+        lambda: [
+            steady(source="tap", fields=SUCCEEDED),
+            traffic(minutes(60, 120), source="canary", fields=SUCCEEDED),
+            steady(start=300, end=325, source="tap", fields=SUCCEEDED, ttft=5.0),
+            agent_samples(0, 60, requests_finished_per_second=2 / 60),
+            agent_samples(60, 120, requests_finished_per_second=3 / 60),
+            agent_samples(120, END, requests_finished_per_second=2 / 60),
+        ],
+        "met",
+        [],
     ),
     "a canary gets answers": (lambda: [steady(GAP), canary()], "met", []),
     "a canary fails": (

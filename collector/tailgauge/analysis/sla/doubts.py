@@ -55,6 +55,9 @@ def _describe(missing: Missing, measured: Measured, zone: ZoneInfo, for_tenant: 
     if missing.lost_requests:
         requests = "some requests" if for_tenant else counted(missing.lost_requests, "request")
         yield f"The spans of {requests} that may belong here were rejected or lost."
+    if missing.spanless_requests > missing.lost_requests:
+        requests = "some requests" if for_tenant else counted(missing.spanless_requests, "request")
+        yield f"The engine finished {requests} that may belong here and left no span."
     for bad, where in (
         (missing.bad_without_tenant, "named no tenant at a time when the tenant label had gone missing"),
         (missing.bad_in_overflow, f"came past the limit on names, and went under {OVERFLOW_NAME}"),

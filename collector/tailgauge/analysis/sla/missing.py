@@ -34,6 +34,7 @@ class Missing:
     # Bad requests, or bad token gaps, that were stored under another name and may be the subject's.
     bad_without_tenant: int
     bad_in_overflow: int
+    spanless_requests: int = 0  # The subject's share of those that only the engine counted, outside the gaps.
 
     @property
     def unmonitored(self) -> list[Range]:
@@ -44,7 +45,8 @@ class Missing:
         """How many more could be bad, in what the objective counts."""
         requests = sum(measured.requests_by_deployment.values())
         weight = measured.total / max(requests, 1) if measured.counted == "token gaps" else 1
-        unseen_requests = self.unmonitored_requests + self.lost_requests
+        # The engine has counted the requests whose spans were lost.
+        unseen_requests = self.unmonitored_requests + max(self.lost_requests, self.spanless_requests)
         return weight * unseen_requests + self.bad_without_tenant + self.bad_in_overflow
 
 
@@ -64,13 +66,16 @@ class MissingFinder:
     def find(
         self, version: Version, subject: Subject, span: Range, measured: Measured, settled: bool
     ) -> Missing:
-        gaps, unmonitored_requests = {}, 0.0
+        gaps, unmonitored_requests, spanless_requests = {}, 0.0, 0.0
         for name, view in measured.views.items():
             gaps[name] = self.gap_finder.gaps(name, view, span, settled)
-            if missed := sum(gap.missed_requests for gap in gaps[name]):
+            missed = sum(gap.missed_requests for gap in gaps[name])
+            spanless = max(self.gap_finder.spanless_requests(name, span) - missed, 0)
+            if missed or spanless:
                 own = measured.requests_by_deployment[name]
                 everyones = max(self._books.served_by_view(span)[name][view], own, 1)
                 unmonitored_requests += own * min(missed / everyones, _MAX_MISSED_PER_SEEN)
+                spanless_requests += own * spanless / everyones
         if subject.deployment is None and (silent := self._silent_deployments(span)):
             earlier = self._measure_earlier(version, subject, span)
             for name in silent & earlier.views.keys():
@@ -86,6 +91,7 @@ class MissingFinder:
             self._count_lost(version.objective, named, span, measured),
             self._bad_without_tenant(version, subject, span, measured) if named.tenant else 0,
             self._bad_in_overflow(version, named, span, measured),
+            round(spanless_requests),
         )
 
     def subjects_lost(self, objective: Objective, span: Range) -> set[Subject]:

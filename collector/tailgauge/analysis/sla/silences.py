@@ -25,6 +25,8 @@ _LONG_MINUTES = 60
 _MAX_UNVOUCHED_SECONDS = 30
 # An hour may lack as many spans as the engine finished in about a minute, as requests straddle its edges.
 _MIN_SPAN_SHARE = 0.98
+# A smaller shortfall may be requests that straddle an edge, or spans that are on their way.
+_MIN_SHORTFALL_REQUESTS, _MIN_SHORTFALL_SECONDS = 20, 120
 
 
 class Minutes(NamedTuple):
@@ -71,6 +73,23 @@ def find_settled_hours(hourly: Activity, view: Viewpoint, hours: Range) -> tuple
             has_failed_canary |= _add_up(rows[rows["failed"]], "requests", hours, HOUR_US) > 0
     is_complete = (requests + 0.5 >= _MIN_SPAN_SHARE * finished) & (unvouched < _MAX_UNVOUCHED_SECONDS)
     return requests, is_counted & is_complete & ~has_failed_canary, ~has_spans & (heard == 0)
+
+
+def count_spanless_requests(hourly: Activity, hours: Range, min_coverage_ratio: float) -> Floats:
+    """Returns the finished requests that left no span in any view, for each hour whose coverage is low."""
+    finished, spans, checked_seconds = (
+        _add_up(hourly.engines, name, hours, HOUR_US)
+        for name in ("finished_requests", "checked_spans", "checked_seconds")
+    )
+    for view, rows in hourly.spans.items():
+        if view.source in (CANARY_SOURCE, *BENCHMARK_SOURCES):  # They may go past the tap to the engine.
+            spans += _add_up(rows, "requests", hours, HOUR_US)
+    shortfall = finished - spans
+    in_transit = finished * _MIN_SHORTFALL_SECONDS / np.clip(checked_seconds, 1, 3600)
+    is_low = (spans < min_coverage_ratio * finished) & (
+        shortfall > np.maximum(in_transit, _MIN_SHORTFALL_REQUESTS)
+    )
+    return np.where(is_low, shortfall, 0)
 
 
 def classify_minutes(activity: Activity, view: Viewpoint, time_range: Range) -> Minutes:

@@ -1,6 +1,6 @@
 """The periods in which a deployment was not monitored, and the requests that it may have served in them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,11 +11,13 @@ from tailgauge.analysis.sla.books import Books
 from tailgauge.analysis.sla.silences import (
     Minutes,
     classify_minutes,
+    count_spanless_requests,
     find_settled_hours,
     find_silences,
     view_key,
 )
 from tailgauge.model.activity import NO_ACTIVITY, Activity
+from tailgauge.model.arrays import Floats
 from tailgauge.model.requests import BENCHMARK_SOURCES, Viewpoint
 from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, Range, join_ranges, without
 
@@ -43,7 +45,9 @@ class GapFinder:
 
     def __init__(self, books: Books) -> None:
         self._books, self._ledger = books, books.ledger
-        self._gaps_of_view = cache(self._find_gaps_of_view)
+        self._gaps_of_view, self._hourly = cache(self._find_gaps_of_view), cache(self._read_hours)
+        self._spanless_by_hour = cache(self._count_spanless_by_hour)
+        self.spanless_requests = cache(self._count_spanless)
 
     def gaps(
         self, deployment: str, view: Viewpoint, time_range: Range, is_settled: bool = False
@@ -51,14 +55,27 @@ class GapFinder:
         """The time before monitoring began and a trial's pause count only in a range that `is_settled`."""
         if view.source in BENCHMARK_SOURCES:  # A benchmark is meant to end.
             return []
-        reach = self._books.reach
-        searched = reach if time_range.cut_to(reach) == time_range else time_range
+        searched = self._range_to_search(time_range)
         return [
             gap.cut_to(time_range)
             for gap in self._gaps_of_view(view_key(view), searched).get(deployment, [])
             if gap.time_range.overlaps(time_range)
             if is_settled or not (gap.is_before_monitoring or gap.is_trial_pause)
         ]
+
+    def _count_spanless(self, deployment: str, time_range: Range) -> float:
+        """Counts the requests that the engine finished without a span, in the hours with low coverage."""
+        coverage = self._books.coverage(time_range, deployment)
+        if (shortfall := (coverage.finished or 0) - (coverage.spans or 0)) <= 0:
+            return 0
+        searched = self._range_to_search(time_range)
+        by_hour = self._spanless_by_hour(deployment, searched)
+        starts_us = searched.outer(HOUR_US).start_us + HOUR_US * np.arange(len(by_hour))
+        is_open = np.zeros(len(by_hour), bool)
+        for part in self._open_ranges(deployment, time_range):
+            is_open |= (starts_us < part.end_us) & (starts_us + HOUR_US > part.start_us)
+        # The range may hold only a part of an hour.
+        return min(float(by_hour[is_open].sum()), shortfall)
 
     def expected_ranges(self, deployment: str, time_range: Range) -> list[Range]:
         """The parts of the range since the deployment's first span, outside maintenance."""
@@ -84,17 +101,26 @@ class GapFinder:
                 views[key] = _hull([lifetime.outer(MINUTE_US), views.get(key, lifetime)])
         return lifetimes
 
-    def _find_gaps_of_view(self, view: Viewpoint, searched: Range) -> dict[str, list[Gap]]:
+    def _range_to_search(self, time_range: Range) -> Range:
+        reach = self._books.reach
+        return reach if time_range.cut_to(reach) == time_range else time_range
+
+    def _read_hours(self, searched: Range) -> Mapping[str, Activity]:
+        """Reads each deployment that had spans in the range, or in the week before."""
         recently = Range(searched.start_us - LOOKBACK_US, searched.end_us)
-        names = [
-            name
-            for name, views in sorted(self._view_lifetimes.items())
-            if view in views and self.lifetimes[name].overlaps(recently)
-        ]
+        names = [name for name, lifetime in self.lifetimes.items() if lifetime.overlaps(recently)]
         if not (names and searched.length_us):
             return {}
-        hours = searched.outer(HOUR_US)
-        hourly = self._ledger.activity([hours], HOUR_US, names)
+        return self._ledger.activity([searched.outer(HOUR_US)], HOUR_US, names)
+
+    def _count_spanless_by_hour(self, deployment: str, searched: Range) -> Floats:
+        hourly = self._hourly(searched).get(deployment, NO_ACTIVITY)
+        min_coverage_ratio = self._books.history.latest.min_coverage_ratio
+        return count_spanless_requests(hourly, searched.outer(HOUR_US), min_coverage_ratio)
+
+    def _find_gaps_of_view(self, view: Viewpoint, searched: Range) -> dict[str, list[Gap]]:
+        hours, hourly = searched.outer(HOUR_US), self._hourly(searched)
+        names = sorted(name for name in hourly if view in self._view_lifetimes[name])
         return {
             name: list(self._gaps_in(name, view, minutes, hours, searched))
             for first in range(0, len(names), _DEPLOYMENTS_PER_READ)
