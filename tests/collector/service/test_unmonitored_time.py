@@ -292,6 +292,21 @@ def test_pauses_that_are_normal_for_random_traffic_are_no_gaps(tmp_path, by_day,
     assert (standing.verdict, standing.coverage.watched_ratio) == ("met", 1)
 
 
+@pytest.mark.parametrize(("gap_minutes", "verdict"), [(0, "met"), (200, "too_little_data")])
+def test_pauses_between_conversations_are_no_gaps(tmp_path, gap_minutes, verdict):
+    random = np.random.default_rng(3)
+    starts = random.uniform(0, 3 * DAY, 6 * 72)
+    times = np.concatenate(
+        [start + random.exponential(0.7, random.integers(1, 8)).cumsum() for start in starts]
+    )
+    kept = times[(times < DAY) | (times >= DAY + gap_minutes)]
+
+    [standing] = judge_files(tmp_path, CONTRACT, traffic(kept))
+
+    assert standing.verdict == verdict
+    assert standing.coverage.unmonitored_seconds / 60 == pytest.approx(gap_minutes, rel=0.25)
+
+
 @pytest.mark.long
 def test_analyze_does_not_pass_a_file_with_a_gap(tmp_path):
     spans = [span(MONDAY + 60 * minute) for minute in minutes(0, END, without=[GAP])]

@@ -17,6 +17,8 @@ _MIN_NEIGHBOR_PAUSES = 8
 # With twice the upper quartile, this is 11.6 mean pauses of Poisson traffic: one false gap in 100,000 pauses.
 _SPREADS = 8
 _MAX_NORMAL_PAUSE_MINUTES = 240
+# Where this share of a range's pauses skip minutes, requests come in bursts, as in conversations.
+_MIN_BURSTY_SHARE = 0.1
 # A shorter silence is a gap only if chance cannot explain it, and never while spans may be on their way.
 _SHORT_MINUTES = 5
 _MIN_EXPECTED_REQUESTS = 12
@@ -125,7 +127,12 @@ def find_silences(minutes: Minutes) -> list[Silence]:
     edges = np.concatenate([[-1], monitored, [length]])
     pauses = np.diff(edges)  # 1 between two minutes in a row. The first and last are cut by the range.
     candidates = np.flatnonzero(pauses > 2)
-    candidates = candidates[pauses[candidates] > _longest_normal_pauses(pauses, candidates)]
+    longest = _longest_normal_pauses(pauses, candidates)
+    if len(candidates) >= _MIN_BURSTY_SHARE * len(pauses):
+        # The short pauses within bursts would make an ordinary pause between two bursts look long.
+        between_bursts = np.pad(pauses[candidates], 1)
+        longest = np.maximum(longest, _longest_normal_pauses(between_bursts, np.arange(len(candidates)) + 1))
+    candidates = candidates[pauses[candidates] > longest]
     rates = _rates_around(minutes.requests[monitored], pauses, candidates)
     average_rate = minutes.requests.sum() / max(length - (pauses[candidates] - 1).sum(), 1)
     silences = []
