@@ -54,6 +54,11 @@ SCENARIOS = {
         "too_little_data",
         [(start, start + 8) for start in range(40, 340, 50)],
     ),
+    "a crash loop": (
+        lambda: [steady(*((start, start + 8) for start in range(100, 260, 16)), every=0.2)],
+        "too_little_data",
+        [(start, start + 8) for start in range(100, 260, 16)],
+    ),
     "a gap within the budget, but not within what is left of it": (
         lambda: [steady((70, 90)), steady(start=200, end=260, every=1, ttft=5.0)],
         "too_little_data",

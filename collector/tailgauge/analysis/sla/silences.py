@@ -19,6 +19,8 @@ _SPREADS = 8
 _MAX_NORMAL_PAUSE_MINUTES = 240
 # Where this share of a range's pauses skip minutes, requests come in bursts, as in conversations.
 _MIN_BURSTY_SHARE = 0.1
+# Traffic at this rate, over this many monitored minutes on each side, does not skip minutes by chance.
+_MIN_DENSE_REQUESTS_PER_MINUTE, _DENSE_MINUTES = 4, 5
 # A shorter silence is a gap only if chance cannot explain it, and never while spans may be on their way.
 _SHORT_MINUTES = 5
 _MIN_EXPECTED_REQUESTS = 12
@@ -132,6 +134,8 @@ def find_silences(minutes: Minutes) -> list[Silence]:
         # The short pauses within bursts would make an ordinary pause between two bursts look long.
         between_bursts = np.pad(pauses[candidates], 1)
         longest = np.maximum(longest, _longest_normal_pauses(between_bursts, np.arange(len(candidates)) + 1))
+    else:  # The outages of a crash loop must not pass as normal for each other.
+        longest[_is_amid_dense_traffic(minutes.requests[monitored], candidates)] = 0
     candidates = candidates[pauses[candidates] > longest]
     rates = _rates_around(minutes.requests[monitored], pauses, candidates)
     average_rate = minutes.requests.sum() / max(length - (pauses[candidates] - 1).sum(), 1)
@@ -162,6 +166,12 @@ def _longest_normal_pauses(pauses: Ints, candidates: Ints) -> Floats:
         spread = np.maximum(high - low, highest > low)
         longest[rows] = np.maximum(longest[rows], 2 * high + _SPREADS * spread)
     return np.minimum(longest, _MAX_NORMAL_PAUSE_MINUTES)
+
+
+def _is_amid_dense_traffic(requests: Floats, candidates: Ints) -> Mask:
+    windows = sliding_window_view(np.pad(requests, _DENSE_MINUTES), _DENSE_MINUTES)
+    before, after = (np.median(windows[first], axis=1) for first in (candidates, candidates + _DENSE_MINUTES))
+    return np.asarray(np.minimum(before, after) >= _MIN_DENSE_REQUESTS_PER_MINUTE)
 
 
 def _rates_around(requests: Floats, pauses: Ints, candidates: Ints) -> Floats:
