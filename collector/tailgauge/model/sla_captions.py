@@ -19,6 +19,8 @@ def standing_basis(standing: Standing) -> str:
     if standing.attainment_interval:
         low, high = (format_attainment(end, standing.target_ratio) for end in standing.attainment_interval)
         sentences.append(f"{standing.good:,} good of {standing.total:,}; 95% interval {low} to {high}.")
+    if standing.unmeasured:
+        sentences.append(f"Not judged, for lack of the figure: {counted(standing.unmeasured, 'request')}.")
     sentences.append(f"Coverage: {standing.coverage.label}.")
     if standing.coverage.has_holes:
         sentences.append(f"{standing.coverage.watched_label.capitalize()} of the time was monitored.")

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tailgauge.model.names import OVERFLOW_NAME
+from tailgauge.model.sla_captions import standing_basis
 from tailgauge_agent.loss_reports import build_loss_report, count_requests
 from tests.support.payloads import export, span
 from tests.support.timelines import (
@@ -134,3 +135,12 @@ def test_traffic_that_was_always_anonymous_is_shown_and_leaves_the_verdict(pages
     assert page["caveats"] == [
         "Requests without a tenant count toward no tenant's objectives or credits: 960 in chat."
     ]
+
+
+def test_a_standing_says_how_many_requests_lack_the_figure(pages):
+    watch = pages(ACME.replace('"ttft"', '"tpot"'), MONDAY + 60 * END)
+    deliver(watch, served(), served(0, 100, tokens=1))
+
+    [standing] = watch.standings("first-token")
+
+    assert "Not judged, for lack of the figure: 200 requests." in standing_basis(standing)
