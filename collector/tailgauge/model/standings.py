@@ -173,6 +173,7 @@ class Credit(BaseModel):
     tenant: str | None = (
         None  # Whose requests it rests on. None is all, or the tenant that the report is for.
     )
+    simulated: bool | None = None  # None in a revision that was issued without it.
     state: Literal["due", "none", "withheld", "provisional"]
     credit_ratio: float | None  # Of the fee. None if it is withheld.
     reason: str

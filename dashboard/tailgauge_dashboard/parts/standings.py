@@ -56,7 +56,10 @@ def credit_table(credits: Sequence[Credit], name: str, view: View) -> str:
     """Lists the credits that are owed, the largest first. It is empty if there are none."""
     owed = sorted((credit for credit in credits if credit.is_owed), key=lambda one: -(one.credit_ratio or 0))
     columns: list[Column[Credit]] = [
-        Column("Credit for", lambda credit: credit.subject),
+        Column(
+            "Credit for",
+            lambda credit: tag("div", credit.subject, " ", simulated_badge(bool(credit.simulated))),
+        ),
         Column("Objective", lambda credit: credit.objective),
         Column("Of the fee", lambda credit: tag("strong", format_percent(credit.credit_ratio or 0)), True),
         Column("State", lambda credit: credit.state),

@@ -7,6 +7,7 @@ import pytest
 from tailgauge.model.sla_report import Report
 from tests.collector.reports.reading import Page
 from tests.support.access import bearer, guarded
+from tests.support.payloads import span
 from tests.support.timelines import (
     CONTRACT,
     DAY,
@@ -118,3 +119,12 @@ def test_the_sla_page_is_current_or_says_how_old_it_is(pages, monkeypatch, is_qu
 
     assert page["standings"][0]["verdict"] == ("breached" if is_quick else "met")
     assert ("are 5 min old" in page["staleness"]) is not is_quick
+
+
+@pytest.mark.parametrize("simulated", [True, False])
+def test_a_credit_says_whether_it_rests_on_simulated_data(pages, simulated):
+    watch = pages(CONTRACT, MONDAY + 60)
+    slow = [span(MONDAY + 10, {"tailgauge.tenant": "acme"}, ttft=5.0) for _ in range(120)]
+    watch.send(slow, tailgauge_simulated=simulated)
+
+    assert [credit["simulated"] for credit in watch.page("sla")["credits"]] == [simulated] * 2

@@ -44,7 +44,14 @@ def credit_of(
     ) -> Credit:
         names = {"objective": objective.name, "version": standing.version, "subject": standing.subject.label}
         return Credit.model_validate(
-            names | {"tenant": standing.tenant, "state": state, "credit_ratio": ratio, "reason": why}
+            names
+            | {
+                "tenant": standing.tenant,
+                "simulated": standing.simulated,
+                "state": state,
+                "credit_ratio": ratio,
+                "reason": why,
+            }
         )
 
     attained = standing.attainment_ratio

@@ -116,7 +116,7 @@ def tables_of(report: model.Report) -> list[Table]:
             (*deployment_keys, *beside_coverage),
         ),
         table("unmonitored", model.UnmonitoredPeriod, _plain(report.unmonitored or [])),
-        table("credits", Credit, _plain(report.credits)),
+        table("credits", Credit, ((_of_credit(each, report), each) for each in report.credits)),
         table(
             "energy_and_cost",
             model.Consumption,
@@ -133,6 +133,10 @@ def _plain(items: Iterable[BaseModel]) -> Iterator[tuple[dict[str, Value], BaseM
 
 def _of_objective(objective: model.ReportedObjective) -> dict[str, Value]:
     return {"verdict_label": objective.verdict_label} | _of_kind(objective, "observed", "previous_observed")
+
+
+def _of_credit(credit: Credit, report: model.Report) -> dict[str, Value]:
+    return {"simulated": report.simulated} if credit.simulated is None else {}
 
 
 def _of_kind(objective: model.ReportedObjective, *observed: str) -> dict[str, Value]:
