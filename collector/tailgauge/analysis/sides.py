@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.served import Served
-from tailgauge.analysis.sla.silences import Minutes, find_silences
+from tailgauge.analysis.sla.pauses import Minutes, find_long_pauses
 from tailgauge.analysis.summary import summarize
 from tailgauge.model.arrays import Ints
 from tailgauge.model.comparisons import BLOCKS_PER_SIDE, Block, Evidence, Side, UnmonitoredTime
@@ -82,8 +82,8 @@ def _find_gaps(served: Served) -> list[Range]:
         )
         requests[first : last + 1] += max(rollup.requests, 1) / (last + 1 - first)
     return [
-        Range((first_minute + silence.start) * MINUTE_US, (first_minute + silence.end) * MINUTE_US)
-        for silence in find_silences(Minutes(requests, requests > 0, np.zeros(len(requests))))
+        Range((first_minute + pause.start) * MINUTE_US, (first_minute + pause.end) * MINUTE_US)
+        for pause in find_long_pauses(Minutes(requests, requests > 0, np.zeros(len(requests))))
     ]
 
 

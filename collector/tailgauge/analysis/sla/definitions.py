@@ -29,7 +29,7 @@ def definitions(terms: Terms, for_tenant: bool) -> list[Definition]:
         "Coverage": "Requests recorded, over the engine's own count of those that it finished. Rejected"
         " and lost spans count against it. Below"
         f" {format_percent(terms.min_coverage_ratio)}, contractual verdicts and credits are withheld.",
-        "Unmonitored time": "A silence that is longer than the traffic normally pauses, and in which neither"
+        "Unmonitored time": "A pause in requests that is longer than normal, and in which neither"
         " an agent nor a canary showed the service to be idle. If the requests that it would usually hold"
         " could use up the error budget, the objective does not count as met.",
         "Exclusions": "Requests that ended in a maintenance window count toward no objective. Percentiles of"

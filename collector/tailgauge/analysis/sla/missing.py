@@ -10,7 +10,7 @@ from tailgauge.analysis.sla.books import Books, distribution_of
 from tailgauge.analysis.sla.choosing import ViewChooser
 from tailgauge.analysis.sla.counting import concerns
 from tailgauge.analysis.sla.measuring import Measured, Measurer
-from tailgauge.analysis.sla.silences import view_key
+from tailgauge.analysis.sla.pauses import view_key
 from tailgauge.analysis.sla.tenant_labels import find_unlabelled_periods
 from tailgauge.analysis.sla.unmonitored import LOOKBACK_US, Gap, GapFinder
 from tailgauge.model.history import Version

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tailgauge.analysis.sla.books import Books
-from tailgauge.analysis.sla.silences import (
+from tailgauge.analysis.sla.pauses import (
     Minutes,
     classify_minutes,
     count_spanless_requests,
+    find_long_pauses,
     find_settled_hours,
-    find_silences,
     view_key,
 )
 from tailgauge.model.activity import NO_ACTIVITY, Activity
@@ -157,19 +157,19 @@ class GapFinder:
         # Maintenance is cut out, so that the minutes on its two sides become neighbors.
         starts_us = np.concatenate([np.arange(*part, MINUTE_US) for part in open_ranges])
         first_span_us = self._view_lifetimes[name][view].start_us
-        for start, end, missed_requests in find_silences(
+        for start, end, missed_requests in find_long_pauses(
             minutes.select((starts_us - hours.start_us) // MINUTE_US)
         ):
-            silence = Range(int(starts_us[start]), int(starts_us[end - 1]) + MINUTE_US)
-            is_before_monitoring = silence.start_us < first_span_us
-            counted_from_us = self._expected_from_us(name) if is_before_monitoring else silence.start_us
+            pause = Range(int(starts_us[start]), int(starts_us[end - 1]) + MINUTE_US)
+            is_before_monitoring = pause.start_us < first_span_us
+            counted_from_us = self._expected_from_us(name) if is_before_monitoring else pause.start_us
             is_trial_pause = (
                 end == len(starts_us)
-                and silence.length_us < _MAX_TRIAL_PAUSE_US
+                and pause.length_us < _MAX_TRIAL_PAUSE_US
                 and self.lifetimes[name].length_us < _MAX_TRIAL_US
             )
             for part in open_ranges:
-                if (gap := part.cut_to(silence).cut_to(Range(counted_from_us, silence.end_us))).length_us:
+                if (gap := part.cut_to(pause).cut_to(Range(counted_from_us, pause.end_us))).length_us:
                     share = gap.length_us / MINUTE_US / (end - start)
                     yield Gap(gap, missed_requests * share, is_before_monitoring, is_trial_pause)
 

@@ -21,7 +21,7 @@ _MAX_NORMAL_PAUSE_MINUTES = 240
 _MIN_BURSTY_SHARE = 0.1
 # Traffic at this rate, over this many monitored minutes on each side, does not skip minutes by chance.
 _MIN_DENSE_REQUESTS_PER_MINUTE, _DENSE_MINUTES = 4, 5
-# A shorter silence is a gap only if chance cannot explain it, and never while spans may be on their way.
+# A shorter pause is a gap only if chance cannot explain it, and never while spans may be on their way.
 _SHORT_MINUTES = 5
 _MIN_EXPECTED_REQUESTS = 12
 # Over a longer gap the traffic next to it may mislead, so the range's average is the least that is assumed.
@@ -44,7 +44,7 @@ class Minutes(NamedTuple):
         return Minutes(self.requests[chosen], self.is_monitored[chosen], self.counted_elsewhere[chosen])
 
 
-class Silence(NamedTuple):
+class LongPause(NamedTuple):
     """From minute `start` up to minute `end`, as indexes."""
 
     start: int
@@ -119,13 +119,13 @@ def classify_minutes(activity: Activity, view: Viewpoint, time_range: Range) -> 
     return Minutes(requests, (requests > 0) | is_idle, elsewhere)
 
 
-def find_silences(minutes: Minutes) -> list[Silence]:
+def find_long_pauses(minutes: Minutes) -> list[LongPause]:
     """Returns the runs of unmonitored minutes that are longer than the normal pauses around them."""
     length, monitored = len(minutes.requests), np.flatnonzero(minutes.is_monitored)
     if len(monitored) == length:
         return []
     if not len(monitored):
-        return [Silence(0, length, float(minutes.counted_elsewhere.sum()))] * (length >= _SHORT_MINUTES)
+        return [LongPause(0, length, float(minutes.counted_elsewhere.sum()))] * (length >= _SHORT_MINUTES)
     edges = np.concatenate([[-1], monitored, [length]])
     pauses = np.diff(edges)  # 1 between two minutes in a row. The first and last are cut by the range.
     candidates = np.flatnonzero(pauses > 2)
@@ -139,15 +139,17 @@ def find_silences(minutes: Minutes) -> list[Silence]:
     candidates = candidates[pauses[candidates] > longest]
     rates = _rates_around(minutes.requests[monitored], pauses, candidates)
     average_rate = minutes.requests.sum() / max(length - (pauses[candidates] - 1).sum(), 1)
-    silences = []
+    long_pauses = []
     for index, rate in zip(candidates.tolist(), rates.tolist(), strict=True):
         start, end = int(edges[index]) + 1, int(edges[index + 1])
         if end - start < _SHORT_MINUTES and (end == length or rate * (end - start) < _MIN_EXPECTED_REQUESTS):
             continue
         counted = minutes.counted_elsewhere[start:end]
         assumed_rate = max(rate, average_rate) if end - start >= _LONG_MINUTES else rate
-        silences.append(Silence(start, end, float(np.where(counted >= 0.5, counted, assumed_rate).sum())))
-    return silences
+        long_pauses.append(
+            LongPause(start, end, float(np.where(counted >= 0.5, counted, assumed_rate).sum()))
+        )
+    return long_pauses
 
 
 def _longest_normal_pauses(pauses: Ints, candidates: Ints) -> Floats:
