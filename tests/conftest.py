@@ -23,6 +23,7 @@ from tailgauge_agent import serving
 from tailgauge_agent.otlp.over_grpc import serve_grpc
 from tests.support.citus import CITUS_URL, citus_schema, empty_tables
 from tests.support.nvml import StandIn
+from tests.support.programs import free_port
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -134,10 +135,7 @@ def service(database):
 def collector(service):
     """Those parts on real ports."""
     listener = serving.listen("127.0.0.1", 0, "")
-    url, grpc_port = (
-        f"http://127.0.0.1:{serving.port_of(listener)}",
-        serving.release(serving.listen("127.0.0.1", 0, "")),
-    )
+    url, grpc_port = f"http://127.0.0.1:{serving.port_of(listener)}", free_port()
     with (
         serving.serve_http(service.app, listener),
         serve_grpc("127.0.0.1", grpc_port, service.ingest.delivery),

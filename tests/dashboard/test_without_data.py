@@ -17,7 +17,7 @@ from tests.support.programs import free_port
 EMPTY = {
     "deployment": "No requests have arrived yet.",
     "incident": "No request ended in this range, so nothing can be judged.",
-    "request": "succeeded in this range",
+    "request": "time ended in this range",
     "gpus": "No agent has reported",
     "sla": "No request was seen.",
     "runs": "0 runs stored",

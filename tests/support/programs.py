@@ -1,13 +1,15 @@
 """The product's commands as real processes."""
 
+import itertools
 import os
+import random
 import re
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +17,10 @@ from tailgauge_agent import serving
 from tests.support.needs import ROOT
 
 ANY_PORTS = ["--port=0", "--grpc-port=0"]
+
+# Each of pytest's workers has a thousand of its own. They are shuffled, as two runs may share a machine.
+_FIRST_PORT = 20_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 12)
+_ports = itertools.cycle(random.SystemRandom().sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
 
 
 def eventually(probe, seconds=90):
@@ -27,8 +33,10 @@ def eventually(probe, seconds=90):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port below those that the kernel hands out, so that no connection takes it before it is used."""
+    for port in _ports:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def command_line(name, *arguments):

@@ -196,14 +196,15 @@ def test_certificates_are_checked(tmp_path, monkeypatch):
 def test_the_environments_proxy_is_used_except_for_this_host(server, monkeypatch):
     for name in ("NO_PROXY", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
-    # The product takes only 127.0.0.1 for its own host.
     with receiver() as proxy, receiver(host="127.0.0.2") as remote:
+        # The product takes this short form for another host's name, and it still leads to loopback.
+        remote_url = remote.url.replace("127.0.0.2", "127.2")
         monkeypatch.setenv("http_proxy", proxy.url)
         monkeypatch.setenv("https_proxy", proxy.url)
         attempt("slack", server.url)
-        attempt("slack", f"{remote.url}/hook")
-        tunnelled = attempt("slack", remote.url.replace("http:", "https:"))
+        attempt("slack", f"{remote_url}/hook")
+        tunnelled = attempt("slack", remote_url.replace("http:", "https:"))
 
-    assert [request.path for request in proxy.requests] == [f"{remote.url}/hook"]
+    assert [request.path for request in proxy.requests] == [f"{remote_url}/hook"]
     assert (len(server.requests), remote.requests) == (1, [])
     assert tunnelled.detail == "the proxy refused the connection with HTTP 501"
