@@ -1,15 +1,17 @@
 """Recognizes a span that arrives again, by the same route or by another.
 
 An agent stamps a span with its replica, and the collector corrects its time for the node's clock. So two
-copies of a span may differ in both, and only their ids and their length identify them.
+copies of a span may differ in both, and it is identified by its ids, its length and its time before
+that correction.
 """
 
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
 
-from tailgauge.model.requests import SYNTHETIC_SOURCES, Arrivals, GapSpan, Replica
-from tailgauge_agent import protocol
+from tailgauge.model.names import clean_name
+from tailgauge.model.requests import Arrivals, GapSpan, Replica
 
 
 class SpanCopy(NamedTuple):
@@ -20,20 +22,50 @@ class SpanCopy(NamedTuple):
     duration_seconds: float  # NaN is unknown.
 
 
-def is_same_span(arriving: SpanCopy, earlier: SpanCopy) -> bool:
-    """Whether two spans with the same ids are one. Engines that seed their random numbers repeat ids."""
-    replica, ends_together = arriving.replica, arriving.end_unix_us == earlier.end_unix_us
-    if replica.is_joined != earlier.replica.is_joined:  # A joined request has the ids of one of its legs.
+def is_same_span(arriving: SpanCopy, earlier: SpanCopy, offsets_us: Set[int] = frozenset()) -> bool:
+    """Whether two spans with the same ids are one. Senders that seed their random numbers repeat ids.
+
+    `offsets_us` are the clock offsets by which either one's time may have been corrected.
+    """
+    replica, other = arriving.replica, earlier.replica
+    if replica.is_joined != other.is_joined:  # A joined request has the ids of one of its legs.
         return False
-    if ends_together and (replica.id == earlier.replica.id or earlier.replica.is_overflow):
+    if not _ended_together(arriving.end_unix_us, earlier.end_unix_us, offsets_us):
+        return False
+    if arriving.end_unix_us == earlier.end_unix_us and (replica.id == other.id or other.is_overflow):
         return True
-    # Our own spans take one route, and a user may import the same benchmark under two names.
-    if replica.is_joined or replica.source in (protocol.TAP_SOURCE, *SYNTHETIC_SOURCES):
-        return False
-    if replica.simulated and not ends_together:  # A simulation repeats itself each time that it is run.
+    if replica.is_joined or not _may_be_two_routes(replica, other):
         return False
     durations = np.array([arriving.duration_seconds, earlier.duration_seconds], np.float32)  # As stored.
     return bool(durations[0] == durations[1] or np.isnan(durations).all())
+
+
+def is_same_gap_span(
+    arriving: GapSpan, earlier: GapSpan, replicas: Mapping[int, Replica], offsets_us: Set[int] = frozenset()
+) -> bool:
+    """As `is_same_span`, for two spans of token gaps with the same ids."""
+    return arriving.token_gap_seconds == earlier.token_gap_seconds and is_same_span(
+        SpanCopy(replicas[arriving.replica_id], arriving.end_unix_us, np.nan),
+        SpanCopy(replicas[earlier.replica_id], earlier.end_unix_us, np.nan),
+        offsets_us,
+    )
+
+
+def _ended_together(end_us: int, other_end_us: int, offsets_us: Set[int]) -> bool:
+    """Whether two times are one time of the sender's clock, each corrected by one of the offsets or not."""
+    difference_us = end_us - other_end_us
+    return difference_us == 0 or any(
+        offset_us + difference_us == 0 or offset_us + difference_us in offsets_us
+        for offset_us in (0, *offsets_us)
+    )
+
+
+def _may_be_two_routes(first: Replica, second: Replica) -> bool:
+    """Only an engine's agent changes a span's deployment. Otherwise a user has sent it under two names."""
+    names = [replica.provisional_name or replica.deployment for replica in (first, second)]
+    is_stamped = [bool(replica.name or replica.gpus) for replica in (first, second)]
+    # An earlier release stored names with their passwords.
+    return clean_name(names[0]) == clean_name(names[1]) or is_stamped[0] != is_stamped[1]
 
 
 def copy_at(arrivals: Arrivals, row: int) -> SpanCopy:
@@ -48,22 +80,25 @@ def drop_copies(arrivals: Arrivals) -> Arrivals:
     keys = arrivals.columns["span_key"]
     sorted_keys = np.sort(keys)
     repeated_keys = sorted_keys[1:][np.diff(sorted_keys) == 0]
-    gap_spans: dict[tuple[int, bytes], GapSpan] = {}
+    gap_spans: dict[tuple[int, int], list[GapSpan]] = {}
     for gap_span in sorted(arrivals.gap_spans, key=lambda span: _rank(arrivals.replicas[span.replica_id])):
-        gap_spans.setdefault((gap_span.span_key, gap_span.token_gap_seconds), gap_span)
-    if not len(repeated_keys) and len(gap_spans) == len(arrivals.gap_spans):
+        same_ids = gap_spans.setdefault((gap_span.span_key, gap_span.end_unix_us), [])
+        if not any(is_same_gap_span(gap_span, other, arrivals.replicas) for other in same_ids):
+            same_ids.append(gap_span)
+    kept_gap_spans = [gap_span for same_ids in gap_spans.values() for gap_span in same_ids]
+    if not len(repeated_keys) and len(kept_gap_spans) == len(arrivals.gap_spans):
         return arrivals
     is_kept = ~np.isin(keys, repeated_keys)
     copies = {row: copy_at(arrivals, row) for row in np.flatnonzero(~is_kept).tolist()}
-    kept: dict[int, list[SpanCopy]] = {}
+    kept: dict[tuple[int, int], list[SpanCopy]] = {}
     for row in sorted(
         copies, key=lambda row: (_rank(copies[row].replica), -row if keys[row] in arrivals.revised else row)
     ):
-        earlier = kept.setdefault(keys[row], [])
+        earlier = kept.setdefault((keys[row], copies[row].end_unix_us), [])
         if not any(is_same_span(copies[row], other) for other in earlier):
             earlier.append(copies[row])
             is_kept[row] = True
-    return arrivals.keep(is_kept, list(gap_spans.values()))
+    return arrivals.keep(is_kept, kept_gap_spans)
 
 
 def _rank(replica: Replica) -> tuple[bool, bool, bool]:

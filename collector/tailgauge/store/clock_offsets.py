@@ -33,6 +33,11 @@ def load_skewed_histories(connection: sa.Connection) -> dict[str, list[ClockCorr
     return histories
 
 
+def load_offsets_us(connection: sa.Connection) -> set[int]:
+    """Every offset that any node's times have been corrected by."""
+    return set(connection.scalars(sa.select(_TABLE.c.offset_us).distinct().where(_TABLE.c.offset_us != 0)))
+
+
 def add_corrections(
     connection: sa.Connection, node: str, corrections: Sequence[ClockCorrection], first_number: int
 ) -> None:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import sqlalchemy as sa
 
-from tailgauge.model.copies import SpanCopy, copy_at, is_same_span
+from tailgauge.model.copies import SpanCopy, copy_at, is_same_gap_span, is_same_span
 from tailgauge.model.names import stable_id
 from tailgauge.model.requests import Arrivals, GapSpan, Replica
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, Range
 from tailgauge.store import tables
 from tailgauge.store.bulk import run_statements
+from tailgauge.store.clock_offsets import load_offsets_us
 from tailgauge.store.requests import REPLICA_COLUMNS
 
 MAX_CLOCK_DIFFERENCE_US = 30 * MINUTE_US  # Between two copies. It reaches into two hours of the index.
@@ -86,6 +87,7 @@ def _match(connection: sa.Connection, arrivals: Arrivals, same_ids: Sequence[Any
     if not same_ids:
         return {}
     replicas = load_replicas_by_id(connection, {row[1] for row in same_ids})
+    offsets_us = load_offsets_us(connection)
     stored: dict[int, list[SpanCopy]] = {}
     for key, replica_id, end_us, seconds in same_ids:
         stored.setdefault(key, []).append(SpanCopy(replicas[replica_id], end_us, seconds))
@@ -93,7 +95,7 @@ def _match(connection: sa.Connection, arrivals: Arrivals, same_ids: Sequence[Any
         row: copy
         for row, key in enumerate(arrivals.columns["span_key"].tolist())
         for copy in stored.get(key, ())
-        if is_same_span(copy_at(arrivals, row), copy)
+        if is_same_span(copy_at(arrivals, row), copy, offsets_us)
     }
 
 
@@ -107,9 +109,19 @@ def _find_gap_spans(connection: sa.Connection, arrivals: Arrivals) -> set[GapSpa
     if not (spans := arrivals.gap_spans):
         return set()
     table, ends_us = tables.gap_spans.c, [span.end_unix_us for span in spans]
-    query = sa.select(table.span_key, table.token_gap_seconds).where(
+    query = sa.select(tables.gap_spans).where(
         tables.among(table.span_key, [span.span_key for span in spans]),
         tables.within(table.end_time, Range(min(ends_us), max(ends_us) + 1).widened(MAX_CLOCK_DIFFERENCE_US)),
     )
-    stored = set(map(tuple, connection.execute(query)))
-    return {span for span in spans if (span.span_key, span.token_gap_seconds) in stored}
+    if not (same_ids := [GapSpan(*row) for row in connection.execute(query)]):
+        return set()
+    replicas = arrivals.replicas | load_replicas_by_id(connection, {span.replica_id for span in same_ids})
+    offsets_us = load_offsets_us(connection)
+    stored: dict[int, list[GapSpan]] = {}
+    for span in same_ids:
+        stored.setdefault(span.span_key, []).append(span)
+    return {
+        span
+        for span in spans
+        if any(is_same_gap_span(span, copy, replicas, offsets_us) for copy in stored.get(span.span_key, ()))
+    }

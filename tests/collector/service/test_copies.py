@@ -10,10 +10,11 @@ from tailgauge.model.times import HOUR_US, PLAUSIBLE
 from tailgauge.service import ingest, queries
 from tailgauge.service.metrics import Metrics
 from tailgauge.store.stages import forget_stages
+from tailgauge_agent import protocol
 from tests.collector.service.test_stages import CHAT, SGLANG
 from tests.collector.service.test_views import gap_spans, seen  # noqa: F401
 from tests.support.compliance import FIRST_TOKEN
-from tests.support.payloads import T0, export, other_span, read_spans, span
+from tests.support.payloads import T0, attributes, batch, export, other_span, read_spans, series, span
 
 STAMPED = {"host.name": "gpu-07", "tailgauge.replica": "gpu-07:8000", "tailgauge.gpus": "GPU-a"}
 COUNT = "SELECT count(*) FROM requests"
@@ -41,8 +42,11 @@ def send(database):
     "routes",
     [
         "agent last",
-        "two agents, two clocks",
-        *(pytest.param(name, marks=pytest.mark.long) for name in ("agent first", "one batch")),
+        "two agents",
+        *(
+            pytest.param(name, marks=pytest.mark.long)
+            for name in ("agent first", "one batch", "renamed by its agent")
+        ),
     ],
 )
 def test_a_span_that_arrives_by_two_routes_counts_once(seen, routes):  # noqa: F811
@@ -52,12 +56,16 @@ def test_a_span_that_arrives_by_two_routes_counts_once(seen, routes):  # noqa: F
         "agent first": [stamped, direct],
         "agent last": [direct, stamped],
         "one batch": [merged(direct, stamped)],
-        "two agents, two clocks": [stamped, export(shifted(spans, -1500), {"host.name": "gpu-08"})],
+        "two agents": [stamped, export(spans, {"host.name": "gpu-08"})],
+        "renamed by its agent": [
+            export(spans, STAMPED | {"service.name": "vllm", "tailgauge.deployment": "chat"}),
+            export(spans, {"service.name": "vllm"}),
+        ],
     }
 
     result = seen(*exports[routes])
 
-    chat = result.deployments["chat"]
+    [chat] = result.deployments.values()
     assert (chat.requests, chat.token_gap_seconds.count, result.standing("first-token").total) == (
         120,
         1200,
@@ -81,6 +89,44 @@ def test_engines_that_draw_the_same_ids_keep_their_own_requests(send, sql):
     send([second], {"host.name": "gpu-08"})
 
     assert sql(COUNT) == [(2,)]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_span_counts_once_if_only_one_route_corrects_its_clock(database, sql, step):
+    collector, spans = ingest.Ingest(database, Metrics()), [span(T0 + 605), gap_spans([0.02], 1)[0]]
+    collector.samples(batch(series("host", "host", [-60, 600], clock_offset_seconds=600.0)))
+
+    for resource in [STAMPED, {"host.name": "a-pod"}][::step]:
+        collector.traces(export(spans, resource))
+
+    assert sql("SELECT count(*), min(extract(epoch FROM end_time)) FROM requests") == [
+        (1, T0 + (5 if step == 1 else 605))
+    ]
+    assert sql("SELECT count(*) FROM gap_spans") == [(1,)]
+
+
+@pytest.mark.parametrize(("seconds", "name"), [(300, "chat"), (300, "other"), (0, "other")])
+def test_spans_that_repeat_ids_at_another_time_or_under_another_name_are_kept(send, sql, seconds, name):
+    spans = [span(T0), gap_spans([0.02], 1)[0]]
+    batches = [(spans, None), (shifted(spans, seconds), {"service.name": name})]
+
+    for sent in batches * 2:
+        send(*sent)
+
+    assert sql(COUNT) == sql("SELECT count(*) FROM gap_spans") == [(2,)]
+    from_files = read_spans(*(export(*sent) for sent in batches * 2)).arrivals()
+    assert (len(from_files), len(from_files.gap_spans)) == (2, 2)
+
+
+def test_a_taps_span_that_was_stored_with_a_password_in_its_model_is_not_stored_again(send, sql):
+    call = other_span(protocol.CALL_SPAN, {"gen_ai.request.model": "m", "gen_ai.latency.e2e": 1.0})
+    send([call])
+    # The model is part of a tap's replica, so the same span has another replica once it is cleaned.
+    url = attributes({"gen_ai.request.model": "https://llm.example/m", "gen_ai.latency.e2e": 1.0})
+
+    send([call | {"attributes": url}])
+
+    assert sql(COUNT) == [(1,)]
 
 
 @pytest.mark.parametrize("sizes", [(5, 5), (100, 100), (100, 5)])
