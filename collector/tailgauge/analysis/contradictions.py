@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tailgauge.model.distribution import Distribution
 from tailgauge.model.objectives import Latency
 from tailgauge.model.requests import SYNTHETIC_SOURCES, Vantage, Viewpoint
+from tailgauge.model.standings import SpanCoverage
 from tailgauge.model.views import MOST_GAPS, Reach
 
 # By how much an honest view may be faster, as a share and in seconds. Its first chunk may hold no token, and
@@ -25,6 +26,8 @@ _MARGIN_AT_LIMIT_RATIO = 0.1  # At an objective's limit, where the difference de
 _PERCENTILES = (0, 10, 50, 90, 95, 99, 99.9)
 _MAX_CHANCE_SIGMAS = 2.5
 _SIMILAR_COUNT_RATIO = 0.8
+_MAX_COUNTED_RATIO = 1.05  # A view's requests over the engine's count of them.
+_MIN_CHECKED_RATIO = 0.9  # Of a view's requests, those in minutes in which the engine counted.
 
 
 class ViewData(NamedTuple):
@@ -50,12 +53,14 @@ def find_contradiction(
     views: Mapping[Viewpoint, ViewData],
     limits_seconds: Mapping[Latency, float | None],
     speaks_for_all: bool,
+    covers_untraced: bool = False,
 ) -> str | None:
     """Returns a sentence that says why the view must be set aside, or None if it is sound.
 
     `limits_seconds` has the latencies in question, each with an objective's limit or None for the whole
     distribution. A view that `speaks_for_all` must be representative of the traffic. Any other may have
-    seen only the faster part of it.
+    seen only the faster part of it. `covers_untraced` says that the engine's counter confirms the view's
+    requests, though the engine traced only some. Those may be the slow ones, so the rest count as good.
     """
     if viewpoint not in views:
         return None
@@ -70,12 +75,14 @@ def find_contradiction(
     checks.append((Latency.E2E, None, False))
     for other, data in behind.items():
         for metric, limit_seconds, is_strict in checks:
-            if _is_faster(view, data, metric, limit_seconds, is_strict):
+            is_selection = covers_untraced and other.vantage is Vantage.ENGINE
+            if _is_faster(view, data, metric, limit_seconds, is_strict, is_selection):
                 return (
                     f"The view from {name} was set aside: by {metric.label} it is faster than"
                     f" the {other.vantage} behind it."
                 )
-    if behind and _SIMILAR_COUNT_RATIO * view.successes > max(data.successes for data in others.values()):
+    most_successes = max((data.successes for data in others.values()), default=0)
+    if behind and not covers_untraced and _SIMILAR_COUNT_RATIO * view.successes > most_successes:
         for other, data in others.items():
             is_witness = other.vantage is Vantage.ENGINE or data.errors > view.errors
             if is_witness and _flatters(
@@ -88,6 +95,16 @@ def find_contradiction(
     return None
 
 
+def covers_untraced(view: SpanCoverage, engine: SpanCoverage) -> bool:
+    """Whether a view saw as many requests as the engine counted, while the engine traced far fewer."""
+    if not (view.spans and view.finished and engine.ratio is not None):
+        return False
+    return (
+        engine.ratio < _SIMILAR_COUNT_RATIO <= view.spans / view.finished <= _MAX_COUNTED_RATIO
+        and (view.checked_ratio or 0) >= _MIN_CHECKED_RATIO
+    )
+
+
 def _describe(viewpoint: Viewpoint) -> str:
     return f"the {viewpoint.vantage} ({viewpoint.source})" if viewpoint.source else f"the {viewpoint.vantage}"
 
@@ -97,7 +114,12 @@ def _is_behind(inner: Viewpoint, outer: Viewpoint) -> bool:
 
 
 def _is_faster(
-    outer: ViewData, inner: ViewData, metric: Latency, limit_seconds: float | None, is_strict: bool
+    outer: ViewData,
+    inner: ViewData,
+    metric: Latency,
+    limit_seconds: float | None,
+    is_strict: bool,
+    is_selection: bool,
 ) -> bool:
     outer_values, inner_values = outer.distribution(metric), inner.distribution(metric)
     if not (outer_values.count and inner_values.count):
@@ -119,7 +141,8 @@ def _is_faster(
         outer_fast = outer_values.count_up_to(outer_seconds)
         inner_fast = inner_values.count_up_to(inner_seconds)
         outer_share = _Share(outer_values.count - outer_fast + timeouts, outer_values.count + timeouts)
-        inner_share = _Share(inner_values.count - inner_fast, inner_values.count)
+        inner_total = max(inner_values.count, outer_share.total) if is_selection else inner_values.count
+        inner_share = _Share(inner_values.count - inner_fast, inner_total)
         # A view of a part of the traffic is wrong only if there were not that many fast requests at all.
         is_small_part = outer_values.count < _SIMILAR_COUNT_RATIO * inner_values.count
         is_impossible = outer_fast > inner_fast * (2 if is_small_part else 1)

@@ -7,7 +7,7 @@ from tailgauge.model.captions import verdict_sentence
 from tailgauge_agent import protocol
 from tests.collector.service.test_views import CHAT, seen  # noqa: F401
 from tests.support.compliance import FIRST_TOKEN
-from tests.support.payloads import T0, export, other_span, span
+from tests.support.payloads import T0, batch, export, other_span, series, span
 
 GATEWAY = {"tailgauge.deployment": "chat", "tailgauge.vantage": "gateway"}
 CLIENT = {"tailgauge.deployment": "chat", "tailgauge.vantage": "client"}
@@ -195,6 +195,29 @@ def test_a_client_of_only_the_short_prompts_is_no_contradiction(start):
     watch.analyse()
 
     assert [standing.verdict for standing in watch.standings("first-token")] == ["met"]
+
+
+@pytest.mark.parametrize(
+    ("slow_seen", "finished", "verdict"),
+    [(6, 1206, "met"), (0, 1206, "breached"), (6, 126, "breached")],
+    ids=["honest", "hides the slow ones", "more than the engine counted"],
+)
+def test_the_engines_count_confirms_a_view_if_its_traces_favor_slow_requests(
+    start, slow_seen, finished, verdict
+):
+    watch, fast, slow = start(FIRST_TOKEN, T0 + 330), requests(1200, step=0.245), requests(6, 3.0, step=40)
+    counter = series(
+        "engine", "e", list(range(300)), {"deployment": "chat"}, requests_finished_per_second=finished / 300
+    )
+    watch.ingest.samples(batch(counter))
+    watch.ingest.traces(export(at_engine(fast[::10] + slow)))
+    watch.ingest.traces(export(outside(fast + slow[:slow_seen]), GATEWAY))
+    watch.analyse()
+    watch.run("counting")
+
+    [standing] = watch.standings("first-token")
+
+    assert (standing.verdict, "set aside" in standing.reason) == (verdict, verdict == "breached")
 
 
 def test_a_report_takes_no_figure_from_a_contradicted_view(start):

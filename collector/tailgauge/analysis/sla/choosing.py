@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Generic, NamedTuple, TypeVar
 
-from tailgauge.analysis.contradictions import ViewData, find_contradiction
+from tailgauge.analysis.contradictions import ViewData, covers_untraced, find_contradiction
 from tailgauge.analysis.sla.books import Books, distribution_of
 from tailgauge.analysis.sla.counting import concerns
 from tailgauge.model.distribution import count_of
@@ -59,6 +59,7 @@ class ViewChooser:
                     self._view_data(time_range, deployment, subject, objective),
                     dict(limits),
                     speaks_for_all=wanted is None,
+                    covers_untraced=self._covers_untraced(time_range, deployment, viewpoint),
                 )
             )
 
@@ -68,7 +69,14 @@ class ViewChooser:
         self, time_range: Range, deployment: str, viewpoint: Viewpoint, limits: _Limits
     ) -> str | None:
         views = self._view_data(time_range, deployment, Subject(), None)
-        return find_contradiction(viewpoint, views, dict(limits), speaks_for_all=False)
+        is_counted = self._covers_untraced(time_range, deployment, viewpoint)
+        return find_contradiction(
+            viewpoint, views, dict(limits), speaks_for_all=False, covers_untraced=is_counted
+        )
+
+    def _covers_untraced(self, time_range: Range, deployment: str, viewpoint: Viewpoint) -> bool:
+        coverage = partial(self._books.coverage, time_range, deployment)
+        return covers_untraced(coverage(viewpoint), coverage(Viewpoint(Vantage.ENGINE)))
 
     def _view_data(
         self, time_range: Range, deployment: str, subject: Subject, objective: Objective | None
