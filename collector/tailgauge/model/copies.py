@@ -63,9 +63,8 @@ def _ended_together(end_us: int, other_end_us: int, offsets_us: Set[int]) -> boo
 def _may_be_two_routes(first: Replica, second: Replica) -> bool:
     """Only an engine's agent changes a span's deployment. Otherwise a user has sent it under two names."""
     names = [replica.provisional_name or replica.deployment for replica in (first, second)]
-    is_stamped = [bool(replica.name or replica.gpus) for replica in (first, second)]
     # An earlier release stored names with their passwords.
-    return clean_name(names[0]) == clean_name(names[1]) or is_stamped[0] != is_stamped[1]
+    return clean_name(names[0]) == clean_name(names[1]) or first.is_stamped != second.is_stamped
 
 
 def copy_at(arrivals: Arrivals, row: int) -> SpanCopy:

@@ -116,6 +116,11 @@ class Replica:
         return OVERFLOW_NAME in (self.name, self.model)
 
     @property
+    def is_stamped(self) -> bool:
+        """Whether its spans name it or its GPUs, as they do once they have passed its agent."""
+        return bool(self.name or self.gpus)
+
+    @property
     def is_joined(self) -> bool:
         return (self.source or "").endswith(JOINED_SOURCE)
 
@@ -290,7 +295,7 @@ class Arrivals:
     cohorts: dict[int, Cohort]
     gap_spans: Sequence[GapSpan]
     services: frozenset[str] = frozenset([""])  # The senders' `service.name`s, which no agent changes.
-    revised: frozenset[int] = frozenset()  # The keys of the spans that were read again, with later stages.
+    revised: frozenset[int] = frozenset()  # The keys of the spans that replace their stored copies.
 
     def __len__(self) -> int:
         return len(self.columns["span_key"])

@@ -1,6 +1,7 @@
 """Writes requests, each once, together with their roll-ups and the work that they bring."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +18,15 @@ from tailgauge.model.times import DAY_US, Range
 from tailgauge.store import analysis_queue, rollups, tables
 from tailgauge.store.bulk import copy_columns
 from tailgauge.store.by_id import shortened
-from tailgauge.store.copies import lock_and_find_copies
+from tailgauge.store.copies import StoredCopies, lock_and_find_copies
 from tailgauge.store.database import Database
 from tailgauge.store.names import save_names
-from tailgauge.store.withdrawing import delete_requests, prepare_withdrawal, subtract_from_sums
+from tailgauge.store.withdrawing import (
+    delete_gap_spans,
+    delete_requests,
+    prepare_withdrawal,
+    subtract_from_sums,
+)
 from tailgauge_agent.errors import UnavailableError
 
 _TABLE = tables.requests
@@ -38,6 +44,11 @@ class Saved(NamedTuple):
     warnings: list[str]  # For the sender.
 
 
+class _Written(NamedTuple):
+    saved: Saved
+    unstamped_ends_us: dict[int, int]  # As in `StoredCopies`.
+
+
 Also = Callable[[sa.Connection], None] | None
 
 
@@ -50,6 +61,19 @@ def save_requests(database: Database, requests: Arrivals | Requests, also: Also 
     database.prepare(tables.gap_spans, [one.end_unix_us for one in arrivals.gap_spans])
     if arrivals.revised:
         prepare_withdrawal(database, arrivals.columns["end_unix_us"].tolist())
+    saved, unstamped_ends_us = _save_once(database, arrivals, also)
+    if keys := list(unstamped_ends_us.keys() - arrivals.revised):
+        # The copy that passed an agent comes later, but only it has the GPUs and the agent's deployment.
+        prepare_withdrawal(database, list(unstamped_ends_us.values()))
+        stamped = arrivals.keep(
+            np.isin(arrivals.columns["span_key"], keys),
+            [span for span in arrivals.gap_spans if span.span_key in unstamped_ends_us],
+        )
+        _save_once(database, replace(stamped, revised=frozenset(keys)), None)
+    return saved
+
+
+def _save_once(database: Database, arrivals: Arrivals, also: Also) -> _Written:
     try:
         return _save(database, arrivals, also, staged=False)
     except UnavailableError as error:
@@ -59,30 +83,35 @@ def save_requests(database: Database, requests: Arrivals | Requests, also: Also 
     return _save(database, arrivals, also, staged=True)
 
 
-def _save(database: Database, arrivals: Arrivals, also: Also, staged: bool) -> Saved:
+def _save(database: Database, arrivals: Arrivals, also: Also, staged: bool) -> _Written:
+    written = _Written(Saved(0, []), {})
     with database.transaction() as connection:
-        saved = (
-            _save_spans(connection, arrivals, staged) if len(arrivals) or arrivals.gap_spans else Saved(0, [])
-        )
+        if len(arrivals) or arrivals.gap_spans:
+            stored = lock_and_find_copies(connection, arrivals)
+            written = _Written(_save_spans(connection, arrivals, stored, staged), stored.unstamped_ends_us)
         if also:
             also(connection)
-    return saved
+    return written
 
 
-def _save_spans(connection: sa.Connection, arrivals: Arrivals, staged: bool) -> Saved:
-    stored = lock_and_find_copies(connection, arrivals)
+def _save_spans(connection: sa.Connection, arrivals: Arrivals, stored: StoredCopies, staged: bool) -> Saved:
     keys = arrivals.columns["span_key"]
     outdated = {row: copy for row, copy in stored.requests.items() if keys[row] in arrivals.revised}
+    outdated_gaps = {
+        span: copy for span, copy in stored.gap_spans.items() if span.span_key in arrivals.revised
+    }
     if stored.requests or stored.gap_spans:
         is_wanted = ~np.isin(np.arange(len(arrivals)), list(stored.requests.keys() - outdated.keys()))
+        unwanted_gaps = stored.gap_spans.keys() - outdated_gaps.keys()
         arrivals = arrivals.keep(
-            is_wanted, [span for span in arrivals.gap_spans if span not in stored.gap_spans]
+            is_wanted, [span for span in arrivals.gap_spans if span not in unwanted_gaps]
         )
         if not len(arrivals) and not arrivals.gap_spans:
             return Saved(0, [])
     arrivals, warnings = save_names(connection, arrivals)
     outdated_keys = [(copy.replica.id, copy.end_unix_us, keys[row]) for row, copy in outdated.items()]
     withdrawn = delete_requests(connection, typed_frame(outdated_keys, KEY_COLUMNS)) if outdated else []
+    withdrawn += delete_gap_spans(connection, list(outdated_gaps.values()))
     new = _insert(connection, arrivals, staged) if len(arrivals) else arrivals
     minutes = roll_up_minutes(new.columns) if len(new) else []
     changed = [(one.replica_id, Range(one.first_end_unix_us, one.last_end_unix_us + 1)) for one in minutes]

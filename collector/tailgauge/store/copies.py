@@ -39,7 +39,8 @@ _COPIES = """SELECT span_key, replica_id,
 
 class StoredCopies(NamedTuple):
     requests: dict[int, SpanCopy]  # By the row of the arriving span.
-    gap_spans: set[GapSpan]  # As they arrive.
+    gap_spans: dict[GapSpan, GapSpan]  # By the arriving span.
+    unstamped_ends_us: dict[int, int]  # By span key, of the copies that lack the arriving span's stamp.
 
 
 def near_in_traces(trace_ids: Iterable[bytes], ends_us: np.ndarray[Any, Any]) -> str:
@@ -54,16 +55,26 @@ def near_in_traces(trace_ids: Iterable[bytes], ends_us: np.ndarray[Any, Any]) ->
 
 def lock_and_find_copies(connection: sa.Connection, arrivals: Arrivals) -> StoredCopies:
     """Call it first in the transaction. Until that ends, nobody else can store any of these spans."""
-    statements = _lock_statements(arrivals)
-    if not len(arrivals):
+    statements, keys = _lock_statements(arrivals), arrivals.columns["span_key"]
+    if len(arrivals):
+        query = _COPIES + near_in_traces(arrivals.columns["trace_id"], arrivals.columns["end_unix_us"])
+        in_traces = run_statements(connection, [*statements, query])
+    else:
         run_statements(connection, statements)
-        return StoredCopies({}, _find_gap_spans(connection, arrivals))
-    query = _COPIES + near_in_traces(arrivals.columns["trace_id"], arrivals.columns["end_unix_us"])
-    in_traces = run_statements(connection, [*statements, query])
-    keys = arrivals.columns["span_key"]
+        in_traces = []
     wanted_keys = set(keys.tolist()) if in_traces else set()
-    same_ids = [row for row in in_traces if row[0] in wanted_keys]
-    return StoredCopies(_match(connection, arrivals, same_ids), _find_gap_spans(connection, arrivals))
+    requests = _match(connection, arrivals, [row for row in in_traces if row[0] in wanted_keys])
+    gap_spans, replicas = _find_gap_spans(connection, arrivals)
+    unstamped_ends_us = {
+        int(keys[row]): copy.end_unix_us
+        for row, copy in requests.items()
+        if copy_at(arrivals, row).replica.is_stamped and not copy.replica.is_stamped
+    } | {
+        span.span_key: copy.end_unix_us
+        for span, copy in gap_spans.items()
+        if replicas[span.replica_id].is_stamped and not replicas[copy.replica_id].is_stamped
+    }
+    return StoredCopies(requests, gap_spans, unstamped_ends_us)
 
 
 def _lock_statements(arrivals: Arrivals) -> list[str]:
@@ -105,23 +116,28 @@ def load_replicas_by_id(connection: sa.Connection, replica_ids: set[int]) -> dic
     return {replica_id: Replica(*columns) for replica_id, *columns in rows}
 
 
-def _find_gap_spans(connection: sa.Connection, arrivals: Arrivals) -> set[GapSpan]:
+def _find_gap_spans(
+    connection: sa.Connection, arrivals: Arrivals
+) -> tuple[dict[GapSpan, GapSpan], dict[int, Replica]]:
+    """The stored copy of each span that has one, and the replicas of both."""
     if not (spans := arrivals.gap_spans):
-        return set()
+        return {}, {}
     table, ends_us = tables.gap_spans.c, [span.end_unix_us for span in spans]
     query = sa.select(tables.gap_spans).where(
         tables.among(table.span_key, [span.span_key for span in spans]),
         tables.within(table.end_time, Range(min(ends_us), max(ends_us) + 1).widened(MAX_CLOCK_DIFFERENCE_US)),
     )
     if not (same_ids := [GapSpan(*row) for row in connection.execute(query)]):
-        return set()
+        return {}, {}
     replicas = arrivals.replicas | load_replicas_by_id(connection, {span.replica_id for span in same_ids})
     offsets_us = load_offsets_us(connection)
     stored: dict[int, list[GapSpan]] = {}
     for span in same_ids:
         stored.setdefault(span.span_key, []).append(span)
-    return {
-        span
+    copies = {
+        span: copy
         for span in spans
-        if any(is_same_gap_span(span, copy, replicas, offsets_us) for copy in stored.get(span.span_key, ()))
+        for copy in stored.get(span.span_key, ())
+        if is_same_gap_span(span, copy, replicas, offsets_us)
     }
+    return copies, replicas

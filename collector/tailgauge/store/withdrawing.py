@@ -3,7 +3,7 @@
 import pandas as pd
 import sqlalchemy as sa
 
-from tailgauge.model.requests import KEY_COLUMNS
+from tailgauge.model.requests import KEY_COLUMNS, GapSpan
 from tailgauge.model.rollups import Rollup, roll_up_minutes
 from tailgauge.model.times import MINUTE_US, Range
 from tailgauge.store import count_queue, rollups, tables, tallies
@@ -32,6 +32,18 @@ def delete_requests(connection: sa.Connection, keys: pd.DataFrame) -> list[Rollu
     deleted_keys = list(connection.scalars(sa.delete(_TABLE).where(chosen).returning(_TABLE.c.span_key)))
     rows = rows[rows["span_key"].isin(deleted_keys)]
     return roll_up_minutes(rows) if len(rows) else []
+
+
+def delete_gap_spans(connection: sa.Connection, spans: list[GapSpan]) -> list[Rollup]:
+    """As `delete_requests`, for stored spans of token gaps."""
+    if not spans:
+        return []
+    table = tables.gap_spans
+    chosen = sa.tuple_(table.c.replica_id, table.c.end_time, table.c.span_key).in_(
+        [span[:3] for span in spans]
+    )
+    deleted = connection.execute(sa.delete(table).where(chosen).returning(*table.c))
+    return [Rollup.of_gaps(GapSpan(*row)) for row in deleted]
 
 
 def subtract_from_sums(connection: sa.Connection, minutes: list[Rollup]) -> None:

@@ -58,8 +58,8 @@ def test_a_span_that_arrives_by_two_routes_counts_once(seen, routes):  # noqa: F
         "one batch": [merged(direct, stamped)],
         "two agents": [stamped, export(spans, {"host.name": "gpu-08"})],
         "renamed by its agent": [
-            export(spans, STAMPED | {"service.name": "vllm", "tailgauge.deployment": "chat"}),
             export(spans, {"service.name": "vllm"}),
+            export(spans, STAMPED | {"service.name": "vllm", "tailgauge.deployment": "chat"}),
         ],
     }
 
@@ -81,6 +81,16 @@ def test_of_two_copies_in_a_file_the_one_that_names_its_gpus_is_kept():
     assert replica.gpus == ("GPU-a",)
 
 
+def test_the_copy_that_names_its_gpus_replaces_one_that_came_first(send, sql):
+    spans = [span(T0), gap_spans([0.02], 1)[0]]
+
+    for resource in (None, STAMPED, None):
+        send(spans, resource)
+
+    for table in ("requests", "gap_spans"):
+        assert sql(f"SELECT gpus FROM {table} JOIN replicas USING (replica_id)") == [(["GPU-a"],)]
+
+
 def test_engines_that_draw_the_same_ids_keep_their_own_requests(send, sql):
     first = span(T0)
     second = span(T0, fields={key: first[key] for key in ("traceId", "spanId")}, ttft=0.3)
@@ -99,9 +109,7 @@ def test_a_span_counts_once_if_only_one_route_corrects_its_clock(database, sql, 
     for resource in [STAMPED, {"host.name": "a-pod"}][::step]:
         collector.traces(export(spans, resource))
 
-    assert sql("SELECT count(*), min(extract(epoch FROM end_time)) FROM requests") == [
-        (1, T0 + (5 if step == 1 else 605))
-    ]
+    assert sql("SELECT count(*), min(extract(epoch FROM end_time)) FROM requests") == [(1, T0 + 5)]
     assert sql("SELECT count(*) FROM gap_spans") == [(1,)]
 
 
