@@ -34,9 +34,10 @@ def eventually(probe, seconds=90):
 
 def free_port():
     """A port below those that the kernel hands out, so that no connection takes it before it is used."""
-    for port in _ports:
+    for port in itertools.islice(_ports, 1000):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
+    raise AssertionError("no port is free")
 
 
 def command_line(name, *arguments):

@@ -5,7 +5,7 @@ gateway's requests again, and stays a view of its own. The latest requests that 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
@@ -22,6 +22,7 @@ SAMPLE_REQUESTS = 300
 
 _MIN_SHARED_IDS_RATIO = 0.1
 _MIN_LOOKALIKES_RATIO = 0.5
+_MIN_ENGINE_LOOKALIKES_RATIO = 0.1  # Well above what requests of varied sizes share by chance.
 _MIN_VARIETY_RATIO = 0.5  # Of distinct sizes among requests, for a size to tell them apart.
 _MIN_ENGINE_COVERAGE_RATIO = 0.8
 _HOP_SECONDS = 0.25  # What a proxy may add to a request's length.
@@ -97,7 +98,7 @@ def _name_views(pools: Sequence[Sequence[_Sender]]) -> Iterator[Replica]:
 
 
 def _see_same_requests(
-    first: _Sender, second: _Sender, engines: Iterable[_Sender], source: RequestSource
+    first: _Sender, second: _Sender, engines: Collection[_Sender], source: RequestSource
 ) -> bool:
     lifetimes = source.lifetimes
     first_life, second_life = (_lifetime(sender, lifetimes) for sender in (first, second))
@@ -121,17 +122,25 @@ def _see_same_requests(
     if smaller.empty:
         return first[0].viewpoint != second[0].viewpoint
     has_varied_sizes = _is_varied(smaller[["prompt_tokens", "output_tokens"]])
-    if has_varied_sizes and _look_alike(smaller, larger, SKEW_US):
+    if has_varied_sizes and _lookalike_ratio(smaller, larger, SKEW_US) >= _MIN_LOOKALIKES_RATIO:
         return True
     if _was_joined_by_id(first) and _was_joined_by_id(second):
         return False
+    # Where the engines' spans line up with both, no clock keeps the two from looking alike. This comes before
+    # the engines' count, which is too low if their traces are sampled.
+    if has_varied_sizes and engines:
+        at_engines = source.latest([key for engine in engines for key in _ids(engine)], window)
+        ratios = (_lookalike_ratio(sample, at_engines, SKEW_US) for sample in (smaller, larger))
+        if min(ratios) >= _MIN_ENGINE_LOOKALIKES_RATIO:
+            return False
     # The engines have served either about as many as the larger one saw, or about as many as both did.
     served = max((source.count(_ids(engine), window) for engine in engines), default=0)
     fewer, more = sorted(len(successful(sample)) for sample in (smaller, larger))
     if fewer and served >= _MIN_ENGINE_COVERAGE_RATIO * more:
         return served < more + fewer / 2
     has_varied_lengths = _is_varied(smaller[["duration_seconds"]].round(1))
-    return _look_alike(smaller, larger, SKEW_US if has_varied_lengths else _HOP_SECONDS * SECOND_US)
+    max_end_gap_us = SKEW_US if has_varied_lengths else _HOP_SECONDS * SECOND_US
+    return _lookalike_ratio(smaller, larger, max_end_gap_us) >= _MIN_LOOKALIKES_RATIO
 
 
 def _ids(sender: _Sender) -> list[int]:
@@ -182,12 +191,12 @@ def _are_alike(tokens: pd.Series, other_tokens: pd.Series) -> pd.Series:
     return ~((tokens - other_tokens).abs() > 1)
 
 
-def _look_alike(smaller: pd.DataFrame, larger: pd.DataFrame, max_end_gap_us: float) -> bool:
-    """Whether most of the smaller sample has a request of the same size, length and end in the larger."""
+def _lookalike_ratio(sample: pd.DataFrame, others: pd.DataFrame, max_end_gap_us: float) -> float:
+    """The share of the sample that has a request of the same size, length and end among the others."""
     columns = ["span_key", "end_unix_us", "duration_seconds", "prompt_tokens", "output_tokens"]
-    pairs = smaller[columns].merge(larger[columns], how="cross", suffixes=("", "_other"))
+    pairs = sample[columns].merge(others[columns], how="cross", suffixes=("", "_other"))
     is_alike = (pairs["end_unix_us"] - pairs["end_unix_us_other"]).abs() <= max_end_gap_us
     is_alike &= ~((pairs["duration_seconds"] - pairs["duration_seconds_other"]).abs() > _HOP_SECONDS)
     for name in ("prompt_tokens", "output_tokens"):
         is_alike &= _are_alike(pairs[name], pairs[f"{name}_other"])
-    return bool(pairs["span_key"][is_alike].nunique() >= _MIN_LOOKALIKES_RATIO * len(smaller))
+    return int(pairs["span_key"][is_alike].nunique()) / max(len(sample), 1)

@@ -12,7 +12,7 @@ from tailgauge.analysis.sla.report import Scope, build_report
 from tailgauge.model.calendars import month_range, period_ending, week_named, week_of, week_range, zone_named
 from tailgauge.model.config import Config
 from tailgauge.model.history import History
-from tailgauge.model.names import clean_name
+from tailgauge.model.names import OVERFLOW_NAME, clean_name
 from tailgauge.model.objectives import EACH
 from tailgauge.model.sla_report import IssuedReport, Report, ReportChoices
 from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, Range
@@ -170,7 +170,13 @@ class Reporter:
             and tenant not in named - {EACH}
             and not reports.knows_tenant(connection, tenant)
         ):
-            raise NotFoundError(f"no request or objective has the tenant {tenant!r}")
+            problem = f"no request or objective has the tenant {tenant!r}"
+            if reports.knows_tenant(connection, OVERFLOW_NAME):
+                problem += (
+                    f"; its requests may be among those of {OVERFLOW_NAME!r}, which came past the limit on"
+                    " tenants' names, so name it in an objective to keep its future ones apart"
+                )
+            raise NotFoundError(problem)
 
     def _issued(self, week: str | None, tenant: str | None, revision: int | None) -> Report | None:
         with self._database.snapshot() as connection:

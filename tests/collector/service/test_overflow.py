@@ -5,6 +5,7 @@ import pytest
 from tailgauge.model.times import PLAUSIBLE
 from tailgauge.service import queries
 from tailgauge.store import names
+from tailgauge_agent.errors import NotFoundError
 from tests.support.compliance import FIRST_TOKEN
 from tests.support.payloads import T0, export, span
 
@@ -56,6 +57,14 @@ def test_full_tables_cost_a_request_its_replica_and_model_but_not_its_deployment
     assert sql(FILED)[1] == ("known", "(overflow)", "(overflow)", "known")
     assert "1 replicas" in reply.error_message
     assert "1 combinations" in reply.error_message
+
+
+def test_a_report_for_a_tenant_without_a_name_says_where_its_requests_may_be(watch):
+    for second, tenant in enumerate(["runaway-1", "runaway-2", "newcomer"]):
+        send(watch, second, {KEYS["tenant"]: tenant})
+
+    with pytest.raises(NotFoundError, match=r"may be among those of '\(overflow\)'"):
+        watch.report(tenant="newcomer")
 
 
 def test_a_tenant_that_an_objective_names_always_keeps_its_name(watch, sql):

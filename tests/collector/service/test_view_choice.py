@@ -71,6 +71,33 @@ def test_sources_that_each_see_half_of_the_traffic_are_added(seen, vantage, dial
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("traced", [80, 120, 170])
+def test_halves_are_added_also_where_the_engines_traces_are_sampled(seen, traced):  # noqa: F811
+    served = varied(240, seed=3)
+    sample = [served[place] for place in np.random.default_rng(0).choice(240, traced, replace=False)]
+
+    result = seen(
+        export(outside(served[::2]), GATEWAY),
+        export(outside(served[1::2], "tap"), GATEWAY),
+        export(at_engine(sample)),
+    )
+
+    assert (result.deployments["chat"].requests, result.standing("first-token").total) == (240, 240)
+
+
+@pytest.mark.long
+def test_a_tap_with_another_clock_is_not_added_to_the_gateway_in_front_of_it(seen):  # noqa: F811
+    served = varied(240, seed=3)
+    late = [(start + 20, *rest) for start, *rest in served]
+
+    result = seen(
+        export(outside(served), GATEWAY), export(outside(late, "tap"), GATEWAY), export(at_engine(served))
+    )
+
+    assert result.deployments["chat"].requests == 240
+
+
+@pytest.mark.long
 def test_two_kinds_of_engine_in_one_deployment_are_added(seen):  # noqa: F811
     workers = [
         other_span("engine.generate", {"output_tokens": 11, "ttft_ms": "1500"}, n + 0.5, n + 2.2)
