@@ -69,15 +69,15 @@ def test_a_real_agents_spans_are_stored_at_their_true_time_before_and_after_its_
         url = agent.find(r"(http://\S+/v1/traces)")
         first = document([span((first_at := time.time()) + 600)])
         httpx.post(url, json=first).raise_for_status()
-        eventually(lambda: sql("SELECT FROM requests"))
+        eventually(lambda: sql("SELECT 1 FROM requests"))
 
         ahead.unlink()
-        eventually(lambda: sql("SELECT FROM clock_corrections WHERE offset_us = 0"))
+        eventually(lambda: sql("SELECT 1 FROM clock_corrections WHERE offset_us = 0"))
         for spans in (first, document([span(second_at := time.time())])):
             httpx.post(url, json=spans).raise_for_status()
-        eventually(lambda: len(sql("SELECT FROM requests")) > 1)
+        eventually(lambda: len(sql("SELECT 1 FROM requests")) > 1)
 
     ends = [end for (end,) in sql("SELECT extract(epoch FROM end_time)::float8 FROM requests ORDER BY 1")]
     assert ends == pytest.approx([first_at, second_at], abs=5)
-    assert sql("SELECT FROM series WHERE last_time > now() + interval '5 s'") == []
+    assert sql("SELECT 1 FROM series WHERE last_time > now() + interval '5 s'") == []
     assert "s ahead of the collector's" in agent.output

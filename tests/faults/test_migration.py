@@ -9,7 +9,7 @@ from tailgauge.store.database import Database
 from tailgauge.store.samples import save_samples
 from tailgauge_agent.otlp.bodies import parse_json
 from tailgauge_agent.otlp.messages import Export
-from tests.collector.store.test_upgrade import upgrade_to
+from tests.collector.store.test_upgrade import ADDED_AFTER_0010, as_it_was_written, upgrade_to
 from tests.faults.audit import assert_whole
 from tests.faults.traffic import last_week, lately
 from tests.support.payloads import read_batches, read_spans
@@ -21,13 +21,18 @@ SCHEMA = """SELECT table_name, column_name FROM information_schema.columns
 
 
 def store_in_an_older_schema(rig, batches):
-    with closing(Database(rig.postgres.url)) as database:
-        upgrade_to("0006", database)
+    def write():
         for batch in batches:
             if batch.spans:
                 save_requests(database, read_spans(Export.FromString(batch.body)).arrivals())
             else:
                 save_samples(database, read_batches(parse_json(batch.body)).series())
+
+    with closing(Database(rig.postgres.url)) as database:
+        upgrade_to("0006", database)
+        as_it_was_written(
+            rig.sql, write, ADDED_AFTER_0010 | {"series": {"sampled_unix_ms": "int8multirange"}}
+        )
     return batches
 
 
