@@ -140,6 +140,7 @@ def test_the_fleet_names_the_culprit_is_never_green_over_missing_data_and_downlo
     assert_names_are_text(page)
 
 
+@pytest.mark.long
 def test_a_deployments_range_zone_and_filters_live_in_the_address(fleet, page):
     page.goto(f"{fleet.dashboard}/deployment?{urlencode({'name': ODD})}")
     expect(charts(page)).to_have_count(9)
@@ -172,6 +173,7 @@ def test_a_deployments_range_zone_and_filters_live_in_the_address(fleet, page):
     expect(page.get_by_text(re.compile("00:10:00 UTC to .*01:50:07 UTC"))).to_be_visible()
 
 
+@pytest.mark.long
 def test_on_a_phone_a_note_survives_a_refresh_and_the_alert_is_silenced(fleet, page):
     page.set_viewport_size({"width": 375, "height": 700})
     page.emulate_media(color_scheme="dark")
@@ -198,6 +200,7 @@ def test_on_a_phone_a_note_survives_a_refresh_and_the_alert_is_silenced(fleet, p
     assert_names_are_text(page)
 
 
+@pytest.mark.long
 def test_uploads_are_kept_compared_and_deleted(fleet, page):
     def results(name, ttft_ms):
         rows = "".join(f"{1790000000 + n},{ttft_ms + n % 7},{ttft_ms + 400},21\n" for n in range(300))
@@ -251,6 +254,7 @@ ODD_LINKS = {
 }
 
 
+@pytest.mark.long
 def test_unknown_ids_and_malformed_links_get_words(fleet, page):
     page.goto(f"{fleet.dashboard}/gpus")
     expect(page.get_by_text("1 GPU on 1 node: 1 node with an incident")).to_be_visible()

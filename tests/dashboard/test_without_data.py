@@ -25,6 +25,7 @@ EMPTY = {
 }
 
 
+@pytest.mark.long
 def test_from_an_empty_database_to_the_first_span_a_stopped_collector_and_its_return(tmp_path, page, service):
     port = free_port()
     url = f"http://127.0.0.1:{port}"

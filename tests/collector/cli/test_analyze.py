@@ -90,6 +90,7 @@ def test_an_unreadable_file_gets_one_line(tmp_path, name, words):
     assert words in one_line_error(run("tailgauge", "analyze", CAPTURE_SPANS, tmp_path / name))
 
 
+@pytest.mark.long
 def test_import_gives_what_analyze_does_and_twice_changes_nothing(service, collector):
     for _ in range(2):
         with background("worker", service.worker.run):

@@ -73,6 +73,7 @@ def test_failures_in_one_run_are_worse_and_the_latencies_are_still_compared(save
     assert checked(failing, sound)[1]["differences"][-1]["finding"] == "better"
 
 
+@pytest.mark.long
 def test_an_outage_stands_out_from_scattered_failures(save):
     scattered = np.random.default_rng(0).random((2, 2000)) < 0.02
 
@@ -152,6 +153,7 @@ def day_of(day, silent_hours):
 
 
 @pytest.mark.parametrize("silent_hours", [range(12), range(6, 18), range(12, 24), range(9, 10)], ids=str)
+@pytest.mark.long
 def test_a_day_with_hours_of_silence_passes_no_check(collector, service, silent_hours):
     service.ingest.traces(export(map(span, day_of(0, ()) + day_of(1, silent_hours) + day_of(2, ()))))
     whole, silent = "chat#2026-09-21", "chat#2026-09-22"
@@ -205,6 +207,7 @@ def test_a_files_warning_is_among_the_caveats(collector, tmp_path):
     assert any(caveat.startswith("Warning for B: ") for caveat in checked(path, path)[1]["caveats"])
 
 
+@pytest.mark.long
 def test_a_level_that_was_cut_off_passes_no_check(collector, tmp_path, monkeypatch):
     monkeypatch.setattr("tailgauge.reports.certificate.to_svgs", lambda specs: ["<svg/>"] * len(specs))
     config, whole, cut = tmp_path / "sla.toml", tmp_path / "whole.json", tmp_path / "cut.json"

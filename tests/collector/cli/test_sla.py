@@ -25,6 +25,7 @@ def up(folder, database_url, environment=None):
     )
 
 
+@pytest.mark.long
 def test_a_neighbor_fires_one_signed_webhook_and_one_resolve_through_a_kill(
     tmp_path, database, database_url, sql
 ):
@@ -90,6 +91,7 @@ def live(tmp_path_factory):
             yield program
 
 
+@pytest.mark.long
 def test_objectives_sets_the_exit_code(live):
     result = live.ask("objectives", "--check")
 
@@ -97,6 +99,7 @@ def test_objectives_sets_the_exit_code(live):
     assert "first-token for chat (contractual): breached" in result.stdout
 
 
+@pytest.mark.long
 def test_a_trial_names_the_destination_that_failed_and_no_secret_shows_anywhere(live):
     trial, log = live.ask("alerts", "test"), live.ask("alerts", "log", "--json")
     paths = [
@@ -134,6 +137,7 @@ def test_a_silence_from_start_to_end(live):
     assert client.alerts().silences == []
 
 
+@pytest.mark.long
 def test_a_report_takes_its_format_from_the_files_name(live, tmp_path):
     edges = [time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + off)) for off in (-3600, 60)]
 

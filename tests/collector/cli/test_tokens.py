@@ -228,6 +228,7 @@ def test_a_mistyped_data_folder_is_not_taken_for_one_without_tokens(tmp_path, na
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.long
 def test_a_token_for_a_new_data_folder_says_so(tmp_path):
     create = ("tailgauge", "token", "create", "--role=read", "--data-dir", tmp_path / "new")
     first, second = run(*create, "one"), run(*create, "two")

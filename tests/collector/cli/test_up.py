@@ -137,6 +137,7 @@ def demo(tmp_path_factory):
     return folder, first, before
 
 
+@pytest.mark.long
 def test_the_demo_starts_with_incidents_and_goes_on_live(demo):
     _, first, _ = demo
 

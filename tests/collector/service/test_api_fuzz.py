@@ -109,6 +109,7 @@ def assert_generated_requests_are_answered(api, document, rounds, modes):
     assert len(tried) == len(operations(document)) > 35
 
 
+@pytest.mark.long
 def test_no_route_fails_on_a_nul_byte_or_on_what_schemathesis_makes_up(pages):
     api = pages(FIRST_TOKEN).http
     document = api.get("/openapi.json").json()
