@@ -86,6 +86,8 @@ def test_a_link_leads_through_the_sign_in_and_a_tenant_sees_only_its_own(
         tab.goto(f"{url}/sla")
         tab.get_by_text("Add a silence").click()
         tab.get_by_label("Node").fill("gpu-07")
+        tab.get_by_label("Node").press("Enter")
+        expect(tab.get_by_text("there is no node 'gpu-07'")).to_be_visible()  # The preview moves the button.
         tab.get_by_role("button", name="Add the silence").click()
         expect(tab.get_by_text("needs the role admin, and yours is read")).to_be_visible()
         tab.close()
