@@ -48,7 +48,7 @@ def questions(watch):
 def answers(watch):
     replies = {}
     for route, parameters in questions(watch):
-        reply = watch.http.get(f"/api/{route}", params=parameters | {"format": "json"})
+        reply = watch.http.get(f"/api/{route}", params=parameters)
         assert reply.is_success, (route, reply.text)
         replies |= dict(leaves(reply.json(), (route, *parameters.values())))
     del replies["internal/catalog", "now"]
