@@ -30,9 +30,7 @@ def store_in_an_older_schema(rig, batches):
 
     with closing(Database(rig.postgres.url)) as database:
         upgrade_to("0006", database)
-        as_it_was_written(
-            rig.sql, write, ADDED_AFTER_0010 | {"series": {"sampled_unix_ms": "int8multirange"}}
-        )
+        as_it_was_written(rig.sql, write, ADDED_AFTER_0010)
     return batches
 
 

@@ -12,3 +12,6 @@ class ClockCorrection(NamedTuple):
     @property
     def corrected_since_us(self) -> int:
         return self.since_us - self.offset_us
+
+
+NO_CORRECTION = ClockCorrection(0, 0)  # What holds before a node's first correction.

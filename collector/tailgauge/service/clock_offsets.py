@@ -17,7 +17,7 @@ from tailgauge.analysis.clock_offsets.correction import (
 )
 from tailgauge.analysis.owners import infer_node
 from tailgauge.model.arrays import Ints
-from tailgauge.model.clock_offsets import ClockCorrection
+from tailgauge.model.clock_offsets import NO_CORRECTION, ClockCorrection
 from tailgauge.model.requests import Arrivals, Replica, Vantage, span_key
 from tailgauge.model.samples import Series
 from tailgauge.model.times import DAY_US, MINUTE_US, Range
@@ -34,7 +34,10 @@ Histories = dict[str, list[ClockCorrection]]
 
 
 class ClockCorrector:
-    """Records the offsets that agents report, and applies them. Nodes with a right clock cost no query."""
+    """Records the offsets that agents report, and applies them.
+
+    While all clocks are right, it costs one query a second, and one more for each node's first batch.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -48,7 +51,7 @@ class ClockCorrector:
         node = node_series[0].key.node
         history = self._load_skewed().get(node, [])
         if reported := read_reported_offsets(node_series):
-            last = history[-1] if history else ClockCorrection(0, 0)
+            last = history[-1] if history else NO_CORRECTION
             if node not in self._nodes_on_record or find_new_corrections(last, reported):
                 history = self._record(node, reported, node_series)
         is_skewed = any(correction.offset_us for correction in history)
@@ -64,7 +67,7 @@ class ClockCorrector:
             np.concatenate([arrivals.columns[name], gap_column])
             for name, gap_column in zip(("replica_id", "end_unix_us", "span_key"), gap_rows.T, strict=True)
         )
-        time_range = Range(int(ends_us.min()), int(ends_us.max()) + 1)
+        time_range = arrivals.time_range
         histories = {
             node: history
             for node, history in histories.items()
@@ -124,13 +127,13 @@ class ClockCorrector:
         """Add what the reports change to the node's history, and give all of it."""
         with self._database.transaction() as connection:
             lock(connection, "clock", node)
-            history = clock_offsets.load_history(connection, node)
+            history = clock_offsets.load_corrections(connection, node)
             stored = len(history)
             if not history:
                 since_us = min(series.lifetime.start_us for series in node_series) - _EXPORT_DELAY_US
-                offset_us = int(reported.offsets_us[np.argmin(reported.times_us - reported.offsets_us)])
-                # What is stored keeps the node's time. So must the rest of those moments, or the two would
-                # no longer line up.
+                offset_us = reported.earliest_offset_us
+                # Data that is already stored has uncorrected times. The first correction begins after it, so
+                # that the spans and the samples of one moment are either both corrected or both not.
                 later = Range(since_us, since_us + DAY_US)
                 if offset_us and (last_us := clock_offsets.find_last_stored_us(connection, node, later)):
                     since_us = last_us + 1
@@ -145,8 +148,8 @@ class ClockCorrector:
     def _load_skewed(self) -> Histories:
         if time.monotonic() >= self._reload_at:
             with self._database.transaction() as connection:
-                # Histories only grow, and this read may have begun before one was added to.
                 loaded = clock_offsets.load_skewed_histories(connection)
+            # Another thread may have added a correction meanwhile. Histories only grow, so the longer wins.
             self._skewed = self._skewed | {
                 node: history
                 for node, history in loaded.items()

@@ -19,7 +19,7 @@ _TABLE = tables.table(
 _HISTORIES = sa.select(_TABLE.c.node, _TABLE.c.since, _TABLE.c.offset_us).order_by(_TABLE.c.number)
 
 
-def load_history(connection: sa.Connection, node: str) -> list[ClockCorrection]:
+def load_corrections(connection: sa.Connection, node: str) -> list[ClockCorrection]:
     rows = connection.execute(_HISTORIES.where(_TABLE.c.node == node))
     return [ClockCorrection(row.since, row.offset_us) for row in rows]
 

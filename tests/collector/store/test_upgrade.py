@@ -32,7 +32,11 @@ def upgrade_to(revision, database):
 
 
 USED_TIMES = dict.fromkeys(["first_time", "last_time"], "timestamptz")
-ADDED_AFTER_0010 = {"cohorts": {"failure": "text"} | USED_TIMES, "replicas": {"view": "text"} | USED_TIMES}
+ADDED_AFTER_0010 = {
+    "cohorts": {"failure": "text"} | USED_TIMES,
+    "replicas": {"view": "text"} | USED_TIMES,
+    "series": {"sampled_unix_ms": "int8multirange"},
+}
 ADDED_AFTER_0003 = ADDED_AFTER_0010 | {
     **{f"rollups_{name}": {"gap_tokens": "bigint"} for name in ("pending", "minute", "hour")},
     "replicas": dict.fromkeys(["vantage", "source", "model", "provisional_name", "role"], "text")
@@ -141,7 +145,7 @@ def test_what_the_second_schema_holds_is_counted_and_metered(database_url, tmp_p
             as_it_was_written(
                 sql,
                 lambda: save_samples(database, read_batches(batch(engine)).series()),
-                {"series": {"sampled_unix_ms": "int8multirange"}},
+                ADDED_AFTER_0010,
             )
             as_it_was_written(
                 sql,

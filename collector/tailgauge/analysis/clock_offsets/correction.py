@@ -12,7 +12,7 @@ import numpy as np
 
 from tailgauge.analysis.owners import infer_node
 from tailgauge.model.arrays import Ints, Mask
-from tailgauge.model.clock_offsets import ClockCorrection
+from tailgauge.model.clock_offsets import NO_CORRECTION, ClockCorrection
 from tailgauge.model.requests import Requests
 from tailgauge.model.samples import Samples, Series, merge_samples
 from tailgauge.model.times import HOUR_US, SECOND_US, Range
@@ -22,7 +22,6 @@ OFFSET_METRIC, CORRECTION_METRIC = "clock_offset_seconds", "clock_correction_sec
 _MIN_OFFSET_US = SECOND_US  # A smaller one cannot be told from a slow round trip, and changes no finding.
 _MIN_CHANGE_US = SECOND_US // 4
 _MAX_EARLY_US = 5 * SECOND_US
-_UNCORRECTED = ClockCorrection(0, 0)
 
 
 class ReportedOffsets(NamedTuple):
@@ -30,6 +29,11 @@ class ReportedOffsets(NamedTuple):
 
     times_us: Ints
     offsets_us: Ints
+
+    @property
+    def earliest_offset_us(self) -> int:
+        """The offset that was reported first, by the collector's clock."""
+        return int(self.offsets_us[np.argmin(self.times_us - self.offsets_us)])
 
 
 def read_reported_offsets(node_series: Sequence[Series]) -> ReportedOffsets | None:
@@ -63,7 +67,7 @@ def find_new_corrections(last: ClockCorrection, reported: ReportedOffsets) -> li
 def find_possible_offsets_us(history: Sequence[ClockCorrection], time_range: Range) -> set[int]:
     """The offsets that data with these times, on the node's clock, can have been corrected by."""
     offsets_us = set()
-    for correction, following in zip([_UNCORRECTED, *history], [*history, None], strict=True):
+    for correction, following in zip([NO_CORRECTION, *history], [*history, None], strict=True):
         # It is still applied for a while after the clock was set, until the agent's report arrives.
         is_over = following is not None and time_range.start_us > HOUR_US + max(
             following.since_us, following.corrected_since_us + correction.offset_us
@@ -95,8 +99,7 @@ def correct_recording(requests: Requests, series: Sequence[Series]) -> tuple[Req
     for node, node_series in by_node.items():
         reported = read_reported_offsets(node_series)
         if reported and reported.offsets_us.any() and not is_corrected(node_series):
-            first_offset_us = int(reported.offsets_us[np.argmin(reported.times_us - reported.offsets_us)])
-            first = ClockCorrection(0, first_offset_us)
+            first = ClockCorrection(0, reported.earliest_offset_us)
             histories[node] = [first, *find_new_corrections(first, reported)]
             by_node[node] = correct_samples(histories[node], node_series)
     if not histories:
@@ -122,7 +125,7 @@ def _choose_offsets_us(
 ) -> Ints:
     """For each time, the offset of the latest correction that had begun, preferring one that `fits`."""
     offsets_us, has_fit = np.zeros(len(times_us), np.int64), np.zeros(len(times_us), bool)
-    for correction in [_UNCORRECTED, *history]:
+    for correction in [NO_CORRECTION, *history]:
         has_begun = times_us >= correction.since_us
         is_fit = has_begun & fits(correction.offset_us) if fits else has_begun
         offsets_us[is_fit | (has_begun & ~has_fit)] = correction.offset_us
