@@ -38,7 +38,9 @@ class Partition(NamedTuple):
         return f"ALTER TABLE {self.parent} ATTACH PARTITION {self.name} FOR VALUES {bounds}"
 
     def exists(self, connection: sa.Connection) -> bool:
-        return connection.scalar(sa.select(sa.func.to_regclass(self.name))) is not None
+        # `to_regclass` alone answers from a cache, which misses a drop while we waited for an advisory lock.
+        query = sa.text("SELECT EXISTS (SELECT FROM pg_class WHERE oid = to_regclass(:name))")
+        return bool(connection.scalar(query, {"name": self.name}))
 
     def create(self, connection: sa.Connection) -> None:
         if not self.exists(connection):
