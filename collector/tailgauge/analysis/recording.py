@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 import pandas as pd
 
 from tailgauge.analysis.correlation.tap_gaps import add_tap_gaps, list_taps_in_front, match_tap_gaps
-from tailgauge.analysis.diagnosis.analyzer import ReplicaAnalyzer, ReplicaDiagnosis
+from tailgauge.analysis.diagnosis.analyzer import ReplicaAnalyzer, ReplicaDiagnosis, make_no_requests
 from tailgauge.analysis.diagnosis.incidents.groups import group_incidents
 from tailgauge.analysis.diagnosis.incidents.request_failures import find_deployment_failures
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries, infer_node, is_current_replica
+from tailgauge.analysis.diagnosis.replica.ownership import divide_engine_time
 from tailgauge.analysis.diagnosis.replica.worker_nodes import find_worker_nodes
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic, split_by_deployment
 from tailgauge.analysis.latency.request_explanation import (
@@ -32,11 +33,11 @@ from tailgauge.model.diagnosis.windows import COVERAGE_COLUMNS, WINDOW_SECONDS
 from tailgauge.model.latency.explanations import RequestExplanations
 from tailgauge.model.latency.summary import DeploymentSummary, DiagnosisCoverage, FleetSummary
 from tailgauge.model.slo.objectives import TAIL_RATIO_LIMIT
-from tailgauge.model.telemetry.replicas import Replica
+from tailgauge.model.telemetry.replicas import Replica, make_engine_replica
 from tailgauge.model.telemetry.requests import GapSpan, RequestSet
 from tailgauge.model.telemetry.samples import Series, SeriesExtent
 from tailgauge.model.telemetry.skips import Skip
-from tailgauge.model.times import TimeRange
+from tailgauge.model.times import PLAUSIBLE_TIMES, TimeRange
 
 
 @dataclass
@@ -61,12 +62,11 @@ def analyze_recording(
     `manifest` is given if the recording is an evidence bundle. `ratio_limit` is the limit on P99 over P50.
     """
     replicas_by_deployment = dict(diagnose_recording(requests, series, manifest))
-    deployments = []
-    all_replicas = []
-    for traffic in split_by_deployment(requests, ratio_limit):
-        replicas = replicas_by_deployment.get(traffic.name, [])
-        deployments.append(_summarize_with_diagnosis(traffic, replicas))
-        all_replicas += replicas
+    deployments = [
+        _summarize_with_diagnosis(traffic, replicas_by_deployment.get(traffic.name, []))
+        for traffic in split_by_deployment(requests, ratio_limit)
+    ]
+    all_replicas = [diagnosed for replicas in replicas_by_deployment.values() for diagnosed in replicas]
 
     redeploys = [
         baseline.redeploy
@@ -128,6 +128,21 @@ def diagnose_recording(
         replica = requests.replicas[rows["replica_id"].iloc[0]]
         if replica.is_diagnosed or (include_synthetic and not replica.is_joined):
             rows_by_deployment.setdefault(replica.deployment, {})[replica] = rows
+    span_lifetimes = {
+        replica: _find_lifetime(rows)
+        for rows_by_replica in rows_by_deployment.values()
+        for replica, rows in rows_by_replica.items()
+    }
+    engine_replicas = dict.fromkeys(
+        make_engine_replica(engine.key.node, engine.labels)
+        for engine in series
+        if engine.key.scope == "engine" and "deployment" in engine.labels and len(engine.samples)
+    )
+    metrics_ranges = divide_engine_time(engine_replicas, span_lifetimes, spans_take_over=True)
+    if manifest:  # A bundle has all series of its node, and is about only one replica.
+        metrics_ranges = {manifest.replica: PLAUSIBLE_TIMES}
+    for replica in metrics_ranges:
+        rows_by_deployment.setdefault(replica.deployment, {}).setdefault(replica, make_no_requests())
     gap_spans_by_replica: dict[int, list[GapSpan]] = {}
     for span in requests.gap_spans:
         gap_spans_by_replica.setdefault(span.replica_id, []).append(span)
@@ -138,7 +153,7 @@ def diagnose_recording(
     for deployment, rows_by_replica in sorted(rows_by_deployment.items()):
         rows_by_replica |= _borrow_tap_gaps(rows_by_replica, gap_spans_by_replica)
         replicas = _diagnose_separately(
-            rows_by_replica, gap_spans_by_replica, series, series_by_node, manifest
+            rows_by_replica, gap_spans_by_replica, series, series_by_node, manifest, metrics_ranges
         )
         if len(replicas) > 1:
             _diagnose_with_siblings(replicas)
@@ -146,10 +161,15 @@ def diagnose_recording(
         yield deployment, replicas
 
 
+def _find_lifetime(rows: pd.DataFrame) -> TimeRange:
+    return TimeRange(int(rows["end_unix_us"].min()), int(rows["end_unix_us"].max()))
+
+
 def _borrow_tap_gaps(
     rows_by_replica: Mapping[Replica, pd.DataFrame], ids_with_gap_spans: Container[int]
 ) -> dict[Replica, pd.DataFrame]:
     """Returns the requests of a deployment's replicas that need a tap's gaps, with those gaps."""
+    rows_by_replica = {replica: rows for replica, rows in rows_by_replica.items() if len(rows)}
     taps_by_replica = {replica: list_taps_in_front(replica, rows_by_replica) for replica in rows_by_replica}
     behind_taps = [replica for replica, taps in taps_by_replica.items() if taps]
     borrowers = [replica for replica in behind_taps if replica.id not in ids_with_gap_spans]
@@ -168,17 +188,16 @@ def _diagnose_separately(
     series: Sequence[Series],
     series_by_node: Mapping[str | None, list[Series]],
     manifest: BundleManifest | None,
+    metrics_ranges: Mapping[Replica, TimeRange],
 ) -> list[DiagnosedReplica]:
     """Learns the baseline of each replica of one deployment, and diagnoses the replica against it."""
-    last_seen_us = {replica: int(rows["end_unix_us"].max()) for replica, rows in rows_by_replica.items()}
-    lifetimes = {
-        replica: TimeRange(int(rows["end_unix_us"].min()), last_seen_us[replica])
-        for replica, rows in rows_by_replica.items()
-    }
+    lifetimes = {replica: _find_lifetime(rows) for replica, rows in rows_by_replica.items() if len(rows)}
+    last_seen_us = {replica: lifetime.end_us for replica, lifetime in lifetimes.items()}
     extents_by_name = _index_extents_by_name(series, next(iter(rows_by_replica)).deployment)
     replicas = []
     for replica, rows in rows_by_replica.items():
-        depth = choose_diagnosis_depth(replica, rows_by_replica)
+        metrics_range = metrics_ranges.get(replica)
+        depth = choose_diagnosis_depth(replica, lifetimes if metrics_range else rows_by_replica)
         node = None
         if depth is DiagnosisDepth.FULL:
             node = infer_node(replica, ((candidate.key.node, candidate.labels) for candidate in series))
@@ -204,12 +223,22 @@ def _diagnose_separately(
                 manifest.baselines,
                 gap_spans=gap_spans,
                 worker_nodes=worker_nodes,
+                metrics_range=metrics_range,
             )
             siblings = [sibling.to_sibling() for sibling in manifest.siblings]
         else:
-            is_current = is_current_replica(replica, last_seen_us)
+            is_current = rows.empty or is_current_replica(replica, last_seen_us)
             analyzer = ReplicaAnalyzer(
-                replica, node, rows, node_series, (), is_current, depth, gap_spans, worker_nodes
+                replica,
+                node,
+                rows,
+                node_series,
+                (),
+                is_current,
+                depth,
+                gap_spans,
+                worker_nodes,
+                metrics_range,
             )
             analyzer.learn()
             siblings = []

@@ -37,7 +37,7 @@ from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Finding
 from tailgauge.model.diagnosis.windows import WINDOW_COLUMNS, WINDOW_SECONDS
 from tailgauge.model.telemetry.replicas import Replica
-from tailgauge.model.telemetry.requests import GapSpan
+from tailgauge.model.telemetry.requests import REQUEST_COLUMNS, GapSpan, RequestSet
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import TimeRange
 
@@ -49,6 +49,12 @@ _REQUEST_CHANGE_CAUSES = (Cause.LONG_PREFILL, Cause.CACHE_MISSES)
 def is_settled(baseline: Baseline) -> bool:
     """Whether the baseline has five clean minutes. Until then it is relearned as data arrives."""
     return baseline.clean_seconds >= _MIN_SETTLED_SECONDS
+
+
+def make_no_requests() -> pd.DataFrame:
+    """Return the requests of a replica that has no spans, in the form that `ReplicaAnalyzer` takes."""
+    frame = pd.DataFrame({name: np.zeros(0, dtype) for name, dtype in REQUEST_COLUMNS.items()})
+    return RequestSet(frame, {}, {}).to_named_frame()
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,9 @@ class ReplicaAnalyzer:
     replica has replaced this one. `depth` is less than full if a source nearer to the engine sees the same
     requests. `gap_spans` are the replica's for the same range. If it spans several nodes, `node` is the head,
     and `worker_nodes` is the result of `find_worker_nodes`.
+
+    `metrics_range` is the replica's entry in the result of `divide_engine_time`. In that range it is
+    diagnosed from its engine's metrics wherever it has no spans. `requests` may be `make_no_requests()`.
     """
 
     def __init__(
@@ -81,6 +90,7 @@ class ReplicaAnalyzer:
         depth: DiagnosisDepth = DiagnosisDepth.FULL,
         gap_spans: Sequence[GapSpan] = (),
         worker_nodes: Mapping[str, TimeRange] | None = None,
+        metrics_range: TimeRange | None = None,
     ) -> None:
         self.replica = replica
         self.node = node
@@ -93,7 +103,7 @@ class ReplicaAnalyzer:
         resets_us = [baseline.since_unix_us for baseline in stored_baselines if baseline.from_reset]
         # Only the head shows a restart. A worker's series also come and go with the agent on its node.
         head_series = ReplicaSeries(replica, node_series, self.worker_nodes).restrict_to(None)
-        segments = find_segments(self._requests, head_series, resets_us, is_current)
+        segments = find_segments(self._requests, head_series, resets_us, is_current, metrics_range)
         # Each segment's data, in order, with the key of its baseline in `baselines`.
         self.segments: dict[SegmentData, int] = {}
         for segment in segments:

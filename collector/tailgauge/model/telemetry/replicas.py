@@ -63,7 +63,7 @@ def get_source_family(source: str | None) -> str:
 
 @dataclass(frozen=True)
 class Replica:
-    """One running copy of a deployment, as its spans describe it.
+    """One running copy of a deployment, as its spans or its engine's series describe it.
 
     A gateway or client does not know which copy served a request. So at those vantages, a `Replica`
     stands for everything that one source saw of one model. The fields are columns of the table `replicas`.
@@ -168,6 +168,17 @@ class Replica:
             and self.role == other.role
         )
 
+    def to_series_labels(self) -> dict[str, str]:
+        """Returns the labels by which a series would be known as this replica's."""
+        labels = {
+            "deployment": self.deployment,
+            "replica": self.name,
+            "pod": self.pod,
+            "pod_uid": self.pod_uid,
+            "namespace": self.namespace,
+        }
+        return {name: value for name, value in labels.items() if value}
+
     def matches_pod_labels(self, labels: Mapping[str, str]) -> bool:
         """Whether a series with these labels comes from this replica's pod.
 
@@ -182,3 +193,22 @@ class Replica:
             if pod == self.pod and (not namespace or self.namespace in (None, namespace)):
                 return True
         return False
+
+
+def make_engine_replica(node: str, labels: Mapping[str, str]) -> Replica:
+    """Returns the replica that an engine's series stands for, given the series' node and labels.
+
+    All ranks of an engine give the same replica, and so does the engine after a restart. The result's id is
+    stored, so what goes into it must not change.
+    """
+    pod = labels.get("pod") or None
+    return Replica(
+        deployment=labels.get("deployment") or protocol.DEFAULT_DEPLOYMENT,
+        node=node,
+        name=labels.get("replica") or None,
+        simulated=labels.get("simulated") == "true",
+        pod=pod,
+        # A StatefulSet's pod keeps its name when it is replaced, and should keep its baseline too.
+        pod_uid=None if pod else labels.get("pod_uid") or None,
+        namespace=(labels.get("namespace") or None) if pod else None,
+    )

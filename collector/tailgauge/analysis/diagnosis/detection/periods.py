@@ -74,7 +74,9 @@ class CandidatePeriod:
             return True
         # The engine's metrics may show requests that have no span.
         has_engine_metrics = self.data.observations.engine.is_usable[self.run].any()
-        if not has_engine_metrics or self.data.engine.windows_per_sample != 1:
+        if not has_engine_metrics or (
+            self.data.engine.windows_per_sample != 1 and len(self.affected_requests)
+        ):
             return False
         return self.demand.batch_size.average(self.windows) >= _MIN_BATCH_SIZE or self.is_slow
 

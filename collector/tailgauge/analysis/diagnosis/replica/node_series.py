@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tailgauge.model.telemetry.samples import Series
 
 # The node and the labels of each of some series.
 SeriesLabels = Iterable[tuple[str, Mapping[str, str]]]
+ItemT = TypeVar("ItemT")
 
 
 def infer_node(replica: Replica, series_labels: SeriesLabels) -> str | None:
@@ -180,22 +181,31 @@ class ReplicaSeries:
 
     def _select_replica_series(self, candidates: Sequence[Series]) -> list[Series]:
         """Return the replica's series: those of its pod or deployment, narrowed to it where labels allow."""
-        in_pod = [series for series in candidates if self.replica.matches_pod_labels(series.labels)]
-        # A sidecar shares the pod, yet can be a neighbor. So prefer series that are labeled as an engine's.
-        matches = (
-            [series for series in in_pod if "deployment" in series.labels]
-            or in_pod
-            or [series for series in candidates if _matches_by_deployment(self.replica, series.labels)]
+        return select_by_labels(
+            self.replica, [(series, series.labels, series.key.gpu) for series in candidates]
         )
-        names = {self.replica.name} & {series.labels.get("replica") for series in matches}
+
+
+def select_by_labels(
+    replica: Replica, candidates: Sequence[tuple[ItemT, Mapping[str, str], str | None]]
+) -> list[ItemT]:
+    """Return the items on the replica's node that are its own. Each comes with its labels and its GPU."""
+    in_pod = [(item, labels, gpu) for item, labels, gpu in candidates if replica.matches_pod_labels(labels)]
+    # A sidecar shares the pod, yet can be a neighbor. So prefer series that are labeled as an engine's.
+    matches = (
+        [(item, labels, gpu) for item, labels, gpu in in_pod if "deployment" in labels]
+        or in_pod
+        or [
+            (item, labels, gpu) for item, labels, gpu in candidates if _matches_by_deployment(replica, labels)
+        ]
+    )
+    names = {replica.name} & {labels.get("replica") for _, labels, _ in matches}
+    names.discard(None)
+    if not names:
+        # The spans name no replica that the samples know. Go by the GPUs, or else take every match.
+        names = {labels.get("replica") for _, labels, gpu in matches if gpu in replica.gpus}
         names.discard(None)
-        if not names:
-            # The spans name no replica that the samples know. Go by the GPUs, or else take every match.
-            names = {
-                series.labels.get("replica") for series in matches if series.key.gpu in self.replica.gpus
-            }
-            names.discard(None)
-        return [series for series in matches if not names or series.labels.get("replica") in {*names, None}]
+    return [item for item, labels, _ in matches if not names or labels.get("replica") in {*names, None}]
 
 
 def deduplicate_processes(processes: Iterable[Series]) -> list[Series]:

@@ -163,7 +163,7 @@ def _select_matching_engines(counters: NodeCounters, requests: pd.DataFrame) -> 
         engine_id = series.key.id.rpartition("/")[0] if "rank" in series.labels else series.key.id
         series_by_engine.setdefault(engine_id, []).append(series)
     groups = list(series_by_engine.values())
-    if len(groups) < 2:
+    if len(groups) < 2 or requests.empty:
         return engines
     engines_per_window = np.sum([counters.mark_reported(group) for group in groups], axis=0)
     if engines_per_window.mean() < _MIN_CONCURRENT_ENGINES:

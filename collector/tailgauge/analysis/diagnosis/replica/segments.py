@@ -3,7 +3,7 @@
 A cut is made at a restart of the engine, a change of model, a reset of the baseline, or a long silence.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -21,7 +21,7 @@ from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries
 from tailgauge.model.arrays import Ints
 from tailgauge.model.diagnosis.baselines import ReplicaSetup
 from tailgauge.model.telemetry.samples import Series
-from tailgauge.model.times import HOUR_US, PLAUSIBLE_TIMES, SECOND_US, TimeRange, merge_ranges
+from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE_TIMES, SECOND_US, TimeRange, merge_ranges
 
 # A longer time without data ends a segment, so that no grid has to span it.
 _MAX_SILENCE_US = HOUR_US
@@ -33,6 +33,9 @@ _MIN_REQUESTS_PER_MODEL = 10
 _MIN_MAIN_MODEL_RATIO = 0.95
 # An engine can freeze between two requests, so any of this many last samples shows that it had traffic.
 _LAST_SAMPLE_COUNT = 30
+# Traffic before the first span counts if it began this much earlier. An engine that has just started warms
+# itself up with requests that leave no span.
+_MIN_TIME_BEFORE_SPANS_US = MINUTE_US
 # This bounds the size of a stored setup.
 _MAX_PROCESS_IDS = 32
 
@@ -49,13 +52,18 @@ class Segment:
 
 
 def find_segments(
-    requests: pd.DataFrame, replica_series: ReplicaSeries, resets_us: Sequence[int], is_current: bool
+    requests: pd.DataFrame,
+    replica_series: ReplicaSeries,
+    resets_us: Sequence[int],
+    is_current: bool,
+    metrics_range: TimeRange | None = None,
 ) -> list[Segment]:
     """Return a replica's segments in order. `requests` must be in order of their ends.
 
     A segment extends past its last request for as long as the engine reports, since a stalled engine sends no
     spans. For the last segment, that applies only if the replica `is_current`. Otherwise, those later samples
-    belong to the replica that replaced it.
+    belong to the replica that replaced it. With a `metrics_range`, segments cover all of the engine's samples
+    in that range instead, both before the first request and after the last.
     """
     requests, clock_alignments = align_clocks(requests, replica_series)
     durations_us = requests[["e2e_seconds", "decode_seconds"]].max(axis=1).fillna(0).to_numpy() * SECOND_US
@@ -64,14 +72,26 @@ def find_segments(
     runs = find_engine_runs(replica_series, starts_us, ends_us)
     cuts_us = _find_cuts(requests, starts_us, ends_us, runs, resets_us)
     sampled_ranges = list(_find_sampled_ranges(replica_series))
+    traffic_ranges = []
+    if metrics_range:
+        sampled_ranges = _clip_ranges(sampled_ranges, metrics_range)
+        traffic_ranges = _clip_ranges(_find_traffic_ranges(replica_series), metrics_range)
+        # Each silence of the engine ends a segment, unless the requests go on through it.
+        with_requests = [TimeRange(int(starts_us.min()), int(ends_us.max()))] if len(ends_us) else []
+        parts = merge_ranges([*sampled_ranges, *with_requests], _MAX_SILENCE_US)
+        cuts_us = sorted({*cuts_us, *(part.start_us for part in parts[1:])})
 
     segments = []
     for start_us, end_us in pairwise([PLAUSIBLE_TIMES.start_us, *cuts_us, PLAUSIBLE_TIMES.end_us]):
         bounds = TimeRange(start_us, end_us)
         is_inside = (ends_us >= start_us) & (ends_us < end_us)
-        may_use_samples = is_current or end_us <= ends_us.max(initial=0)
+        may_use_samples = metrics_range or is_current or end_us <= ends_us.max(initial=0)
         time_range = _find_extent(
-            bounds, starts_us[is_inside], ends_us[is_inside], sampled_ranges if may_use_samples else []
+            bounds,
+            starts_us[is_inside],
+            ends_us[is_inside],
+            sampled_ranges if may_use_samples else [],
+            traffic_ranges,
         )
         if time_range is None:
             continue
@@ -148,6 +168,18 @@ def _find_sampled_ranges(replica_series: ReplicaSeries) -> Iterator[TimeRange]:
         yield from _split_at_silences(gpu.samples.time_unix_ms[is_lost])
 
 
+def _find_traffic_ranges(replica_series: ReplicaSeries) -> Iterator[TimeRange]:
+    """Yield the times in which the engine's metrics show that it made tokens, with any pauses."""
+    for engine in replica_series.engines:
+        samples = engine.samples
+        is_busy = samples.values.get("output_tokens_per_second", np.zeros(len(samples))) > 0
+        yield from _split_at_silences(samples.time_unix_ms[is_busy])
+
+
+def _clip_ranges(time_ranges: Iterable[TimeRange], bounds: TimeRange) -> list[TimeRange]:
+    return [time_range.clip_to(bounds) for time_range in time_ranges if time_range.overlaps(bounds)]
+
+
 def _split_at_silences(sample_times_ms: Ints) -> Iterator[TimeRange]:
     """Yield the ranges that the samples cover, leaving out long silences."""
     times_us = sample_times_ms * 1000
@@ -157,14 +189,22 @@ def _split_at_silences(sample_times_ms: Ints) -> Iterator[TimeRange]:
 
 
 def _find_extent(
-    bounds: TimeRange, starts_us: Ints, ends_us: Ints, sampled_ranges: Sequence[TimeRange]
+    bounds: TimeRange,
+    starts_us: Ints,
+    ends_us: Ints,
+    sampled_ranges: Sequence[TimeRange],
+    traffic_ranges: Sequence[TimeRange],
 ) -> TimeRange | None:
-    """Return the part of `bounds` that has data: from the first request to the last request or sample."""
+    """Return the part of `bounds` that has data: from the first traffic to the last request or sample."""
     data_ranges = []
     if len(ends_us):
         data_ranges.append(TimeRange(int(starts_us.min()), int(ends_us.max()) + 1))
-        bounds = TimeRange(max(data_ranges[0].start_us, bounds.start_us), bounds.end_us)
-    data_ranges += [sampled.clip_to(bounds) for sampled in sampled_ranges if sampled.overlaps(bounds)]
+        start_us = data_ranges[0].start_us
+        earlier_starts_us = [traffic.start_us for traffic in _clip_ranges(traffic_ranges, bounds)]
+        if min(earlier_starts_us, default=start_us) < start_us - _MIN_TIME_BEFORE_SPANS_US:
+            start_us = min(earlier_starts_us)
+        bounds = TimeRange(max(start_us, bounds.start_us), bounds.end_us)
+    data_ranges += _clip_ranges(sampled_ranges, bounds)
     if not data_ranges:
         return None
     extent = merge_ranges(data_ranges, _MAX_SILENCE_US)[0]

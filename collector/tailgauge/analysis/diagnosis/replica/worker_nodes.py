@@ -29,13 +29,13 @@ def find_worker_nodes(
     long as the head's processes do, even if the worker's samples stop earlier.
     """
     other_workers = [extent for extent in namesakes if extent.node != head_node and extent.scope == "process"]
-    if not other_workers or replica not in lifetimes:
+    if not other_workers:
         return {}
     on_head = [extent for extent in namesakes if extent.node == head_node]
     head_ranges = (
         [extent.time_range for extent in on_head if extent.scope == "process"]
         or [extent.time_range for extent in on_head]
-        or [lifetimes[replica]]
+        or ([lifetimes[replica]] if replica in lifetimes else [])
     )
     other_heads = [
         *(extent for extent in namesakes if extent.scope == "engine"),
