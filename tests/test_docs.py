@@ -31,7 +31,7 @@ from tailgauge.store.db.tables import metadata
 from tailgauge_agent.cli import app as agent_commands
 from tailgauge_agent.config import AgentConfig, EngineRule, load_agent_config
 from tailgauge_agent.metrics import AgentMetrics, UploadMetrics
-from tailgauge_agent.shared.protocol import LABELS_BY_SCOPE, METRICS
+from tailgauge_agent.shared.protocol import BUCKET_METRICS, LABELS_BY_SCOPE, METRICS
 from tests.support.prerequisites import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md"), *(ROOT / "examples").rglob("*.md")])
@@ -107,7 +107,7 @@ REQUIRED_NAMES_BY_PAGE = {
     "guides/retention.md": lambda: [*filter(is_retention_route, list_public_routes()), *DataKind],
     "internals/storage.md": lambda: list(metadata.tables),
     "reference/api.md": lambda: [
-        *METRICS,
+        *METRICS.keys() - BUCKET_METRICS[1:-1],
         *(label for labels in LABELS_BY_SCOPE.values() for label in labels),
         *list_metric_names(CollectorMetrics().registry),
         *filterfalse(is_retention_route, list_public_routes()),

@@ -5,11 +5,12 @@ import math
 import re
 
 from tailgauge_agent.config import load_agent_config
+from tailgauge_agent.shared.engines.metrics import EngineMetricsConverter
+from tailgauge_agent.shared.engines.series import ENGINE_SERIES_NAMES
 from tailgauge_agent.shared.errors import TailgaugeError
 from tailgauge_agent.shared.protocol import METRICS
 from tailgauge_agent.shared.spans.calls import build_call_export
 from tailgauge_agent.shared.token_gaps.stream_timer import StreamTimer
-from tailgauge_agent.sources.engine.metrics import ENGINE_SERIES_NAMES, EngineMetricsConverter
 from tailgauge_agent.sources.prometheus import MetricsPageParser
 from tests.support.fuzzing import fuzz, mutate_bytes, mutate_document, quick_and_long
 from tests.support.prerequisites import ROOT

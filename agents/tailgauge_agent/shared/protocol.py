@@ -7,7 +7,9 @@ not changed. The vLLM plugin and the NVML child process import this, so use only
 
 import math
 import struct
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 AGENT_HTTP_PORT = 14318
@@ -15,7 +17,39 @@ AGENT_GRPC_PORT = 14317
 
 BATCH_VERSION = 1  # The `version` field of a batch of samples.
 
+# Where a series was read. The agent's own series have no such label.
+ORIGIN_LABEL = "origin"
+PROMETHEUS_ORIGIN = "prometheus"
+
+# A series of this scope holds one of an engine's histograms. A sample is known if its `sum_seconds` is, and a
+# bucket without a value is then empty. Most buckets nearly always are, so this spares most of the space.
+LATENCY_SCOPE = "latency"
+LATENCY_METRICS = ("ttft", "token_gap", "tpot", "e2e")  # The values of its label `metric`.
+MAX_BUCKETS = 128
+# Bucket i counts the latencies above edge i - 1, up to edge i. The bucket after the last edge has no limit.
+BUCKET_METRICS = tuple(f"bucket_{index}" for index in range(MAX_BUCKETS))
+_FIRST_BUCKET_CODE = 1000
+
+# These labels hold lists, so they may be longer than a name. One that is too long is dropped, and not cut.
+LIST_LABELS = ("edges_seconds", "settings")
+MAX_LIST_LABEL_CHARACTERS = 4096
+
 _POD_LABELS = ("pod", "pod_uid", "namespace")
+_SOURCE_LABELS = (ORIGIN_LABEL, "simulated")
+_ENGINE_LABELS = (
+    "kind",
+    "model",
+    "config",
+    "version",
+    "image",
+    *_POD_LABELS,
+    "deployment",
+    "replica",
+    "rank",
+    "nodes",
+    "speculative",
+    *_SOURCE_LABELS,
+)
 # A series' scope is the kind of thing that it measures. The collector keeps only these labels for each.
 LABELS_BY_SCOPE = {
     "gpu": (
@@ -29,7 +63,7 @@ LABELS_BY_SCOPE = {
         "processes_visible",
         "pods",
         "deployment",
-        "simulated",
+        *_SOURCE_LABELS,
     ),
     "process": (
         "pid",
@@ -42,21 +76,11 @@ LABELS_BY_SCOPE = {
         "rank",
         "remote_worker",
         "cpu_quota_visible",
-        "simulated",
+        *_SOURCE_LABELS,
     ),
-    "host": ("cpus", "instance", "processes_visible", "simulated"),
-    "engine": (
-        "kind",
-        "model",
-        "config",
-        *_POD_LABELS,
-        "deployment",
-        "replica",
-        "rank",
-        "nodes",
-        "speculative",
-        "simulated",
-    ),
+    "host": ("cpus", "instance", "processes_visible", *_SOURCE_LABELS),
+    "engine": (*_ENGINE_LABELS, "settings"),
+    LATENCY_SCOPE: ("metric", "edges_seconds", *_ENGINE_LABELS),
 }
 
 # Resource attributes of spans. In a tuple of keys, the first one that is set wins.
@@ -175,6 +199,24 @@ METRICS: Mapping[str, MetricSpec] = {
     "tokens_per_step": MetricSpec(63, ("engine",), 1e3),
     # The share of time in which any work was running. Unlike `sm_active_ratio`, it is 1 if one SM is busy.
     "graphics_active_ratio": MetricSpec(64, ("gpu",), 1),
+    # Each of these three pairs comes from the sum and the count of a histogram, so its ratio is a mean.
+    "ttft_seconds_per_second": MetricSpec(65, ("engine",), 1e10),
+    "first_tokens_per_second": MetricSpec(66, ("engine",), 1e7),
+    "queue_seconds_per_second": MetricSpec(67, ("engine",), 1e10),
+    "queue_times_per_second": MetricSpec(68, ("engine",), 1e7),
+    "prefill_seconds_per_second": MetricSpec(69, ("engine",), 1e10),
+    "prefill_times_per_second": MetricSpec(70, ("engine",), 1e7),
+    "prompt_tokens_per_second": MetricSpec(71, ("engine",), 1e10),  # Unlike the prefill's, with cached ones.
+    # How requests ended. Each is absent for an engine that does not count it.
+    "requests_succeeded_per_second": MetricSpec(72, ("engine",), 1e7),
+    "requests_failed_per_second": MetricSpec(73, ("engine",), 1e7),
+    "requests_refused_per_second": MetricSpec(74, ("engine",), 1e7),
+    "requests_aborted_per_second": MetricSpec(75, ("engine",), 1e7),
+    "sum_seconds": MetricSpec(76, (LATENCY_SCOPE,), 1e13),
+    **{
+        name: MetricSpec(code, (LATENCY_SCOPE,), 1e12)
+        for code, name in enumerate(BUCKET_METRICS, _FIRST_BUCKET_CODE)
+    },
 }
 
 # A token gap is long if it is at least this many times the median of the gaps around it.
@@ -183,6 +225,7 @@ LONG_GAP_FACTOR = 1.3
 # These metrics count what happened since the series' previous value, so they are summed, not averaged.
 INCREMENT_METRICS = frozenset(
     {"energy_joules", "pcie_replays", "xid_errors", "ecc_corrected_errors", "ecc_uncorrected_errors"}
+    | {"sum_seconds", *BUCKET_METRICS}
 )
 
 # An engine's value of these is the mean of its data-parallel ranks' values. Its other metrics are their sum.
@@ -211,6 +254,34 @@ class Reading(NamedTuple):
     interval_ms: int
     values: Mapping[str, float]  # By metric name. An unknown value is left out rather than sent as zero.
     covered_ms: int | None = None  # The time that it really covers, if that can differ from `interval_ms`.
+
+
+def thin_edges(edges_seconds: Sequence[float]) -> list[float]:
+    """Return ascending edges, or evenly chosen ones among them if they make more than `MAX_BUCKETS`.
+
+    Leaving out an edge joins two buckets, so the counts at the other edges stay exact.
+    """
+    stride = max(math.ceil(len(edges_seconds) / (MAX_BUCKETS - 1)), 1)
+    return list(edges_seconds[::-stride][::-1])
+
+
+def format_edges(edges_seconds: Iterable[float]) -> str:
+    """Return the label `edges_seconds` for a histogram's finite upper edges, as in "0.01 0.025 1"."""
+    return " ".join(repr(float(edge)).removesuffix(".0") for edge in edges_seconds)
+
+
+def parse_edges(text: str) -> tuple[float, ...]:
+    """Return the edges in a label `edges_seconds`, or raise `ValueError` if no histogram can have them."""
+    edges_seconds = tuple(map(float, text.split()))
+    is_ascending = all(lower < upper for lower, upper in pairwise((*edges_seconds, math.inf)))
+    if not (0 < len(edges_seconds) < MAX_BUCKETS and is_ascending and edges_seconds[0] >= 0):
+        raise ValueError("not the edges of a histogram")
+    return edges_seconds
+
+
+def build_latency_id(engine_series_id: str, metric: str, edges_text: str) -> str:
+    """Return the id of a histogram's series. Other edges give another id, since their buckets differ."""
+    return f"{engine_series_id}/{metric}/{zlib.crc32(edges_text.encode()):08x}"
 
 
 def drop_out_of_range(values: Mapping[str, float], problems: dict[str, str]) -> dict[str, float]:

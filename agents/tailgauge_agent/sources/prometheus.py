@@ -8,10 +8,11 @@ import http.client
 import re
 from base64 import b64encode
 from collections.abc import Iterable
-from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
+
+from tailgauge_agent.shared.engines.series import ScrapedSample
 
 _TIMEOUT_SECONDS = 2
 _MAX_PAGE_BYTES = 16 * 2**20  # The rest of a longer page is ignored.
@@ -24,15 +25,6 @@ class ScrapeError(Exception):
 
 class NoResponseError(ScrapeError):
     """The server could not be reached, or did not respond in time."""
-
-
-class ScrapedSample(NamedTuple):
-    """One line of a metrics page."""
-
-    name: str
-    labels: dict[str, str]
-    key: bytes  # The name and labels exactly as written, which identify the series.
-    value: float
 
 
 class PrometheusScraper:

@@ -28,7 +28,17 @@ from tailgauge.model.telemetry.skips import Skip
 from tailgauge.model.times import PLAUSIBLE_TIMES, TimeRange
 from tailgauge_agent.shared.errors import BadPayloadError
 from tailgauge_agent.shared.otlp.limits import build_limit_error
-from tailgauge_agent.shared.protocol import BATCH_VERSION, LABELS_BY_SCOPE, METRICS
+from tailgauge_agent.shared.protocol import (
+    BATCH_VERSION,
+    BUCKET_METRICS,
+    LABELS_BY_SCOPE,
+    LATENCY_METRICS,
+    LATENCY_SCOPE,
+    LIST_LABELS,
+    MAX_LIST_LABEL_CHARACTERS,
+    METRICS,
+    parse_edges,
+)
 
 # Reasons for a `Skip`. Users see them as keys of a summary's `skipped`.
 BAD_SERIES = "sample in a malformed series"
@@ -116,7 +126,11 @@ class SampleBatchReader:
             for name, column in columns.items()
             if name in METRICS and scope in METRICS[name].scopes and column is not None
         }
+        labels = _parse_labels(entry.get("labels"), scope)
         matrix = self._build_matrix(known_columns, len(times))
+        if scope == LATENCY_SCOPE:
+            _check_histogram(labels, matrix)
+            _void_damaged_histograms(known_columns, matrix)
         times_ms = _to_floats(times)
         earliest_ms = self._plausible_times.start_us / 1000
         latest_ms = self._plausible_times.end_us / 1000
@@ -129,7 +143,6 @@ class SampleBatchReader:
             matrix = MetricMatrix(matrix.names, matrix.rows[:, is_plausible])
         if sample_count:
             samples = Samples(times_ms.astype(np.int64), intervals_ms, matrix)
-            labels = _parse_labels(entry.get("labels"), scope)
             key = SeriesKey(node, scope, series_id, labels.get("gpu"))
             self._series_parts.append(Series(key, labels, samples))
 
@@ -192,9 +205,37 @@ def _parse_labels(raw_labels: object, scope: str) -> dict[str, str]:
         return {}
     labels = {}
     for name in LABELS_BY_SCOPE[scope]:
-        if name in raw_labels and (text := _parse_name(raw_labels[name])):
+        parse = _parse_list if name in LIST_LABELS else _parse_name
+        if name in raw_labels and (text := parse(raw_labels[name])):
             labels[name] = text
     return labels
+
+
+def _parse_list(value: object) -> str | None:
+    """Returns a label that holds a list, or None if it cannot be stored as it is."""
+    is_storable = isinstance(value, str) and len(value) <= MAX_LIST_LABEL_CHARACTERS and value.isprintable()
+    return str(value) if is_storable else None
+
+
+def _check_histogram(labels: dict[str, str], matrix: MetricMatrix) -> None:
+    """Raises BadPayloadError unless the labels say what each bucket of a `latency` series holds."""
+    if labels.get("metric") not in LATENCY_METRICS:
+        raise BadPayloadError(f"its label 'metric' must be one of {', '.join(LATENCY_METRICS)}")
+    try:
+        edge_count = len(parse_edges(labels.get("edges_seconds", "")))
+    except ValueError:
+        raise BadPayloadError(
+            f"its label 'edges_seconds' must be 1 to {len(BUCKET_METRICS) - 1} ascending numbers"
+        ) from None
+    if surplus := set(matrix.names).intersection(BUCKET_METRICS[edge_count + 1 :]):
+        raise BadPayloadError(f"it has '{min(surplus)}', but its edges make only {edge_count + 1} buckets")
+
+
+def _void_damaged_histograms(columns: dict[str, Any], matrix: MetricMatrix) -> None:
+    """Makes a sample wholly unknown if one of its counts was impossible, which would else read as zero."""
+    is_given = np.array([[cell is not None for cell in column] for column in columns.values()], bool)
+    is_damaged = is_given.reshape(matrix.rows.shape) & np.isnan(matrix.rows)
+    matrix.rows[:, is_damaged.any(axis=0)] = np.nan
 
 
 def _parse_name(value: object) -> str | None:

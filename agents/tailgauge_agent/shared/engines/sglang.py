@@ -22,11 +22,17 @@ from tailgauge_agent.shared.engines.instructions import (
     SetupInstructions,
 )
 from tailgauge_agent.shared.engines.spec import (
+    ABORTED,
+    FAILED,
+    REFUSED,
+    SUCCEEDED,
     EngineSeries,
     EngineSpec,
     NodeRole,
+    OutcomeCounter,
     SenderClue,
     SpanFormat,
+    classify_http_status,
     read_count,
 )
 from tailgauge_agent.shared.otlp.messages import Span
@@ -79,6 +85,8 @@ _MIXED_CHUNK_FLAG_PREFIX = "--enable-mix"  # SGLang accepts a flag's prefix.
 
 _DECODE_TOKENS_SERIES = 'sglang:realtime_tokens_total{mode="decode"}'
 _GAP_HISTOGRAM = "sglang:inter_token_latency_seconds"
+# Its count of responses also has health checks and administration.
+_INFERENCE_ENDPOINT = re.compile(r".*/(generate|completions|responses|messages|invocations|api/chat)")
 
 _HEAD_ADDRESS_FLAG_PREFIXES = ("--dist-init", "--nccl-init")
 _ROOT_MODULE = "sglang::request"
@@ -211,6 +219,17 @@ def has_mixed_chunks(flags: Iterable[str]) -> bool:
     )
 
 
+def _read_response_outcome(labels: Mapping[str, str]) -> str | None:
+    """Returns the outcome by a response's status. A stream that fails after its start counts as a success."""
+    if labels.get("method") != "POST":
+        return None
+    # The Prometheus Operator has a label "endpoint" of its own, and so renames the engine's.
+    if not _INFERENCE_ENDPOINT.fullmatch(labels.get("exported_endpoint") or labels.get("endpoint", "")):
+        return None
+    outcome = classify_http_status(labels.get("status_code", ""))
+    return None if outcome == ABORTED else outcome  # Another counter has those.
+
+
 def _list_misleading_series(flags: Mapping[str, str], is_speculative: bool) -> list[str]:
     series = []
     if has_mixed_chunks(flags):
@@ -264,6 +283,16 @@ SGLANG = EngineSpec(
         reused_prompt_tokens=('sglang:realtime_tokens_total{mode="prefill_cache"}',),
         # It divides a gap among the tokens that end it, which leaves the histogram's sum right.
         token_gap_histograms=(_GAP_HISTOGRAM,),
+        ttft_histograms=("sglang:time_to_first_token_seconds",),
+        tpot_histograms=("sglang:request_time_per_output_token_seconds",),
+        e2e_histograms=("sglang:e2e_request_latency_seconds",),
+        queue_histograms=("sglang:queue_time_seconds",),
+        outcome_counters=(
+            OutcomeCounter(
+                "sglang:http_responses_total", _read_response_outcome, (SUCCEEDED, FAILED, REFUSED, ABORTED)
+            ),
+            OutcomeCounter("sglang:num_aborted_requests_total", lambda _: ABORTED),
+        ),
         data_parallel_rank_labels=(DP_RANK_KEY,),
         duplicate_rank_labels=(TP_RANK_KEY, PP_RANK_KEY),
         breakdown_labels=("priority",),

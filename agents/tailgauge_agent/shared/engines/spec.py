@@ -12,9 +12,39 @@ from tailgauge_agent.shared.spans.attributes import AttributeReader
 from tailgauge_agent.shared.spans.reading import SpanReading
 from tailgauge_agent.shared.spans.stages import Stage
 
+# The metrics of how requests ended.
+SUCCEEDED = "requests_succeeded_per_second"
+FAILED = "requests_failed_per_second"
+REFUSED = "requests_refused_per_second"
+ABORTED = "requests_aborted_per_second"
+
+_OUTCOMES_BY_HTTP_STATUS = {"429": REFUSED, "503": REFUSED, "499": ABORTED}
+_OUTCOMES_BY_FINISH_REASON = {"error": FAILED, "timeout": FAILED, "abort": ABORTED, "cancelled": ABORTED}
+
+
+class OutcomeCounter(NamedTuple):
+    """A counter of requests whose labels tell how they ended."""
+
+    name: str
+    # Given a series' labels, it returns one of the metrics above, or None if the series should not count.
+    read_outcome: Callable[[Mapping[str, str]], str | None]
+    # For an engine that exports a series only once it has risen: the outcomes which are known to be counted,
+    # and so are zero while they have no series, as soon as this counter has any.
+    implied_outcomes: tuple[str, ...] = ()
+
+
+def read_finish_reason(labels: Mapping[str, str]) -> str:
+    """Returns the outcome of a series with the label `finished_reason`."""
+    return _OUTCOMES_BY_FINISH_REASON.get(labels.get("finished_reason", ""), SUCCEEDED)
+
+
+def classify_http_status(status: str) -> str | None:
+    """Returns the outcome of a response, or None if the client was at fault, as with a prompt too long."""
+    return _OUTCOMES_BY_HTTP_STATUS.get(status) or {"2": SUCCEEDED, "5": FAILED}.get(status[:1])
+
 
 class EngineSeries(NamedTuple):
-    """The names of the Prometheus series that show an engine's load.
+    """The names of the Prometheus series that show an engine's load and latency.
 
     Each field lists the names that the series has had, the newest first. The first name that a scrape finds
     is used, because some releases export an old name beside the new one. Leave out what the engine lacks.
@@ -48,6 +78,14 @@ class EngineSeries(NamedTuple):
     # Histograms of single token gaps in seconds, named without `_sum` or the like. A histogram of each
     # request's mean gap will not do, because its sum is not the time that was spent decoding.
     token_gap_histograms: tuple[str, ...] = ()
+    # Histograms with one value for each request, named likewise.
+    ttft_histograms: tuple[str, ...] = ()
+    tpot_histograms: tuple[str, ...] = ()
+    e2e_histograms: tuple[str, ...] = ()
+    queue_histograms: tuple[str, ...] = ()
+    prefill_histograms: tuple[str, ...] = ()  # From the end of the queue to the first token.
+    # Unlike the alternatives in the other fields, all of these are used.
+    outcome_counters: tuple[OutcomeCounter, ...] = ()
     # Labels that give the data-parallel rank. Each rank has requests of its own.
     data_parallel_rank_labels: tuple[str, ...] = ()
     # Labels whose values all report the same requests. Only each data-parallel rank's lowest are used.

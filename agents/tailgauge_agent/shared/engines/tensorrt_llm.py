@@ -10,7 +10,15 @@ from tailgauge_agent.shared.engines.instructions import (
     TRACING_VARIABLES,
     SetupInstructions,
 )
-from tailgauge_agent.shared.engines.spec import EngineSeries, EngineSpec
+from tailgauge_agent.shared.engines.spec import (
+    ABORTED,
+    SUCCEEDED,
+    EngineSeries,
+    EngineSpec,
+    OutcomeCounter,
+    classify_http_status,
+    read_finish_reason,
+)
 from tailgauge_agent.shared.engines.vllm import LLM_REQUEST_SPANS
 
 # This script runs on each rank of an MPI job. On the first it starts the server, without the job's variables.
@@ -54,6 +62,17 @@ TENSORRT_LLM = EngineSpec(
         cache_query_tokens=("trtllm_prompt_tokens_total",),
         cache_hit_blocks=("trtllm_kv_cache_reused_blocks_total",),
         cache_miss_blocks=("trtllm_kv_cache_missed_blocks_total",),
+        ttft_histograms=("trtllm_time_to_first_token_seconds",),
+        tpot_histograms=("trtllm_time_per_output_token_seconds",),
+        e2e_histograms=("trtllm_e2e_request_latency_seconds",),
+        queue_histograms=("trtllm_request_queue_time_seconds",),
+        prefill_histograms=("trtllm_request_prefill_time_seconds",),
+        outcome_counters=(
+            OutcomeCounter("trtllm_request_success_total", read_finish_reason, (SUCCEEDED, ABORTED)),
+            OutcomeCounter(
+                "trtllm_request_error_total", lambda labels: classify_http_status(labels.get("http_code", ""))
+            ),
+        ),
     ),
     counts_output_at_end=True,
     updates_gauges_at_end=True,

@@ -12,7 +12,16 @@ from tailgauge_agent.shared.engines.instructions import (
     TRACING_VARIABLES,
     SetupInstructions,
 )
-from tailgauge_agent.shared.engines.spec import EngineSeries, EngineSpec, NodeRole, SpanFormat, read_count
+from tailgauge_agent.shared.engines.spec import (
+    REFUSED,
+    EngineSeries,
+    EngineSpec,
+    NodeRole,
+    OutcomeCounter,
+    SpanFormat,
+    read_count,
+    read_finish_reason,
+)
 from tailgauge_agent.shared.otlp.messages import Span
 from tailgauge_agent.shared.spans import gen_ai
 from tailgauge_agent.shared.spans.attributes import AttributeReader
@@ -144,6 +153,17 @@ VLLM = EngineSpec(
         cache_hit_tokens=("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"),
         cache_query_tokens=("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
         token_gap_histograms=("vllm:inter_token_latency_seconds", "vllm:time_per_output_token_seconds"),
+        ttft_histograms=("vllm:time_to_first_token_seconds",),
+        # It counts these four when a request ends, unless its client has left. A single token's TPOT is 0.
+        tpot_histograms=("vllm:request_time_per_output_token_seconds",),
+        e2e_histograms=("vllm:e2e_request_latency_seconds",),
+        queue_histograms=("vllm:request_queue_time_seconds",),
+        prefill_histograms=("vllm:request_prefill_time_seconds",),
+        # Each reason that a release can count has a series from the start. Older ones have no "error".
+        outcome_counters=(
+            OutcomeCounter("vllm:request_success_total", read_finish_reason),
+            OutcomeCounter("vllm:admission_rejections_total", lambda _: REFUSED),
+        ),
         drafts=("vllm:spec_decode_num_drafts_total",),
         accepted_draft_tokens=("vllm:spec_decode_num_accepted_tokens_total",),
         data_parallel_rank_labels=("engine",),

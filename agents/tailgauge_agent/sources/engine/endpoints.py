@@ -6,21 +6,23 @@ import time
 from collections.abc import Callable, Sequence
 
 from tailgauge_agent.shared.daemon import format_host_port
+from tailgauge_agent.shared.engines.identity import build_identity_labels
+from tailgauge_agent.shared.engines.metrics import EngineMetricsConverter
 from tailgauge_agent.shared.engines.registry import ALL_SERIES
+from tailgauge_agent.shared.engines.series import (
+    ENGINE_SERIES_NAMES,
+    ScrapedSample,
+    drop_series,
+    split_by_rank,
+)
+from tailgauge_agent.shared.engines.spec import EngineSpec
 from tailgauge_agent.shared.engines.vllm import CACHE_INFO_SERIES
 from tailgauge_agent.shared.protocol import Reading, drop_out_of_range
 from tailgauge_agent.sources.engine.command_line import read_flags
 from tailgauge_agent.sources.engine.discovery import RunningEngine
-from tailgauge_agent.sources.engine.identity import build_identity_labels, build_speculation_label
-from tailgauge_agent.sources.engine.metrics import (
-    ENGINE_SERIES_NAMES,
-    EngineMetricsConverter,
-    drop_series,
-    split_by_rank,
-)
 from tailgauge_agent.sources.host import sockets
 from tailgauge_agent.sources.host.procfs import Procfs
-from tailgauge_agent.sources.prometheus import NoResponseError, PrometheusScraper, ScrapedSample, ScrapeError
+from tailgauge_agent.sources.prometheus import NoResponseError, PrometheusScraper, ScrapeError
 
 # How long to wait before trying again, after a failed scrape and after a failed request for the version.
 _SCRAPE_RETRY_SECONDS = 5
@@ -144,7 +146,7 @@ class EngineEndpoint:
                 self._next_identify_seconds = time.monotonic() + _VERSION_RETRY_SECONDS
                 version = None
         labels = build_identity_labels(kind.name, arguments, samples, version)
-        self.identity = labels | build_speculation_label(kind, arguments, samples) | self.identity
+        self.identity = labels | _build_speculation_label(kind, arguments, samples) | self.identity
 
     def _find_url(self) -> str:
         """Returns the URL of the engine's metrics, or raises `ScrapeError`. It contacts nothing."""
@@ -184,6 +186,18 @@ class EngineEndpoint:
         elif not address.is_loopback:
             return str(address)
         raise ScrapeError("it listens only inside its container; set metrics_url")
+
+
+def _build_speculation_label(
+    kind: EngineSpec, arguments: Sequence[str] | None, samples: Sequence[ScrapedSample]
+) -> dict[str, str]:
+    """Returns the label `speculative`, if the engine's series or flags show whether it decodes that way."""
+    flags = read_flags(arguments or ())
+    has_drafts = any(sample.name in ALL_SERIES.drafts for sample in samples)
+    if has_drafts or any(flag.startswith(kind.speculation_flag_prefixes) for flag in flags):
+        return {"speculative": "true"}
+    are_all_flags_known = arguments is not None and "--config" not in flags
+    return {"speculative": "false"} if kind.speculation_flag_prefixes and are_all_flags_known else {}
 
 
 def _label_with_rank(reading: Reading, rank: str | None) -> Reading:

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from tailgauge_agent.shared.counters import CounterTracker
+from tailgauge_agent.shared.engines.series import ScrapedSample
 from tailgauge_agent.shared.protocol import INCREMENT_METRICS, Reading, drop_out_of_range
-from tailgauge_agent.sources.prometheus import ScrapedSample
 
 _DEFAULT_REFRESH_MS = 30_000
 

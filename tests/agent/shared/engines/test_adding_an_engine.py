@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 
 from tailgauge_agent.relay.stamper import SpanStamper
+from tailgauge_agent.shared.engines.metrics import EngineMetricsConverter
 from tailgauge_agent.shared.engines.registry import ENGINES, may_be_request
+from tailgauge_agent.shared.engines.series import ENGINE_SERIES_NAMES
 from tailgauge_agent.shared.spans.redactor import redact_export
-from tailgauge_agent.sources.engine.metrics import ENGINE_SERIES_NAMES, EngineMetricsConverter
 from tailgauge_agent.sources.prometheus import MetricsPageParser
 from tests.support.agent.proc import FakeProc
 from tests.support.payloads import export, other_span, read_spans

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailgauge_agent.relay.spool import Spool
+from tailgauge_agent.shared.engines.identity import build_identity_labels
 from tailgauge_agent.shared.loss_reports import LOST_SPAN
 from tailgauge_agent.shared.otlp.http_receiver import PROTOBUF_CONTENT_TYPE
 from tailgauge_agent.shared.otlp.json_decoder import decode_json_export
@@ -23,7 +24,6 @@ from tailgauge_agent.shared.otlp.messages import Export, set_attribute
 from tailgauge_agent.shared.spans.allow_list import AllowList, keep_name, keep_number
 from tailgauge_agent.shared.spans.attributes import AttributeReader
 from tailgauge_agent.shared.spans.redactor import RESOURCE_ATTRIBUTES, SPAN_ALLOW_LIST, redact_export
-from tailgauge_agent.sources.engine.identity import build_identity_labels
 from tests.support.payloads import CAPTURE_SPANS, T0, export, json_lines, other_span, read_spans, span
 from tests.support.programs import ANY_PORTS, free_port, running
 

@@ -8,10 +8,10 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 from tailgauge_agent.config import EngineRule
+from tailgauge_agent.shared.engines.identity import build_identity_labels
 from tailgauge_agent.shared.engines.vllm import CACHE_INFO_SERIES
 from tailgauge_agent.sources.engine import endpoints
 from tailgauge_agent.sources.engine.endpoints import EngineEndpoint
-from tailgauge_agent.sources.engine.identity import build_identity_labels
 from tailgauge_agent.sources.prometheus import MetricsPageParser
 from tests.support.programs import serving_app
 
@@ -121,7 +121,7 @@ def find_endpoint(proc):
     return EngineEndpoint(proc.find_engines()[0], proc.procfs)
 
 
-def test_the_labels_never_change_while_a_process_lives_and_show_none_of_its_arguments(proc, server):
+def test_the_labels_never_change_while_a_process_lives_and_show_no_secret(proc, server):
     server.pages["/version"] = ('{"version": "0.11.0"}', 200)
     proc.add_vllm(100, flags=["--api-key", "hunter2", "--dtype", "bfloat16"])
     endpoint = find_endpoint(proc)
@@ -133,7 +133,7 @@ def test_the_labels_never_change_while_a_process_lives_and_show_none_of_its_argu
     assert endpoint.read(1000)[0].labels == first
     assert first["config"] == build_labels("model --dtype bfloat16", PAGE_WITH_MODEL % "llama")["config"]
     assert re.fullmatch("[0-9a-f]{12}", first["config"])
-    assert not re.search("hunter2|bfloat16", str(first))
+    assert not re.search("hunter2", str(first))
     assert server.requested_paths.count("/version") == 1
 
 

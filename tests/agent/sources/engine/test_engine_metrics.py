@@ -7,8 +7,9 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 from tailgauge_agent.config import EngineRule
+from tailgauge_agent.shared.engines.metrics import EngineMetricsConverter
+from tailgauge_agent.shared.engines.series import ENGINE_SERIES_NAMES, split_by_rank
 from tailgauge_agent.sources.engine.endpoints import EngineEndpoint
-from tailgauge_agent.sources.engine.metrics import ENGINE_SERIES_NAMES, EngineMetricsConverter, split_by_rank
 from tailgauge_agent.sources.prometheus import MetricsPageParser, PrometheusScraper, ScrapeError
 from tests.support.payloads import CAPTURE_SAMPLES, json_lines
 from tests.support.prerequisites import find_outside_data
@@ -53,6 +54,7 @@ def convert_real_scrapes():
             | {
                 "output_tokens_per_second": 10,
                 "prefill_tokens_per_second": 90,
+                "prompt_tokens_per_second": 100,
                 "prefix_cache_hit_ratio": 0.1,
             },
         ),
@@ -61,7 +63,10 @@ def convert_real_scrapes():
             " vllm:gpu_prefix_cache_hits_total {n}",
             {"kv_cache_ratio": 0.5, "prefix_cache_hit_ratio": 0.1},
         ),
-        ("vllm:gpu_prefix_cache_hit_rate 0.3; vllm:prompt_tokens_total {n}", {"prefix_cache_hit_ratio": 0.3}),
+        (
+            "vllm:gpu_prefix_cache_hit_rate 0.3; vllm:prompt_tokens_total {n}",
+            {"prefix_cache_hit_ratio": 0.3, "prompt_tokens_per_second": 1},
+        ),
         (
             'sglang:num_running_reqs{{priority=""}} 10; sglang:num_running_reqs{{priority="1"}} 7;'
             ' sglang:num_running_reqs{{priority="2"}} 3',
@@ -76,6 +81,7 @@ def convert_real_scrapes():
                 "kv_cache_ratio": 0.2,
                 "prefix_cache_hit_ratio": 0.1,
                 "prefill_tokens_per_second": 9,
+                "prompt_tokens_per_second": 10,
             },
         ),
         (
@@ -86,7 +92,12 @@ def convert_real_scrapes():
         (
             "llamacpp:requests_processing 1; llamacpp:prompt_tokens_total {n}0;"
             " llamacpp:tokens_predicted_total {n}",
-            {"requests_running": 1, "prefill_tokens_per_second": 10, "output_tokens_per_second": 1},
+            {
+                "requests_running": 1,
+                "prefill_tokens_per_second": 10,
+                "prompt_tokens_per_second": 10,
+                "output_tokens_per_second": 1,
+            },
         ),
         ('nv_inference_pending_request_count{{model="a}} \\" b"}} 5 1790000000000', {"requests_waiting": 5}),
         (
@@ -181,6 +192,8 @@ def test_eight_attention_ranks_with_priorities_count_each_request_and_token_once
         "requests_running": 80,
         "output_tokens_per_second": 81,
         "prefill_tokens_per_second": 800,
+        "prompt_tokens_per_second": 800,
+        "first_tokens_per_second": 1,
     }
 
 
@@ -350,7 +363,7 @@ def test_a_histogram_of_each_requests_mean_is_not_taken_for_gaps():
     ],
 )
 def test_finished_requests_are_added_up_over_reasons(page):
-    assert convert_pages(page.format(n=2), page.format(n=4))[1] == {"requests_finished_per_second": 11}
+    assert convert_pages(page.format(n=2), page.format(n=4))[1]["requests_finished_per_second"] == 11
 
 
 def test_real_scrapes_agree_with_what_the_client_saw():
