@@ -10,80 +10,13 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 
+from tailgauge_agent.shared import dcgm
 from tailgauge_agent.shared.counters import CounterTracker
 from tailgauge_agent.shared.engines.series import ScrapedSample
 from tailgauge_agent.shared.protocol import INCREMENT_METRICS, Reading, drop_out_of_range
 
-_DEFAULT_REFRESH_MS = 30_000
+DCGM_METRIC_NAMES = [dcgm.FIELD_PREFIX + field for field in (*dcgm.GAUGE_FIELDS, *dcgm.COUNTER_FIELDS)]
 
-_PREFIX = "DCGM_FI_"
-_MIB = 2**20
-# This field may be a percentage under DCGM 4.6, and is a ratio from exporter 4.9 on.
-_AMBIGUOUS_UNIT_FIELD = "DEV_GPU_UTIL_RATIO"
-# From a field's name to our metric and the factor that converts to its unit. DCGM 4.6 renamed many fields,
-# so most metrics are listed twice.
-_GAUGE_FIELDS = {
-    "PROF_DRAM_ACTIVE": ("hbm_bandwidth_ratio", 1),
-    "PROF_DRAM_UTIL_RATIO": ("hbm_bandwidth_ratio", 1),
-    "PROF_GR_ENGINE_ACTIVE": ("graphics_active_ratio", 1),
-    "PROF_GR_ENGINE_UTIL_RATIO": ("graphics_active_ratio", 1),
-    "PROF_SM_ACTIVE": ("sm_active_ratio", 1),
-    "PROF_SM_UTIL_RATIO": ("sm_active_ratio", 1),
-    "PROF_SM_OCCUPANCY": ("sm_occupancy_ratio", 1),
-    "PROF_SM_OCCUPANCY_RATIO": ("sm_occupancy_ratio", 1),
-    "PROF_PIPE_TENSOR_ACTIVE": ("tensor_active_ratio", 1),
-    "PROF_TENSOR_UTIL_RATIO": ("tensor_active_ratio", 1),
-    # These four are rates, even where the page declares them as counters.
-    "PROF_PCIE_TX_BYTES": ("pcie_tx_bytes_per_second", 1),
-    "PROF_PCIE_RX_BYTES": ("pcie_rx_bytes_per_second", 1),
-    "PROF_NVLINK_TX_BYTES": ("nvlink_tx_bytes_per_second", 1),
-    "PROF_NVLINK_RX_BYTES": ("nvlink_rx_bytes_per_second", 1),
-    "DEV_GPU_UTIL": ("gpu_busy_time_ratio", 0.01),
-    _AMBIGUOUS_UNIT_FIELD: ("gpu_busy_time_ratio", 1),
-    "DEV_MEM_COPY_UTIL": ("memory_busy_time_ratio", 0.01),
-    "DEV_SM_CLOCK": ("sm_clock_mhz", 1),
-    "DEV_SM_CLOCK_HERTZ": ("sm_clock_mhz", 1e-6),
-    "DEV_POWER_USAGE": ("power_watts", 1),
-    "DEV_BOARD_POWER_WATTS": ("power_watts", 1),
-    "DEV_GPU_TEMP": ("temperature_celsius", 1),
-    "DEV_GPU_TEMP_CELSIUS": ("temperature_celsius", 1),
-    "DEV_FB_USED": ("gpu_memory_bytes", _MIB),
-    "DEV_FB_USED_BYTES": ("gpu_memory_bytes", 1),
-    "DEV_CLOCKS_EVENT_REASONS": ("clock_event_reasons", 1),
-    "DEV_CLOCK_THROTTLE_REASONS": ("clock_event_reasons", 1),
-    "DEV_XID_ERRORS": ("xid_code", 1),
-    "DEV_XID_ERROR": ("xid_code", 1),
-}
-# Cumulative fields. They are reported as an increase or as a rate, whichever our metric is.
-_COUNTER_FIELDS = {
-    "DEV_TOTAL_ENERGY_CONSUMPTION": ("energy_joules", 1e-3),
-    "DEV_GPU_ENERGY_JOULES_TOTAL": ("energy_joules", 1),
-    "DEV_PCIE_REPLAY_COUNTER": ("pcie_replays", 1),
-    "DEV_PCIE_REPLAY_TOTAL": ("pcie_replays", 1),
-    "PROF_PCIE_TX_BYTES_TOTAL": ("pcie_tx_bytes_per_second", 1),
-    "PROF_PCIE_RX_BYTES_TOTAL": ("pcie_rx_bytes_per_second", 1),
-    "DEV_POWER_VIOLATION": ("power_capped_ratio", 1e-9),
-    "DEV_THERMAL_VIOLATION": ("thermal_slowdown_ratio", 1e-9),
-}
-DCGM_METRIC_NAMES = [_PREFIX + field for field in (*_GAUGE_FIELDS, *_COUNTER_FIELDS)]
-
-# DCGM means "no value" by each of these and the few values above it: for 32-bit, float and 64-bit fields.
-_FIRST_SENTINELS = (2147483632, 140737488355328, 9223372036854775792)
-_SENTINELS_PER_RANGE = 16
-_FLOAT_PRECISION_RATIO = 1e-15  # The page's numbers are parsed as floats, which round the 64-bit sentinels.
-
-# A shared GPU's series are repeated for each of its pods. For most metrics each pod gets a copy of the whole
-# GPU's value, but the exporter can split these two among the pods.
-_METRICS_SPLIT_AMONG_PODS = ("gpu_busy_time_ratio", "gpu_memory_bytes")
-_PROFILING_METRICS = (
-    "hbm_bandwidth_ratio",
-    "graphics_active_ratio",
-    "sm_active_ratio",
-    "sm_occupancy_ratio",
-    "tensor_active_ratio",
-)
-_MIN_BUSY_RATIO = 0.5  # On a GPU that is this busy, profiling metrics that are all zero must be stuck.
-_MAX_UNCHANGED_REFRESHES = 4  # After this many refreshes without a change, the page is reported as stale.
 _REMEMBERED_REFRESHES = 5  # The refresh interval is the median of this many.
 
 
@@ -91,7 +24,7 @@ class DcgmReader:
     """Turns successive scrapes of one dcgm-exporter into readings."""
 
     def __init__(self) -> None:
-        self.refresh_ms = _DEFAULT_REFRESH_MS  # It is measured once the page has changed twice.
+        self.refresh_ms = dcgm.DEFAULT_REFRESH_MS  # It is measured once the page has changed twice.
         self.problems: dict[str, str] = {}
         self._last_page: list[tuple[bytes, str]] | None = None
         self._page_seen_at = 0.0  # When the last page was first scraped.
@@ -109,7 +42,9 @@ class DcgmReader:
         page = [(sample.key, repr(sample.value)) for sample in samples]  # As text, so that NaN equals NaN.
         elapsed_seconds = now - self._page_seen_at
         if page == self._last_page:
-            if elapsed_seconds * 1000 > _MAX_UNCHANGED_REFRESHES * max(self.refresh_ms, _DEFAULT_REFRESH_MS):
+            if elapsed_seconds * 1000 > dcgm.MAX_UNCHANGED_REFRESHES * max(
+                self.refresh_ms, dcgm.DEFAULT_REFRESH_MS
+            ):
                 self.problems["refresh"] = "its values have stopped changing, so none is sent"
             return []
         # The first page was of unknown age when we saw it, so timing starts with the second.
@@ -129,7 +64,7 @@ class DcgmReader:
         totals = {
             (gpu, name): total
             for gpu, samples in samples_by_gpu.items()
-            for name, total in self._convert_fields(samples, _COUNTER_FIELDS).items()
+            for name, total in self._convert_fields(samples, dcgm.COUNTER_FIELDS).items()
         }
         increases = self._counters.compute_increases(totals)
         readings = []
@@ -139,7 +74,7 @@ class DcgmReader:
                 for (counter_gpu, name), increase in increases.items()
                 if counter_gpu == gpu
             }
-            values |= self._convert_fields(samples, _GAUGE_FIELDS)
+            values |= self._convert_fields(samples, dcgm.GAUGE_FIELDS)
             self._keep_only_new_xid(gpu, values)
             self._drop_stuck_profiling_metrics(values)
             if "graphics_active_ratio" in values:
@@ -159,12 +94,14 @@ class DcgmReader:
         gpu_values: dict[str, float] = {}
         distinct_pod_values: dict[str, set[float]] = {}  # A set, so that copies of one value count once.
         for sample in samples:
-            field = sample.name.removeprefix(_PREFIX)
+            field = sample.name.removeprefix(dcgm.FIELD_PREFIX)
             if field not in fields:
                 continue
             name, factor = fields[field]
             value = (
-                self._convert_utilization(sample.value) if field == _AMBIGUOUS_UNIT_FIELD else sample.value
+                self._convert_utilization(sample.value)
+                if field == dcgm.AMBIGUOUS_UNIT_FIELD
+                else sample.value
             )
             if _is_sentinel(sample.value):
                 self.problems[name] = "the exporter has no value for it"
@@ -175,13 +112,13 @@ class DcgmReader:
             else:
                 gpu_values[name] = value * factor
         combined_pod_values = {
-            name: sum(values) if name in _METRICS_SPLIT_AMONG_PODS else max(values)
+            name: sum(values) if name in dcgm.METRICS_SPLIT_AMONG_PODS else max(values)
             for name, values in distinct_pod_values.items()
         }
         return combined_pod_values | gpu_values
 
     def _convert_utilization(self, value: float) -> float | None:
-        """Convert a value of `_AMBIGUOUS_UNIT_FIELD` to a ratio, learning its unit from the values seen.
+        """Convert a value of `dcgm.AMBIGUOUS_UNIT_FIELD` to a ratio, learning its unit from the values seen.
 
         Return None for a value of 1 while the unit is unknown, as that could mean 1% or 100%.
         """
@@ -206,8 +143,8 @@ class DcgmReader:
 
     def _drop_stuck_profiling_metrics(self, values: dict[str, float]) -> None:
         """Remove the profiling metrics if they are all zero on a busy GPU, which is a known fault of DCGM."""
-        names = [name for name in _PROFILING_METRICS if name in values]
-        is_busy = values.get("gpu_busy_time_ratio", 0) >= _MIN_BUSY_RATIO
+        names = [name for name in dcgm.PROFILING_METRICS if name in values]
+        is_busy = values.get("gpu_busy_time_ratio", 0) >= dcgm.MIN_BUSY_RATIO
         if is_busy and not any(values[name] for name in names):
             for name in names:
                 del values[name]
@@ -215,26 +152,16 @@ class DcgmReader:
 
 
 def _group_by_gpu(samples: Sequence[ScrapedSample]) -> dict[str, list[ScrapedSample]]:
-    """Group samples by GPU UUID. A MIG instance has none on the page, so its id is "PARENT_UUID/NUMBER"."""
     samples_by_gpu: dict[str, list[ScrapedSample]] = {}
     for sample in samples:
-        uuid = sample.labels.get("UUID") or sample.labels.get("uuid")
-        if not uuid:
-            continue
-        mig_instance = sample.labels.get("GPU_I_ID")
-        gpu = f"{uuid}/{mig_instance}" if mig_instance else uuid
-        samples_by_gpu.setdefault(gpu, []).append(sample)
+        if gpu := dcgm.read_gpu_id(sample.labels):
+            samples_by_gpu.setdefault(gpu, []).append(sample)
     return samples_by_gpu
 
 
 def _is_sentinel(value: float) -> bool:
     """Return whether the value is one of DCGM's markers for "no value", or is not finite."""
-    if not math.isfinite(value):
-        return True
-    return any(
-        0 <= value - first < _SENTINELS_PER_RANGE + first * _FLOAT_PRECISION_RATIO or value == float(first)
-        for first in _FIRST_SENTINELS
-    )
+    return not math.isfinite(value) or any(start <= value < end for start, end in dcgm.SENTINEL_RANGES)
 
 
 def _read_pod(sample: ScrapedSample) -> str | None:
@@ -248,14 +175,7 @@ def _read_pod(sample: ScrapedSample) -> str | None:
 
 def _build_labels(samples: Sequence[ScrapedSample]) -> dict[str, str]:
     """Build our labels for one GPU from its samples."""
-    dcgm_labels = samples[0].labels
-    pods = {pod for sample in samples if (pod := _read_pod(sample))}
-    labels = {
-        "model": dcgm_labels.get("modelName"),
-        "index": dcgm_labels.get("gpu"),
-        "driver": dcgm_labels.get("DCGM_FI_DRIVER_VERSION"),
-        "mig_parent": dcgm_labels.get("UUID") if dcgm_labels.get("GPU_I_ID") else None,
-        "pods": " ".join(sorted(pods)),
-        "processes_visible": "false",  # The exporter does not list processes.
-    }
-    return {name: value for name, value in labels.items() if value}
+    labels = dcgm.build_gpu_labels(samples[0].labels)
+    if pods := {pod for sample in samples if (pod := _read_pod(sample))}:
+        labels["pods"] = " ".join(sorted(pods))
+    return labels
