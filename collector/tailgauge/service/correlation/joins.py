@@ -39,7 +39,7 @@ from tailgauge.store.telemetry.request_withdrawal import (
     prepare_withdrawal,
     subtract_from_sums,
 )
-from tailgauge.store.telemetry.request_writer import save_requests
+from tailgauge.store.telemetry.request_writer import NewSpansListener, save_requests
 
 # Each sender exports on its own schedule, so a new request's counterpart may have ended this much earlier.
 _MAX_EXPORT_LAG_US = MINUTE_US
@@ -52,7 +52,9 @@ MAX_DECODE_WAIT_US = _MAX_REQUEST_US + MAX_HANDOVER_US
 _LOCK_NAME = "joins"  # Only one collector at a time may change how replicas are filed.
 
 
-def correlate_stored_requests(database: Database, changed: list[TimeRange], now_us: int) -> None:
+def correlate_stored_requests(
+    database: Database, changed: list[TimeRange], now_us: int, on_joined: NewSpansListener = None
+) -> None:
     """Correlates the requests in the ranges where new ones have arrived. No range may exceed an hour."""
     for changed_range in changed:
         time_range = TimeRange(changed_range.start_us - _MAX_EXPORT_LAG_US, changed_range.end_us)
@@ -65,7 +67,7 @@ def correlate_stored_requests(database: Database, changed: list[TimeRange], now_
         active_replicas = [replicas[replica_id] for replica_id in mean_tokens]
         for replica in active_replicas:
             if replica.role:
-                _join_stored_legs(database, replica, replicas, time_range, now_us)
+                _join_stored_legs(database, replica, replicas, time_range, now_us, on_joined)
         _pool_senders(database, replicas, {replica.deployment for replica in active_replicas})
 
 
@@ -136,7 +138,12 @@ def _save_joined_replica(connection: sa.Connection, replica: Replica) -> None:
 
 
 def _join_stored_legs(
-    database: Database, server: Replica, replicas: dict[int, Replica], time_range: TimeRange, now_us: int
+    database: Database,
+    server: Replica,
+    replicas: dict[int, Replica],
+    time_range: TimeRange,
+    now_us: int,
+    on_joined: NewSpansListener = None,
 ) -> None:
     """Saves the whole requests that a prefill or decode server's legs in the range make up."""
     is_prefill_server = server.role is ReplicaRole.PREFILL
@@ -158,7 +165,8 @@ def _join_stored_legs(
     joined = replace(joined, frame=joined.frame[joined.frame["span_key"].isin(legs["span_key"])])
     superseded = counterparts[:0] if is_prefill_server else _find_superseded(legs, partner_legs, counterparts)
     prepare_withdrawal(database, superseded["end_unix_us"].tolist())
-    save_requests(database, joined, None if superseded.empty else partial(_withdraw_requests, superseded))
+    withdrawal = None if superseded.empty else partial(_withdraw_requests, superseded)
+    save_requests(database, joined, withdrawal, on_joined)
     _requeue_waiting_legs(database, server, legs[~legs["span_key"].isin(joined.frame["span_key"])], now_us)
 
 

@@ -23,6 +23,7 @@ from tailgauge.model.slo.status import SloStatuses, Verdict
 _PERCENTILES = (50, 90, 95, 99)
 
 _DEPLOYMENT_LABELS = ("deployment", "simulated")
+_INCIDENT_LABELS = (*_DEPLOYMENT_LABELS, "incident", "replica", "symptom", "cause", "culprit")
 _OBJECTIVE_LABELS = ("objective", "deployment", "model", "tenant", "contractual", "simulated")
 # Each gauge's help text and labels, by its name without the prefix "tailgauge_".
 _GAUGES = {
@@ -40,6 +41,11 @@ _GAUGES = {
         "Incidents that are open. One with several causes counts under each.",
         (*_DEPLOYMENT_LABELS, "cause", "kind"),
     ),
+    "incident_active": (
+        "1 for each incident that is open, and 0 for one that ended in the last five minutes.",
+        _INCIDENT_LABELS,
+    ),
+    "incident_start_timestamp_seconds": ("When each of those incidents began.", _INCIDENT_LABELS),
     "error_budget_left_ratio": (
         "The share of the error budget that is left in the objective's period. Negative once overspent.",
         _OBJECTIVE_LABELS,
@@ -121,6 +127,7 @@ def read_traffic(summary: FleetSummary, health: FleetHealth) -> Iterator[GaugeRe
         replica_labels = (replica.deployment, replica.simulated, replica.replica)
         yield GaugeReading("slowdown_ratio", replica_labels, replica.slowdown)
     yield from _read_open_incidents(summary)
+    yield from _read_each_incident(summary)
 
 
 def _read_open_incidents(summary: FleetSummary) -> Iterator[GaugeReading]:
@@ -137,6 +144,16 @@ def _read_open_incidents(summary: FleetSummary) -> Iterator[GaugeReading]:
         for cause in Cause:
             labels = (name, simulated, cause, cause.kind)
             yield GaugeReading("open_incidents", labels, counts[name, simulated, cause])
+
+
+def _read_each_incident(summary: FleetSummary) -> Iterator[GaugeReading]:
+    """Yields the gauges from which Grafana draws incidents as annotations."""
+    for incident in summary.incidents:
+        culprit = incident.culprit and incident.culprit.label
+        place = (incident.deployment, incident.simulated, incident.id, incident.replica)
+        labels = (*place, incident.symptom, incident.cause, culprit)
+        yield GaugeReading("incident_active", labels, not incident.end)
+        yield GaugeReading("incident_start_timestamp_seconds", labels, incident.start.timestamp())
 
 
 def read_objectives(statuses: SloStatuses) -> Iterator[GaugeReading]:

@@ -1,10 +1,11 @@
-"""Declares what the collector exports at /metrics: counters of its work, and the fleet's gauges."""
+"""Declares what the collector exports at /metrics: its own work, requests, and the fleet's gauges."""
 
 from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from tailgauge.service.runtime.gauges import FleetGauges
+from tailgauge.service.runtime.request_metrics import RequestMetrics
 
 _SIGNALS = ("traces", "samples")
 
@@ -17,6 +18,8 @@ class CollectorMetrics:
         ProcessCollector(registry=self.registry)
         self.gauges = FleetGauges()
         self.registry.register(self.gauges)
+        self.requests = RequestMetrics()
+        self.registry.register(self.requests)
 
         self.spans = self._add_counter(
             "spans", "Spans received.", "result", ("stored", "duplicate", "ignored", "rejected")

@@ -61,6 +61,8 @@ _INSERT_STAGED_ROWS = f"""
 
 # Something else that the caller needs written in the same transaction as the requests.
 ExtraWrite = Callable[[sa.Connection], None] | None
+# Is called after the commit with the spans that were stored for the first time, under their stored names.
+NewSpansListener = Callable[[RequestBatch], None] | None
 
 
 class SaveResult(NamedTuple):
@@ -70,8 +72,16 @@ class SaveResult(NamedTuple):
     warnings: list[str]  # Messages for the sender.
 
 
+class _Written(NamedTuple):
+    result: SaveResult
+    new_spans: RequestBatch | None = None
+
+
 def save_requests(
-    database: Database, requests: RequestBatch | RequestSet, extra_write: ExtraWrite = None
+    database: Database,
+    requests: RequestBatch | RequestSet,
+    extra_write: ExtraWrite = None,
+    on_new_spans: NewSpansListener = None,
 ) -> SaveResult:
     """Commits the requests and gap spans that are not stored yet, together with the extra write."""
     batch = requests.to_batch() if isinstance(requests, RequestSet) else requests
@@ -83,7 +93,9 @@ def save_requests(
     if batch.revised_span_keys:
         prepare_withdrawal(database, ends_us.tolist())
 
-    result, unstamped_ends_us = _commit_with_fallback(database, batch, extra_write)
+    (result, new_spans), unstamped_ends_us = _commit_with_fallback(database, batch, extra_write)
+    if on_new_spans and new_spans is not None:
+        on_new_spans(new_spans)
     _replace_unstamped_copies(database, batch, unstamped_ends_us)
     return result
 
@@ -125,7 +137,7 @@ def _replace_unstamped_copies(
 
 def _commit_with_fallback(
     database: Database, batch: RequestBatch, extra_write: ExtraWrite
-) -> tuple[SaveResult, dict[int, int]]:
+) -> tuple[_Written, dict[int, int]]:
     """Commits a batch with a direct COPY, or through the staging table if that meets a duplicate key.
 
     That happens only for the rare duplicate that the lookup by ids did not recognize.
@@ -141,29 +153,29 @@ def _commit_with_fallback(
 
 def _commit(
     database: Database, batch: RequestBatch, extra_write: ExtraWrite, use_staging: bool
-) -> tuple[SaveResult, dict[int, int]]:
-    """Runs the transaction. It returns the result, and `StoredCopies.unstamped_ends_us`."""
-    result = SaveResult(0, [])
+) -> tuple[_Written, dict[int, int]]:
+    """Runs the transaction. It returns what was written, and `StoredCopies.unstamped_ends_us`."""
+    written = _Written(SaveResult(0, []))
     unstamped_ends_us: dict[int, int] = {}
     with database.transaction() as connection:
         if _has_spans(batch):
             stored_copies = lock_and_find_copies(connection, batch)
-            result = _write_spans(connection, batch, stored_copies, use_staging)
+            written = _write_spans(connection, batch, stored_copies, use_staging)
             unstamped_ends_us = stored_copies.unstamped_ends_us
         if extra_write:
             extra_write(connection)
-    return result, unstamped_ends_us
+    return written, unstamped_ends_us
 
 
 def _write_spans(
     connection: sa.Connection, batch: RequestBatch, stored_copies: StoredCopies, use_staging: bool
-) -> SaveResult:
+) -> _Written:
     """Writes the new and the revised spans of a batch, and updates everything that is derived from them."""
     outdated_requests, outdated_gap_spans = _find_outdated_copies(batch, stored_copies)
     if stored_copies.requests or stored_copies.gap_spans:
         batch = _drop_already_stored(batch, stored_copies)
         if not _has_spans(batch):
-            return SaveResult(0, [])
+            return _Written(SaveResult(0, []))
     batch, warnings = save_names(connection, batch)
 
     withdrawn_minutes = _delete_outdated_copies(connection, outdated_requests, outdated_gap_spans)
@@ -175,10 +187,18 @@ def _write_spans(
     ]
     if withdrawn_minutes:
         minutes = _subtract_replaced_minutes(connection, withdrawn_minutes, inserted)
-    gap_minutes = map(Rollup.from_gap_span, _insert_gap_spans(connection, batch.gap_spans))
-    rollups.add_pending(connection, [*minutes, *gap_minutes])
+    gap_spans = _insert_gap_spans(connection, batch.gap_spans)
+    rollups.add_pending(connection, [*minutes, *map(Rollup.from_gap_span, gap_spans)])
     analysis_queue.enqueue_changes(connection, "replica_id", changed_ranges)
-    return SaveResult(len(inserted) - len(outdated_requests), warnings)
+
+    new_spans = replace(inserted, gap_spans=gap_spans)
+    if outdated_requests or outdated_gap_spans:
+        replaced_keys = {key for key, _ in outdated_requests} | {span.span_key for span in outdated_gap_spans}
+        new_spans = new_spans.select_spans(
+            ~np.isin(inserted.columns["span_key"], list(replaced_keys)),
+            [span for span in gap_spans if span.span_key not in replaced_keys],
+        )
+    return _Written(SaveResult(len(inserted) - len(outdated_requests), warnings), new_spans)
 
 
 def _has_spans(batch: RequestBatch) -> bool:

@@ -150,6 +150,25 @@ def load_serving_replica_ids(
     return set(connection.scalars(sa.select(rows.c.replica_id).distinct()))
 
 
+def load_busiest_tenants(
+    connection: sa.Connection, time_range: TimeRange, count: int
+) -> list[tuple[str, str]]:
+    """Returns the busiest pairs of deployment and tenant in the hours that the range touches."""
+    hours = time_range.align_outward(HOUR_US)
+    pieces = [(tables.rollups_hour, hours), (tables.rollups_pending, hours)]
+    rows = sql.union_time_ranges(pieces, tables.ROLLUP_COLUMNS)
+    names = (tables.replicas.c.deployment, tables.cohorts.c.tenant)
+    query = (
+        _join_cohorts(sa.select(*names), rows)
+        .join(tables.replicas, tables.replicas.c.replica_id == rows.c.replica_id)
+        .where(tables.cohorts.c.tenant.is_not(None))
+        .group_by(*names)
+        .order_by(sa.func.sum(rows.c.requests).desc(), *names)
+        .limit(count)
+    )
+    return [(deployment, tenant) for deployment, tenant in connection.execute(query)]
+
+
 def _get_group(outcome: Outcome, rollup: Rollup) -> tuple[Outcome, int, bool]:
     """Returns what `_sum_rollups` grouped this roll-up by, apart from its time step."""
     return outcome, rollup.replica_id, rollup.requests == 0
