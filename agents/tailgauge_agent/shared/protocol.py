@@ -25,6 +25,7 @@ PROMETHEUS_ORIGIN = "prometheus"
 # bucket without a value is then empty. Most buckets nearly always are, so this spares most of the space.
 LATENCY_SCOPE = "latency"
 LATENCY_METRICS = ("ttft", "token_gap", "tpot", "e2e")  # The values of its label `metric`.
+LATENCY_INTERVAL_MS = 5000  # The agent sends each histogram this often.
 MAX_BUCKETS = 128
 # Bucket i counts the latencies above edge i - 1, up to edge i. The bucket after the last edge has no limit.
 BUCKET_METRICS = tuple(f"bucket_{index}" for index in range(MAX_BUCKETS))

@@ -57,19 +57,20 @@ class StepTotals:
     gap_tokens: int = 0
     token_gap_seconds: float = 0.0
     step_gaps: list[StepGaps] = field(default_factory=list)
+    got_first_token: list[SimulatedRequest] = field(default_factory=list)
     finished: list[SimulatedRequest] = field(default_factory=list)
+    rejections: int = 0  # The node counts these, since they never reach a step.
 
     # The truth, for scoring a diagnosis. No counter may be derived from these.
     step_seconds: float = 0.0
     healthy_step_seconds: float = 0.0  # What the same steps would have taken without any fault.
     prefill_seconds: float = 0.0  # The same two, for the steps that held a prefill.
     healthy_prefill_seconds: float = 0.0
-    got_first_token: list[SimulatedRequest] = field(default_factory=list)
     slowed_steps: list[_StepWorkFields] = field(default_factory=list)
 
 
 def add_totals(all_totals: Sequence[StepTotals]) -> StepTotals:
-    """Returns the totals of several engines together."""
+    """Returns the totals of several engines or seconds together."""
     if len(all_totals) == 1:
         return all_totals[0]
     combined = StepTotals()

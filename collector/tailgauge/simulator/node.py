@@ -12,14 +12,19 @@ from tailgauge.simulator.hardware import ModelSpec
 from tailgauge.simulator.noise import DriftGenerator
 from tailgauge.simulator.spec import EngineRestart, NodeSpec
 from tailgauge.simulator.telemetry.counters import NodeCounterModel
+from tailgauge.simulator.telemetry.engine_endpoint import SimulatedEndpoint
 from tailgauge.simulator.telemetry.gap_spans import GapSpanWriter
-from tailgauge.simulator.telemetry.readings import RankWork, TrueReading
+from tailgauge.simulator.telemetry.readings import EngineProcess, RankWork, TrueReading
 from tailgauge.simulator.telemetry.sampling import NoisySampler
+from tailgauge.simulator.telemetry.scrapes import PrometheusSampler
 from tailgauge.simulator.telemetry.spans import SimulatedSpanWriter
 from tailgauge_agent.shared import protocol
 from tailgauge_agent.shared.otlp.messages import Export, ScopeSpans
 
 _SAMPLE_INTERVAL_MS = 1000
+_FIRST_ENGINE_PID = 4100
+_PIDS_PER_ENGINE = 16  # Each restart moves the engine's pids on by this many.
+_NAMESPACE = "llm"
 # vLLM gives a request to the data-parallel rank with the least load, and counts a waiting request this often.
 _WAITING_REQUEST_WEIGHT = 4
 
@@ -48,8 +53,14 @@ class SimulatedNode:
         self._drift = DriftGenerator(spec.drift_ratio, spec.noise, self._replica_seed)
         self._span_writer = SimulatedSpanWriter(spec, node_seed)
         self._counters = NodeCounterModel(spec, node_seed)
-        self._sampler = NoisySampler(spec, node_seed)
-        self._config = spec.config
+        self._node_seed = node_seed
+        self._sampler = (
+            PrometheusSampler(spec, spec.prometheus, node_seed)
+            if spec.prometheus
+            else NoisySampler(spec, node_seed)
+        )
+        self._config_labels = {"config": spec.config, **spec.config_labels}
+        self._pod = spec.pod
         self._future_restarts = deque(sorted(spec.restarts, key=lambda restart: restart.at_unix_seconds))
         self._last_restart = EngineRestart(start_unix_seconds, down_seconds=0)
         self._start_engines(spec.model, start_unix_seconds, self._replica_seed)
@@ -67,7 +78,7 @@ class SimulatedNode:
         batch = protocol.build_sample_batch(self._spec.node, _SAMPLE_INTERVAL_MS, readings)
         # GPUs come first and by index, even if the first sample of one was late or lost.
         batch["series"].sort(key=lambda series: float(series["labels"].get("index", math.inf)))
-        return Export() if self._spec.head_node else export, batch
+        return export if self._spec.has_spans else Export(), batch
 
     def _start_engines(self, model: ModelSpec, start_unix_seconds: int, seed: str) -> None:
         """Starts a process for each data-parallel rank, with the plugin if the node has that."""
@@ -78,13 +89,27 @@ class SimulatedNode:
         for rank in range(spec.hardware.data_parallel):
             rank_seed = f"{seed}:rank {rank}" if rank else seed
             self._engines.append(SimulatedEngine(spec, model, start_unix_seconds, rank_seed))
-            if spec.token_gaps == "plugin":
+            if spec.token_gaps == "plugin" and spec.has_spans:
                 rank_label = rank if spec.labels_ranks else None
                 self._gap_writers[rank] = GapSpanWriter(start_unix_seconds, rank_label, rank_seed)
+        self._process = self._describe_process()
+        self._endpoint = SimulatedEndpoint(spec, self._process, self._engines, self._node_seed)
+
+    def _describe_process(self) -> EngineProcess:
+        spec = self._spec
+        restart_count = len(spec.restarts) - len(self._future_restarts)
+        pid = _FIRST_ENGINE_PID + _PIDS_PER_ENGINE * restart_count
+        series_id = f"{spec.deployment}:{pid}" if restart_count else spec.deployment
+        labels = {"deployment": spec.deployment, "replica": self._pod or spec.replica}
+        if self._pod:
+            labels |= {"pod": self._pod, "namespace": _NAMESPACE}
+        return EngineProcess(pid, series_id, labels, self._config_labels)
 
     def _restart_engines(self, restart: EngineRestart) -> None:
         self._last_restart = restart
-        self._config = restart.config or self._config
+        self._pod = restart.pod or self._pod
+        if restart.config:
+            self._config_labels = {"config": restart.config, **(restart.config_labels or {})}
         self._start_engines(
             restart.model or self._model,
             max(self._unix_second, restart.at_unix_seconds + restart.down_seconds),
@@ -112,14 +137,13 @@ class SimulatedNode:
                 else:
                     self._submit(request)
             ranks = [self._run_rank(rank, start, conditions, drift) for rank in range(len(self._engines))]
-            restart_count = len(self._spec.restarts) - len(self._future_restarts)
-            true_readings += self._counters.read_engines(
-                self._engines, restart_count, self._config, ranks, conditions
-            )
+            ranks[0].totals.rejections = sum(request.rejected for request in arrived)
+            true_readings += self._endpoint.read(ranks, conditions.stalled)
+            true_readings += self._counters.read_engine_processes(self._process, ranks, conditions)
         true_readings += self._counters.read_machine(self._model, ranks, conditions)
         readings += self._sampler.read(end, true_readings)
 
-        for work in ranks:
+        for work in ranks if self._spec.has_spans else ():
             for request in work.totals.finished:
                 self._span_writer.write(scope, request)
         for rank, gap_writer in self._gap_writers.items():

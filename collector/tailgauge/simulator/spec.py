@@ -1,7 +1,7 @@
 """Describes a simulated node: the replica that it runs, and how complete its telemetry is."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +9,18 @@ from tailgauge.simulator.arrivals import Workload
 from tailgauge.simulator.conditions import Conditions
 from tailgauge.simulator.hardware import HardwareSpec, ModelSpec
 from tailgauge.simulator.noise import MachineNoise
+
+
+@dataclass(frozen=True)
+class ScrapeSpec:
+    """How a Prometheus scrapes a node that has no agent."""
+
+    interval_seconds: int = 15
+    missed_ratio: float = 0.0  # The share of the scrapes that fail. The next one then covers their time too.
+    exporters: bool = True  # Whether there are dcgm-exporter, node_exporter and cAdvisor besides the engine.
+    container_pressure: bool = (
+        False  # Whether cAdvisor has a container's wait for a CPU, as in Kubernetes 1.34.
+    )
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,9 @@ class EngineRestart:
     cold_cpu_seconds: float = 0.01
     model: ModelSpec | None = None
     config: str | None = None
+    # What names the new `config`: the labels `version`, `image` or `settings`.
+    config_labels: Mapping[str, str] | None = None
+    pod: str | None = None  # The name of the pod that replaces the old one.
 
     def compute_cold_cpu_seconds(self, unix_seconds: int) -> float:
         """Returns a step's extra CPU time at this moment. It falls linearly to 0 over the warm-up."""
@@ -54,13 +69,19 @@ class NodeSpec:
     # Set on the second node of a replica whose collectives cross the fabric. The rest is as for the head.
     head_node: str | None = None
     config: str = "default"  # Stands for the digest of the engine's flags.
+    config_labels: Mapping[str, str] = field(default_factory=dict)
+    pod: str | None = None  # Only a node without spans may have one. Its replica is named after it.
     restarts: tuple[EngineRestart, ...] = ()
     drift_ratio: float = 0.0  # The most by which the length of healthy steps wanders, over minutes.
     noise: MachineNoise | None = None  # Without it, steps vary much less than on a real machine.
     healthy_cpu_wait_ratio: float = 0.004  # The share of the time that the engine usually waits for a CPU.
     aborted_ratio: float = 0.0  # Requests that their client abandons. They leave no span.
 
+    # Set for a node without an agent. It then has no spans, and its samples are those of a Prometheus.
+    prometheus: ScrapeSpec | None = None
+
     # What the spans hold.
+    traced: bool = True  # Whether there are any.
     trace_sampling_ratio: float = 1.0
     tenants: tuple[str, ...] = ()
     request_ids: bool = False
@@ -72,6 +93,7 @@ class NodeSpec:
     # What the samples hold.
     engine_series: bool = True  # Whether the agent scrapes the engine's metrics.
     exact_engine_rates: bool = True  # Whether those count token gaps and finished requests, besides gauges.
+    engine_histograms: bool = False  # Whether they have its latencies, and how its requests ended.
     # Unlike the first release, the current agent sends long gaps, tokens per step, the processes with the
     # shortest bursts, and labels for the replica's topology.
     current_agent: bool = False
@@ -91,6 +113,18 @@ class NodeSpec:
     def replica(self) -> str:
         """The replica's name, which is that of its head node."""
         return self.head_node or self.node
+
+    @property
+    def has_spans(self) -> bool:
+        """Whether the node sends spans."""
+        return self.traced and not self.prometheus and not self.head_node
+
+    @property
+    def has_histograms(self) -> bool:
+        """Whether the samples have the engine's latencies. They do wherever no spans could give those."""
+        return self.exact_engine_rates and (
+            self.engine_histograms or not self.traced or bool(self.prometheus)
+        )
 
     @property
     def replica_gpus(self) -> range:

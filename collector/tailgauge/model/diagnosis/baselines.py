@@ -13,7 +13,7 @@ from tailgauge.model.times import to_datetime
 
 # The names under which a baseline stores its curves, the most trusted first. Stored curves outlive a release,
 # so a release that changes a curve's terms must give the curve a new name.
-DECODE_CURVES = ("decode", "decode_by_engine_load", "engine_gaps", "engine_gauge")
+DECODE_CURVES = ("decode", "decode_by_engine_load", "engine_gaps", "engine_gaps_coarse", "engine_gauge")
 PREFILL_CURVES = ("prefill", "prefill_by_engine_load")
 
 # The columns of `LoadCurve.rows`.

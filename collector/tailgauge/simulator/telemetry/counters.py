@@ -1,4 +1,4 @@
-"""Derives the true readings of a node's host, engine and processes from one second of simulated work.
+"""Derives the true readings of a node's host and processes from one second of simulated work.
 
 The levels of the counters are plausible assumptions, not measurements. See docs/internals/simulator.md.
 """
@@ -8,17 +8,14 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 
 from tailgauge.simulator.conditions import Conditions
-from tailgauge.simulator.engine import SimulatedEngine, StepTotals, add_totals
+from tailgauge.simulator.engine import StepTotals, add_totals
 from tailgauge.simulator.hardware import DISK_BYTES_PER_SECOND, ModelSpec, count_collective_bytes_per_token
 from tailgauge.simulator.micro_bursts import MicroBursts
 from tailgauge.simulator.spec import NodeSpec
-from tailgauge.simulator.telemetry.engine_metrics import read_engine_metrics
 from tailgauge.simulator.telemetry.gpu_counters import GpuCounterModel
-from tailgauge.simulator.telemetry.readings import RankWork, TrueReading, make_process_reading
+from tailgauge.simulator.telemetry.readings import EngineProcess, RankWork, TrueReading, make_process_reading
 from tailgauge_agent.shared.protocol import METRICS
 
-_FIRST_ENGINE_PID = 4100
-_PIDS_PER_ENGINE = 16  # Each restart moves the engine's pids on by this many.
 _CPU_NEIGHBOR_PID = 8200
 _CPU_DECOY_PID = 8300
 _DISK_NEIGHBOR_PID = 8400
@@ -50,7 +47,6 @@ class NodeCounterModel:
         self._spec = spec
         self._rng = random.Random(f"counters:{seed}")
         self._gpus = GpuCounterModel(spec, self._rng)
-        self._replica_labels = {"deployment": spec.deployment, "replica": spec.replica}
         self._api_server_cores = 0.0 if spec.head_node else _API_SERVER_CORES
         self._blind_seconds = 0
         self._followed_until_by_pid: dict[int, int] = {}
@@ -94,42 +90,20 @@ class NodeCounterModel:
             readings += _drop_gpu_use(foreign_processes) if conditions.nvml_blind else foreign_processes
         return readings
 
-    def read_engines(
-        self,
-        engines: Sequence[SimulatedEngine],
-        restart_count: int,
-        config: str,
-        ranks: Sequence[RankWork],
-        conditions: Conditions,
-    ) -> Iterator[TrueReading]:
-        """Yields the metrics of the engines, and a reading of their process on each GPU."""
-        spec = self._spec
-        pid = _FIRST_ENGINE_PID + _PIDS_PER_ENGINE * restart_count
-        if spec.engine_series and not spec.head_node:
-            labels = {"kind": "vllm", "model": engines[0].model.name, "config": config} | self._replica_labels
-            if spec.current_agent:
-                labels["speculative"] = "true" if engines[0].model.draft_tokens else "false"
-                if spec.hardware.collectives_over == "fabric":
-                    labels["nodes"] = "2"
-            series_id = f"{spec.deployment}:{pid}" if restart_count else spec.deployment
-            if spec.labels_ranks:
-                for rank, (engine, work) in enumerate(zip(engines, ranks, strict=True)):
-                    values = read_engine_metrics(spec, [engine], work.totals, conditions.stalled)
-                    yield TrueReading("engine", f"{series_id}/{rank}", labels | {"rank": str(rank)}, values)
-            else:
-                totals = add_totals([work.totals for work in ranks])
-                values = read_engine_metrics(spec, engines, totals, conditions.stalled)
-                yield TrueReading("engine", series_id, labels, values)
-        processes = self._read_engine_processes(pid, ranks, conditions)
-        yield from _drop_gpu_use(processes) if conditions.nvml_blind else processes
+    def read_engine_processes(
+        self, process: EngineProcess, ranks: Sequence[RankWork], conditions: Conditions
+    ) -> Iterable[TrueReading]:
+        """Returns a reading of the engine's process on each GPU."""
+        processes = self._read_engine_processes(process, ranks, conditions)
+        return _drop_gpu_use(processes) if conditions.nvml_blind else processes
 
     def _read_engine_processes(
-        self, first_pid: int, ranks: Sequence[RankWork], conditions: Conditions
+        self, process: EngineProcess, ranks: Sequence[RankWork], conditions: Conditions
     ) -> Iterator[TrueReading]:
         spec = self._spec
         for index, gpu in enumerate(spec.replica_gpus):
             rank = spec.hardware.find_data_parallel_rank(gpu)
-            labels = {"gpu": self._gpus.uuids[index]} | self._replica_labels
+            labels = {"gpu": self._gpus.uuids[index]} | process.replica_labels
             if spec.current_agent and spec.labels_ranks:
                 labels["rank"] = str(rank)
             if spec.current_agent and spec.head_node:
@@ -142,7 +116,7 @@ class NodeCounterModel:
                 wait_ratio += totals.cpu_wait_seconds if conditions.cpu_share_lost else 0.0
                 wait_ratio += totals.cpu_burst_seconds + (_HOG_WAIT_RATIO if conditions.hog_cores else 0.0)
             yield make_process_reading(
-                first_pid + index,
+                process.pid + index,
                 self._name_engine_process(gpu),
                 labels,
                 sm_active_ratio=0 if spec.mps_server else work.compute_engine_time_ratio(gpu),

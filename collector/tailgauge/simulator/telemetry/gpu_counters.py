@@ -27,7 +27,7 @@ _NEAR_GPU_PID = 7300
 _FAR_GPU_PID = 7400
 
 # Shares of the SMs that are active. A streamer is a neighbor whose kernels run beside the engine's.
-_KERNEL_SM_RATIO = 0.92
+KERNEL_SM_RATIO = 0.92
 _STREAMER_SM_RATIO = 0.4
 _STREAMER_TIME_RATIO = 0.97
 _TIME_SLICED_NEIGHBOR_HBM_RATIO = 0.7  # While it has the GPU.
@@ -184,7 +184,7 @@ class GpuCounterModel:
         pcie = load.pcie_ratio
         values = {
             "hbm_bandwidth_ratio": 0.65 * busy + 0.015 * pcie,
-            "sm_active_ratio": _KERNEL_SM_RATIO * busy,
+            "sm_active_ratio": KERNEL_SM_RATIO * busy,
             "sm_occupancy_ratio": 0.4 * busy,
             "tensor_active_ratio": 0.25 * busy,
             "pcie_rx_bytes_per_second": 2e6 + 1e8 * busy + PCIE_BYTES_PER_SECOND * pcie,
@@ -215,7 +215,7 @@ class GpuCounterModel:
         streamer_hbm = engine_ratio * demand * compute_granted_hbm_share(demand)
         streamer_hbm += (1 - engine_ratio) * min(demand, 0.9)
         hbm_ratio = engine_hbm + _TIME_SLICED_NEIGHBOR_HBM_RATIO * neighbor_ratio + streamer_hbm
-        sm_ratio = _KERNEL_SM_RATIO * (engine_ratio + neighbor_ratio)
+        sm_ratio = KERNEL_SM_RATIO * (engine_ratio + neighbor_ratio)
         streamer_sm_ratio = _STREAMER_SM_RATIO if demand else 0.0
         engine_tensor_ratio = totals.flops / gpu.tensor_peak_flops / conditions.clock_ratio
         return {

@@ -37,13 +37,23 @@ class RankWork(NamedTuple):
         return min(1.5 * conditions.gpu_share_lost, unused_ratio)
 
 
+class EngineProcess(NamedTuple):
+    """One run of a replica's engine, from a start to the next."""
+
+    pid: int  # The first of its pids.
+    series_id: str
+    replica_labels: dict[str, str]
+    config_labels: dict[str, str]
+
+
 class TrueReading(NamedTuple):
-    """One series' values for one second, before `sampling` adds noise or drops them."""
+    """One series' values, before `sampling` adds noise or drops them."""
 
     scope: str
     id: str
     labels: dict[str, str]
     values: dict[str, float]
+    seconds: int = 1  # The time that it covers.
 
 
 def make_process_reading(pid: int, name: str, labels: dict[str, str], **values: float) -> TrueReading:

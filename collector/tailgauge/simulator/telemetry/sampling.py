@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tailgauge.simulator.spec import NodeSpec
 from tailgauge.simulator.telemetry.readings import TrueReading
-from tailgauge_agent.shared.protocol import INCREMENT_METRICS, METRICS, Reading
+from tailgauge_agent.shared.protocol import INCREMENT_METRICS, LATENCY_SCOPE, METRICS, Reading
 
 _NOISE_RATIO = 0.02  # The standard deviation of a reading, relative to its true value.
 _HOLE_SECONDS_RANGE = (5, 30)
@@ -41,8 +41,14 @@ class NoisySampler:
             self._hole_end_unix_seconds = unix_second + self._rng.randint(*_HOLE_SECONDS_RANGE)
         is_in_hole = unix_second < self._hole_end_unix_seconds
 
-        for scope, series_id, labels, true_values in true_readings:
-            values = true_values if scope == "engine" else self._add_noise(true_values)
+        for scope, series_id, labels, true_values, seconds in true_readings:
+            labels = labels | {"simulated": "true"}
+            if (
+                scope == LATENCY_SCOPE
+            ):  # The agent carries a histogram's counts over any scrapes that it misses.
+                yield Reading(scope, series_id, labels, unix_second * 1000, seconds * 1000, true_values)
+                continue
+            values = true_values if scope == "engine" else add_noise(true_values, self._rng)
             interval_seconds = spec.gpu_interval_seconds if scope == "gpu" else 1
             if interval_seconds > 1:
                 pending = self._pending_by_series.setdefault(series_id, {})
@@ -50,22 +56,23 @@ class NoisySampler:
                     pending.setdefault(name, []).append(value)
                 if unix_second % interval_seconds:
                     continue
-                values = {name: _aggregate(name, history) for name, history in pending.items()}
+                values = {name: aggregate(name, history) for name, history in pending.items()}
                 pending.clear()
             if not is_in_hole and self._rng.random() >= spec.dropped_sample_ratio:
-                labels = labels | {"simulated": "true"}
                 yield Reading(scope, series_id, labels, unix_second * 1000, interval_seconds * 1000, values)
 
-    def _add_noise(self, true_values: dict[str, float]) -> dict[str, float]:
-        values = dict(true_values)
-        for name, value in true_values.items():
-            if value and name not in _METRICS_WITHOUT_NOISE:
-                noisy_value = value * self._rng.gauss(1, _NOISE_RATIO)
-                values[name] = round(min(noisy_value, _MAXIMUM_BY_METRIC[name]), _DECIMALS)
-        return values
+
+def add_noise(true_values: dict[str, float], rng: random.Random) -> dict[str, float]:
+    """Returns the values as a counter would give them, each a little off."""
+    values = dict(true_values)
+    for name, value in true_values.items():
+        if value and name not in _METRICS_WITHOUT_NOISE:
+            noisy_value = value * rng.gauss(1, _NOISE_RATIO)
+            values[name] = round(min(noisy_value, _MAXIMUM_BY_METRIC[name]), _DECIMALS)
+    return values
 
 
-def _aggregate(metric_name: str, values: list[float]) -> float:
+def aggregate(metric_name: str, values: list[float]) -> float:
     """Combines a metric's values of single seconds into one reading for their whole interval."""
     if metric_name in INCREMENT_METRICS:
         return sum(values)
