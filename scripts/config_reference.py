@@ -25,6 +25,7 @@ from tailgauge.config.tables.alerting import (
 )
 from tailgauge.config.tables.credits import CreditTable
 from tailgauge.config.tables.maintenance import MaintenanceTable, SingleWindowTable, WeeklyWindowTable
+from tailgauge.config.tables.metrics import MetricsTable
 from tailgauge.config.tables.objective_kinds import KEYS_BY_KIND
 from tailgauge.config.tables.objectives import ObjectiveTable
 from tailgauge.config.tables.retention import RetentionTable
@@ -117,6 +118,7 @@ def _list_blocks() -> Iterator[str]:
     yield _render_model("## `[reports]`", ReportsTable)
     yield _render_model("## `[costs]`", CostsTable)
     yield _render_model("## `[retention]`", RetentionTable)
+    yield _render_model("## `[metrics]`", MetricsTable)
 
     yield _render_agent_settings("## Agent", AgentConfig)
     yield _render_agent_settings("### `[[engine]]`", EngineRule)

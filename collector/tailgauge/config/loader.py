@@ -19,6 +19,7 @@ from tailgauge.config.tables import destinations, maintenance, objectives
 from tailgauge.config.tables.alerting import AlertsTable, HeartbeatTable, RouteTable
 from tailgauge.config.tables.destinations import DestinationTable
 from tailgauge.config.tables.maintenance import MaintenanceTable
+from tailgauge.config.tables.metrics import MetricsTable
 from tailgauge.config.tables.objectives import ObjectiveTable
 from tailgauge.config.tables.retention import RetentionTable
 from tailgauge.config.tables.server import ServerSettings, ServerTable
@@ -49,6 +50,7 @@ class ConfigFile(ConfigTable):
     reports: ReportsTable = Field(default={}, validate_default=True)
     costs: CostsTable = Field(default={}, validate_default=True)
     retention: RetentionTable = Field(default={}, validate_default=True)
+    metrics: MetricsTable = Field(default={}, validate_default=True)
 
     @classmethod
     def check_raw_table(cls, table: RawTable, context: FileContext) -> Iterator[LocatedError]:
@@ -78,6 +80,7 @@ class ConfigFile(ConfigTable):
             heartbeat=self.heartbeat.to_heartbeat() if self.heartbeat else None,
             report_schedule=self.reports.to_schedule(),
             retention_days=self.retention.to_days(),
+            max_metric_tenants=self.metrics.max_tenants,
         )
 
 

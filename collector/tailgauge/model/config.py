@@ -117,6 +117,7 @@ class CollectorConfig:
     routes: tuple[AlertRoute, ...] = ()  # If there are none, `alerts.routing` supplies default routes.
     heartbeat: HeartbeatConfig | None = None
     report_schedule: ReportSchedule = ReportSchedule()
+    max_metric_tenants: int = 50  # How many pairs of deployment and tenant the request metrics name.
     # None means forever.
     retention_days: Mapping[DataKind, int | None] = field(default_factory=lambda: DEFAULT_RETENTION_DAYS)
 

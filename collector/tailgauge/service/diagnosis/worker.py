@@ -244,7 +244,8 @@ class AnalysisWorker:
             (change.time_range for change in changes if change.replica_id), MINUTE_US
         )
         try:
-            correlate_stored_requests(self._database, split_into_hours(request_ranges), self.clock_us())
+            hours = split_into_hours(request_ranges)
+            correlate_stored_requests(self._database, hours, self.clock_us(), self._metrics.requests.record)
             self._count_lone_prefills()
         except UnavailableError:
             raise

@@ -66,6 +66,8 @@ class BackgroundJobs:
         self._database = database
         self._worker = worker
         self._gauges = metrics.gauges
+        self._request_metrics = metrics.requests
+        metrics.requests.clock_us = self.clock_us
         self._last_seen = ingest.last_seen
         worker.ingest_pressure = ingest.admission.get_saturation_ratio
 
@@ -95,6 +97,7 @@ class BackgroundJobs:
             *self._alerting_tasks,
             every(10, 300, "the report schedule", self._on_leader(self.reporter.run_schedule)),
             every(10, 60, "the export of traffic", self._export_traffic),
+            every(5, 30, "the export of requests", self._export_requests),
             every(15, 300, "the export of budgets", self._export_budgets),
             every(
                 30, 60, "the search for failed attempts", self._on_leader(ingest.count_unresolved_attempts)
@@ -194,6 +197,9 @@ class BackgroundJobs:
         summary = load_summary(self._database, window, max_exact_requests=_MAX_EXACT_REQUESTS)
         readings += gauges.read_traffic(summary, load_health(self._database, None, None, now_us))
         self._gauges.publish("traffic", readings, _TRAFFIC_GAUGES_LIFETIME_SECONDS)
+
+    def _export_requests(self, now_us: int) -> None:
+        self._request_metrics.refresh(self._database, self._get_config().max_metric_tenants)
 
     def _export_budgets(self, now_us: int) -> bool:
         """Refreshes the objectives' statuses and gauges. Returns False if there is more to count first."""

@@ -90,10 +90,12 @@ class Ingest:
                 if attempt in find_unresolved_attempts(stages.get(trace_id))
             ]
             if unresolved:
-                self._store_traces(build_attempt_export(unresolved))
+                self._store_traces(build_attempt_export(unresolved), delay_us=_ATTEMPT_WAIT_US)
         self._attempts_checked_until_us = arrival_range.end_us
 
-    def _store_traces(self, export: Export, body: bytes = b"") -> tuple[RequestBatch, ExportReply]:
+    def _store_traces(
+        self, export: Export, body: bytes = b"", delay_us: int = 0
+    ) -> tuple[RequestBatch, ExportReply]:
         stage_cache = StageCache(partial(load_stages, self._database))
         reader = SpanReader(get_plausible_times(get_now_us()), stage_cache, self._decode_step_aggregator)
         turns = take_turns() if count_spans(export) <= _MAX_SPANS_FOR_TURNS else nullcontext()
@@ -101,7 +103,9 @@ class Ingest:
             reader.read(export, body)
             batch = self._clock_corrector.correct_spans(reader.to_batch(), export, self.clock_us())
             batch, day_skips = filter_requests_by_day(self._database, batch, self.clock_us())
-            stored_count, warnings = save_requests(self._database, batch, _build_stage_write(stage_cache))
+            record = partial(self._metrics.requests.record, delay_us=delay_us)
+            stage_write = _build_stage_write(stage_cache)
+            stored_count, warnings = save_requests(self._database, batch, stage_write, record)
             skips = reader.skips + day_skips
             if skips:
                 batch_digest = hashlib.blake2b(export.SerializeToString(deterministic=True)).hexdigest()
