@@ -44,6 +44,10 @@ services:
       TAILGAUGE_ENCRYPTED_ELSEWHERE: *encrypted-elsewhere
       TAILGAUGE_ADMIN_TOKEN: ${TAILGAUGE_ADMIN_TOKEN:?set it in .env}
       TAILGAUGE_INGEST_TOKEN: ${TAILGAUGE_INGEST_TOKEN:?set it in .env}
+      # The token or password of a [[prometheus]] source in the config file, if it needs one.
+      PROMETHEUS_SECRET: ${PROMETHEUS_SECRET:-}
+    # This name lets such a source be a Prometheus on this machine.
+    extra_hosts: ["host.docker.internal:host-gateway"]
     ports:
       - ${TAILGAUGE_ADDRESS:-127.0.0.1}:4317:4317
       - ${TAILGAUGE_ADDRESS:-127.0.0.1}:4318:4318

@@ -135,7 +135,7 @@ class FakeKubelet:
         [workload] = [
             manifest
             for manifest in self._manifests
-            if manifest["metadata"]["name"] == name and "template" in manifest["spec"]
+            if manifest["metadata"]["name"] == name and "template" in manifest.get("spec", {})
         ]
         return workload["spec"]["template"]["spec"]
 
@@ -184,6 +184,45 @@ def apply_replacements(text, replacements):
     return re.sub(pattern, lambda match: str(replacements[match[0]]), text)
 
 
+def scrape_as_monitored(manifests, secrets, port, server_name=None):
+    """Fetch a local collector's metrics with what the ServiceMonitor gives Prometheus, and return them."""
+    [monitor] = [manifest["spec"] for manifest in manifests if manifest["kind"] == "ServiceMonitor"]
+    [endpoint] = monitor["endpoints"]
+    [service] = [
+        manifest
+        for manifest in manifests
+        if manifest["kind"] == "Service"
+        and monitor["selector"]["matchLabels"].items() <= manifest["metadata"]["labels"].items()
+    ]
+    assert service["metadata"]["labels"][monitor["jobLabel"]] == "tailgauge"
+    assert {"name": endpoint["port"], "port": 4318, "targetPort": "http"} in service["spec"]["ports"]
+
+    def read_secret(reference):
+        return secrets[reference["name"]][reference["key"]]
+
+    tls = endpoint.get("tlsConfig")
+    trust = ssl.create_default_context(cadata=tls and read_secret(tls["ca"]["secret"]))
+    with httpx2.Client(verify=trust, timeout=60) as http:
+        response = http.get(
+            f"{endpoint['scheme']}://127.0.0.1:{port}{endpoint['path']}",
+            headers=bearer_header(read_secret(endpoint["authorization"]["credentials"])),
+            extensions={"sni_hostname": server_name or tls["serverName"]} if tls else None,
+        )
+    return response.raise_for_status().text
+
+
+@pytest.mark.long
+def test_the_plain_service_monitor_is_the_charts():
+    flags = ["--namespace=tailgauge", "--set=database.secret=db,serviceMonitor.enabled=true"]
+    rendered = run_tool(
+        "helm", "template", "tailgauge", CHART, *flags, "--show-only=templates/monitoring.yaml"
+    )
+
+    plain = yaml.safe_load((DEPLOY / "service-monitor.yaml").read_text())
+
+    assert plain["spec"] == yaml.safe_load(rendered)["spec"]
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("encryption", ["the chart's certificate", "your certificate", "elsewhere"])
 def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_url, sql, encryption):
@@ -191,6 +230,7 @@ def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_u
     files = {"tls.crt": tls.certificate, "tls.key": tls.key, "ca.crt": ca_file}
     secrets = {"db": {"url": database_url}, "cert": {key: path.read_text() for key, path in files.items()}}
     values = {"database": {"secret": "db"}, "vllm": {"enabled": True, "image": "vllm", "model": "m"}}
+    values |= {"serviceMonitor": {"enabled": True}, "grafanaDashboard": {"enabled": True}}
     if encryption == "elsewhere":
         values["encryptedElsewhere"] = True
     if encryption == "your certificate":
@@ -201,7 +241,8 @@ def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_u
     (tmp_path / "values.json").write_text(json.dumps(values))
     run_tool("helm", "lint", "--strict", CHART, "--values", tmp_path / "values.json")
     rendered = run_tool("helm", "template", "tg", CHART, "--values", tmp_path / "values.json")
-    kubelet = FakeKubelet(tmp_path, list(filter(None, yaml.safe_load_all(rendered))), secrets)
+    manifests = list(filter(None, yaml.safe_load_all(rendered)))
+    kubelet = FakeKubelet(tmp_path, manifests, secrets)
     scheme = "http" if encryption == "elsewhere" else "https"
     tokens = secrets["tg-tokens"]
     assert ("tg-tls" in secrets) == (encryption == "the chart's certificate")
@@ -243,6 +284,13 @@ def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_u
         assert response.json()["deployments"][0]["requests"] == 3
         signed_in = http.post(f"{scheme}://127.0.0.1:{dashboard_port}/login", data={"token": tokens["admin"]})
         assert signed_in.status_code == 303
+        # A certificate of your own names the Service too, which the tests' certificate does not.
+        server_name = "localhost" if encryption == "your certificate" else None
+        page = scrape_as_monitored(manifests, secrets, first_port, server_name)
+        assert 'tailgauge_spans_total{result="stored"} 3.0' in page
+    assert secrets["tg-grafana-dashboard"] == {
+        "tailgauge.json": (CHART / "grafana-dashboard.json").read_text()
+    }
     assert [path.name for path in (tmp_path / "tg-agent/tokens").iterdir()] == ["ingest"]
     assert {path.name for path in tmp_path.glob("tg-agent/tls/*")} <= {"ca.crt"}
 

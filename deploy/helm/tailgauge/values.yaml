@@ -58,6 +58,24 @@ dashboard:
     requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 1Gi}
 
+# A ServiceMonitor, with which the Prometheus Operator scrapes each collector, using the read token.
+serviceMonitor:
+  enabled: false
+  # The labels that your Prometheus selects, such as {release: kube-prometheus-stack}.
+  labels: {}
+  # Such as 15s. If this is empty, Prometheus's own interval applies.
+  interval: ""
+
+# A ConfigMap with the Grafana dashboard, for the sidecar of Grafana's chart to load.
+grafanaDashboard:
+  enabled: false
+  # The namespace that the sidecar watches, if it is not this release's.
+  namespace: ""
+  # It always has the label grafana_dashboard: "1", unless you give that another value here.
+  labels: {}
+  # Such as {grafana_folder: Inference}.
+  annotations: {}
+
 # The job that updates the database's schema before each install and upgrade.
 migration:
   resources:
@@ -65,6 +83,7 @@ migration:
     limits: {memory: 2Gi}
 
 agent:
+  # The agent is the only privileged pod. Turn it off if a [[prometheus]] source in the config is all that you want.
   enabled: true
   # Build it from deploy/agent.Dockerfile.
   image: tailgauge-agent:0.1.0
