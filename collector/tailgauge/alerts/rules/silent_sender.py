@@ -14,7 +14,11 @@ from tailgauge.model.units import format_count, format_duration
 # A sender that has been silent for this long is assumed to be retired, and its alert resolves.
 RETIRED_AFTER_US = DAY_US
 # By `LastSeen.kind`.
-SILENT_SENDER_ALERTS = {"agent": AlertName.SILENT_AGENT, "deployment": AlertName.SILENT_DEPLOYMENT}
+SILENT_SENDER_ALERTS = {
+    "agent": AlertName.SILENT_AGENT,
+    "deployment": AlertName.SILENT_DEPLOYMENT,
+    "metrics": AlertName.SILENT_DEPLOYMENT,
+}
 
 # If the engines have finished this many requests for which no span arrived, their traces are being lost.
 _MIN_UNREPORTED_REQUESTS = 3
@@ -25,10 +29,18 @@ class EngineActivity(NamedTuple):
 
     recent: DeploymentUsage  # Over about as long as the deployment may be silent.
     since_last_span: DeploymentUsage
+    stands_in_for_spans: bool = False  # Their histograms have recently counted toward the objectives.
 
 
 def build_sender_key(sender: LastSeen) -> str:
-    return build_alert_key(SILENT_SENDER_ALERTS[sender.kind], sender.name)
+    # Metrics that stop are news even while an alert for the deployment's spans is firing.
+    suffix = ["metrics"] if sender.kind == "metrics" else []
+    return build_alert_key(SILENT_SENDER_ALERTS[sender.kind], sender.name, *suffix)
+
+
+def has_outlasted_spans(metrics: LastSeen, spans: LastSeen | None, policy: AlertPolicy) -> bool:
+    """Returns whether a deployment's metrics were all that it sent. If not, its spans' alert covers both."""
+    return spans is None or metrics.at_us - spans.at_us > get_max_silence_us(spans, policy)
 
 
 def get_max_silence_us(sender: LastSeen, policy: AlertPolicy) -> int:
@@ -93,13 +105,19 @@ def evaluate_silent_deployment(
         next_step = "Send it a request. If it was retired, silence this alert."
 
     resolution = _find_resolution(deployment, policy, now_us)
-    if is_losing_traces and engines.recent.finished_requests and _is_retired(deployment, now_us):
+    title = f"{deployment.name} is silent, so its objectives cannot be judged"
+    if is_losing_traces and engines.stands_in_for_spans:
+        title = f"{deployment.name} sends no spans, so only its engine's metrics can be judged"
+        cause += " Objectives for a tenant or a prompt length cannot be judged without them."
+        if _is_retired(deployment, now_us):
+            resolution = "It has sent no span in a day, and is taken to run without tracing."
+    elif is_losing_traces and engines.recent.finished_requests and _is_retired(deployment, now_us):
         resolution = None  # It still serves requests, so it has not been retired.
     elif not is_losing_traces and engines.recent.checked_seconds:
         resolution = resolution or "Its engine is up, and has nothing to do."
 
     content = AlertContent(
-        title=f"{deployment.name} is silent, so its objectives cannot be judged",
+        title=title,
         observed=f"No request {_describe_silence(deployment, now_us)}",
         expected=f"One at least every {format_duration(policy.deployment_silent_after_seconds)}",
         cause=cause,
@@ -115,6 +133,42 @@ def evaluate_silent_deployment(
         began_us=deployment.at_us,
         resolution=resolution,
         outages={deployment.name: now_us},  # So an alert for an outage that still goes on inhibits this one.
+    )
+
+
+def evaluate_silent_metrics(
+    metrics: LastSeen, silent_nodes: Sequence[str], policy: AlertPolicy, links: DashboardLinks, now_us: int
+) -> AlertCondition:
+    """Returns the condition for a deployment without spans whose metrics have stopped, or have an alert.
+
+    `silent_nodes` are those of its nodes whose agents are silent too.
+    """
+    if silent_nodes:
+        cause = f"The agent on {', '.join(silent_nodes)} is silent too."
+        next_step = "Check that the node is up, and that the service answers."
+    else:
+        cause = "Its engines are down or no longer scraped, or Prometheus cannot be read in time."
+        next_step = (
+            "Send it a request. If it answers, check its /metrics, and the agent or Prometheus that reads them."
+            " If it was retired, silence this alert."
+        )
+    content = AlertContent(
+        title=f"The metrics of {metrics.name} have stopped, so its objectives cannot be judged",
+        observed=f"No current metrics from any of its engines {_describe_silence(metrics, now_us)}",
+        expected=f"A scrape at least every {format_duration(policy.deployment_silent_after_seconds)}",
+        cause=cause,
+        next_step=next_step,
+        link=links.build_time_url(metrics.name, metrics.at_us),
+        simulated=metrics.simulated,
+    )
+    return AlertCondition(
+        key=build_sender_key(metrics),
+        name=AlertName.SILENT_DEPLOYMENT,
+        scopes=[build_labels(deployment=metrics.name)],
+        content=content,
+        began_us=metrics.at_us,
+        resolution=_find_resolution(metrics, policy, now_us),
+        outages={metrics.name: now_us},
     )
 
 

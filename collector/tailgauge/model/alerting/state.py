@@ -84,8 +84,10 @@ class TrackedAlert(BaseModel):
 class LastSeen(NamedTuple):
     """When data last arrived from a sender."""
 
+    # "deployment" stands for a deployment's spans, and "metrics" for its engines' metrics. For
+    # "newest_metrics", `at_us` is the time of the newest of those samples, and not that of their arrival.
     # A "lagging_replica" is one whose clock is behind. Its `name` is the replica's id.
-    kind: Literal["agent", "deployment", "lagging_replica"]
+    kind: Literal["agent", "deployment", "metrics", "newest_metrics", "lagging_replica"]
     name: str
     at_us: int  # By the collector's clock.
     simulated: bool

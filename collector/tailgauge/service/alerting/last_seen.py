@@ -4,20 +4,25 @@ Ingest records arrivals in memory, which costs it no write. The check for silent
 """
 
 import threading
+from collections.abc import Sequence
 
 import sqlalchemy as sa
 
 from tailgauge.model.alerting.alerts import MAX_CLOCK_LAG_US
 from tailgauge.model.alerting.state import LastSeen
 from tailgauge.model.telemetry.replicas import Replica
+from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, TimeRange, ceil_to
 from tailgauge.store.alerting.alerts import load_last_seen
 from tailgauge.store.telemetry.dimensions import load_replicas
 from tailgauge.store.telemetry.rollups import load_activity
+from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
 
 # Data is live if it is newer than this. Older data is an import or a backlog, whose sender is not expected
 # to go on sending.
 _MAX_LIVE_AGE_US = 3 * MINUTE_US
+# A Prometheus is followed with a delay. Samples that are later than this come from catching up.
+_MAX_FOLLOWED_AGE_US = 15 * MINUTE_US
 # Older spans are live after all if they keep arriving equally late, to within this jitter and for this long.
 # Their sender's clock is then behind.
 _MAX_LAG_JITTER_US = 15 * SECOND_US
@@ -44,6 +49,32 @@ class LastSeenTracker:
             self.record(LastSeen("lagging_replica", str(replica.id), at_us, replica.simulated), at_us)
             newest_data_us = at_us
         self.record(LastSeen("deployment", replica.deployment, at_us, replica.simulated), newest_data_us)
+
+    def record_samples(self, all_series: Sequence[Series], at_us: int, is_followed: bool = False) -> None:
+        """Records that samples arrived at `at_us`, from an agent or from a Prometheus.
+
+        A Prometheus's samples are live only if `is_followed`. Otherwise they are an import, however recent.
+        """
+        from_agents = [series for series in all_series if not _is_from_prometheus(series)]
+        if from_agents:
+            is_simulated = any("simulated" in series.labels for series in from_agents)
+            agent = LastSeen("agent", from_agents[0].key.node, at_us, is_simulated)
+            self.record(agent, max(series.time_range.end_us for series in from_agents))
+
+        max_age_us = _MAX_FOLLOWED_AGE_US if is_followed else _MAX_LIVE_AGE_US
+        engines = [
+            series
+            for series in (all_series if is_followed else from_agents)
+            if series.key.scope == "engine" and "deployment" in series.labels
+            if series.time_range.end_us > at_us - max_age_us
+        ]
+        with self._lock:
+            if all_series:
+                self.last_stored_us = at_us
+            for engine in sorted(engines, key=lambda engine: engine.time_range.end_us):
+                arrival = LastSeen("metrics", engine.labels["deployment"], at_us, "simulated" in engine.labels)
+                newest = arrival._replace(kind="newest_metrics", at_us=min(engine.time_range.end_us, at_us))
+                self._live.update({(sender.kind, sender.name): sender for sender in (arrival, newest)})
 
     def record(self, sender: LastSeen, newest_data_us: int) -> None:
         """Records an arrival. `newest_data_us` is the latest timestamp in the data that arrived."""
@@ -73,6 +104,29 @@ class LastSeenTracker:
                 self._lags_us[replica_id] = (lag_us, at_us)
                 return False
         return at_us - steady_since_us >= _MIN_STEADY_LAG_US
+
+
+def _is_from_prometheus(series: Series) -> bool:
+    return series.labels.get(ORIGIN_LABEL) == PROMETHEUS_ORIGIN
+
+
+def load_metrics_lags_us(connection: sa.Connection) -> dict[str, int]:
+    """Returns how late the metrics arrive, in whole minutes, of each deployment that sends them live.
+
+    A deployment whose metrics were only imported is left out. The lag is 0 while its spans arrive too,
+    because those count in place of the metrics.
+    """
+    senders = load_last_seen(connection, ["deployment", "metrics", "newest_metrics"])
+    times_us = {(sender.kind, sender.name): sender.at_us for sender in senders}
+    lags_us = {}
+    for kind, deployment in times_us:
+        if kind == "metrics":
+            arrival_us = times_us[kind, deployment]
+            newest_us = times_us.get(("newest_metrics", deployment), arrival_us)
+            has_spans = times_us.get(("deployment", deployment), 0) > newest_us - MINUTE_US
+            lag_us = 0 if has_spans else max(arrival_us - newest_us - _MAX_LAG_JITTER_US, 0)
+            lags_us[deployment] = ceil_to(lag_us, MINUTE_US)
+    return lags_us
 
 
 def load_clock_lags_us(connection: sa.Connection, now_us: int) -> dict[str, int]:

@@ -12,7 +12,9 @@ from tailgauge.alerts.rules.silent_sender import (
     build_sender_key,
     evaluate_silent_agent,
     evaluate_silent_deployment,
+    evaluate_silent_metrics,
     get_max_silence_us,
+    has_outlasted_spans,
 )
 from tailgauge.model.alerting.alerts import AlertName
 from tailgauge.model.alerting.state import AlertCondition, LastSeen
@@ -51,7 +53,23 @@ def find_silent_sender_conditions(
         return build_sender_key(sender) in firing_keys
 
     all_senders = load_last_seen(connection, SILENT_SENDER_ALERTS)
-    senders = [sender for sender in all_senders if is_overdue(sender) or has_alert(sender)]
+    span_senders = {sender.name: sender for sender in all_senders if sender.kind == "deployment"}
+    without_spans = {
+        sender.name
+        for sender in all_senders
+        if sender.kind == "metrics" and is_overdue(sender)
+        if has_outlasted_spans(sender, span_senders.get(sender.name), policy)
+    }
+
+    def may_alert(sender: LastSeen) -> bool:
+        """A deployment that goes silent has one alert, which is about what it sent last."""
+        if sender.kind == "agent":
+            return True
+        return (sender.name in without_spans) == (sender.kind == "metrics")
+
+    senders = [
+        sender for sender in all_senders if has_alert(sender) or (is_overdue(sender) and may_alert(sender))
+    ]
     if not senders:
         return []
 
@@ -73,9 +91,12 @@ def find_silent_sender_conditions(
             deployments = [deployment for node, deployment in placements if node == sender.name]
             conditions.append(evaluate_silent_agent(sender, deployments, policy, links, now_us))
         elif sender.name in alertable_deployments or has_alert(sender):
-            engines = _load_engine_activity(load_usage, sender, policy, now_us)
             nodes = [node for node, name in placements if name == sender.name and node in silent_nodes]
-            conditions.append(evaluate_silent_deployment(sender, engines, nodes, policy, links, now_us))
+            if sender.kind == "metrics":
+                conditions.append(evaluate_silent_metrics(sender, nodes, policy, links, now_us))
+            else:
+                engines = _load_engine_activity(load_usage, sender, policy, now_us)
+                conditions.append(evaluate_silent_deployment(sender, engines, nodes, policy, links, now_us))
     return conditions
 
 
