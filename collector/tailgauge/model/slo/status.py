@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from tailgauge.model.slo.objectives import ObjectiveKind
 from tailgauge.model.telemetry.replicas import Vantage
-from tailgauge.model.units import UNKNOWN, format_number, format_ratio, format_seconds
+from tailgauge.model.units import UNKNOWN, format_attainment, format_number, format_ratio, format_seconds
 
 # If a smaller share of the time was monitored, "met" is shown as "met in the monitored time".
 _MIN_FULLY_MONITORED_RATIO = 0.99
@@ -21,6 +21,8 @@ _MAX_SLIGHT_OVERSPEND_RATIO = 0.05
 
 ObservedUnit = Literal["seconds", "times", "tokens_per_second", "requests_per_second"]
 CountedUnit = Literal["requests", "token gaps"]
+# The lowest and the highest value that a figure can have. The highest is None if there is no such limit.
+ObservedBounds = tuple[float, float | None]
 # "due" is final, "provisional" may still change, and "withheld" means that there is too little data to say.
 CreditState = Literal["due", "none", "withheld", "provisional"]
 
@@ -29,6 +31,16 @@ def format_whole_percent(ratio: float) -> str:
     """Formats a ratio as a percentage that is rounded down, so that 99.9% never reads as 100%."""
     # The rounding keeps 0.29, which is 28.999...% as a float, at 29%.
     return f"{int(round(ratio * 100, 6))}%"
+
+
+def format_attainment_or_bounds(
+    ratio: float | None, bounds: tuple[float, float] | None, target_ratio: float
+) -> str:
+    """Formats an attainment, or its bounds if only those are known, as in "98.20 to 99.90%"."""
+    if bounds is None:
+        return format_attainment(ratio, target_ratio)
+    low, high = (format_attainment(bound, target_ratio) for bound in bounds)
+    return low if low == high else f"{low.removesuffix('%')} to {high}"
 
 
 class Verdict(StrEnum):
@@ -73,17 +85,18 @@ class SpanCoverage(BaseModel):
     """How complete the data behind a verdict is. None means unknown.
 
     The spans received are compared with the engine's own count of finished requests, in the minutes for which
-    an agent read that count. A tenant is not shown `spans`, `finished` or `lost`, because they include other
-    tenants' requests.
+    an agent read that count. A tenant is not shown the counts, because they include other tenants' requests.
     """
 
-    ratio: float | None = None  # `spans` over `finished`, or less if requests were lost.
+    # `spans` and `from_metrics` over `finished`, or less if requests were lost.
+    ratio: float | None = None
     spans: int | None = None
     finished: int | None = None
     checked_ratio: float | None = None  # The share of all spans that fell in the minutes with a count.
     watched_ratio: float | None = None  # The share of the time outside maintenance that was monitored.
     unmonitored_seconds: float | None = None
     lost: int | None = None  # The requests whose spans were rejected or lost.
+    from_metrics: int | None = 0  # The requests in time without spans that the engine's metrics stand in for.
 
     @property
     def label(self) -> str:
@@ -120,11 +133,22 @@ class ErrorBudget(BaseModel):
     total: int
     bad: int
     allowed: float
-    left_ratio: float | None  # It is negative once overspent, and None if the period has no verdict.
+    # It is negative once overspent, and None if the period has no verdict or only `left_bounds` are known.
+    left_ratio: float | None
     is_upper_bound: bool = False  # Missing data could have used up what is left.
+    undecided: int = 0  # Those of `total` that may be good or bad. They are not in `bad`.
+    # What is left if all of the undecided were bad, and if none was. It is set only if the verdict is known.
+    left_bounds: tuple[float, float] | None = None
+
+    @property
+    def min_left_ratio(self) -> float | None:
+        """What is left, or its lower bound."""
+        return self.left_bounds[0] if self.left_bounds else self.left_ratio
 
     @property
     def label(self) -> str:
+        if self.left_bounds:
+            return self._describe_bounds(*self.left_bounds)
         if self.left_ratio is None:
             return "unknown"
         if self.left_ratio < -_MAX_SLIGHT_OVERSPEND_RATIO:
@@ -133,6 +157,17 @@ class ErrorBudget(BaseModel):
             return "overspent"
         left = f"{format_whole_percent(self.left_ratio)} left"
         return f"at most {left}" if self.is_upper_bound else left
+
+    def _describe_bounds(self, low: float, high: float) -> str:
+        if high < -_MAX_SLIGHT_OVERSPEND_RATIO:
+            least, most = f"{1 - high:,.1f}", f"{1 - low:,.1f}"
+            return f"{most}× spent" if least == most else f"{least} to {most}× spent"
+        if high < 0:
+            return "overspent"
+        least, most = format_whole_percent(max(low, 0)), format_whole_percent(high)
+        if self.is_upper_bound or low < 0:
+            return f"at most {most} left"
+        return f"{most} left" if least == most else f"{least.removesuffix('%')} to {most} left"
 
 
 class SloStatus(BaseModel):
@@ -163,11 +198,16 @@ class SloStatus(BaseModel):
     errors: int  # The failed requests. They are in `total`, as bad ones.
     unmeasured: int  # The successful requests that lack the metric. They are not in `total`.
     target_ratio: float
-    attainment_ratio: float | None  # The SLI, `good` over `total`. None if that would mislead.
+    # The SLI, `good` over `total`. None if that would mislead, or if only its bounds are known.
+    attainment_ratio: float | None
     attainment_interval: tuple[float, float] | None  # Its 95% Clopper-Pearson interval.
+    undecided: int = 0  # Those of `total` that histograms cannot show to be good or bad.
+    attainment_bounds: tuple[float, float] | None = None  # If the undecided were all bad, and all good.
+    requests_from_metrics: int = 0  # The requests that an engine's metrics gave, in time without spans.
 
     # The percentile, tail ratio, speed or goodput of the successful requests, and the objective's limit.
     observed: float | None = None
+    observed_bounds: ObservedBounds | None = None  # Set in place of `observed` if it comes from buckets.
     limit: float | None = None
     unit: ObservedUnit | None = None
     # For an objective that is evaluated from histograms, the latency above which a value counted as bad.
@@ -184,6 +224,27 @@ class SloStatus(BaseModel):
         if self.verdict is Verdict.MET and self.coverage.has_unmonitored_time:
             return "met in the monitored time"
         return "withheld" if self.withheld else self.verdict.label
+
+    @property
+    def attainment_label(self) -> str:
+        """The attainment as people are shown it: one figure, or its two bounds."""
+        return format_attainment_or_bounds(self.attainment_ratio, self.attainment_bounds, self.target_ratio)
+
+    @property
+    def observed_label(self) -> str:
+        """The observed figure as people are shown it: one amount, or its bounds."""
+        return self.format_amount_or_bounds(self.observed, self.observed_bounds)
+
+    def format_amount_or_bounds(self, value: float | None, bounds: ObservedBounds | None) -> str:
+        """Formats a value in the status's `unit`, or its bounds if only those are known."""
+        if bounds is None:
+            return self.format_amount(value)
+        low, high = bounds
+        if high is None:
+            return f"at least {self.format_amount(low)}" if low else UNKNOWN
+        if not low:
+            return f"at most {self.format_amount(high)}"
+        return " to ".join(dict.fromkeys(map(self.format_amount, bounds)))
 
     def format_amount(self, value: float | None) -> str:
         """Formats a value in the status's `unit`, such as `observed` or `limit`."""
