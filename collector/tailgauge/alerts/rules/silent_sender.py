@@ -149,8 +149,8 @@ def evaluate_silent_metrics(
     else:
         cause = "Its engines are down or no longer scraped, or Prometheus cannot be read in time."
         next_step = (
-            "Send it a request. If it answers, check its /metrics, and the agent or Prometheus that reads them."
-            " If it was retired, silence this alert."
+            "Send it a request. If it answers, check its /metrics, and the agent or Prometheus that reads"
+            " them. If it was retired, silence this alert."
         )
     content = AlertContent(
         title=f"The metrics of {metrics.name} have stopped, so its objectives cannot be judged",

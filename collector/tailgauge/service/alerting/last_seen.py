@@ -72,7 +72,9 @@ class LastSeenTracker:
             if all_series:
                 self.last_stored_us = at_us
             for engine in sorted(engines, key=lambda engine: engine.time_range.end_us):
-                arrival = LastSeen("metrics", engine.labels["deployment"], at_us, "simulated" in engine.labels)
+                arrival = LastSeen(
+                    "metrics", engine.labels["deployment"], at_us, "simulated" in engine.labels
+                )
                 newest = arrival._replace(kind="newest_metrics", at_us=min(engine.time_range.end_us, at_us))
                 self._live.update({(sender.kind, sender.name): sender for sender in (arrival, newest)})
 
