@@ -213,6 +213,7 @@ METRICS: Mapping[str, MetricSpec] = {
     "requests_failed_per_second": MetricSpec(73, ("engine",), 1e7),
     "requests_refused_per_second": MetricSpec(74, ("engine",), 1e7),
     "requests_aborted_per_second": MetricSpec(75, ("engine",), 1e7),
+    "engine_up": MetricSpec(77, ("engine",), 1),  # Whether a Prometheus could scrape the engine.
     "sum_seconds": MetricSpec(76, (LATENCY_SCOPE,), 1e13),
     **{
         name: MetricSpec(code, (LATENCY_SCOPE,), 1e12)
@@ -230,7 +231,7 @@ INCREMENT_METRICS = frozenset(
 )
 
 # An engine's value of these is the mean of its data-parallel ranks' values. Its other metrics are their sum.
-RANK_MEAN_METRICS = frozenset({"kv_cache_ratio", "prefix_cache_hit_ratio", "tokens_per_step"})
+RANK_MEAN_METRICS = frozenset({"kv_cache_ratio", "prefix_cache_hit_ratio", "tokens_per_step", "engine_up"})
 
 # Histograms of durations have logarithmic buckets. Bucket i holds durations in (GROWTH**(i-1), GROWTH**i]
 # seconds, so a single value represents all of them to within 0.5%. A histogram is encoded as a sequence of

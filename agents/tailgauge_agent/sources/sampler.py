@@ -57,7 +57,7 @@ class NodeSampler:
         self.fabric = FabricReader()
         self.memory_probe = MemoryBandwidthProbe() if config.probe_memory else None
         self.processes = ProcessSampler(procfs, cgroups, self.engines, _INTERVAL_MS)
-        self.engine_metrics = EngineMetricsSampler(procfs, _INTERVAL_MS, self._pending.append)
+        self.engine_metrics = EngineMetricsSampler(procfs, self.engines, _INTERVAL_MS, self._pending.append)
         self.dcgm = DcgmReader()
         self._dcgm_scraper = (
             PrometheusScraper(config.dcgm_url, DCGM_METRIC_NAMES) if config.dcgm_url else None
@@ -78,6 +78,7 @@ class NodeSampler:
             stack.enter_context(run_in_background("gpus", self.gpus.run))
             self.gpus.first_report_received.wait(_MAX_NVML_WAIT_SECONDS)
             self._read_host()
+            stack.callback(self.engine_metrics.flush)  # This runs after the tasks have stopped.
             for name, task in tasks.items():
                 stack.enter_context(run_periodically(name, task, _INTERVAL_MS / 1000))
             yield

@@ -112,3 +112,39 @@ def test_no_value_in_one_series_makes_the_next_one_unreadable(key, value):
     )
 
     assert reader.build_series()[-1].key.scope == "host"
+
+
+def make_histogram(edges="0.1 1", metric="ttft", **values):
+    return series("latency", "e/ttft", [1, 2], labels={"metric": metric, "edges_seconds": edges}, **values)
+
+
+def test_many_edges_are_kept_whole():
+    edges = " ".join(str(0.0125 * number) for number in range(1, 101))
+
+    [histogram] = read_batches(batch(make_histogram(edges, sum_seconds=1, bucket_100=1))).build_series()
+
+    assert histogram.labels["edges_seconds"] == edges
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"metric": "queue"}, "'metric' must be one of"),
+        *(
+            ({"edges": edges}, "ascending numbers")
+            for edges in ("", "1 0.1", "1 inf", "nan", "0.1,1", "-1 1")
+        ),
+        ({"bucket_3": 1}, "make only 3 buckets"),
+    ],
+)
+def test_a_histogram_whose_buckets_have_no_meaning_is_skipped(fields, problem):
+    reader = read_batches(batch(make_histogram(sum_seconds=1, **fields)))
+
+    assert not reader.build_series()
+    assert problem in reader.skips[0].subject
+
+
+def test_an_impossible_count_makes_its_histogram_unknown_and_not_empty():
+    reader = read_batches(batch(make_histogram(sum_seconds=[1, 2], bucket_0=[None, 3], bucket_1=[2, -1])))
+
+    np.testing.assert_array_equal(reader.build_series()[0].samples.values["sum_seconds"], [1, np.nan])

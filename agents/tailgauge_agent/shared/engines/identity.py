@@ -15,10 +15,12 @@ from typing import NamedTuple
 from tailgauge_agent.shared.engines.registry import ALL_FLAG_SYNONYMS
 from tailgauge_agent.shared.engines.series import ScrapedSample
 from tailgauge_agent.shared.engines.settings import describe_flags, describe_values, format_settings
-from tailgauge_agent.shared.engines.vllm import CACHE_INFO_SERIES, CACHE_SETTING_LABELS
+from tailgauge_agent.shared.engines.vllm import CACHE_INFO_SERIES, CACHE_SETTING_LABELS, VLLM
 from tailgauge_agent.shared.url_secrets import redact_secrets
 
 _DIGEST_CHARACTERS = 12
+# Other engines' stored hashes lack the version. The collector sees their upgrades by the label `version`.
+_KINDS_WITH_HASHED_VERSION = (VLLM.name,)
 _MAX_MODEL_CHARACTERS = 200
 
 _UNKNOWN_MODEL = "undefined"  # Older builds of TensorRT-LLM call every model this.
@@ -55,8 +57,8 @@ def build_identity_labels(
 ) -> dict[str, str]:
     """Returns the labels `model`, `config`, `version` and `settings`, as far as they are known.
 
-    `arguments` are those after the engine's launcher. `version` is "" for an engine that tells none. If
-    either is None, meaning unknown, there is no `config`.
+    `arguments` are those after the engine's launcher. `version` is "" for an engine that tells none. None
+    means unknown, and there is no `config` while anything that it hashes is unknown.
     """
     exported_model = _find_exported_model(samples)
     flags = _parse_flags(arguments or (), exported_model)
@@ -65,7 +67,9 @@ def build_identity_labels(
         exported_model or first_values.get(_SERVED_NAME_FLAG) or first_values.get(_MODEL_FLAG, "")
     )
     labels = {"model": model[:_MAX_MODEL_CHARACTERS]} if model else {}
-    if arguments is None or version is None:
+    if version and _VERSION.fullmatch(version):
+        labels["version"] = version
+    if arguments is None or (version is None and kind_name in _KINDS_WITH_HASHED_VERSION):
         return labels
 
     settings = [
@@ -75,12 +79,11 @@ def build_identity_labels(
     ]
     cache_labels = next((sample.labels for sample in samples if sample.name == CACHE_INFO_SERIES), {})
     cache_settings = [cache_labels.get(label) for label in CACHE_SETTING_LABELS]
-    labels["config"] = _compute_digest([kind_name, version, model, settings, cache_settings])
+    hashed_version = version if kind_name in _KINDS_WITH_HASHED_VERSION else ""
+    labels["config"] = _compute_digest([kind_name, hashed_version, model, settings, cache_settings])
 
-    if _VERSION.fullmatch(version):
-        labels["version"] = version
     shown_flags = [
-        (flag.name, list(map(_parse_object, flag.values)))
+        (flag.name, [_parse_object(value) for value in flag.values if value != "--"])
         for flag in flags
         if _affects_speed(flag.name) and not flag.may_be_secret
     ]

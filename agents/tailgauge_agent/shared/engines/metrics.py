@@ -142,6 +142,17 @@ class EngineMetricsConverter:
             self._surplus_hit_tokens = 0
         return metrics
 
+    def count_missed_outcomes(self, samples: Sequence[ScrapedSample]) -> dict[str, float]:
+        """Returns how many requests had each outcome since the previous scrape, which was long ago.
+
+        It then forgets that scrape, because a mean over so long would blur the other metrics.
+        """
+        counts = self._compute_outcome_rates([sample for sample in samples if math.isfinite(sample.value)], 1)
+        self._counters = CounterTracker()
+        self._gap_buckets = CounterTracker()
+        self._outcomes = _EventCounters()
+        return counts
+
     def _compute_increases(self, counter_samples: Mapping[str, list[ScrapedSample]]) -> dict[str, float]:
         """Returns each counter's increase, added up over its series.
 

@@ -196,8 +196,9 @@ def _drop_repeats(samples: list[SeriesT]) -> list[SeriesT]:
             samples = [sample for sample in samples if sample.labels.get(label, lowest) == lowest]
     for label in ALL_SERIES.breakdown_labels:
         # Only a gauge is exported as a total too. A counter's empty value stands for requests without one.
+        # Prometheus stores an empty label as none.
         if totaled_names := _GAUGE_NAMES & {
-            sample.name for sample in samples if sample.labels.get(label) == ""
+            sample.name for sample in samples if not sample.labels.get(label)
         }:
             samples = [
                 sample

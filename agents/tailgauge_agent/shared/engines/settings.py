@@ -49,7 +49,7 @@ def describe_flags(flags: Iterable[tuple[str, Sequence[object]]]) -> dict[str, s
 
     A flag is its name without dashes, and its values as text. A JSON object is given as a dict.
     """
-    settings = {}
+    settings: dict[str, str] = {}
     for name, values in flags:
         settings |= dict(_describe_flag(name, values))
     return settings

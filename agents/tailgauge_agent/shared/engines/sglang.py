@@ -265,6 +265,7 @@ SGLANG = EngineSpec(
     read_node_role=_read_node_role,
     default_ports=(30000,),
     metrics_hint="start it with --enable-metrics",
+    version_path="/server_info",  # It is refused if the server has an API key.
     series=EngineSeries(
         requests_running=("sglang:num_running_reqs",),
         requests_waiting=("sglang:num_queue_reqs",),

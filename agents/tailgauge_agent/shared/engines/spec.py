@@ -186,7 +186,7 @@ class EngineSpec:
     own_port: int | None = None  # A default port of its API that no other program is likely to use.
     metrics_path: str = "/metrics"
     metrics_hint: str = ""  # What to tell a user whose engine responds, but not with its metrics.
-    version_path: str | None = None  # A path that returns {"version": ...} and needs no API key.
+    version_path: str | None = None  # A path that returns JSON with the key "version".
     series: EngineSeries = field(default_factory=EngineSeries)
     counts_output_at_end: bool = False  # Its count of output tokens rises only when a request ends.
     updates_gauges_at_end: bool = False  # Its gauges keep their values until a request ends, even if idle.

@@ -46,6 +46,7 @@ TENSORRT_LLM = EngineSpec(
     default_ports=(8000,),
     metrics_path="/prometheus/metrics",  # Its /metrics is JSON.
     metrics_hint="set return_perf_metrics: true and enable_iter_perf_stats: true",
+    version_path="/version",
     # It has no histogram of single token gaps, only one of each request's mean gap. It updates all of these
     # only when a request ends, even those that describe its steps.
     series=EngineSeries(

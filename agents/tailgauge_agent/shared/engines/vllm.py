@@ -121,6 +121,7 @@ VLLM = EngineSpec(
     ),
     launchers=(
         ("vllm", "serve"),
+        ("vllm-rs", "serve"),  # The Rust front end, which starts a headless engine as its child.
         ("vllm.entrypoints.openai.api_server",),
         ("vllm.entrypoints.api_server",),
         ("vllm.entrypoints.cli.main", "serve"),

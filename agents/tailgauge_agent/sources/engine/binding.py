@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from tailgauge_agent.shared.engines.identity import derive_deployment_name
 from tailgauge_agent.shared.engines.registry import OTHER_ENGINE
 from tailgauge_agent.shared.engines.sglang import has_mixed_chunks
 from tailgauge_agent.shared.engines.spec import EngineSpec
@@ -113,6 +114,21 @@ class EngineBinder:
                 if use.pid in engine.pids and use.gpu not in engine.gpus and not engine.has_declared_gpus:
                     engine.gpus = engine.gpus | {use.gpu}
 
+    def derive_names(self, engine: RunningEngine, model: str | None) -> None:
+        """Names the samples of an engine whose metrics can make a deployment, in case it sends no spans.
+
+        The replica gets the name that its spans would. It keeps that, unless its GPUs were not yet known.
+        """
+        if engine.derived_deployment is None:
+            pod, namespace = map(engine.container_labels.get, ("pod", "namespace"))
+            engine.derived_deployment = derive_deployment_name(engine.kind.name, model, pod, namespace)
+        if engine.replica or engine.tap_deployment:
+            return
+        if not (engine.derived_replica or "").startswith(self._name_place(engine)):
+            name = self._make_replica_name(engine)
+            is_taken = any(other.derived_replica == name for other in self.list_running())
+            engine.derived_replica = f"{name}/{engine.root_process.pid}" if is_taken else name
+
     def list_running(self) -> list[RunningEngine]:
         return list(self._running.values())
 
@@ -195,6 +211,7 @@ class EngineBinder:
         return matches[0]
 
     def _build_binding(self, engine: RunningEngine) -> EngineBinding:
+        engine.keeps_default_deployment = True  # Its samples must have the name that its spans have.
         return EngineBinding(
             deployment=engine.deployment,
             replica=engine.replica or self._make_replica_name(engine),
@@ -247,6 +264,9 @@ class EngineBinder:
         # The engine's open files may be hidden. But if it has a network of its own, the address is enough.
         return not address.is_loopback and not sockets.is_in_agent_network(self._procfs, root_pid)
 
+    def _name_place(self, engine: RunningEngine) -> str:
+        return f"{self._node}/{min(engine.gpus)[:_GPU_NAME_CHARACTERS]}" if engine.gpus else self._node
+
     def _make_replica_name(self, engine: RunningEngine) -> str:
         """Returns a name such as "gpu-07/GPU-1a2b3c4d", from the node and the engine's first GPU.
 
@@ -254,7 +274,7 @@ class EngineBinder:
         So engines that would share a name add their pod or their port, and only as a last resort their pid.
         """
         first_gpu = min(engine.gpus, default=None)
-        name = self._node if first_gpu is None else f"{self._node}/{first_gpu[:_GPU_NAME_CHARACTERS]}"
+        name = self._name_place(engine)
         others = [other for other in self._running.values() if other is not engine]
         siblings = [
             other

@@ -29,6 +29,7 @@ from tailgauge_agent.sources.host.procfs import ProcessStat, Procfs
 _MAX_PROCESS_NAME_CHARACTERS = 15  # The kernel cuts a process's name to this length.
 _MAX_PORT_DIGITS = 5
 _SERVICE_NAME_FLAGS = ("--otlp-service-name",)
+_TRACING_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "TAILGAUGE_TOKEN_GAPS")
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "orted", "prterun", "prted", "hydra_pmi_proxy")
 _RAY_PROCESS_PREFIX = "ray::"
 _RAY_DAEMON = "raylet"
@@ -60,6 +61,11 @@ class RunningEngine:
     # If so, `service_name` is less certain, because that span may have been another program's.
     is_service_name_from_span: bool = False
     tap_deployment: str | None = None  # That of the tap in front of it, for use if it has no name of its own.
+    # The names for the samples of an engine that sends no spans and that nobody has named.
+    derived_deployment: str | None = None
+    derived_replica: str | None = None
+    # Set if it may send spans, or if other nodes must arrive at the same name. No derived one is used then.
+    keeps_default_deployment: bool = False
     pids: set[int] = field(default_factory=set)
     # The same processes, by the pids that they have inside their container. Its spans give these.
     container_pids: set[int] = field(default_factory=set)
@@ -67,13 +73,12 @@ class RunningEngine:
 
     @property
     def deployment(self) -> str:
-        return (
-            self.configured_deployment
-            or self.service_name
-            or self.tap_deployment
-            or self.kind.default_service_name
-            or DEFAULT_DEPLOYMENT
-        )
+        """The deployment of its spans, if it sends any."""
+        return self._given_deployment or self.kind.default_service_name or DEFAULT_DEPLOYMENT
+
+    @property
+    def _given_deployment(self) -> str | None:
+        return self.configured_deployment or self.service_name or self.tap_deployment
 
     @property
     def has_tracing_flag(self) -> bool:
@@ -84,10 +89,11 @@ class RunningEngine:
 
     @property
     def labels(self) -> dict[str, str]:
-        """The labels that tie samples to this engine's requests."""
-        labels = {"deployment": self.deployment}
-        if self.replica:
-            labels["replica"] = self.replica
+        """The labels that tie samples to this engine's replica."""
+        derived_deployment = None if self.keeps_default_deployment else self.derived_deployment
+        labels = {"deployment": self._given_deployment or derived_deployment or self.deployment}
+        if replica := self.replica or self.derived_replica:
+            labels["replica"] = replica
         return labels
 
     def get_process_labels(self, pid: int) -> dict[str, str]:
@@ -203,7 +209,7 @@ class EngineDiscovery:
             or declared.get("service.name")
         )
         gpus = declared.get(GPUS_KEY, "").split() or rule.gpus
-        return RunningEngine(
+        engine = RunningEngine(
             kind=kind,
             root_process=root,
             container_labels=container_labels,
@@ -219,6 +225,13 @@ class EngineDiscovery:
             is_worker=placement.is_worker,
             node_count=placement.node_count,
         )
+        engine.keeps_default_deployment = (
+            engine.has_tracing_flag
+            or any(variable in environment for variable in _TRACING_VARIABLES)
+            or engine.is_worker
+            or bool(engine.replica)
+        )
+        return engine
 
     def _get_command_line(self, process: ProcessStat) -> _CommandLine:
         return self._command_lines.get(_get_key(process), _CommandLine())

@@ -3,21 +3,31 @@
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tailgauge_agent.shared.daemon import format_host_port
 from tailgauge_agent.shared.engines.identity import build_identity_labels
-from tailgauge_agent.shared.engines.metrics import EngineMetricsConverter
+from tailgauge_agent.shared.engines.metrics import EngineMetricsConverter, LatencyConverter
 from tailgauge_agent.shared.engines.registry import ALL_SERIES
 from tailgauge_agent.shared.engines.series import (
     ENGINE_SERIES_NAMES,
+    RATE_COUNTERS,
     ScrapedSample,
     drop_series,
     split_by_rank,
 )
 from tailgauge_agent.shared.engines.spec import EngineSpec
 from tailgauge_agent.shared.engines.vllm import CACHE_INFO_SERIES
-from tailgauge_agent.shared.protocol import Reading, drop_out_of_range
+from tailgauge_agent.shared.protocol import (
+    LATENCY_INTERVAL_MS,
+    LATENCY_SCOPE,
+    Reading,
+    build_latency_id,
+    drop_out_of_range,
+)
+from tailgauge_agent.sources.engine.binding import EngineBinder
 from tailgauge_agent.sources.engine.command_line import read_flags
 from tailgauge_agent.sources.engine.discovery import RunningEngine
 from tailgauge_agent.sources.host import sockets
@@ -27,83 +37,159 @@ from tailgauge_agent.sources.prometheus import NoResponseError, PrometheusScrape
 # How long to wait before trying again, after a failed scrape and after a failed request for the version.
 _SCRAPE_RETRY_SECONDS = 5
 _VERSION_RETRY_SECONDS = 30
+_MAX_COVERED_MS = 3_600_000  # The collector accepts no longer sample.
+_SUM_DECIMALS = 6
+_TTFT_COUNTS = RATE_COUNTERS["first_tokens_per_second"]
 
 # The keys of `EngineEndpoint.problems`, which `doctor` shows as what is missing.
 _METRICS_PROBLEM = "engine state"
 _CONFIG_PROBLEM = "config"
 
 
-class EngineEndpoint:
-    """The Prometheus endpoint of one running engine."""
+class _Scrape(NamedTuple):
+    """One successful scrape."""
 
-    def __init__(self, engine: RunningEngine, procfs: Procfs) -> None:
+    samples_by_rank: dict[str | None, list[ScrapedSample]]
+    time_unix_ms: int
+    monotonic_seconds: float
+
+
+class EngineEndpoint:
+    """The Prometheus endpoint of one running engine. With a `binder`, an engine without a name gets one."""
+
+    def __init__(self, engine: RunningEngine, procfs: Procfs, binder: EngineBinder | None = None) -> None:
         self.problems: dict[str, str] = {}  # What cannot be read, and why.
         # None until the endpoint is found, and after a failure.
         self.scraper: PrometheusScraper | None = None
-        self.identity: dict[str, str] = {}  # The labels `model`, `config` and `speculative`.
+        self.identity: dict[str, str] = {}  # Labels such as `model`, `config` and `speculative`.
         self._engine = engine
+        self._binder = binder
         self._flags = read_flags(engine.arguments or ())
         self._procfs = procfs
-        self._converters_by_rank: dict[str | None, EngineMetricsConverter] = {}
+        self._converters_by_rank: defaultdict[str | None, EngineMetricsConverter] = defaultdict(
+            EngineMetricsConverter
+        )
+        self._latency_converters_by_rank: defaultdict[str | None, LatencyConverter] = defaultdict(
+            LatencyConverter
+        )
+        self._last_scrape: _Scrape | None = None
+        self._last_latency_scrape: _Scrape | None = None  # The histograms have been sent up to this one.
+        self._has_missed_scrapes = False
         # These times are on the monotonic clock.
         self._next_scrape_seconds = 0.0
         self._next_identify_seconds = 0.0
-        self._last_scrape_seconds: float | None = None
 
     def read(self, interval_ms: int) -> list[Reading]:
         """Scrapes the engine, and returns its reading, or one for each of several data-parallel ranks.
 
-        After a failure it returns none for a while, and `problems` says why.
+        Every few seconds it adds those of its histograms. After a failure it returns none for a while, and
+        `problems` says why. The requests that ended meanwhile are counted once the engine responds again.
         """
         if time.monotonic() < self._next_scrape_seconds:
             return []
-        engine = self._engine
         try:
-            if self.scraper is None:
-                url = engine.metrics_url or self._find_url()
-                self.scraper = PrometheusScraper(url, {*ENGINE_SERIES_NAMES, CACHE_INFO_SERIES})
-            samples = self.scraper.scrape()
-            if not samples:
-                raise ScrapeError(f"{self.scraper.url} has none of the series that tailgauge reads")
+            scrape = self._scrape()
         except ScrapeError as error:
             self._back_off(error)
-            return []
+            return self.read_latencies()
 
-        now_seconds = time.monotonic()
+        readings = []
+        previous, self._last_scrape = self._last_scrape, scrape
         # Another engine's slow response can delay this scrape, which then covers several intervals.
-        elapsed_ms = (now_seconds - (self._last_scrape_seconds or now_seconds)) * 1000
+        elapsed_ms = _measure_covered_ms(previous or scrape, scrape)
         covered_ms = interval_ms * max(round(elapsed_ms / interval_ms), 1)
-        self._last_scrape_seconds = now_seconds
-        self.problems.pop(_METRICS_PROBLEM, None)
-        time_unix_ms = time.time_ns() // 10**6
-        if now_seconds >= self._next_identify_seconds:
-            self._identify(self.scraper, samples)
-        labels = {"kind": engine.kind.name} | self.identity | engine.container_labels | engine.labels
-        if engine.node_count:
-            labels["nodes"] = str(engine.node_count)
-        reading = Reading("engine", engine.root_process.id, labels, time_unix_ms, covered_ms, {})
-        return [
-            _label_with_rank(reading._replace(values=values), rank)
-            for rank, values in self._convert(samples, now_seconds).items()
-        ]
+        if self._has_missed_scrapes:
+            readings += self._read_missed_outcomes(
+                scrape, max(covered_ms - interval_ms, interval_ms), interval_ms
+            )
+            covered_ms = interval_ms
+            self._has_missed_scrapes = False
+        for rank in self._converters_by_rank.keys() - scrape.samples_by_rank.keys():
+            del self._converters_by_rank[rank]
+        for rank, samples in scrape.samples_by_rank.items():
+            values = self._converters_by_rank[rank].convert(samples, scrape.monotonic_seconds)
+            readings.append(self._build_reading(rank, scrape.time_unix_ms, covered_ms, values))
+
+        last_sent = self._last_latency_scrape
+        if (
+            not last_sent
+            or last_sent.time_unix_ms // LATENCY_INTERVAL_MS != scrape.time_unix_ms // LATENCY_INTERVAL_MS
+        ):
+            readings += self.read_latencies()
+        return readings
+
+    def read_latencies(self) -> list[Reading]:
+        """Returns what the histograms had gained by the last scrape, and has not been returned before."""
+        scrape, previous = self._last_scrape, self._last_latency_scrape
+        if scrape is None or scrape is previous:
+            return []
+        self._last_latency_scrape = scrape
+        covered_ms = _measure_covered_ms(previous or scrape, scrape)
+        readings = []
+        for rank, samples in scrape.samples_by_rank.items():
+            engine = self._build_reading(rank, scrape.time_unix_ms, LATENCY_INTERVAL_MS, {})
+            engine_labels = {name: text for name, text in engine.labels.items() if name != "settings"}
+            for labels, values in self._latency_converters_by_rank[rank].convert(samples):
+                rounded_values = values | {"sum_seconds": round(values["sum_seconds"], _SUM_DECIMALS)}
+                readings.append(
+                    engine._replace(
+                        scope=LATENCY_SCOPE,
+                        id=build_latency_id(engine.id, labels["metric"], labels["edges_seconds"]),
+                        labels=labels | engine_labels,
+                        values=rounded_values,
+                        covered_ms=covered_ms,
+                    )
+                )
+        return readings
 
     def close(self) -> None:
         if self.scraper:
             self.scraper.close()
         self.scraper = None
 
-    def _convert(
-        self, samples: Sequence[ScrapedSample], now_seconds: float
-    ) -> dict[str | None, dict[str, float]]:
-        """Returns the metrics of each group that `split_by_rank` makes."""
-        samples_by_rank = split_by_rank(drop_series(samples, self._list_misleading_series(samples)))
-        self._converters_by_rank = {
-            rank: self._converters_by_rank.get(rank) or EngineMetricsConverter() for rank in samples_by_rank
-        }
-        return {
-            rank: drop_out_of_range(converter.convert(samples_by_rank[rank], now_seconds), self.problems)
-            for rank, converter in self._converters_by_rank.items()
-        }
+    def _scrape(self) -> _Scrape:
+        """Fetches the metrics, and finds out what the engine runs if that is still unknown."""
+        if self.scraper is None:
+            url = self._engine.metrics_url or self._find_url()
+            self.scraper = PrometheusScraper(url, {*ENGINE_SERIES_NAMES, CACHE_INFO_SERIES})
+        samples = self.scraper.scrape()
+        if not samples:
+            raise ScrapeError(f"{self.scraper.url} has none of the series that tailgauge reads")
+        now_seconds = time.monotonic()
+        time_unix_ms = time.time_ns() // 10**6
+        self.problems.pop(_METRICS_PROBLEM, None)
+        if now_seconds >= self._next_identify_seconds:
+            self._identify(self.scraper, samples)
+        # SGLang has no series of a latency until its first request.
+        has_latencies = self._engine.kind.series.ttft_histograms or any(
+            sample.name in _TTFT_COUNTS for sample in samples
+        )
+        if self._binder and has_latencies:
+            self._binder.derive_names(self._engine, self.identity.get("model"))
+        if misleading_series := self._list_misleading_series(samples):
+            samples = drop_series(samples, misleading_series)
+        return _Scrape(split_by_rank(samples), time_unix_ms, now_seconds)
+
+    def _read_missed_outcomes(self, scrape: _Scrape, missed_ms: int, interval_ms: int) -> Iterator[Reading]:
+        """Yields readings of how requests ended in the time without scrapes, which is when many may fail."""
+        for rank, samples in scrape.samples_by_rank.items():
+            if counts := self._converters_by_rank[rank].count_missed_outcomes(samples):
+                rates = {outcome: count * 1000 / missed_ms for outcome, count in counts.items()}
+                yield self._build_reading(rank, scrape.time_unix_ms - interval_ms, missed_ms, rates)
+
+    def _build_reading(
+        self, rank: str | None, time_unix_ms: int, interval_ms: int, values: Mapping[str, float]
+    ) -> Reading:
+        engine = self._engine
+        series_id = engine.root_process.id
+        labels = {"kind": engine.kind.name} | self.identity | engine.container_labels | engine.labels
+        if engine.node_count:
+            labels["nodes"] = str(engine.node_count)
+        if rank is not None:
+            series_id = f"{series_id}/{rank}"
+            labels["rank"] = rank
+        values = drop_out_of_range(values, self.problems)
+        return Reading("engine", series_id, labels, time_unix_ms, interval_ms, values)
 
     def _list_misleading_series(self, samples: Sequence[ScrapedSample]) -> list[str]:
         """Returns the series that read wrong with this engine's settings."""
@@ -117,15 +203,14 @@ class EngineEndpoint:
         return list_series(self._flags, is_speculative)
 
     def _back_off(self, error: ScrapeError) -> None:
-        """Records why a scrape failed, and starts afresh after a pause."""
+        """Records why a scrape failed, and pauses before the next."""
         reason = str(error)
         engine_responded = self.scraper is not None and not isinstance(error, NoResponseError)
         if engine_responded and self._engine.kind.metrics_hint:
             reason = f"{reason}; {self._engine.kind.metrics_hint}"
         self.problems = {_METRICS_PROBLEM: reason}
         self.close()
-        self._converters_by_rank = {}
-        self._last_scrape_seconds = None
+        self._has_missed_scrapes = True
         self._next_scrape_seconds = time.monotonic() + _SCRAPE_RETRY_SECONDS
 
     def _identify(self, scraper: PrometheusScraper, samples: Sequence[ScrapedSample]) -> None:
@@ -141,7 +226,7 @@ class EngineEndpoint:
             try:
                 version = _fetch_version(scraper, kind.version_path)
             except ScrapeError:
-                # A `config` without the version would differ from its sibling replicas', so it must wait.
+                # A `config` that lacks the version would differ from its sibling replicas', so it may wait.
                 self.problems[_CONFIG_PROBLEM] = f"it does not respond at {kind.version_path}"
                 self._next_identify_seconds = time.monotonic() + _VERSION_RETRY_SECONDS
                 version = None
@@ -200,10 +285,10 @@ def _build_speculation_label(
     return {"speculative": "false"} if kind.speculation_flag_prefixes and are_all_flags_known else {}
 
 
-def _label_with_rank(reading: Reading, rank: str | None) -> Reading:
-    if rank is None:
-        return reading
-    return reading._replace(id=f"{reading.id}/{rank}", labels={**reading.labels, "rank": rank})
+def _measure_covered_ms(previous: _Scrape, scrape: _Scrape) -> int:
+    """Returns the time between two scrapes, within what one sample may cover."""
+    elapsed_ms = round((scrape.monotonic_seconds - previous.monotonic_seconds) * 1000)
+    return min(max(elapsed_ms, 1), _MAX_COVERED_MS)
 
 
 def _fetch_version(scraper: PrometheusScraper, path: str) -> str:
@@ -220,22 +305,34 @@ def _fetch_version(scraper: PrometheusScraper, path: str) -> str:
 class EngineMetricsSampler:
     """Scrapes all running engines, and passes each reading to `emit`."""
 
-    def __init__(self, procfs: Procfs, interval_ms: int, emit: Callable[[Reading], None]) -> None:
+    def __init__(
+        self, procfs: Procfs, binder: EngineBinder, interval_ms: int, emit: Callable[[Reading], None]
+    ) -> None:
         self.endpoints: dict[RunningEngine, EngineEndpoint] = {}
         self._procfs = procfs
         self._interval_ms = interval_ms
         self._emit = emit
+        self._binder = binder
 
     def sample(self, engines: Sequence[RunningEngine]) -> None:
         """Scrapes each of these engines once, and closes the endpoints of engines that have ended."""
         previous_endpoints = self.endpoints
         self.endpoints = {
-            engine: previous_endpoints.get(engine) or EngineEndpoint(engine, self._procfs)
+            engine: previous_endpoints.get(engine) or EngineEndpoint(engine, self._procfs, self._binder)
             for engine in engines
             if not engine.is_worker  # Its metrics are on its head's page.
         }
         for engine in previous_endpoints.keys() - self.endpoints.keys():
             previous_endpoints[engine].close()
+            self._emit_all(previous_endpoints[engine].read_latencies())
         for endpoint in self.endpoints.values():
-            for reading in endpoint.read(self._interval_ms):
-                self._emit(reading)
+            self._emit_all(endpoint.read(self._interval_ms))
+
+    def flush(self) -> None:
+        """Emits the counts of the histograms that are still held back. Call it after the last sample."""
+        for endpoint in self.endpoints.values():
+            self._emit_all(endpoint.read_latencies())
+
+    def _emit_all(self, readings: Sequence[Reading]) -> None:
+        for reading in readings:
+            self._emit(reading)

@@ -33,6 +33,8 @@ def stamp(proc):
     [
         ("python3 -u -X dev -m vllm.entrypoints.openai.api_server", "vllm"),
         ("vllm serve model", "vllm"),
+        ("/opt/env/vllm/vllm-rs serve model", "vllm"),
+        ("vllm-rs bench serve", None),
         ("python -m sglang.launch_server --model-path m", "sglang"),
         ("/usr/bin/python3 /usr/local/bin/trtllm-serve model", "tensorrt-llm"),
         ("/opt/tritonserver/bin/tritonserver --model-repository=/m", "triton"),

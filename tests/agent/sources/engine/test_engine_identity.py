@@ -1,5 +1,6 @@
 """An engine's `model` and `config` labels change with a redeploy, and with nothing else."""
 
+import json
 import re
 import shlex
 from types import SimpleNamespace
@@ -8,7 +9,11 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 from tailgauge_agent.config import EngineRule
-from tailgauge_agent.shared.engines.identity import build_identity_labels
+from tailgauge_agent.shared.engines.identity import (
+    build_exported_identity,
+    build_identity_labels,
+    derive_deployment_name,
+)
 from tailgauge_agent.shared.engines.vllm import CACHE_INFO_SERIES
 from tailgauge_agent.sources.engine import endpoints
 from tailgauge_agent.sources.engine.endpoints import EngineEndpoint
@@ -198,3 +203,102 @@ def test_speculation_is_labeled_only_where_it_is_known(proc, server, flags, seri
     proc.add_vllm(100, flags=flags)
 
     assert find_endpoint(proc).read(1000)[0].labels.get("speculative") == label
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "config"),
+    [
+        ("vllm", "0.11.0", "85403702862f"),
+        ("sglang", "1.0.1", "863d490da739"),
+        ("sglang", None, "863d490da739"),
+    ],
+)
+def test_the_digest_is_that_of_the_first_release(kind, version, config):
+    assert build_identity_labels(kind, shlex.split(ARGS), [], version)["config"] == config
+
+
+def test_the_settings_show_what_can_alter_speed():
+    flags = """ --dtype=bfloat16 --max-model-len 32k -O3 --port 8001 --chat-template /etc/chat.jinja
+        --speculative-config '{"model": "/models/draft", "num_speculative_tokens": 3}' -- --seed 1"""
+    page = f'{CACHE_INFO_SERIES}{{block_size="16",cache_dtype="fp8",num_gpu_blocks="9"}} 1'
+
+    labels = build_labels(ARGS + flags, page)
+
+    assert labels["version"] == "0.11.0"
+    assert json.loads(labels["settings"]) == {
+        "--model": "llama",
+        "--max-num-seqs": "16",
+        "--enforce-eager": "",
+        "--tensor-parallel-size": "2",
+        "--kv-transfer-config.kv_role": "kv_both",
+        "--kv-transfer-config.kv_buffer_size": "1",
+        "--dtype": "bfloat16",
+        "--max-model-len": "32k",
+        "-O3": "",
+        "--chat-template": "(hidden)",
+        "--speculative-config.model": "draft",
+        "--speculative-config.num_speculative_tokens": "3",
+        "block_size": "16",
+        "cache_dtype": "fp8",
+    }
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--api-key hunter2",
+        "--api-key --hunter2",
+        "--admin-api-key 4242",
+        "--new-flag hunter2",
+        "--new-flag=1 hunter2",
+        "--new-flag 4242424242424242",
+        "--new-flag '-hunter2 and more'",
+        "--new-flag.hunter2 1",
+        "--vault-pin 4242",
+        "--session-token 4242",
+        """--new-flag '{"hunter2": 1}'""",
+        """--model-loader-extra-config '{"method": "hunter2"}'""",
+        """--kv-transfer-config '{"kv_connector_extra_config": {"hunter2": 1}, "sk-hunter2": 1}'""",
+        """--kv-transfer-config '{"login": "hunter2", "auth": 4242}'""",
+        "--kv-transfer-config.login hunter2",
+        "--attention-backend redis://:hunter2@cache:6379",
+        "--speculative-draft-model-path https://example.com/hunter2",
+        "--model 's3://bucket/llama?signature=hunter2'",
+        "--lora-modules hunter2=/adapters/a",
+    ],
+)
+def test_no_secret_is_among_the_settings(flags):
+    labels = build_labels(f"{ARGS} {flags}", PAGE_WITH_MODEL % "llama")
+
+    assert json.loads(labels["settings"])["--max-num-seqs"] == "16"
+    assert not re.search("hunter2|4242", str(labels))
+
+
+def test_a_prometheus_tells_a_rollout_by_its_image_or_its_cache():
+    cache = {"block_size": "16", "num_gpu_blocks": "900", "pod": "chat-0"}
+    labels = build_exported_identity("vllm", "/models/llama", "vllm/vllm-openai:v1", cache)
+
+    def find_config(image, **cache_changes):
+        return build_exported_identity("vllm", "llama", image, cache | cache_changes).get("config")
+
+    assert (labels["model"], labels["settings"]) == ("llama", '{"block_size":"16"}')
+    assert find_config("vllm/vllm-openai:v1", num_gpu_blocks="901", pod="chat-1") == labels["config"]
+    assert find_config("vllm/vllm-openai:v2") != labels["config"]
+    assert find_config("vllm/vllm-openai:v1", block_size="32") != labels["config"]
+    assert find_config(None) is None
+
+
+@pytest.mark.parametrize(
+    ("pod", "namespace", "name"),
+    [
+        (None, None, "meta-llama/Llama-3.1-8B"),
+        ("chat-7d9f8b6c5-x2k4p", "default", "chat"),
+        ("llama-3-8b-7d9f8b6c5d-x2k4p", "prod", "prod/llama-3-8b"),
+        ("llama-3-0", "prod", "prod/llama-3"),
+        ("chat-x2k4p", None, "chat"),
+        ("vllm-serve", None, "vllm-serve"),
+        (f"{'a' * 52}-7d9f8x2k4p", None, "a" * 52),
+    ],
+)
+def test_a_derived_name_is_the_same_for_all_pods_of_a_workload(pod, namespace, name):
+    assert derive_deployment_name("vllm", "meta-llama/Llama-3.1-8B", pod, namespace) == name

@@ -217,7 +217,11 @@ def test_sglangs_series_are_left_out_where_its_settings_make_them_wrong(
         ' sglang:inter_token_latency_seconds_bucket{{le="+Inf"}} {n}00'
     )
     pages = (page.format(n=n).replace("; ", "\n").encode() for n in (1, 2))
-    monkeypatch.setattr(PrometheusScraper, "get", lambda scraper, target: (200, next(pages)))
+    monkeypatch.setattr(
+        PrometheusScraper,
+        "get",
+        lambda scraper, target: (200, next(pages)) if target == "/metrics" else (404, b""),
+    )
     proc.rules = [EngineRule(port=30000, metrics_url="http://127.0.0.1:30000/metrics")]
     proc.add_process(100, "python3", arguments=["python3", "-m", "sglang.launch_server", *flags])
     endpoint = EngineEndpoint(proc.find_engines()[0], proc.procfs)

@@ -68,7 +68,7 @@ def test_a_head_and_its_worker_get_one_name(proc, remote, head_command, worker_f
 
 def test_a_worker_is_not_asked_for_metrics(proc):
     launch(proc, 200, f"{TWO_NODES} --headless")
-    sampler = EngineMetricsSampler(proc.procfs, 1000, pytest.fail)
+    sampler = EngineMetricsSampler(proc.procfs, proc.engines, 1000, pytest.fail)
 
     sampler.sample(proc.find_engines())
 
