@@ -62,7 +62,7 @@ def measure_intervals_ms(times_ms: Ints) -> Floats:
 def compute_increases(totals: Floats) -> Floats:
     """Return how much a counter rose since the value before each. It is unknown across a reset."""
     increases = np.diff(totals, prepend=np.nan)
-    return np.where(increases >= 0, increases, np.nan)
+    return np.asarray(np.where(increases >= 0, increases, np.nan))
 
 
 def compute_rates(counter: RawSeries, times_ms: Ints) -> Floats:
@@ -72,7 +72,7 @@ def compute_rates(counter: RawSeries, times_ms: Ints) -> Floats:
     """
     own_ms = counter.time_unix_ms
     increases = compute_increases(counter.values)
-    own_rates: Floats = increases / measure_intervals_ms(own_ms) * 1000
+    own_rates = divide(increases * 1000, measure_intervals_ms(own_ms))
     if np.array_equal(own_ms, times_ms):
         return own_rates
     is_known = ~np.isnan(own_rates)
