@@ -79,7 +79,7 @@ def compute_rates(counter: RawSeries, times_ms: Ints) -> Floats:
 
     def sum_between_times(amounts: Floats) -> Floats:
         totals = np.interp(times_ms, own_ms, np.cumsum(np.where(is_known, amounts, 0)))
-        return np.diff(totals, prepend=np.nan)
+        return np.asarray(np.diff(totals, prepend=np.nan))
 
     known_ms = sum_between_times(measure_intervals_ms(own_ms))
     return divide(sum_between_times(increases) * 1000, known_ms.round())
