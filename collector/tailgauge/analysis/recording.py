@@ -17,6 +17,7 @@ from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries, infe
 from tailgauge.analysis.diagnosis.replica.ownership import divide_engine_time
 from tailgauge.analysis.diagnosis.replica.worker_nodes import find_worker_nodes
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic, split_by_deployment
+from tailgauge.analysis.latency.recorded_engines import find_recorded_engines
 from tailgauge.analysis.latency.request_explanation import (
     explain_requests,
     has_only_wrapper_spans,
@@ -62,9 +63,14 @@ def analyze_recording(
     `manifest` is given if the recording is an evidence bundle. `ratio_limit` is the limit on P99 over P50.
     """
     replicas_by_deployment = dict(diagnose_recording(requests, series, manifest))
+    engines = find_recorded_engines(requests, series)
+    if manifest:  # A bundle has all series of its node, and is about only one replica.
+        engines = [
+            engine for engine in engines if requests.frame.empty and engine.replica == manifest.replica
+        ]
     deployments = [
         _summarize_with_diagnosis(traffic, replicas_by_deployment.get(traffic.name, []))
-        for traffic in split_by_deployment(requests, ratio_limit)
+        for traffic in split_by_deployment(requests, ratio_limit, engines)
     ]
     all_replicas = [diagnosed for replicas in replicas_by_deployment.values() for diagnosed in replicas]
 

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from tailgauge.model.latency.buckets import BoundedPercentiles
+from tailgauge.model.latency.captions import format_bounds, format_ratio_bounds
 from tailgauge.model.latency.summary import DeploymentSummary, JitterWindow, TailSplit, ViewSummary
 from tailgauge.model.slo.objectives import MIN_VALUES_FOR_VERDICT
 from tailgauge.model.slo.status import Verdict
 from tailgauge.model.telemetry.failures import Failure
 from tailgauge.model.telemetry.requests import Outcome
-from tailgauge.model.units import format_count, format_duration, format_ratio
+from tailgauge.model.units import format_count, format_duration, format_ratio, format_seconds
 
 # From this mean size, a stream's chunks hold several tokens, and a gap is no longer one token's.
 MIN_TOKENS_PER_MULTI_TOKEN_CHUNK = 1.05
@@ -22,11 +24,7 @@ _OUTCOME_LABELS = {
     Outcome.RATE_LIMITED: "refused with HTTP 429",
     Outcome.ABORTED: "aborted by its client",
 }
-_WINDOW_VERDICT_LABELS = {
-    Verdict.BREACHED: "breached",
-    Verdict.MET: "met",
-    Verdict.TOO_LITTLE_DATA: "with too little data",
-}
+_WINDOW_LABELS = ("breached", "met", "undecided", "with too little data")
 
 
 def label_tail_verdict(deployment: DeploymentSummary, incidents: str | None) -> str:
@@ -41,18 +39,28 @@ def label_tail_verdict(deployment: DeploymentSummary, incidents: str | None) -> 
     if deployment.verdict is Verdict.MET and incidents:
         qualifications.append(f"with {incidents}")
     if not qualifications:
-        return deployment.verdict.label
-    return f"{deployment.verdict.label}, but {' and '.join(qualifications)}"
+        return label_verdict(deployment)
+    return f"{label_verdict(deployment)}, but {' and '.join(qualifications)}"
+
+
+def label_verdict(deployment: DeploymentSummary) -> str:
+    """Returns a deployment's verdict in few words. Enough data in too wide buckets is "undecided"."""
+    latency = deployment.jitter_latency
+    is_bounded = isinstance(latency, BoundedPercentiles) and latency.count >= MIN_VALUES_FOR_VERDICT
+    is_undecided = is_bounded and deployment.verdict is deployment.jitter.verdict is Verdict.TOO_LITTLE_DATA
+    return "undecided" if is_undecided else deployment.verdict.label
 
 
 def describe_hidden_breaches(deployment: DeploymentSummary) -> str | None:
-    """Returns a phrase such as "breached in 2 of 60 windows (up to 4.40×)", if the whole range is met."""
+    """Returns a phrase such as "breached in 2 of 60 windows (up to 4.40×)", unless the whole range is."""
     jitter = deployment.jitter
-    if deployment.verdict is not Verdict.MET or not jitter.breached_windows:
+    worst = deployment.worst_window
+    if not worst or not (deployment.verdict is Verdict.MET or label_verdict(deployment) == "undecided"):
         return None
     windows = format_count(len(deployment.windows), "window")
-    worst_ratio = format_ratio(jitter.worst_p99_over_p50, jitter.limit)
-    return f"breached in {jitter.breached_windows:,} of {windows} (up to {worst_ratio}×)"
+    worst_ratio = format_ratio(worst.min_p99_over_p50, jitter.limit)
+    extent = f"at least {worst_ratio}× in the worst" if worst.bounds else f"up to {worst_ratio}×"
+    return f"breached in {jitter.breached_windows:,} of {windows} ({extent})"
 
 
 def describe_tail_split(tail: TailSplit) -> str:
@@ -66,7 +74,14 @@ def describe_tail_split(tail: TailSplit) -> str:
 def describe_tail_verdict(deployment: DeploymentSummary) -> str:
     """Explains a deployment's verdict: its tail ratio against the limit, and any failed requests."""
     failures = _describe_failures(deployment)
-    if deployment.verdict is deployment.jitter.verdict:
+    gaps = deployment.breaching_engine_gaps
+    if gaps and deployment.jitter.verdict is not Verdict.BREACHED:
+        sentences = [_describe_bounded_ratio(gaps, "token gaps", deployment.jitter.limit)]
+        if deployment.jitter.p99_over_p50:
+            ratio = format_ratio(deployment.jitter.p99_over_p50, deployment.jitter.limit)
+            sentences.append(f"The spans give only TPOT, which hides single pauses. Its ratio is {ratio}×.")
+        sentences.append(failures)
+    elif deployment.verdict is deployment.jitter.verdict:
         sentences = _describe_tail_ratio(deployment, failures)
     else:  # The failures decided the verdict, so they come first.
         sentences = [failures]
@@ -79,15 +94,26 @@ def describe_tail_verdict(deployment: DeploymentSummary) -> str:
 def _describe_tail_ratio(deployment: DeploymentSummary, failures: str) -> list[str]:
     """Returns the sentences on the tail ratio, with `failures` among them. Some may be empty."""
     jitter = deployment.jitter
-    if jitter.verdict is Verdict.TOO_LITTLE_DATA or jitter.p99_over_p50 is None:
+    latency = deployment.jitter_latency
+    if isinstance(latency, BoundedPercentiles) and latency.count >= MIN_VALUES_FOR_VERDICT:
+        if not latency.has_bounds:
+            subject = "TPOT" if jitter.basis == "tpot" else "token gap"
+            mean = format_seconds(latency.mean)
+            return [
+                f"The mean {subject} is {mean}. A verdict needs the engine's histogram, or spans.",
+                failures,
+            ]
+        sentences = [_describe_bounded_ratio(latency, jitter.label, jitter.limit), failures]
+    elif jitter.verdict is Verdict.TOO_LITTLE_DATA or jitter.p99_over_p50 is None:
         return _explain_missing_verdict(deployment, failures)
-    ratio = format_ratio(jitter.p99_over_p50, jitter.limit)
-    pronoun = "its" if jitter.basis == "tpot" else "their"
-    sentences = [
-        f"P99 of {jitter.label} is {ratio}× {pronoun} P50; the limit is {jitter.limit:g}×.",
-        failures,
-        _describe_chunking(deployment),
-    ]
+    else:
+        ratio = format_ratio(jitter.p99_over_p50, jitter.limit)
+        pronoun = "its" if jitter.basis == "tpot" else "their"
+        sentences = [
+            f"P99 of {jitter.label} is {ratio}× {pronoun} P50; the limit is {jitter.limit:g}×.",
+            failures,
+            _describe_chunking(deployment),
+        ]
     if jitter.tail:
         sentences.append(f"Of that tail, {describe_tail_split(jitter.tail)}.")
     if len(deployment.windows) > 1:
@@ -96,9 +122,22 @@ def _describe_tail_ratio(deployment: DeploymentSummary, failures: str) -> list[s
     return sentences
 
 
+def _describe_bounded_ratio(latency: BoundedPercentiles, label: str, limit: float) -> str:
+    opening = (
+        f"By the engine's histogram, P50 of {label} is {format_bounds(latency.p50)}"
+        f" and P99 is {format_bounds(latency.p99)}"
+    )
+    if latency.evaluate_tail_ratio(limit) is Verdict.TOO_LITTLE_DATA:
+        return f"{opening}. Those buckets are too wide to tell whether P99 is within {limit:g}× P50."
+    ratio = format_ratio_bounds(latency.tail_ratio, limit)
+    return f"{opening}, so P99 is {ratio}× P50; the limit is {limit:g}×."
+
+
 def _explain_missing_verdict(deployment: DeploymentSummary, failures: str) -> list[str]:
     jitter = deployment.jitter
-    count = deployment.jitter_percentiles.count if deployment.jitter_percentiles else 0
+    count = deployment.jitter_latency.count if deployment.jitter_latency else 0
+    if not count and deployment.counted_from == "metrics":
+        return ["Its engines reported no token gap and no TPOT, so there is no ratio.", failures]
     if count < MIN_VALUES_FOR_VERDICT:
         if jitter.basis == "tpot":
             known = f"TPOT is known for {format_count(count, 'request')}"
@@ -112,28 +151,33 @@ def _explain_missing_verdict(deployment: DeploymentSummary, failures: str) -> li
     ratio = format_ratio(jitter.p99_over_p50, jitter.limit)
     return [
         f"P99 of {jitter.label} is {ratio}× its P50; the limit is {jitter.limit:g}×.",
-        "That rule is about single token gaps, and too few were recorded. TPOT hides single pauses.",
+        "That rule is about single token gaps, and too few were recorded. TPOT hides single pauses."
+        if deployment.is_mostly_traced or jitter.p99_over_p50_bounds
+        else f"That leaves out {format_count(deployment.untraced_requests, 'request')} without spans.",
         failures,
     ]
 
 
 def _describe_window_verdicts(windows: Sequence[JitterWindow]) -> str:
     width = format_duration((windows[0].end - windows[0].start).total_seconds())
-    counts = Counter(window.verdict for window in windows)
-    phrases = [
-        f"{counts[verdict]} {label}" for verdict, label in _WINDOW_VERDICT_LABELS.items() if counts[verdict]
-    ]
+    counts = Counter(map(_label_window, windows))
+    phrases = [f"{counts[label]} {label}" for label in _WINDOW_LABELS if counts[label]]
     return f"Windows of {width}: {', '.join(phrases)}."
 
 
+def _label_window(window: JitterWindow) -> str:
+    if window.verdict is not Verdict.TOO_LITTLE_DATA:
+        return window.verdict.label
+    return "undecided" if window.bounds and window.count >= MIN_VALUES_FOR_VERDICT else "with too little data"
+
+
 def _describe_worst_window(deployment: DeploymentSummary) -> str:
-    breached_windows = [window for window in deployment.windows if window.verdict is Verdict.BREACHED]
-    if not breached_windows:
+    if not (worst := deployment.worst_window):
         return ""
-    worst = max(breached_windows, key=lambda window: window.p99_over_p50 or 0)
-    ratio = format_ratio(worst.p99_over_p50, deployment.jitter.limit)
+    ratio = format_ratio(worst.min_p99_over_p50, deployment.jitter.limit)
+    extent = "at least" if worst.bounds else "at"
     split = f", of which {describe_tail_split(worst.tail)}" if worst.tail else ""
-    return f"The worst, from {worst.start:%Y-%m-%d %H:%M} UTC, is at {ratio}×{split}."
+    return f"The worst, from {worst.start:%Y-%m-%d %H:%M} UTC, is {extent} {ratio}×{split}."
 
 
 def _describe_failures(deployment: DeploymentSummary) -> str:
@@ -153,7 +197,8 @@ def list_blind_spots(deployment: DeploymentSummary) -> list[str]:
     coverage = deployment.coverage
     total_seconds = coverage.decoding_seconds
     if not total_seconds:
-        return ["not diagnosed" if deployment.tpot_seconds else "no decoded tokens to diagnose"]
+        has_decoded = deployment.tpot_seconds or deployment.jitter.p99_over_p50_bounds
+        return ["not diagnosed" if has_decoded else "no decoded tokens to diagnose"]
     requirements = [
         (coverage.diagnosed_seconds, "a baseline", "learning its baseline"),
         (coverage.gpu_counter_seconds, "GPU counters", "no GPU counters"),
@@ -168,6 +213,18 @@ def list_blind_spots(deployment: DeploymentSummary) -> list[str]:
     if coverage.shared_gpu_seconds >= MIN_FULL_COVERAGE_RATIO * total_seconds:
         blind_spots.append("its GPU is nearly always shared, and a steady cost of that cannot be seen")
     return blind_spots
+
+
+def describe_latency_source(deployment: DeploymentSummary) -> str:
+    """Says which of a deployment's figures come from its engines' metrics. It is empty if none does."""
+    if deployment.counted_from == "metrics":
+        if not any(latency and latency.has_bounds for _, latency in deployment.bounds):
+            return "There are no spans, and none of the engine's histograms, so there are no percentiles."
+        return "Without spans, a percentile is known only to its bucket. Counts and means are exact."
+    if deployment.counted_from == "both":
+        untraced = format_count(deployment.untraced_requests, "request")
+        return f"The engines' metrics stand in for {untraced} without spans, so percentiles are bounds."
+    return "The token gaps are from the engines' histograms." if deployment.bounds.token_gap_seconds else ""
 
 
 def describe_request_status(outcome: str, failure_code: str | None) -> str:

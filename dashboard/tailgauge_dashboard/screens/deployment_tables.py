@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tailgauge.charts.latency import make_sparkline_url
-from tailgauge.model.latency.summary import DeploymentSummary, Percentiles, ViewSummary
+from tailgauge.model.latency.summary import DeploymentSummary, Latency, ViewSummary
 from tailgauge.model.pages.deployment import DeploymentLatencies, ReplicaRow
 from tailgauge.model.units import UNKNOWN, format_count, format_seconds
 from tailgauge_dashboard.components.context import PageContext
@@ -23,7 +23,7 @@ _PERCENTILE_NAMES = ("p50", "p90", "p95", "p99")
 
 class _LatencyRow(NamedTuple):
     label: str
-    percentiles: Percentiles | None
+    percentiles: Latency | None
 
 
 def render_replica_table(
@@ -128,9 +128,9 @@ def _describe_other_view(view: ViewSummary) -> str:
     )
 
 
-def _get_percentile(percentiles: Percentiles | None, name: str) -> float | None:
+def _get_percentile(percentiles: Latency | None, name: str) -> float | None:
     return getattr(percentiles, name, None)
 
 
-def _format_percentile(percentiles: Percentiles | None, name: str) -> str:
+def _format_percentile(percentiles: Latency | None, name: str) -> str:
     return format_seconds(_get_percentile(percentiles, name))

@@ -14,8 +14,9 @@ from tailgauge.model.benchmarks.certificates import Certificate, LevelResult
 from tailgauge.model.benchmarks.comparison_captions import describe_side
 from tailgauge.model.benchmarks.comparisons import SideSummary
 from tailgauge.model.benchmarks.runs import MAX_RUN_MEBIBYTES, RunEntry, StoredRun
-from tailgauge.model.latency.summary import Percentiles
-from tailgauge.model.units import format_count, format_seconds
+from tailgauge.model.latency.captions import format_percentile
+from tailgauge.model.latency.summary import Latency
+from tailgauge.model.units import format_count
 from tailgauge_agent.shared.errors import TailgaugeError
 from tailgauge_dashboard.components import actions
 from tailgauge_dashboard.components.cards import (
@@ -231,10 +232,10 @@ def _render_latency_table(parts: Sequence[SideSummary], entry: RunEntry) -> Html
     return render_table("latency", parts, columns, _to_latency_record)
 
 
-def _format_p50_and_p99(percentiles: Percentiles | None) -> str:
+def _format_p50_and_p99(percentiles: Latency | None) -> str:
     if not percentiles:
         return "no data"
-    return f"{format_seconds(percentiles.p50)} / {format_seconds(percentiles.p99)}"
+    return f"{format_percentile(percentiles, 'p50')} / {format_percentile(percentiles, 'p99')}"
 
 
 def _to_latency_record(part: SideSummary) -> CsvRecord:

@@ -2,7 +2,7 @@
 
 A deployment may be observed in several views, such as by its engines and by a gateway. Views overlap, so
 they are never added up. Figures come from the primary view, which `model.correlation.views.choose_view`
-picks by the same rule as for SLOs.
+picks by the same rule as for SLOs. What only the engines' metrics counted is kept beside the views.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -13,7 +13,10 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.correlation.contradictions import ViewData, find_contradiction
+from tailgauge.analysis.latency.recorded_engines import RecordedEngine
+from tailgauge.analysis.latency.window_widths import MAX_WINDOWS, round_up_window_width_us
 from tailgauge.model.correlation.views import (
+    MIN_GAP_COVERAGE_RATIO,
     DiagnosisDepth,
     ViewChoice,
     ViewCounts,
@@ -21,9 +24,16 @@ from tailgauge.model.correlation.views import (
     choose_view,
     compute_gap_coverage,
 )
+from tailgauge.model.latency.engine_rollups import NO_ENGINES, EngineTraffic
 from tailgauge.model.slo.objectives import TAIL_RATIO_LIMIT, LatencyMetric
 from tailgauge.model.telemetry.histograms import Distribution, count_values
-from tailgauge.model.telemetry.replicas import Replica, Vantage, Viewpoint
+from tailgauge.model.telemetry.replicas import (
+    BENCHMARK_SOURCES,
+    SYNTHETIC_SOURCES,
+    Replica,
+    Vantage,
+    Viewpoint,
+)
 from tailgauge.model.telemetry.requests import (
     SUCCESS_OUTCOMES,
     TOKEN_GAP_COLUMN,
@@ -33,6 +43,9 @@ from tailgauge.model.telemetry.requests import (
 )
 from tailgauge.model.telemetry.rollups import Rollup, count_gap_tokens
 from tailgauge.model.times import MINUTE_US, TimeRange, floor_to
+
+# A benchmark stands for its deployment if it made this share of the requests that the engines counted.
+_MIN_BENCHMARK_RATIO = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,47 @@ class DeploymentTraffic:
     # The latencies whose histograms are correct in each roll-up, or None if all are. The other histograms
     # are correct only when all the roll-ups are added up.
     stepped_latencies: Collection[str] | None = None
+    engines: EngineTraffic = NO_ENGINES
+
+    @property
+    def all_replicas(self) -> list[Replica]:
+        """The replicas that spans make, and those that engines' series do."""
+        return list(dict.fromkeys([*self.replicas, *self.engines.replicas]))
+
+    @property
+    def has_spans(self) -> bool:
+        return bool(len(self.requests) or self.rollups)
+
+    @cached_property
+    def has_users_spans(self) -> bool:
+        """Whether its primary view has spans of users' requests, as opposed to those of generated load."""
+        return self.has_spans and self.select_primary_view("ttft_seconds")[0].source not in SYNTHETIC_SOURCES
+
+    @cached_property
+    def is_benchmark(self) -> bool:
+        """Whether a benchmark has recorded most of its requests, so that the engines' metrics add nothing."""
+        viewpoint, view = self.select_primary_view("ttft_seconds")
+        min_requests = _MIN_BENCHMARK_RATIO * sum(rollup.requests for rollup in self.engines.untraced)
+        is_of_benchmark = viewpoint.source in BENCHMARK_SOURCES
+        return is_of_benchmark and view.compute_view_counts("ttft_seconds").requests >= min_requests
+
+    @cached_property
+    def has_representative_gaps(self) -> bool:
+        """Whether spans have token gaps that can stand for the whole deployment.
+
+        At the engine, some replicas may record no gaps at all. Outside it, the only requests without gaps are
+        those that were not streamed.
+        """
+        viewpoint, view = self.select_primary_view(TOKEN_GAP_COLUMN)
+        if viewpoint.vantage is not Vantage.ENGINE:
+            return view.gap_tokens > 0
+        return view.compute_view_counts(TOKEN_GAP_COLUMN).measured_ratio >= MIN_GAP_COVERAGE_RATIO
+
+    @property
+    def span_output_tokens(self) -> float:
+        """The output tokens of the primary view's successful requests."""
+        rows, rollups = self.select_primary_view("ttft_seconds")[1].successes
+        return float(rows["output_tokens"].sum()) + sum(rollup.output_tokens for rollup in rollups)
 
     @cached_property
     def successes(self) -> tuple[pd.DataFrame, list[Rollup]]:
@@ -68,11 +122,15 @@ class DeploymentTraffic:
 
     @cached_property
     def end_time_range(self) -> TimeRange:
-        """From when the first request ended to when the last one did."""
+        """From when the first request ended to when the last one did, or else the first sample's time."""
         row_ends_us = self.requests["end_unix_us"].to_numpy()
         ends_us = [int(row_ends_us.min()), int(row_ends_us.max())] if len(row_ends_us) else []
         for _, rollup in self.rollups:
             ends_us += (rollup.first_end_unix_us, rollup.last_end_unix_us)
+        for counted in self.engines.untraced:
+            if counted.last_traffic_unix_us:
+                ends_us += (counted.first_end_unix_us, counted.last_traffic_unix_us)
+        ends_us = ends_us or [min(counted.first_end_unix_us for counted in self.engines.rollups)]
         return TimeRange(min(ends_us), max(ends_us))
 
     @cached_property
@@ -87,6 +145,10 @@ class DeploymentTraffic:
             if len(view.requests) or view.rollups:
                 views[viewpoint] = view
         return views or {Viewpoint(Vantage.ENGINE): replace(self, requests=self.requests[:0], rollups=[])}
+
+    def drop_spans(self) -> "DeploymentTraffic":
+        """Returns the traffic with only what its engines counted."""
+        return replace(self, replicas=[], requests=self.requests[:0], rollups=[])
 
     def _select_view(self, viewpoint: Viewpoint) -> "DeploymentTraffic":
         view_replicas = {replica.id: replica for replica in self.replicas if replica.viewpoint == viewpoint}
@@ -213,10 +275,11 @@ class DeploymentTraffic:
 
 
 def split_by_deployment(
-    requests: RequestSet, tail_ratio_limit: float = TAIL_RATIO_LIMIT
+    requests: RequestSet, tail_ratio_limit: float = TAIL_RATIO_LIMIT, engines: Sequence[RecordedEngine] = ()
 ) -> Iterator[DeploymentTraffic]:
-    """Yields the traffic of each deployment in a set of requests, in order of name."""
-    for name in sorted({replica.deployment for replica in requests.replicas.values()}):
+    """Yields the traffic of each deployment among some requests and engines, in order of name."""
+    all_replicas = [*requests.replicas.values(), *(engine.replica for engine in engines)]
+    for name in sorted({replica.deployment for replica in all_replicas}):
         replicas = {
             replica_id: replica
             for replica_id, replica in requests.replicas.items()
@@ -228,10 +291,26 @@ def split_by_deployment(
             for span in requests.gap_spans
             if span.replica_id in replicas
         ]
-        if len(rows) or gap_rollups:
+        engine_traffic = _roll_up_engines([engine for engine in engines if engine.replica.deployment == name])
+        if len(rows) or gap_rollups or engine_traffic.untraced:
             yield DeploymentTraffic(
-                name, list(replicas.values()), rows, gap_rollups, tail_ratio_limit=tail_ratio_limit
+                name,
+                list(replicas.values()),
+                rows,
+                gap_rollups,
+                tail_ratio_limit=tail_ratio_limit,
+                engines=engine_traffic,
             )
+
+
+def _roll_up_engines(engines: Sequence[RecordedEngine]) -> EngineTraffic:
+    if not engines:
+        return NO_ENGINES
+    first_us = min(engine.minutes.first_ends_us[0] for engine in engines)
+    last_us = max(engine.minutes.last_ends_us[-1] for engine in engines)
+    step_us = round_up_window_width_us((last_us - first_us) / MAX_WINDOWS, MINUTE_US)
+    rollups = [rollup for engine in engines for rollup in engine.roll_up(step_us)]
+    return EngineTraffic(list(dict.fromkeys(engine.replica for engine in engines)), rollups, step_us)
 
 
 def build_latency_distribution(latency: str, rows: pd.DataFrame, rollups: Sequence[Rollup]) -> Distribution:

@@ -58,6 +58,7 @@ class EngineMinutes:
     finished: FinishedMinutes
     first_ends_us: Ints
     last_ends_us: Ints
+    has_traffic: Mask
     amounts: Mapping[str, Floats]  # By field of `EngineRollup`. NaN means that the engine does not count it.
     histograms: Mapping[LatencyMetric, _BucketColumns]
 
@@ -92,10 +93,12 @@ class EngineMinutes:
         def add_up(values: NDArray[Any]) -> NDArray[Any]:
             return np.add.reduceat(values[..., is_selected], firsts, axis=-1, dtype=np.float64)
 
+        last_traffic_us = self.last_ends_us * self.has_traffic
         columns: dict[str, Sequence[Any]] = {
             "start_unix_us": steps_us.tolist(),
             "first_end_unix_us": np.minimum.reduceat(self.first_ends_us[is_selected], firsts).tolist(),
             "last_end_unix_us": np.maximum.reduceat(self.last_ends_us[is_selected], firsts).tolist(),
+            "last_traffic_unix_us": np.maximum.reduceat(last_traffic_us[is_selected], firsts).tolist(),
             "sampled_seconds": add_up(self.amounts["sampled_seconds"]).tolist(),
         }
         for name in COUNT_FIELDS:
@@ -111,7 +114,7 @@ class EngineMinutes:
                     add_up(buckets.counts).T, add_up(buckets.sums_seconds), strict=True
                 )
             ]
-        shared = {
+        shared: dict[str, Any] = {
             "replica_id": self.replica.id,
             "is_traced": is_traced,
             "kind": self.kind,
@@ -153,6 +156,8 @@ def _sum_by_minute(replica: Replica, model: str | None, group: Sequence[Series])
     for metric in LatencyMetric:
         of_metric = [series for series in group if series.labels.get("metric") == metric]
         histograms[metric] = _sum_histograms(bins, of_metric, engines, metric)
+    signs_of_traffic = [amounts[name] for name in ("finished_requests", "refused_requests", "output_tokens")]
+    signs_of_traffic += [buckets.sums_seconds for buckets in histograms.values()]
     return EngineMinutes(
         replica=replica,
         kind=next((series.labels["kind"] for series in group if "kind" in series.labels), None),
@@ -160,6 +165,7 @@ def _sum_by_minute(replica: Replica, model: str | None, group: Sequence[Series])
         finished=FinishedMinutes(bins.starts_ms * 1000, finished, np.minimum(earlier, finished).round(3)),
         first_ends_us=bins.first_ends_ms * 1000,
         last_ends_us=bins.last_ends_ms * 1000,
+        has_traffic=np.nansum(signs_of_traffic, axis=0) > 0,
         amounts={name: amounts[name] for name in ("sampled_seconds", *COUNT_FIELDS)},
         histograms=histograms,
     )

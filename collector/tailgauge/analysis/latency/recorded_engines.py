@@ -1,6 +1,7 @@
 """The engines of a recording, each with what it counted by minute and how much of that its spans cover."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,13 @@ from tailgauge.analysis.latency.engine_minutes import EngineMinutes, sum_engines
 from tailgauge.analysis.latency.span_coverage import (
     SpanCoverage,
     SpanMinutes,
+    adopt_deployment,
     compute_span_coverage,
     match_spans_to_engines,
 )
 from tailgauge.model.latency.engine_rollups import EngineRollup
 from tailgauge.model.telemetry.replicas import Replica, Vantage
-from tailgauge.model.telemetry.requests import Outcome, RequestSet
+from tailgauge.model.telemetry.requests import SUCCESS_OUTCOMES, RequestSet
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import MINUTE_US, PLAUSIBLE_TIMES, TimeRange
 
@@ -45,7 +47,7 @@ def compare_with_spans(requests: RequestSet, engines: Sequence[EngineMinutes]) -
     matches = match_spans_to_engines(spans, {engine.replica for engine in engines})
     return [
         RecordedEngine(
-            engine,
+            replace(engine, replica=adopt_deployment(engine.replica, matches[engine.replica])),
             compute_span_coverage(
                 engine.finished, {replica: spans[replica] for replica in matches[engine.replica]}
             ),
@@ -60,7 +62,7 @@ def _count_spans_by_minute(requests: RequestSet) -> dict[Replica, SpanMinutes]:
     frame = requests.frame
     if len(frame):
         engine_ids = [key for key, replica in requests.replicas.items() if replica.vantage is Vantage.ENGINE]
-        frame = frame[frame["replica_id"].isin(engine_ids) | (frame["outcome"] == Outcome.OK)]
+        frame = frame[frame["replica_id"].isin(engine_ids) | frame["outcome"].isin(SUCCESS_OUTCOMES)]
         counts = frame.groupby(["replica_id", frame["end_unix_us"] // MINUTE_US * MINUTE_US]).size()
         for (replica_id, start_us), count in zip(counts.index, counts, strict=True):
             entries.setdefault(replica_id, []).append((start_us, count, False))

@@ -6,14 +6,14 @@ for the requests that the spans lack. Summaries and objectives, of files and of 
 """
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from tailgauge.model.arrays import Floats, Ints, Mask
-from tailgauge.model.telemetry.replicas import SYNTHETIC_SOURCES, Replica, Viewpoint
+from tailgauge.model.telemetry.replicas import SYNTHETIC_SOURCES, Replica, Vantage, Viewpoint
 from tailgauge.model.times import MINUTE_US
-from tailgauge_agent.shared import protocol
 
 # Sampling explains no longer a time without spans than this.
 _MAX_SAMPLING_MINUTES = 30
@@ -64,9 +64,22 @@ def match_spans_to_engines(
     return matches
 
 
+def adopt_deployment(engine: Replica, span_replicas: Collection[Replica]) -> Replica:
+    """Returns an engine's replica in the deployment that its own spans name, with its id unchanged.
+
+    Its series may have been given a name from its pod's, while its spans have the one that the user chose.
+    """
+    names = {replica.deployment for replica in span_replicas if replica.source is None}
+    if len(names) != 1 or engine.deployment in names:
+        return engine
+    return replace(
+        engine, deployment=names.pop(), provisional_name=engine.provisional_name or engine.deployment
+    )
+
+
 def _find_engines(replica: Replica, engines: Collection[Replica]) -> list[Replica]:
     in_deployment = [engine for engine in engines if engine.deployment == replica.deployment]
-    if not replica.runs_on_node:
+    if replica.vantage is not Vantage.ENGINE:  # A tap, a gateway or a client names no replica.
         return in_deployment
     # A container's host name is its pod's name, so that is the node of spans which passed no agent.
     in_pod = [
@@ -83,8 +96,7 @@ def _find_engines(replica: Replica, engines: Collection[Replica]) -> list[Replic
         return [engine for engine in on_node if engine.name == replica.name] or on_node
     # Spans that cannot be placed could be any engine's, and must not be counted a second time. An agent
     # places those that pass it, so theirs is an engine whose metrics are not read.
-    has_passed_agent = replica.is_stamped or replica.source == protocol.TAP_SOURCE
-    return [] if has_passed_agent and replica.node else candidates
+    return [] if replica.is_stamped and replica.node else candidates
 
 
 def compute_span_coverage(finished: FinishedMinutes, spans: Mapping[Replica, SpanMinutes]) -> SpanCoverage:

@@ -1,39 +1,36 @@
 """Computes a deployment's latency percentiles, and evaluates its tail ratio overall and in windows of time.
 
 The tail ratio is P99 divided by P50. It is that of the token gaps where those were measured for most of
-the traffic, and otherwise that of TPOT.
+the traffic, and otherwise that of TPOT. Where there are no spans, it is bounded from the engines' histograms.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
+from tailgauge.analysis.latency.bounded_latency import BoundedLatency, select_bounded_latency
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic, build_latency_distribution
-from tailgauge.model.correlation.views import MIN_GAP_COVERAGE_RATIO
+from tailgauge.analysis.latency.window_widths import MAX_WINDOWS
+from tailgauge.analysis.latency.window_widths import round_up_window_width_us as round_up_window_width_us
 from tailgauge.model.diagnosis.windows import TailBasis
 from tailgauge.model.latency.summary import (
+    MAX_UNTRACED_RATIO,
+    CountedFrom,
     DeploymentSummary,
     DiagnosisCoverage,
     Jitter,
     JitterWindow,
+    LatencyBounds,
     Percentiles,
     ViewSummary,
 )
-from tailgauge.model.slo.objectives import MIN_VALUES_FOR_VERDICT
+from tailgauge.model.slo.objectives import MIN_VALUES_FOR_VERDICT, LatencyMetric
 from tailgauge.model.slo.status import Verdict
 from tailgauge.model.telemetry.histograms import Distribution, compute_percentile_rows
-from tailgauge.model.telemetry.replicas import Vantage, Viewpoint
+from tailgauge.model.telemetry.replicas import Viewpoint
 from tailgauge.model.telemetry.requests import TOKEN_GAP_COLUMN, Outcome
 from tailgauge.model.telemetry.rollups import HISTOGRAM_COLUMNS
-from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, to_datetime
+from tailgauge.model.times import to_datetime
 
-MAX_WINDOWS = 120  # By default, a summary's time range is cut into at most about this many windows.
-
-# The widths that a window may have, in ascending order.
-_WINDOW_WIDTHS_US = (
-    *(minutes * MINUTE_US for minutes in (1, 2, 5, 10, 15, 30)),
-    *(hours * HOUR_US for hours in (1, 2, 3, 6, 12)),
-    *(days * DAY_US for days in (1, 7, 28, 364)),
-)
 # An average window gets more values than a verdict needs, so that most have enough although traffic varies.
 _TARGET_VALUES_PER_WINDOW = 1.3 * MIN_VALUES_FOR_VERDICT
 # A ratio is rounded to this, so that one which equals the limit does not exceed it by a rounding error.
@@ -44,45 +41,43 @@ def summarize_deployment(
     traffic: DeploymentTraffic, coverage: DiagnosisCoverage, max_windows: int = MAX_WINDOWS
 ) -> DeploymentSummary:
     """Summarizes a deployment's traffic. The `tail` fields stay empty; see `tail_split` for those."""
-    primary_viewpoint, primary_traffic = traffic.select_primary_view("ttft_seconds")
+    untraced = [] if traffic.is_benchmark else traffic.engines.untraced
+    has_primary_spans = traffic.has_users_spans or not untraced
+    span_traffic = traffic if has_primary_spans else traffic.drop_spans()
+    primary_viewpoint, primary_traffic = span_traffic.select_primary_view("ttft_seconds")
     primary_view = summarize_view(primary_viewpoint, primary_traffic)
     # The token gaps may come from another view, if the primary one does not record them.
-    gap_viewpoint, gap_traffic = traffic.select_primary_view(TOKEN_GAP_COLUMN)
+    gap_viewpoint, gap_traffic = span_traffic.select_primary_view(TOKEN_GAP_COLUMN)
     if gap_viewpoint != primary_viewpoint:
         gap_view = summarize_view(gap_viewpoint, gap_traffic)
         primary_view.token_gap_seconds = gap_view.token_gap_seconds
         primary_view.tokens_per_chunk = gap_view.tokens_per_chunk
 
-    basis: TailBasis
-    if primary_view.token_gap_seconds and _are_gaps_representative(gap_viewpoint, gap_traffic):
-        basis = "token_gap"
-        basis_traffic = gap_traffic
-    else:
-        basis = "tpot"
-        basis_traffic = primary_traffic
-    basis_latency = f"{basis}_seconds"
-    percentiles: Percentiles | None = getattr(primary_view, basis_latency)
-    tail_ratio, verdict = evaluate_tail_ratio(percentiles, traffic.tail_ratio_limit)
-    width_us = choose_evaluation_width_us(traffic, percentiles.count if percentiles else 0, max_windows)
-    windows = list(evaluate_jitter_windows(basis_latency, basis_traffic, width_us))
-    breached_ratios = [window.p99_over_p50 or 0 for window in windows if window.verdict is Verdict.BREACHED]
+    bounded = {
+        metric: latency for metric in LatencyMetric if (latency := select_bounded_latency(traffic, metric))
+    }
+    untraced_requests = sum(rollup.requests for rollup in untraced)
+    jitter, windows = _evaluate_jitter(span_traffic, primary_view, bounded, untraced_requests, max_windows)
+    counted_from: CountedFrom = "spans"
+    if untraced and not primary_view.requests:
+        counted_from = "metrics"
+    elif untraced_requests:
+        counted_from = "both"
+    if counted_from != "spans":
+        all_errors = [primary_view.errors, *(rollup.errors for rollup in untraced)]
+        known_errors = [errors for errors in all_errors if errors is not None]
+        primary_view.errors = sum(known_errors) if known_errors else None
+        primary_view.requests += untraced_requests
 
     return DeploymentSummary(
         **dict(primary_view),
         name=traffic.name,
-        simulated=any(replica.simulated for replica in traffic.replicas),
+        simulated=any(replica.simulated for replica in traffic.all_replicas),
         first_request=to_datetime(traffic.end_time_range.start_us),
         last_request=to_datetime(traffic.end_time_range.end_us),
-        exact=not any(rollup.requests for _, rollup in traffic.rollups),
+        exact=counted_from == "spans" and not any(rollup.requests for _, rollup in traffic.rollups),
         token_gaps_at=gap_viewpoint.vantage if primary_view.token_gap_seconds else None,
-        jitter=Jitter(
-            basis=basis,
-            p99_over_p50=tail_ratio,
-            limit=traffic.tail_ratio_limit,
-            verdict=verdict,
-            breached_windows=len(breached_ratios),
-            worst_p99_over_p50=max(breached_ratios, default=None),
-        ),
+        jitter=jitter,
         windows=windows,
         coverage=coverage,
         set_aside=traffic.explain_excluded_views(["ttft_seconds", TOKEN_GAP_COLUMN]),
@@ -91,18 +86,62 @@ def summarize_deployment(
             for viewpoint, view_traffic in traffic.views.items()
             if viewpoint != primary_viewpoint
         ],
+        counted_from=counted_from,
+        untraced_requests=untraced_requests,
+        bounds=LatencyBounds(**{metric.column: latency.percentiles for metric, latency in bounded.items()}),
     )
 
 
-def _are_gaps_representative(viewpoint: Viewpoint, traffic: DeploymentTraffic) -> bool:
-    """Whether a view's token gaps can stand for the whole deployment.
+def _evaluate_jitter(
+    traffic: DeploymentTraffic,
+    spans: ViewSummary,
+    bounded: Mapping[LatencyMetric, BoundedLatency],
+    untraced_requests: int,
+    max_windows: int,
+) -> tuple[Jitter, list[JitterWindow]]:
+    """Evaluates the tail ratio overall and in windows. `spans` has the percentiles of the traced requests."""
+    limit = traffic.tail_ratio_limit
+    is_mostly_traced = untraced_requests <= MAX_UNTRACED_RATIO * (spans.requests + untraced_requests)
+    metric = _choose_basis(traffic, spans, bounded, is_mostly_traced)
+    if latency := bounded.get(metric):
+        jitter = latency.evaluate_tail_ratio(limit)
+        width_us = choose_evaluation_width_us(
+            traffic, latency.percentiles.count, max_windows, latency.step_us
+        )
+        windows = evaluate_bounded_windows(latency, width_us, limit)
+    else:
+        percentiles: Percentiles | None = getattr(spans, metric.column)
+        tail_ratio, verdict = evaluate_tail_ratio(percentiles, limit)
+        if verdict is Verdict.MET and metric is LatencyMetric.TPOT and not is_mostly_traced:
+            verdict = Verdict.TOO_LITTLE_DATA
+        basis: TailBasis = "tpot" if metric is LatencyMetric.TPOT else "token_gap"
+        jitter = Jitter(basis=basis, p99_over_p50=tail_ratio, limit=limit, verdict=verdict)
+        _, view = traffic.select_primary_view("ttft_seconds" if basis == "tpot" else TOKEN_GAP_COLUMN)
+        width_us = choose_evaluation_width_us(traffic, percentiles.count if percentiles else 0, max_windows)
+        windows = list(evaluate_jitter_windows(metric.column, view, width_us))
+    breached_windows = [window for window in windows if window.verdict is Verdict.BREACHED]
+    jitter.breached_windows = len(breached_windows)
+    exact_ratios = [window.p99_over_p50 for window in breached_windows if window.p99_over_p50]
+    jitter.worst_p99_over_p50 = max(exact_ratios, default=None)
+    return jitter, windows
 
-    At the engine, some replicas may record no gaps at all. Outside it, the only requests without gaps are
-    those that were not streamed.
-    """
-    if viewpoint.vantage is not Vantage.ENGINE:
-        return True
-    return traffic.compute_view_counts(TOKEN_GAP_COLUMN).measured_ratio >= MIN_GAP_COVERAGE_RATIO
+
+def _choose_basis(
+    traffic: DeploymentTraffic,
+    spans: ViewSummary,
+    bounded: Mapping[LatencyMetric, BoundedLatency],
+    is_mostly_traced: bool,
+) -> LatencyMetric:
+    """Returns the token gaps, unless only TPOT is known well enough."""
+    if spans.token_gap_seconds and traffic.has_representative_gaps:
+        return LatencyMetric.TOKEN_GAP
+    engine_gaps = bounded.get(LatencyMetric.TOKEN_GAP)
+    if not engine_gaps or (spans.tpot_seconds and is_mostly_traced):
+        return LatencyMetric.TPOT
+    has_only_mean_gap = not engine_gaps.histogram.edges_seconds
+    if has_only_mean_gap and (spans.tpot_seconds or LatencyMetric.TPOT in bounded):
+        return LatencyMetric.TPOT
+    return LatencyMetric.TOKEN_GAP
 
 
 def summarize_view(viewpoint: Viewpoint, traffic: DeploymentTraffic) -> ViewSummary:
@@ -178,17 +217,36 @@ def evaluate_jitter_windows(
         )
 
 
-def choose_evaluation_width_us(traffic: DeploymentTraffic, value_count: int, max_windows: int) -> int:
-    """Chooses the narrowest window that usually has enough values for a verdict, within `max_windows`."""
+def evaluate_bounded_windows(latency: BoundedLatency, width_us: int, limit: float) -> list[JitterWindow]:
+    """Evaluates the tail ratio in each window that has values. One with only spans has their figures."""
+    exact_windows = (
+        evaluate_jitter_windows(latency.metric.column, latency.spans, width_us) if latency.spans else []
+    )
+    windows_by_start = {window.start: window for window in exact_windows}
+    for start_us, histogram in latency.split_by_window(width_us).items():
+        if percentiles := histogram.summarize():
+            windows_by_start[to_datetime(start_us)] = JitterWindow(
+                start=to_datetime(start_us),
+                end=to_datetime(start_us + width_us),
+                count=percentiles.count,
+                p50=None,
+                p99=None,
+                p99_over_p50=None,
+                verdict=percentiles.evaluate_tail_ratio(limit),
+                bounds=percentiles,
+            )
+    return [windows_by_start[start] for start in sorted(windows_by_start)]
+
+
+def choose_evaluation_width_us(
+    traffic: DeploymentTraffic, value_count: int, max_windows: int, step_us: int | None = None
+) -> int:
+    """Chooses the narrowest window that usually has enough values for a verdict, within `max_windows`.
+
+    It is a multiple of `step_us`, which is by default the step of the traffic's roll-ups.
+    """
     share_for_verdict = min(_TARGET_VALUES_PER_WINDOW / max(value_count, 1), 1)
     share_of_range = max(1 / max_windows, share_for_verdict)
-    return round_up_window_width_us(traffic.end_time_range.length_us * share_of_range, traffic.rollup_step_us)
-
-
-def round_up_window_width_us(min_width_us: float, step_us: int) -> int:
-    """Returns the narrowest standard width that is wide enough and a multiple of the step.
-
-    If none is wide enough, it returns the widest.
-    """
-    widths_us = [width_us for width_us in _WINDOW_WIDTHS_US if width_us % step_us == 0]
-    return next((width_us for width_us in widths_us if width_us >= min_width_us), widths_us[-1])
+    return round_up_window_width_us(
+        traffic.end_time_range.length_us * share_of_range, step_us or traffic.rollup_step_us
+    )

@@ -8,7 +8,7 @@ import pandas as pd
 from tailgauge.analysis.array_math import divide_or_nan
 from tailgauge.analysis.diagnosis.detection.failure_runs import mark_server_failures
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic
-from tailgauge.analysis.latency.summary import round_up_window_width_us
+from tailgauge.analysis.latency.window_widths import round_up_window_width_us
 from tailgauge.analysis.pages.latencies import MAX_CHART_WINDOWS
 from tailgauge.analysis.pages.tracks import Panel, StepValues, TimeSteps
 from tailgauge.model.arrays import Ints

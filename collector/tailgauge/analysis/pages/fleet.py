@@ -231,7 +231,10 @@ def _describe_quiet_fleet(rows: Sequence[FleetRow], ended_count: int, has_open_e
     if ended_count:
         return f"{opening}, but {format_count(ended_count, 'incident')} {_ENDED_PHRASE}"
     if partly_breached := [summary for summary in summaries if describe_hidden_breaches(summary)]:
-        worst = max(partly_breached, key=lambda summary: summary.jitter.worst_p99_over_p50 or 0)
+        worst = max(
+            partly_breached,
+            key=lambda summary: summary.worst_window.min_p99_over_p50 if summary.worst_window else 0,
+        )
         return f"{opening}, but the tail ratio of {worst.name} was {describe_hidden_breaches(worst)}."
     return f"{opening}."
 

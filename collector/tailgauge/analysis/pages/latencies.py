@@ -11,10 +11,10 @@ from tailgauge.analysis.latency.summary import (
     choose_evaluation_width_us,
     evaluate_jitter_windows,
     evaluate_tail_ratio,
-    round_up_window_width_us,
     summarize_distribution,
     summarize_distributions,
 )
+from tailgauge.analysis.latency.window_widths import round_up_window_width_us
 from tailgauge.analysis.pages.tracks import TimeSteps
 from tailgauge.model.diagnosis.windows import WINDOW_US
 from tailgauge.model.latency.summary import Percentiles

@@ -1,5 +1,6 @@
 """Prints the results of `tailgauge analyze` to the terminal."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,9 +9,11 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
+from tailgauge.cli.files.overview import print_cause_table, print_deployment_table, sort_by_harm
 from tailgauge.cli.terminal import VERDICT_STYLES, make_console, print_indented
 from tailgauge.model.benchmarks.nccl import ROW_TITLES, NcclTest, format_row_cells
 from tailgauge.model.captions import (
+    describe_latency_source,
     describe_tail_verdict,
     label_tail_verdict,
     list_blind_spots,
@@ -18,11 +21,20 @@ from tailgauge.model.captions import (
 from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.captions import describe_incident_period, format_causes, list_incident_facts
 from tailgauge.model.diagnosis.incidents import Incident
+from tailgauge.model.latency.buckets import BoundedPercentiles
+from tailgauge.model.latency.captions import PERCENTILE_NAMES, format_mean, format_percentile
 from tailgauge.model.latency.summary import DeploymentSummary, FleetSummary, ViewSummary
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.telemetry.tables import TableColumns
 from tailgauge.model.times import to_datetime
-from tailgauge.model.units import format_count, format_duration, format_seconds
+from tailgauge.model.units import format_count, format_duration
+from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
+
+# With more than these, the output is an overview.
+_MAX_DEPLOYMENTS = 3
+_MAX_INCIDENTS = 10
+_MAX_REDEPLOYS = 10
+_MAX_SHOWN_IN_OVERVIEW = 3  # The incidents, and the redeploys, that an overview has in full.
 
 
 def print_tables(tables: Sequence[TableColumns]) -> None:
@@ -44,22 +56,73 @@ def print_tables(tables: Sequence[TableColumns]) -> None:
 
 
 def print_summary(summary: FleetSummary) -> None:
-    """Prints each deployment with its percentiles, verdict, redeploys and incidents, and what was skipped."""
+    """Prints each deployment with its percentiles, verdict, redeploys and incidents, and what was skipped.
+
+    If that would be long, it prints an overview and only the worst of them.
+    """
     console = make_console()
     if not summary.deployments:
-        console.print("No inference requests found, so there is nothing to evaluate.")
-    for deployment in summary.deployments:
-        incidents = [incident for incident in summary.incidents if incident.deployment == deployment.name]
-        _print_latencies(console, deployment)
-        _print_verdict(console, deployment, len(incidents))
-        for redeploy in summary.redeploys:
-            if redeploy.deployment == deployment.name:
-                _print_redeploy(console, redeploy)
-        for incident in incidents:
-            _print_incident(console, incident)
-        console.print()
+        console.print(
+            "No inference requests found, and no engine's metrics, so there is nothing to evaluate."
+        )
+    # The levels of a benchmark are deployments too, and their percentiles are all that there is to show.
+    untraced_count = sum(deployment.counted_from == "metrics" for deployment in summary.deployments)
+    is_long = len(summary.incidents) > _MAX_INCIDENTS or len(summary.redeploys) > _MAX_REDEPLOYS
+    if summary.deployments and (is_long or untraced_count > _MAX_DEPLOYMENTS):
+        _print_overview(console, summary)
+    else:
+        for deployment in summary.deployments:
+            _print_deployment(console, deployment, summary)
+            for redeploy in summary.redeploys:
+                if redeploy.deployment == deployment.name:
+                    _print_redeploy(console, redeploy)
+            for incident in summary.incidents:
+                if incident.deployment == deployment.name:
+                    _print_incident(console, incident)
+            console.print()
+    _print_bucket_advice(console, summary.deployments)
     for reason, count in summary.skipped.items():
         console.print(f"Skipped {count:,}: {reason}")
+
+
+def _print_overview(console: Console, summary: FleetSummary) -> None:
+    """Prints the causes of all incidents, each deployment in short, and the worst incidents and redeploys."""
+    end = max(deployment.last_request for deployment in summary.deployments)
+    if summary.incidents:
+        print_cause_table(console, summary.incidents, end)
+    if len(summary.deployments) > _MAX_DEPLOYMENTS:
+        print_deployment_table(console, summary)
+        blind_spots = Counter(spot for each in summary.deployments for spot in list_blind_spots(each))
+        if blind_spots:
+            limits = [
+                f"{spot} ({format_count(count, 'deployment')})" for spot, count in blind_spots.most_common(4)
+            ]
+            console.print(f"Limits of the diagnosis: {'; '.join(limits)}.\n")
+    else:
+        for deployment in summary.deployments:
+            _print_deployment(console, deployment, summary)
+            console.print()
+
+    # A rollout changes many replicas in the same way, and one of them can stand for the others.
+    redeploys: dict[tuple[str, bool], Redeploy] = {}
+    for redeploy in sorted(summary.redeploys, key=lambda each: (each.regression, each.at), reverse=True):
+        redeploys.setdefault((redeploy.deployment, redeploy.regression), redeploy)
+    incidents: dict[str, Incident] = {}
+    for incident in sort_by_harm(summary.incidents, end):
+        incidents.setdefault(incident.headline, incident)
+    if incidents:
+        console.print(Text("The worst incident of each main cause", "bold"))
+    for incident in list(incidents.values())[:_MAX_SHOWN_IN_OVERVIEW]:
+        _print_incident(console, incident, with_place=True)
+    for redeploy in list(redeploys.values())[:_MAX_SHOWN_IN_OVERVIEW]:
+        _print_redeploy(console, redeploy)
+    console.print("\nWith --json, you get every deployment, incident and redeploy in full.\n")
+
+
+def _print_deployment(console: Console, deployment: DeploymentSummary, summary: FleetSummary) -> None:
+    _print_latencies(console, deployment)
+    incident_count = sum(incident.deployment == deployment.name for incident in summary.incidents)
+    _print_verdict(console, deployment, incident_count)
 
 
 def _print_latencies(console: Console, deployment: DeploymentSummary) -> None:
@@ -67,6 +130,8 @@ def _print_latencies(console: Console, deployment: DeploymentSummary) -> None:
     title = f"{deployment.name} (simulated)" if deployment.simulated else deployment.name
     console.print(Text.assemble((title, "bold"), f": {_describe_view(deployment)}"))
     _print_latency_table(console, deployment)
+    if source := describe_latency_source(deployment):
+        console.print(f"{source}\n")
     if deployment.token_gaps_at not in (None, deployment.vantage):
         console.print(f"Those token gaps are from the {deployment.token_gaps_at}.\n")
     for view in deployment.views:
@@ -77,20 +142,28 @@ def _print_latencies(console: Console, deployment: DeploymentSummary) -> None:
 def _describe_view(view: ViewSummary) -> str:
     errors = "errors unknown" if view.errors is None else f"{view.errors:,} failed"
     source = f" ({view.source})" if view.source else ""
-    return f"{format_count(view.requests, 'request')}, {errors}, at the {view.vantage}{source}"
+    is_from_metrics = isinstance(view, DeploymentSummary) and view.counted_from == "metrics"
+    place = "by the engine's metrics" if is_from_metrics else f"at the {view.vantage}{source}"
+    return f"{format_count(view.requests, 'request')}, {errors}, {place}"
 
 
 def _print_latency_table(console: Console, view: ViewSummary) -> None:
-    table = Table("", box=None)
-    for heading in ("count", "P50", "P90", "P95", "P99"):
+    latencies = view.get_latencies_by_label()
+    has_bounds = any(isinstance(latency, BoundedPercentiles) for latency in latencies.values())
+    # Bounds are wide, and five columns of them would not fit a terminal.
+    names = [name for name in PERCENTILE_NAMES if not (has_bounds and name == "p95")]
+    table = Table("", box=None, padding=(0, 1, 0, 0 if has_bounds else 1))
+    for heading in ("count", *["mean"] * has_bounds, *map(str.upper, names)):
         table.add_column(heading, justify="right")
-    for label, latency in view.get_latencies_by_label().items():
+    for label, latency in latencies.items():
         if latency:
-            percentiles = (latency.p50, latency.p90, latency.p95, latency.p99)
-            table.add_row(label, f"{latency.count:,}", *map(format_seconds, percentiles))
+            mean = [format_mean(latency)] * has_bounds
+            table.add_row(
+                label, f"{latency.count:,}", *mean, *(format_percentile(latency, name) for name in names)
+            )
         else:
             table.add_row(label, "no data")
-    console.print(Padding(table, (1, 0, 1, 1), expand=False))
+    console.print(Padding(table, (1, 0, 1, 2 if has_bounds else 1), expand=False))
 
 
 def _print_verdict(console: Console, deployment: DeploymentSummary, incident_count: int) -> None:
@@ -104,15 +177,27 @@ def _print_verdict(console: Console, deployment: DeploymentSummary, incident_cou
         console.print("No incident found.")
 
 
+def _print_bucket_advice(console: Console, deployments: Sequence[DeploymentSummary]) -> None:
+    """Prints how to settle the tail ratio of the busiest deployment whose buckets leave it undecided."""
+    undecided = [deployment for deployment in deployments if deployment.jitter.next_step]
+    if undecided:
+        busiest = max(undecided, key=lambda deployment: deployment.requests)
+        others = f" (--json has this for {len(undecided) - 1:,} more)" if len(undecided) > 1 else ""
+        # Without line breaks of ours, the flag can be copied.
+        advice = f"The tail ratio of {busiest.name} needs finer buckets{others}. {busiest.jitter.next_step}"
+        console.print(advice, soft_wrap=True)
+
+
 def _print_redeploy(console: Console, redeploy: Redeploy) -> None:
     details = f" of {redeploy.replica}, {redeploy.at:%Y-%m-%d %H:%M:%S} UTC"
     console.print(Text.assemble("\n", ("redeploy", "bold"), details))
     print_indented(console, redeploy.summary)
 
 
-def _print_incident(console: Console, incident: Incident) -> None:
+def _print_incident(console: Console, incident: Incident, with_place: bool = False) -> None:
     node = f" on {incident.node}" if incident.node else ""
-    details = f"{node}, {describe_incident_period(incident)} (incident {incident.id})"
+    place = f" in {incident.place}" if with_place else node
+    details = f"{place}, {describe_incident_period(incident)} (incident {incident.id})"
     title = format_causes(incident) + (" (jitter)" if incident.stalls else "")
     console.print(Text.assemble("\n", (title, "bold"), details))
     print_indented(console, f"{incident.summary} {incident.next_step or ''}")
@@ -135,7 +220,8 @@ def print_gpus(all_series: Sequence[Series]) -> None:
     """
     console = make_console()
     for series in all_series:
-        if series.key.scope != "gpu":
+        # A fleet's Prometheus has hundreds of GPUs, which the user did not ask about.
+        if series.key.scope != "gpu" or series.labels.get(ORIGIN_LABEL) == PROMETHEUS_ORIGIN:
             continue
         times_ms = series.samples.time_unix_ms
         start = to_datetime(times_ms[0] * 1000)

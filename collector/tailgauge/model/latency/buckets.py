@@ -52,6 +52,11 @@ class BoundedPercentiles(BaseModel):
     p99: Bounds
 
     @property
+    def has_bounds(self) -> bool:
+        """Whether anything is known of it apart from its count and its mean."""
+        return bool(self.p99.lower or self.p50.upper is not None)
+
+    @property
     def tail_ratio(self) -> Bounds:
         """The bounds on P99 divided by P50."""
         lower = self.p99.lower / self.p50.upper if self.p50.upper else 1

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tailgauge.model.latency.buckets import BucketHistogram
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.telemetry.replicas import Replica
-from tailgauge.model.times import floor_to
+from tailgauge.model.times import MINUTE_US, floor_to
 
 # The fields of an `EngineRollup` that are whole numbers which add up. The last three may be None.
 COUNT_FIELDS = (
@@ -36,6 +36,7 @@ class EngineRollup(NamedTuple):
     first_end_unix_us: int  # When the first of the samples ended.
     last_end_unix_us: int
     sampled_seconds: float  # The time that the samples cover.
+    last_traffic_unix_us: int = 0  # When the last sample of its last minute with traffic ended. 0 if idle.
     finished_requests: int = 0  # However they ended. A refused request never began, and is not among them.
     unchecked_requests: int = 0  # Those of them that ended while the engine counted no failures.
     prompt_tokens: int = 0
@@ -62,10 +63,6 @@ class EngineRollup(NamedTuple):
             return None
         return (self.failed_requests or 0) + (self.refused_requests or 0)
 
-    @property
-    def has_traffic(self) -> bool:
-        return bool(self.requests or self.output_tokens or self.token_gap_seconds or self.ttft_seconds)
-
     def get_histogram(self, metric: LatencyMetric) -> BucketHistogram:
         histogram: BucketHistogram = getattr(self, metric.column)
         return histogram
@@ -77,7 +74,8 @@ class EngineRollup(NamedTuple):
         """
         if not untraced_ratio or (untraced_ratio == 1 and not has_gap_spans):
             return [self._replace(is_traced=not untraced_ratio)]
-        untraced, traced = self._asdict() | {"is_traced": False}, self._asdict() | {"is_traced": True}
+        untraced = self._replace(is_traced=False)._asdict()
+        traced = self._replace(is_traced=True)._asdict()
         untraced["sampled_seconds"] *= untraced_ratio
         traced["sampled_seconds"] -= untraced["sampled_seconds"]
         for name in COUNT_FIELDS:
@@ -95,11 +93,15 @@ class EngineTraffic(NamedTuple):
 
     replicas: Sequence[Replica] = ()
     rollups: Sequence[EngineRollup] = ()
+    step_us: int = MINUTE_US  # The length of the roll-ups' time steps.
 
     @property
     def untraced(self) -> list[EngineRollup]:
         """The roll-ups that count, because no spans report what they hold."""
         return [rollup for rollup in self.rollups if not rollup.is_traced]
+
+
+NO_ENGINES = EngineTraffic()
 
 
 def add_engine_rollups(rollups: Sequence[EngineRollup]) -> EngineRollup:
@@ -114,7 +116,8 @@ def add_engine_rollups(rollups: Sequence[EngineRollup]) -> EngineRollup:
     for name in HISTOGRAM_FIELDS:
         sums[name] = BucketHistogram.add_up(columns[name])
     sums["first_end_unix_us"] = min(columns["first_end_unix_us"])
-    sums["last_end_unix_us"] = max(columns["last_end_unix_us"])
+    for name in ("last_end_unix_us", "last_traffic_unix_us"):
+        sums[name] = max(columns[name])
     return EngineRollup(**sums)
 
 

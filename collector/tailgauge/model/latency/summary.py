@@ -2,10 +2,14 @@
 
 A `FleetSummary` has a `DeploymentSummary` for each deployment, with its percentiles and the verdict on its
 tail ratio, which is P99 divided by P50. In the JSON, the tail ratio is under the key `jitter`.
+
+A field that holds a percentile is always one of spans. What an engine's histograms tell is in the fields that
+are named for bounds.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -13,13 +17,16 @@ from tailgauge.model.benchmarks.nccl import NcclTest
 from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.incidents import Incident
 from tailgauge.model.diagnosis.windows import TailBasis
-from tailgauge.model.slo.objectives import MIN_VALUES_FOR_VERDICT
+from tailgauge.model.latency.buckets import BoundedPercentiles, Bounds
+from tailgauge.model.slo.objectives import MIN_VALUES_FOR_VERDICT, LatencyMetric
 from tailgauge.model.slo.status import SloStatus, Verdict
 from tailgauge.model.telemetry.replicas import Replica, Vantage
 from tailgauge.model.telemetry.tables import TableColumns
 
 # If a larger share of a deployment's requests fails, that is a breach however fast the others were.
 MAX_FAILED_RATIO = 0.01
+# Spans stand for a deployment as long as no larger share of its requests is known only from metrics.
+MAX_UNTRACED_RATIO = 0.1
 
 
 class Percentiles(BaseModel):
@@ -30,6 +37,26 @@ class Percentiles(BaseModel):
     p90: float
     p95: float
     p99: float
+
+
+Latency = Percentiles | BoundedPercentiles
+CountedFrom = Literal["spans", "metrics", "both"]
+
+_LATENCY_LABELS = {
+    LatencyMetric.TTFT: "TTFT",
+    LatencyMetric.TPOT: "TPOT",
+    LatencyMetric.TOKEN_GAP: "Token gap",
+    LatencyMetric.E2E: "End to end",
+}
+
+
+class LatencyBounds(BaseModel):
+    """Each latency to which engines' histograms add anything, over both the traced and the other requests."""
+
+    ttft_seconds: BoundedPercentiles | None = None
+    tpot_seconds: BoundedPercentiles | None = None
+    token_gap_seconds: BoundedPercentiles | None = None
+    e2e_seconds: BoundedPercentiles | None = None
 
 
 class TailSplit(BaseModel):
@@ -50,7 +77,12 @@ class Jitter(BaseModel):
     tail: TailSplit | None = None  # Set for a breach, if there was a baseline.
     # A range can meet the limit as a whole while some of its windows breach it.
     breached_windows: int = 0
-    worst_p99_over_p50: float | None = None  # The highest ratio among those windows.
+    worst_p99_over_p50: float | None = None  # The highest ratio among those windows that spans give.
+    # If the verdict rests on histograms, these bounds take the place of `p99_over_p50`.
+    p99_over_p50_bounds: Bounds | None = None
+    # If the limit lies between the bounds: the bucket edges that would settle it, and how to set them.
+    suggested_edges_seconds: list[float] | None = None
+    next_step: str | None = None
 
     @property
     def label(self) -> str:
@@ -69,6 +101,12 @@ class JitterWindow(BaseModel):
     p99_over_p50: float | None
     verdict: Verdict
     tail: TailSplit | None = None
+    bounds: BoundedPercentiles | None = None  # If the verdict rests on histograms, in place of the figures.
+
+    @property
+    def min_p99_over_p50(self) -> float:
+        """The ratio, or the least that it can be."""
+        return self.bounds.tail_ratio.lower if self.bounds else self.p99_over_p50 or 0
 
 
 class DiagnosisCoverage(BaseModel):
@@ -109,13 +147,12 @@ class ViewSummary(BaseModel):
     # A lower bound. Above 1, the token gaps were measured between chunks of several tokens.
     tokens_per_chunk: float | None
 
-    def get_latencies_by_label(self) -> dict[str, Percentiles | None]:
-        return {
-            "TTFT": self.ttft_seconds,
-            "TPOT": self.tpot_seconds,
-            "Token gap": self.token_gap_seconds,
-            "End to end": self.e2e_seconds,
-        }
+    def get_latency(self, metric: LatencyMetric) -> Latency | None:
+        latency: Latency | None = getattr(self, metric.column)
+        return latency
+
+    def get_latencies_by_label(self) -> dict[str, Latency | None]:
+        return {label: self.get_latency(metric) for metric, label in _LATENCY_LABELS.items()}
 
 
 class DeploymentSummary(ViewSummary):
@@ -132,6 +169,20 @@ class DeploymentSummary(ViewSummary):
     coverage: DiagnosisCoverage
     views: list[ViewSummary]  # All but the primary view.
     set_aside: list[str] = []  # Why each view that would have been the primary one was excluded.
+    counted_from: CountedFrom = "spans"
+    untraced_requests: int = 0  # Those of the requests that only the engines' metrics counted.
+    bounds: LatencyBounds = LatencyBounds()
+
+    def get_latency(self, metric: LatencyMetric) -> Latency | None:
+        """Returns a latency of all the requests, which is bounded if not all of it comes from spans."""
+        return getattr(self.bounds, metric.column) or super().get_latency(metric)
+
+    @property
+    def breaching_engine_gaps(self) -> BoundedPercentiles | None:
+        """The engines' token gaps, if the tail ratio is that of TPOT and they surely breach its limit."""
+        gaps = self.bounds.token_gap_seconds
+        is_breached = gaps and gaps.evaluate_tail_ratio(self.jitter.limit) is Verdict.BREACHED
+        return gaps if is_breached and self.jitter.basis == "tpot" else None
 
     @property
     def verdict(self) -> Verdict:
@@ -139,6 +190,8 @@ class DeploymentSummary(ViewSummary):
 
         Failures count so that a deployment cannot meet the tail ratio by rejecting its slow requests.
         """
+        if self.breaching_engine_gaps:
+            return Verdict.BREACHED
         if not self.errors or self.errors / self.requests <= MAX_FAILED_RATIO:
             return self.jitter.verdict
         if self.requests >= MIN_VALUES_FOR_VERDICT or self.jitter.verdict is Verdict.BREACHED:
@@ -148,8 +201,24 @@ class DeploymentSummary(ViewSummary):
 
     @property
     def jitter_percentiles(self) -> Percentiles | None:
-        """The percentiles from which the tail ratio was computed."""
+        """The percentiles from which the tail ratio was computed, as far as spans give them."""
         return self.tpot_seconds if self.jitter.basis == "tpot" else self.token_gap_seconds
+
+    @property
+    def jitter_latency(self) -> Latency | None:
+        """The percentiles, or the bounds on them, on which the tail ratio's verdict rests."""
+        return self.get_latency(LatencyMetric(self.jitter.basis))
+
+    @property
+    def is_mostly_traced(self) -> bool:
+        """Whether its spans can stand for all of its requests."""
+        return self.counted_from != "metrics" and self.untraced_requests <= MAX_UNTRACED_RATIO * self.requests
+
+    @property
+    def worst_window(self) -> JitterWindow | None:
+        """The breached window whose ratio is the highest, or is surely the highest."""
+        breached_windows = [window for window in self.windows if window.verdict is Verdict.BREACHED]
+        return max(breached_windows, key=lambda window: window.min_p99_over_p50, default=None)
 
 
 class FleetSummary(BaseModel):
@@ -165,12 +234,13 @@ class FleetSummary(BaseModel):
 
 
 class KnownDeployment(BaseModel):
-    """A deployment that has stored requests."""
+    """A deployment that has stored requests, or whose engines' metrics are stored."""
 
     name: str
     simulated: bool
     first_request: datetime
     last_request: datetime
+    has_spans: bool = True
 
 
 class DeploymentCatalog(BaseModel):

@@ -6,7 +6,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic
-from tailgauge.analysis.latency.summary import MAX_WINDOWS, round_up_window_width_us
+from tailgauge.analysis.latency.window_widths import MAX_WINDOWS, round_up_window_width_us
 from tailgauge.model.retention import DataKind
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.requests import TOKEN_GAP_COLUMN, Outcome

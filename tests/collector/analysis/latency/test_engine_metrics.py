@@ -1,0 +1,205 @@
+"""Covers the summary of a deployment whose latency comes, wholly or in part, from its engines' metrics."""
+
+import base64
+
+import numpy as np
+import pytest
+
+from tailgauge.analysis.latency.deployment_traffic import split_by_deployment
+from tailgauge.analysis.latency.recorded_engines import find_recorded_engines
+from tailgauge.analysis.latency.summary import summarize_deployment
+from tailgauge.cli.exit_codes import choose_exit_code
+from tailgauge.model.captions import describe_tail_verdict, label_tail_verdict
+from tailgauge.model.latency.captions import format_percentile
+from tailgauge.model.latency.summary import DiagnosisCoverage
+from tailgauge.model.telemetry.histograms import build_histogram
+from tailgauge_agent.shared import protocol
+from tests.support.counted_requests import CountedEngine
+from tests.support.payloads import export, other_span, read_batches, read_spans
+
+GATEWAY = {"host.name": "edge-1", protocol.VANTAGE_KEY: "gateway", protocol.SOURCE_KEY: "envoy"}
+
+
+def summarize(engines, *exports):
+    requests = read_spans(*exports).to_requests()
+    series = read_batches(*(engine.make_samples() for engine in engines)).build_series()
+    [traffic] = split_by_deployment(requests, engines=find_recorded_engines(requests, series))
+    return summarize_deployment(traffic, DiagnosisCoverage())
+
+
+def make_calls(ends, resource):
+    """Returns an export of requests that were timed outside the engine."""
+    pairs = {"gen_ai.latency.time_to_first_token": 0.21, "gen_ai.usage.completion_tokens": 11}
+    return export([other_span(protocol.CALL_SPAN, pairs, end - 0.41, end) for end in ends], resource)
+
+
+def test_metrics_alone_give_exact_counts_and_means_and_only_bounds_on_percentiles():
+    deployment = summarize([CountedEngine()])
+
+    assert (deployment.counted_from, deployment.requests, deployment.errors) == ("metrics", 1200, None)
+    assert (deployment.ttft_seconds, deployment.jitter.p99_over_p50, deployment.exact) == (None, None, False)
+    ttft = deployment.bounds.ttft_seconds
+    assert (ttft.count, ttft.mean) == (1200, pytest.approx(0.2))
+    assert format_percentile(ttft, "p99") == "100 to 250 ms"
+    assert (label_tail_verdict(deployment, None), choose_exit_code([deployment.verdict])) == ("undecided", 3)
+    assert "--custom-histogram-buckets" in deployment.jitter.next_step
+
+
+def test_the_suggested_edges_lead_to_a_verdict():
+    edges = summarize([CountedEngine()]).jitter.suggested_edges_seconds
+
+    deployment = summarize([CountedEngine(edges_seconds={"token_gap": edges})])
+
+    assert (deployment.verdict, deployment.jitter.next_step) == ("met", None)
+
+
+def test_replicas_with_different_edges_are_added_up():
+    fine = CountedEngine(node="gpu-08", edges_seconds={"token_gap": (0.019, 0.021)}, requests_per_second=6)
+
+    gaps = summarize([CountedEngine(), fine]).bounds.token_gap_seconds
+
+    assert gaps.count == 48_000
+    assert [format_percentile(gaps, name) for name in ("p50", "p99")] == ["19 to 21 ms", "19 to 25 ms"]
+
+
+def test_a_recording_without_histograms_gives_its_mean_gap():
+    deployment = summarize([CountedEngine(edges_seconds={})])
+
+    assert (deployment.verdict, deployment.jitter.next_step) == ("too_little_data", None)
+    assert describe_tail_verdict(deployment).startswith("The mean token gap is 20.0 ms.")
+
+
+def test_an_idle_engine_is_a_deployment_without_a_verdict():
+    deployment = summarize([CountedEngine(requests_per_second=1e-9)])
+
+    assert (deployment.counted_from, deployment.requests) == ("metrics", 0)
+    assert deployment.verdict == "too_little_data"
+
+
+@pytest.mark.parametrize(("ratio", "errors", "verdict"), [(0, 0, "too_little_data"), (0.1, 120, "breached")])
+def test_failures_count_where_the_engine_counts_them(ratio, errors, verdict):
+    deployment = summarize([CountedEngine(failing_ratio=ratio)])
+
+    assert (deployment.requests, deployment.errors, deployment.verdict) == (1200, errors, verdict)
+
+
+@pytest.mark.parametrize(("scrape_seconds", "first_scrape_second"), [(1, 0), (15, 7), (60, 41)])
+@pytest.mark.parametrize("traced", [[(277, 999)], [(0, 203)], [(0, 130), (433, 999)], [(250, 290)]])
+def test_each_request_counts_once_when_spans_start_or_stop(scrape_seconds, first_scrape_second, traced):
+    engine = CountedEngine(scrape_seconds=scrape_seconds, first_scrape_second=first_scrape_second)
+
+    deployment = summarize([engine], *(engine.make_spans(*period) for period in traced))
+
+    assert deployment.counted_from == "both"
+    # A scrape that straddles the change is divided in whole requests.
+    assert deployment.requests == pytest.approx(1200, abs=2)
+    assert deployment.bounds.ttft_seconds.count == pytest.approx(1200, abs=2)
+    assert deployment.bounds.token_gap_seconds.count == 12_000
+    assert deployment.ttft_seconds.count == deployment.requests - deployment.untraced_requests
+
+
+@pytest.mark.parametrize(
+    ("engine", "sampled_ratio"),
+    [
+        (CountedEngine(scrape_seconds=30, first_scrape_second=29), 1),
+        (CountedEngine(), 0.1),
+        (CountedEngine(seconds=6 * 3600, requests_per_second=0.05, scrape_seconds=60), 0.1),
+    ],
+)
+def test_spans_keep_their_results_even_if_they_are_a_sample(engine, sampled_ratio):
+    spans = engine.make_spans(sampled_ratio=sampled_ratio)
+
+    with_metrics = summarize([engine], spans)
+
+    assert with_metrics.model_dump(exclude={"bounds"}) == summarize([], spans).model_dump(exclude={"bounds"})
+    assert with_metrics.bounds.ttft_seconds is None
+
+
+def test_sampled_spans_carry_the_weight_of_the_requests_that_they_stand_for():
+    busy = CountedEngine(requests_per_second=6)
+    slow = CountedEngine(node="gpu-08", last_gap_seconds=0.5)
+
+    tpot = summarize([busy, slow], busy.make_spans(sampled_ratio=0.1)).bounds.tpot_seconds
+
+    assert [format_percentile(tpot, name) for name in ("p50", "p90")] == ["20.0 ms", "50 to 75 ms"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "resource"),
+    [
+        ({}, None),
+        ({"pod": "chat-0"}, {protocol.POD_KEY: "chat-0"}),
+        ({"pod": "chat-0"}, {"host.name": "chat-0"}),
+    ],
+)
+def test_spans_of_one_replica_leave_the_others_to_their_metrics(labels, resource):
+    traced = CountedEngine(labels=labels)
+    untraced = CountedEngine(node="gpu-08", labels={"pod": "chat-1"}, requests_per_second=1)
+
+    deployment = summarize([traced, untraced], traced.make_spans(resource=resource))
+
+    assert (deployment.requests, deployment.untraced_requests) == (1800, 600)
+
+
+def test_an_engine_joins_the_deployment_that_its_spans_name():
+    engine = CountedEngine(labels={"deployment": "prod/vllm", "pod": "vllm-0"})
+
+    deployment = summarize([engine], engine.make_spans(300, resource={protocol.POD_KEY: "vllm-0"}))
+
+    assert (deployment.name, deployment.requests) == ("chat", 1200)
+
+
+def test_a_gateway_covers_every_engine_behind_it():
+    engines = [CountedEngine(), CountedEngine(node="gpu-08")]
+    ends = np.concatenate([engine.ends[engine.ends > 270] for engine in engines])
+
+    deployment = summarize(engines, make_calls(ends, GATEWAY))
+
+    assert (deployment.vantage, deployment.requests, deployment.untraced_requests) == ("gateway", 2400, 1080)
+
+
+def test_a_canary_covers_nothing():
+    canary = make_calls(range(1, 600, 10), GATEWAY | {protocol.SOURCE_KEY: protocol.CANARY_SOURCE})
+
+    deployment = summarize([CountedEngine()], canary)
+
+    assert (deployment.counted_from, deployment.requests) == ("metrics", 1200)
+    assert [(view.source, view.requests) for view in deployment.views] == [("canary", 60)]
+
+
+def test_gap_spans_without_request_spans_replace_only_the_gap_histogram():
+    pairs = {protocol.GAP_HISTOGRAM_KEY: base64.b64encode(build_histogram(np.full(100, 0.02))).decode()}
+    gap_spans = [other_span(protocol.GAPS_SPAN, pairs, end - 5, end - 0.001) for end in range(5, 601, 5)]
+
+    deployment = summarize([CountedEngine()], export(gap_spans, {"host.name": "gpu-07"}))
+
+    assert (deployment.requests, deployment.token_gap_seconds.count) == (1200, 12_000)
+    assert (deployment.bounds.token_gap_seconds, deployment.verdict) == (None, "met")
+
+
+def test_the_gap_histogram_adds_a_sure_breach_that_tpot_hides():
+    engine = CountedEngine(last_gap_seconds=0.06)
+
+    deployment = summarize([engine], engine.make_spans())
+
+    assert (deployment.jitter.basis, deployment.jitter.verdict) == ("tpot", "met")
+    assert deployment.verdict == "breached"
+    assert "so P99 is 2.00 to 7.50× P50" in describe_tail_verdict(deployment)
+
+
+def test_one_engines_gaps_are_no_verdict_on_a_deployment_whose_others_are_not_read():
+    engine = CountedEngine(last_gap_seconds=0.06)
+    unread = CountedEngine(node="gpu-08", last_gap_seconds=0.06)
+
+    deployment = summarize([engine], engine.make_spans(), unread.make_spans())
+
+    assert (deployment.bounds.token_gap_seconds, deployment.verdict) == (None, "met")
+
+
+def test_a_few_spans_cannot_meet_the_limit_for_requests_of_which_only_the_mean_is_known():
+    engine = CountedEngine(edges_seconds={})
+
+    deployment = summarize([engine], engine.make_spans(480))
+
+    assert deployment.verdict == "too_little_data"
+    assert "That leaves out 960 requests without spans." in describe_tail_verdict(deployment)
