@@ -395,7 +395,7 @@ class _Node:
         images = {"image": f"docker.io/{pod.image}", "image_spec": pod.image}
         self._add("kube_pod_container_info", labels | images, times, 1)
         self._add("kube_pod_container_status_restarts_total", labels, times, 0)
-        if pod.namespace == NAMESPACE and self._replica % self._cluster.replicas_per_deployment == 0:
+        if pod.namespace == NAMESPACE and self._is_first_with(pod.image):
             owner = {
                 "replicaset": owner_name,
                 "owner_kind": "Deployment",
@@ -440,6 +440,12 @@ class _Node:
             for name, rates in counters.items():
                 totals = self._total(rates, times, pod.start_seconds).round(0 if "periods" in name else 6)
                 self._add(name, labels | ({"cpu": "total"} if "usage" in name else {}), times, totals)
+
+    def _is_first_with(self, image):
+        """Whether no earlier replica of its deployment has had this image, and so listed its ReplicaSet."""
+        earlier = range(self._replica - self._replica % self._cluster.replicas_per_deployment, self._replica)
+        rolled_out = {event.replica for event in self._cluster.events if event.kind == "rollout"}
+        return not earlier if image == OLD_IMAGE else rolled_out.isdisjoint(earlier)
 
     def _add_host(self, cores, wait_ratio):
         times = self._draw_times(30)

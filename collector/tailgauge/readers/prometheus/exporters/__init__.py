@@ -6,6 +6,7 @@ the wrong pod, so whatever fits in more than one way is left out.
 """
 
 from tailgauge.readers.prometheus.exporters.joiner import ExporterJoiner, JoinedPage
-from tailgauge.readers.prometheus.exporters.placement import EngineTarget, Placement
+from tailgauge.readers.prometheus.exporters.naming import EngineTarget
+from tailgauge.readers.prometheus.exporters.placement import Placement
 
 __all__ = ["EngineTarget", "ExporterJoiner", "JoinedPage", "Placement"]

@@ -38,7 +38,6 @@ from tailgauge.readers.prometheus.exporters.locations import (
     JoinResult,
     Location,
     Outcome,
-    combine_process_labels,
 )
 from tailgauge.readers.prometheus.exporters.queries import PageQueries
 from tailgauge.readers.prometheus.raw_series import RawSeries, build_selector, match_any
@@ -255,8 +254,7 @@ def _select_in_docker(
     """Return the engine's container, if its machine has one engine and one container with such an image."""
     on_machine = select_machine(usage, location.machine, location.target_labels)
     engine_like = [member for member in on_machine if names_engine(member.labels["image"], location.kind)]
-    replicas = {other.replica_key for other in locations if other.node == location.node}
-    if len({member.labels["name"] for member in engine_like}) == 1 and len(replicas) == 1:
+    if len({member.labels["name"] for member in engine_like}) == 1 and not location.has_rival(locations):
         return engine_like
     if on_machine:
         result.record(location, Outcome.UNASSIGNED)
@@ -299,7 +297,7 @@ def _convert_engine(container: _Container, quotas: _PodQuotas, start_ms: int, en
     usage = _drop_repeats(container.counters[_USAGE])
     times_ms = usage.time_unix_ms
     columns = {"cpu_cores": compute_rates(usage, times_ms)}
-    labels = _build_labels(container.labels) | combine_process_labels(container.engines)
+    labels = _build_labels(container.labels) | _combine_labels(container.engines)
     wait = container.counters.get(_WAIT)
     # Where the kernel keeps no pressure, cAdvisor reports zeros.
     if wait is not None and wait.values.any():
@@ -318,6 +316,12 @@ def _convert_engine(container: _Container, quotas: _PodQuotas, start_ms: int, en
     key = SeriesKey(container.engines[0].node, "process", _build_id(container.labels), None)
     is_in_page = (times_ms > start_ms) & (times_ms <= end_ms)
     return build_series(key, labels, times_ms, measure_intervals_ms(times_ms), columns, is_in_page)
+
+
+def _combine_labels(locations: list[Location]) -> dict[str, str]:
+    """Return the labels of a process that these engines share. They name no replica if those differ."""
+    first, *others = (location.process_labels for location in locations)
+    return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
 
 
 def _estimate_throttled_ratio(counters: dict[str, RawSeries], times_ms: Ints) -> Floats:

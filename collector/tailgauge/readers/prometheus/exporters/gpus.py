@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
+from tailgauge.model.arrays import Mask
 from tailgauge.model.telemetry.samples import Series, SeriesKey
 from tailgauge.readers.prometheus.exporters.columns import build_series
 from tailgauge.readers.prometheus.exporters.gpu_values import (
@@ -29,10 +30,10 @@ from tailgauge.readers.prometheus.exporters.labels import (
     select_machine,
 )
 from tailgauge.readers.prometheus.exporters.locations import (
+    MARGIN_MS,
     JoinResult,
     Location,
     Outcome,
-    combine_process_labels,
 )
 from tailgauge.readers.prometheus.exporters.queries import PageQueries
 from tailgauge.readers.prometheus.raw_series import RawSeries, match_any
@@ -103,8 +104,16 @@ def join(
     engines_by_gpu: dict[tuple[str, str], list[Location]] = {}
     for location in locations:
         try:
-            own = _select_held(by_holder.get(location.pod, ()), location) if location.pod else []
-            own = own or _select_on_machine(series, location, result)
+            own = _select_held(by_holder.get(location.pod, ()), location, locations) if location.pod else []
+            if GPUS_LABEL in location.target_labels:
+                own = _select_named(
+                    own or select_machine(series, location.machine, location.target_labels), location
+                )
+            elif len(group_series(own, _identify_gpu)) > 1 and location.has_rival(locations):
+                own = []
+                result.record(location, Outcome.UNASSIGNED)
+            elif not own:
+                own = _select_on_machine(series, location, result)
         except AmbiguousJoinError:
             result.record(location, Outcome.AMBIGUOUS)
             continue
@@ -129,12 +138,24 @@ def _identify_gpu(labels: Labels) -> tuple[str, str] | None:
     return read_cluster(labels), f"{host}/{labels['gpu_id']}"
 
 
-def _select_held(series: Iterable[RawSeries], location: Location) -> list[RawSeries]:
+def _select_held(
+    series: Iterable[RawSeries], location: Location, locations: Sequence[Location]
+) -> list[RawSeries]:
     """Return those of the series with the name of the engine's pod that are of this very pod."""
+    namesakes = [
+        other for other in locations if other.pod == location.pod and other.pod_uid != location.pod_uid
+    ]
+
+    def is_in_its_time(member: RawSeries) -> bool:
+        # The exporters notice at different moments that a pod has been replaced by one with the same name.
+        own_ms = member.time_unix_ms[location.mark_running(member.time_unix_ms)]
+        other_count = sum(other.mark_running(member.time_unix_ms).sum() for other in namesakes)
+        return len(own_ms) > 0 and (len(own_ms) >= other_count or own_ms[-1] - own_ms[0] > MARGIN_MS)
+
     return [
         member
         for member in select_cluster(series, location.target_labels)
-        if location.mark_running(member.time_unix_ms).any()
+        if is_in_its_time(member)
         and (not location.pod_uid or _read_holder_uid(member.labels) in (None, location.pod_uid))
         and not _is_on_other_node(member.labels, location)
     ]
@@ -153,17 +174,18 @@ def _is_on_other_node(labels: Labels, location: Location) -> bool:
     return bool(node and own_node and is_comparable and node.partition(".")[0] != own_node.partition(".")[0])
 
 
+def _select_named(series: Sequence[RawSeries], location: Location) -> list[RawSeries]:
+    """Return the series of the GPUs that the user has named in the target's label."""
+    named = set(location.target_labels[GPUS_LABEL].replace(",", " ").split())
+    id_labels = ("gpu", "UUID", "gpu_id", "gpu_uuid")
+    return [member for member in series if named & {member.labels.get(label) for label in id_labels}]
+
+
 def _select_on_machine(
     series: Sequence[RawSeries], location: Location, result: JoinResult
 ) -> list[RawSeries]:
-    """Return the GPUs that the user has named, or else the machine's only GPU that is in use."""
+    """Return the machine's only GPU that is in use, which the engine must be on."""
     on_machine = select_machine(series, location.machine, location.target_labels)
-    if named := set(location.target_labels.get(GPUS_LABEL, "").replace(",", " ").split()):
-        return [
-            member
-            for member in on_machine
-            if named & {member.labels.get(label) for label in ("gpu", "UUID", "gpu_id", "gpu_uuid")}
-        ]
     in_use = [members for members in group_series(on_machine, _identify_gpu).values() if _is_in_use(members)]
     if len(in_use) == 1 and not any(read_holder(member.labels) for member in in_use[0]):
         return in_use[0]
@@ -198,32 +220,25 @@ def _build_gpu_series(
 
     # A series keeps only its latest labels, so it takes these to tell who held the GPU at which time.
     containers = {read_holder(member.labels): read_container(member.labels) for member in series}
-    engines_by_pod: dict[tuple[PodName | None, str | None], list[Location]] = {}
-    for engine in engines:
-        engines_by_pod.setdefault(
-            (engine.pod, engine.pod_uid or (None if engine.pod else engine.replica_key[1])), []
-        ).append(engine)
-    own_pods = {engine.pod for engine in engines}
-    users = [
-        *(
-            (pod, suffix, combine_process_labels(members), members)
-            for (pod, suffix), members in engines_by_pod.items()
-        ),
-        *((pod, None, pod.labels | engines[0].simulated_label, []) for pod in holders if pod not in own_pods),
-    ]
-    for pod, suffix, user_labels, members in users:
-        is_present = is_wanted & columns.is_held_by_pod.get(pod, True) if pod else is_wanted
-        if members:
-            is_present = is_present & np.any([member.mark_running(times_ms) for member in members], axis=0)
-        memory_bytes = columns.memory_bytes_by_pod.get(pod) if pod else None
-        built += build_series(
-            SeriesKey(node, "process", "/".join(str(part) for part in (pod, suffix, "gpu") if part), gpu_id),
-            {"name": (pod and containers.get(pod)) or (members[0].kind if members else "")} | user_labels,
-            times_ms,
-            columns.intervals_ms,
-            {} if memory_bytes is None else {"gpu_memory_bytes": memory_bytes},
-            is_present,
-        )
+
+    def build_holder(holder_id: str, pod: PodName | None, labels: Labels, is_present: Mask) -> list[Series]:
+        values = {}
+        if pod in columns.is_held_by_pod:
+            is_present = is_present & columns.is_held_by_pod[pod]
+        if pod in columns.memory_bytes_by_pod:
+            values["gpu_memory_bytes"] = columns.memory_bytes_by_pod[pod]
+        key = SeriesKey(node, "process", f"{holder_id}/gpu", gpu_id)
+        return build_series(key, labels, times_ms, columns.intervals_ms, values, is_wanted & is_present)
+
+    for engine in {(engine.replica_key, engine.pod): engine for engine in engines}.values():
+        labels = {"name": (engine.pod and containers.get(engine.pod)) or engine.kind, **engine.process_labels}
+        same = [other for other in engines if other.replica_key == engine.replica_key]
+        is_running = np.any([other.mark_running(times_ms) for other in same], axis=0)
+        built += build_holder(engine.replica_key[1], engine.pod, labels, is_running)
+    for pod in holders:
+        if all(engine.pod != pod for engine in engines):
+            labels = {"name": containers[pod] or "", **pod.labels, **engines[0].simulated_label}
+            built += build_holder(str(pod), pod, labels, is_wanted)
     return built
 
 

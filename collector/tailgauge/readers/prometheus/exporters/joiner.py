@@ -8,9 +8,9 @@ from tailgauge.readers.prometheus.exporters import cadvisor, gpus, kube_state, n
 from tailgauge.readers.prometheus.exporters.account import Exporter, JoinAccount
 from tailgauge.readers.prometheus.exporters.labels import is_address, read_pod, split_instance
 from tailgauge.readers.prometheus.exporters.locations import Location
+from tailgauge.readers.prometheus.exporters.naming import EngineTarget
 from tailgauge.readers.prometheus.exporters.placement import (
     EngineLocator,
-    EngineTarget,
     Placement,
     PlacementMemory,
 )

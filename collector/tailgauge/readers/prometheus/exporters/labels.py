@@ -25,6 +25,10 @@ _SITE_LABELS = (
     *CLUSTER_LABELS,
     *("__tenant_id__", "cluster_name", "prometheus", "region", "datacenter", "dc", "env", "environment"),
 )
+# Every Prometheus that writes to one server has a loopback address of its own. These tell whose it is.
+_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+_MACHINE_LABELS = ("host", *HOSTNAME_LABELS)
+_SCRAPER_LABELS = ("host", "hostname", *_SITE_LABELS)
 
 
 class PodName(NamedTuple):
@@ -98,6 +102,12 @@ def read_cluster(labels: Labels) -> str:
     return read_first(labels, (*CLUSTER_LABELS, "__tenant_id__", "cluster_name")) or ""
 
 
+def read_scraper(labels: Labels) -> dict[str, str]:
+    """Return the labels that tell which machine a target at a loopback address is on. Others have none."""
+    is_loopback = split_instance(labels)[0] in _LOOPBACK_HOSTS
+    return {name: labels[name] for name in _SCRAPER_LABELS if is_loopback and name in labels}
+
+
 def group_series(
     series: Iterable[RawSeries], read_key: Callable[[Labels], _Key | None]
 ) -> dict[_Key, list[RawSeries]]:
@@ -137,6 +147,8 @@ def select_machine(series: Sequence[RawSeries], machine: Machine, engine_labels:
     A label with the node's name counts most, then the address that was scraped, and last the machine's own
     name for itself, which clones of one image can share.
     """
+    scraper = read_scraper(engine_labels)
+    hosts = list_hosts(machine)
     on_node = []
     at_address = []
     with_hostname = []
@@ -145,15 +157,15 @@ def select_machine(series: Sequence[RawSeries], machine: Machine, engine_labels:
         if node and machine.node:
             if node == machine.node:
                 on_node.append(candidate)
-        elif split_instance(candidate.labels)[0] in machine.hosts:
-            at_address.append(candidate)
+        elif split_instance(candidate.labels)[0] in hosts:
+            if all(candidate.labels.get(name, value) == value for name, value in scraper.items()):
+                at_address.append(candidate)
         elif _has_hostname(candidate.labels, machine):
             with_hostname.append(candidate)
     if matches := select_cluster(on_node, engine_labels):
         return matches
     if matches := select_cluster(at_address, engine_labels):
-        # Every Prometheus that writes to one server has a "localhost" of its own.
-        if len(group_series(matches, lambda labels: labels.get("nodename"))) > 1:
+        if any(len({match.labels.get(name) for match in matches} - {None}) > 1 for name in _MACHINE_LABELS):
             raise AmbiguousJoinError
         return matches
     matches = select_cluster(with_hostname, engine_labels)
@@ -164,9 +176,14 @@ def select_machine(series: Sequence[RawSeries], machine: Machine, engine_labels:
     return matches
 
 
+def list_hosts(machine: Machine) -> frozenset[str]:
+    """Return the hosts at which the machine may be scraped, with every spelling of a loopback address."""
+    return machine.hosts.union(() if machine.hosts.isdisjoint(_LOOPBACK_HOSTS) else _LOOPBACK_HOSTS)
+
+
 def list_hostnames(machine: Machine) -> set[str]:
     """Return what the machine may call itself: each of its names, with and without the domain."""
-    names = {host for host in machine.hosts if not is_address(host) and host != "localhost"}
+    names = {host for host in machine.hosts if not is_address(host) and host not in _LOOPBACK_HOSTS}
     return names | {name.partition(".")[0] for name in names}
 
 

@@ -1,12 +1,15 @@
 """Defines where engines run, which is what each exporter's series are matched with."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from tailgauge.model.arrays import Ints, Mask
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.readers.prometheus.exporters.labels import Labels, Machine, PodName
+
+# An exporter's samples count as the engine's for this long before its first scrape and after its last.
+MARGIN_MS = 60_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +35,15 @@ class Location:
     def mark_running(self, times_ms: Ints) -> Mask:
         return (times_ms > self.start_ms) & (times_ms <= self.end_ms)
 
+    def has_rival(self, locations: Iterable["Location"]) -> bool:
+        """Whether another engine runs at the same time in its pod, or outside a pod on its machine."""
+        return any(
+            (other.node, other.pod) == (self.node, self.pod)
+            and other.replica_key != self.replica_key
+            and min(other.end_ms, self.end_ms) - max(other.start_ms, self.start_ms) > 2 * MARGIN_MS
+            for other in locations
+        )
+
 
 class Outcome(StrEnum):
     """What came of looking for an exporter's series for a replica."""
@@ -51,9 +63,3 @@ class JoinResult:
     def record(self, location: Location, outcome: Outcome) -> None:
         if self.outcomes.get(location.replica_key) is not Outcome.JOINED:
             self.outcomes[location.replica_key] = outcome
-
-
-def combine_process_labels(locations: list[Location]) -> dict[str, str]:
-    """Return the labels of a process that these engines share. They name no replica if those differ."""
-    first, *others = (location.process_labels for location in locations)
-    return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}

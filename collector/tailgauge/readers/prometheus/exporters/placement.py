@@ -1,4 +1,4 @@
-"""Decides in which pod and on which node each engine runs, and names its deployment and replica."""
+"""Decides in which pod and on which node each engine runs."""
 
 import sys
 from collections.abc import Sequence
@@ -12,39 +12,24 @@ from tailgauge.readers.prometheus.exporters.gpu_values import read_holder
 from tailgauge.readers.prometheus.exporters.kube_state import Pod, PodDirectory, Workload
 from tailgauge.readers.prometheus.exporters.labels import (
     AmbiguousJoinError,
-    Labels,
     Machine,
     PodName,
     group_series,
-    is_address,
     read_cluster,
     read_container,
+    read_first,
     read_node,
     read_pod,
+    read_scraper,
     select_cluster,
     split_instance,
 )
-from tailgauge.readers.prometheus.exporters.locations import JoinResult, Location, Outcome
+from tailgauge.readers.prometheus.exporters.locations import MARGIN_MS, JoinResult, Location, Outcome
+from tailgauge.readers.prometheus.exporters.naming import EngineNamer, EngineTarget
 from tailgauge.readers.prometheus.raw_series import RawSeries
-from tailgauge_agent.shared.engines.identity import derive_deployment_name
 
-# An exporter's samples count as the engine's for this long before its first scrape and after its last.
-_MARGIN_MS = 60_000
 # Proxies that stand in front of an engine, and so may own the port that is scraped.
 _PROXY_CONTAINERS = {"istio-proxy", "linkerd-proxy", "queue-proxy", "routing-proxy", "kube-rbac-proxy"}
-_ISTIO_METRICS_PORT = "15020"  # It repeats the metrics of the engine's port.
-# These name a deployment. Other owners, such as a Job, get a new name each time that they are made.
-_NAMED_WORKLOAD_KINDS = {"Deployment", "StatefulSet", "LeaderWorkerSet", "DaemonSet", "Rollout"}
-
-
-class EngineTarget(NamedTuple):
-    """One scrape target that has an engine's series in a page."""
-
-    labels: Labels  # Those of any one of its series.
-    kind: str
-    model: str | None
-    start_ms: int  # Its first scrape in the page.
-    end_ms: int  # Its last.
 
 
 @dataclass(frozen=True)
@@ -64,7 +49,7 @@ class Placement:
 class PlacementMemory:
     """What earlier pages have shown, which keeps an engine's identity while an exporter is down."""
 
-    placements: dict[tuple[str, str, PodName | None], Placement] = field(default_factory=dict)
+    placements: dict[tuple[str, ...], Placement] = field(default_factory=dict)
     machines_by_node: dict[str, str] = field(default_factory=dict)
 
 
@@ -89,11 +74,11 @@ class EngineLocator:
         self._containers = group_series(cadvisor.select_usage(series), read_pod)
         self._gpus = group_series(gpus.select_gpu_series(series), read_holder)
         self._node_names = node_exporter.select_name_series(series)
-        self._ports_by_pod: dict[tuple[str, PodName | None], set[int]] = {}
-        for target in targets:
-            key = (read_cluster(target.labels), read_pod(target.labels))
-            self._ports_by_pod.setdefault(key, set()).update(_read_ports(target.labels))
-        self.placements = [self._place(target) for target in targets]
+        self._namer = EngineNamer(targets)
+        # In a fixed order, so that the same one of two machines with one name gets to keep it.
+        order = sorted(range(len(targets)), key=lambda index: targets[index].key)
+        placements = {index: self._place(targets[index]) for index in order}
+        self.placements = [placements[index] for index in range(len(targets))]
 
     def _place(self, target: EngineTarget) -> list[Placement]:
         name = read_pod(target.labels)
@@ -118,7 +103,7 @@ class EngineLocator:
             for pod, start_ms, end_ms in zip(pods, starts_ms, starts_ms[1:], strict=False):
                 if start_ms <= target.end_ms and end_ms > target.start_ms:
                     placements += self._place_in_pod(target, pod, start_ms, end_ms)
-        self._memory.placements[_identify(target)] = placements[-1]
+        self._memory.placements[target.key] = placements[-1]
         return placements
 
     def _place_in_pod(self, target: EngineTarget, pod: Pod, start_ms: int, end_ms: int) -> list[Placement]:
@@ -132,7 +117,7 @@ class EngineLocator:
                 workers = self._pods.find_workers(pod, target.labels)
         cluster = read_cluster(target.labels)
         # With data parallelism across nodes, a group's other pods serve requests as engines of their own.
-        workers = [worker for worker in workers if (cluster, worker.name) not in self._ports_by_pod]
+        workers = [worker for worker in workers if not self._namer.is_target(cluster, worker.name)]
         latest_images = {container: history[-1][1] for container, history in images.items()}
         container, image = self._find_container(target, pod.name, latest_images)
         host = self._describe_pod_host(pod, cluster)
@@ -154,7 +139,7 @@ class EngineLocator:
 
         history = images.get(container or read_container(target.labels) or "")
         if not history:
-            remembered = self._memory.placements.get(_identify(target))
+            remembered = self._memory.placements.get(target.key)
             is_same_pod = remembered is not None and remembered.id == placement.id
             return [replace(placement, image=(remembered and is_same_pod and remembered.image) or image)]
         return [
@@ -184,7 +169,7 @@ class EngineLocator:
         host = self._find_pod_host(target, pod) if pod else self._find_plain_host(target)
         container, image = self._find_container(target, pod, {}) if pod else (None, None)
         placement = replace(self._name_engine(target, host.node, pod), image=image)
-        remembered = self._memory.placements.get(_identify(target))
+        remembered = self._memory.placements.get(target.key)
         if remembered and (host.is_guessed or remembered.node == host.node):
             placement = replace(remembered, start_ms=0, image=remembered.image or image, restarts_ms=())
         self.locations.append(
@@ -221,16 +206,16 @@ class EngineLocator:
     def _find_plain_host(self, target: EngineTarget) -> _Host:
         """Name the machine of an engine outside Kubernetes as its agent would: by its own host name."""
         address, _ = split_instance(target.labels)
-        cluster = read_cluster(target.labels)
+        scraper = read_scraper(target.labels)
+        site = "/".join(scraper.values()) or read_cluster(target.labels)
         node = read_node(target.labels)
         machine = Machine(node, frozenset(filter(None, [address, node])))
-        if node:
-            return _Host(self._claim_node(node, cluster), machine, is_guessed=False)
-        hostname = node_exporter.find_hostname(self._node_names, machine, target.labels)
-        if hostname and not is_address(hostname):
-            name = self._claim_node(hostname, "/".join(filter(None, [cluster, address])))
-            return _Host(name, machine, is_guessed=False)
-        return _Host(self._claim_node(address or target.kind, cluster), machine, is_guessed=True)
+        if name := node or read_first(scraper, ("host", "hostname")):
+            return _Host(self._claim_node(name, site), machine, is_guessed=False)
+        place = "/".join(filter(None, [site, address]))
+        if hostname := node_exporter.find_hostname(self._node_names, machine, target.labels):
+            return _Host(self._claim_node(hostname, place), machine, is_guessed=False)
+        return _Host(clean_name(place or target.kind), machine, is_guessed=True)
 
     def _claim_node(self, name: str, qualifier: str) -> str:
         """Return a machine's name, with the qualifier before it if another machine already has that name."""
@@ -268,47 +253,16 @@ class EngineLocator:
         pod_uid: str | None = None,
         workload: Workload | None = None,
     ) -> Placement:
-        _, port = split_instance(target.labels)
-        labels = {"simulated": "true"} if target.labels.get("simulated") == "true" else {}
-        if pod is None:
-            replica = engine_id = f"{node}:{port}" if port else node
-            deployment = derive_deployment_name(target.kind, target.model)
-        else:
-            ports = self._ports_by_pod[read_cluster(target.labels), read_pod(target.labels)]
-            own_ports = _read_ports(target.labels)
-            has_suffix = read_pod(target.labels) and own_ports and own_ports != {min(ports)}
-            replica = f"{pod.name}:{port}" if has_suffix else pod.name
-            engine_id = "/".join(filter(None, [pod.namespace, replica, (pod_uid or "")[:8]]))
-            workload_name = workload.name if workload and workload.kind in _NAMED_WORKLOAD_KINDS else None
-            deployment = derive_deployment_name(
-                target.kind, target.model, pod.name, pod.namespace, workload_name
-            )
-            labels |= pod.labels | ({"pod_uid": pod_uid} if pod_uid else {})
-        labels |= {"deployment": deployment, "replica": replica}
-        return Placement(
-            start_ms=0,
-            node=node,
-            id=clean_name(engine_id),
-            labels={name: clean_name(value) for name, value in labels.items()},
-            workload=clean_name(f"{workload.kind} {pod._replace(name=workload.name)}")
-            if workload and pod
-            else None,
+        name = self._namer.name_engine(target, node, pod, pod_uid, workload)
+        owner = (
+            clean_name(f"{workload.kind} {pod._replace(name=workload.name)}") if workload and pod else None
         )
-
-
-def _identify(target: EngineTarget) -> tuple[str, str, PodName | None]:
-    return read_cluster(target.labels), target.labels.get("instance", ""), read_pod(target.labels)
-
-
-def _read_ports(labels: Labels) -> set[int]:
-    """Return the port that a target's engine serves on, or nothing if `instance` does not show it."""
-    _, port = split_instance(labels)
-    return {int(port)} if port and port != _ISTIO_METRICS_PORT else set()
+        return Placement(0, node, name.id, name.labels, workload=owner)
 
 
 def _select_recent(series: Sequence[RawSeries], target: EngineTarget) -> list[RawSeries]:
     """Return those of a pod's series that are from the target's cluster and time, or none if in doubt."""
-    overlapping = (member for member in series if member.time_unix_ms[-1] >= target.start_ms - _MARGIN_MS)
+    overlapping = (member for member in series if member.time_unix_ms[-1] >= target.start_ms - MARGIN_MS)
     try:
         return select_cluster(overlapping, target.labels)
     except AmbiguousJoinError:
@@ -332,7 +286,7 @@ def _build_location(
         pod=pod,
         pod_uid=placement.labels.get("pod_uid"),
         container=container,
-        start_ms=target.start_ms - _MARGIN_MS,
-        end_ms=target.end_ms + _MARGIN_MS,
+        start_ms=target.start_ms - MARGIN_MS,
+        end_ms=target.end_ms + MARGIN_MS,
         process_labels={name: value for name, value in placement.labels.items() if name != "nodes"},
     )

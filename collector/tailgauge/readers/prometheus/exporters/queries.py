@@ -10,6 +10,7 @@ from tailgauge.readers.prometheus.exporters.labels import (
     NODE_LABELS,
     Machine,
     list_hostnames,
+    list_hosts,
 )
 from tailgauge.readers.prometheus.raw_series import RawSeries, build_selector, match_any
 
@@ -81,7 +82,7 @@ class PageQueries:
 def _match_machines(machines: Collection[Machine]) -> list[str]:
     """Return a matcher for each label by which `select_machine` can recognize one of the machines."""
     nodes = {machine.node for machine in machines if machine.node}
-    hosts = {host for machine in machines for host in machine.hosts}
+    hosts = {host for machine in machines for host in list_hosts(machine)}
     hostnames = {name for machine in machines for name in list_hostnames(machine)}
     matchers = [match_any(label, nodes) for label in NODE_LABELS if nodes]
     matchers += [match_any(label, hostnames) for label in HOSTNAME_LABELS if hostnames]
