@@ -39,7 +39,7 @@ class EngineTarget(NamedTuple):
         """What stays the same from one page to the next."""
         labels = self.labels
         place = (read_cluster(labels), *read_scraper(labels).values(), str(read_pod(labels)))
-        return (*place, labels.get("instance", ""), _read_ray_name(labels) or "")
+        return (*place, labels.get("instance", ""), _read_ray_name(labels) or "", self.model or "")
 
 
 class EngineName(NamedTuple):
