@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from tailgauge.model.arrays import Floats
+from tailgauge.model.diagnosis.setups import ReplicaSetup as ReplicaSetup
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import to_datetime
 
@@ -27,42 +28,6 @@ _ROWS_EPOCH_SECONDS = 2_400_000_000
 
 BaselineAction = Literal["pin", "unpin", "reset"]
 BaselineState = Literal["learning", "learned", "pinned"]
-
-
-class ReplicaSetup(BaseModel):
-    """What a replica was running. A baseline applies to one setup. None or empty means unknown."""
-
-    model: str | None = None
-    config: str | None = None  # The agent's digest of the engine's configuration.
-    hardware: str | None = None  # The number and model of its GPUs.
-    processes: list[str] = []  # The series ids of the engine's processes, which change at a restart.
-
-    def differs_from(self, other: "ReplicaSetup") -> bool:
-        """Whether the model, configuration or hardware is known to differ. An unknown value matches any."""
-        pairs = ((self.model, other.model), (self.config, other.config), (self.hardware, other.hardware))
-        return any(value and other_value and value != other_value for value, other_value in pairs)
-
-    def is_continuation_of(self, earlier: "ReplicaSetup") -> bool:
-        """Whether this is still the earlier setup, so that the earlier baseline still applies.
-
-        Without a digest of the configuration on both sides, any restart may have changed it.
-        """
-        if self.differs_from(earlier):
-            return False
-        if self.config and earlier.config:
-            return True
-        are_processes_known = bool(self.processes and earlier.processes)
-        has_restarted = are_processes_known and set(self.processes).isdisjoint(earlier.processes)
-        return not has_restarted
-
-    def fill_unknowns_from(self, earlier: "ReplicaSetup") -> "ReplicaSetup":
-        """Return a copy in which each unknown field has the earlier setup's value."""
-        return ReplicaSetup(**{name: value or getattr(earlier, name) for name, value in self})
-
-    @property
-    def label(self) -> str:
-        parts = [self.model, self.config and f"configuration {self.config}", self.hardware]
-        return ", ".join(filter(None, parts)) or "unknown setup"
 
 
 class LoadCurve(BaseModel):
@@ -111,6 +76,7 @@ class Redeploy(BaseModel):
     at: datetime
     before: str  # The labels of the two setups.
     after: str
+    changes: list[str] = []  # What differs between them. It is empty for a restart.
     tpot_ratio: float  # New over old, so above 1 is slower.
     tpot_ratio_interval: tuple[float, float]
     ttft_ratio: float | None

@@ -10,8 +10,9 @@ from tailgauge.analysis.diagnosis.baseline.learner import TRAFFIC_LEVEL_PREFIX
 from tailgauge.analysis.diagnosis.detection.slowdown import WINDOWS_PER_INDEPENDENT_SAMPLE, SlowdownEstimate
 from tailgauge.model.diagnosis.baselines import DECODE_CURVES, PREFILL_CURVES, Baseline, Redeploy
 from tailgauge.model.diagnosis.bundles import SiblingReplica
+from tailgauge.model.diagnosis.setups import summarize_changes
 from tailgauge.model.telemetry.replicas import Replica
-from tailgauge.model.times import SECOND_US, TimeRange, to_datetime
+from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, TimeRange, to_datetime
 from tailgauge_agent.shared.protocol import DEFAULT_DEPLOYMENT
 
 # A baseline is compared only once it has learned from this much undisturbed traffic.
@@ -29,6 +30,10 @@ _MIN_REQUEST_RATE_RATIO = 0.7
 # A redeploy is a regression if it multiplies the TPOT, or the prefill time, by more than this.
 _TPOT_REGRESSION_FACTOR = 1.1
 _PREFILL_REGRESSION_FACTOR = 1.25
+# A new pod replaces one that ends within this time of its start. A large model takes long to load.
+MAX_REPLACEMENT_US = HOUR_US
+# A settled baseline is extended only every ten minutes, so its replica may be running although it lags.
+_MAX_LEARNING_LAG_US = 15 * MINUTE_US
 
 
 def select_comparable_siblings(replica: Replica, siblings: Sequence[SiblingReplica]) -> list[SiblingReplica]:
@@ -172,14 +177,10 @@ def evaluate_redeploy(
     prefill = compare_baselines(new, old, PREFILL_CURVES)
     is_prefill_slower = bool(prefill and prefill.clearly_exceeds(_PREFILL_REGRESSION_FACTOR))
     is_regression = tpot.clearly_exceeds(_TPOT_REGRESSION_FACTOR) or is_prefill_slower
-    if new.setup.differs_from(old.setup):
-        event = f"the change to {new.setup.label}"
-    elif is_regression:
-        event = "a restart, which may have changed its configuration"
-    else:
+    changes = new.setup.list_changes_from(old.setup)
+    if not changes and not is_regression:
         return None
-    verdict = "A regression" if is_regression else "No regression"
-    prefill_clause = f" and prefill time {prefill.value:.2f}×" if prefill else ""
+    prefill_ratio = round(prefill.value, 2) if prefill else None
     lowest_ratio, highest_ratio = tpot.interval
     return Redeploy(
         deployment=replica.deployment,
@@ -187,33 +188,63 @@ def evaluate_redeploy(
         at=to_datetime(new.since_unix_us),
         before=old.setup.label,
         after=new.setup.label,
+        changes=changes,
         tpot_ratio=round(tpot.value, 2),
         tpot_ratio_interval=(round(lowest_ratio, 2), round(highest_ratio, 2)),
-        ttft_ratio=round(prefill.value, 2) if prefill else None,
+        ttft_ratio=prefill_ratio,
         regression=is_regression,
-        summary=f"{verdict} after {event}: at the same load,"
-        f" TPOT is {tpot.value:.2f}× what it was{prefill_clause}.",
+        summary=describe_comparison(changes, is_regression, tpot.value, prefill_ratio),
         simulated=replica.simulated,
+    )
+
+
+def describe_comparison(
+    changes: Sequence[str], is_regression: bool, tpot_ratio: float, prefill_ratio: float | None
+) -> str:
+    """Return the sentence that says what changed, and how fast the new setup is."""
+    verdict = "A regression" if is_regression else "No regression"
+    event = "a restart, which may have changed its configuration"
+    if changes:
+        event = f"a rollout ({summarize_changes(changes)})"
+    prefill_clause = f" and prefill time {prefill_ratio:.2f}×" if prefill_ratio else ""
+    return (
+        f"{verdict} after {event}: at the same load, TPOT is {tpot_ratio:.2f}× what it was{prefill_clause}."
     )
 
 
 def _find_replaced_baseline(
     new: Baseline, history: Sequence[Baseline], siblings: Sequence[SiblingReplica]
 ) -> Baseline | None:
-    """Return the latest learned baseline before the new one: on this replica, or else on a sibling."""
+    """Return the learned baseline in use before the new one: on this replica, or else on a sibling."""
+
+    def get_chosen_us(old: Baseline) -> int:
+        return max(old.since_unix_us, old.chosen_unix_us if old.chosen_unix_us < new.since_unix_us else 0)
+
     earlier = [old for old in history if old.since_unix_us < new.since_unix_us and not old.is_learning]
-    if not earlier:
-        # A replica replaces nothing if it joins others with the same setup, or starts together with them.
-        begun_before_us = new.since_unix_us - _MIN_CLEAN_SECONDS * SECOND_US
-        earlier = [
-            old
-            for sibling in siblings
-            for old in sibling.baselines
-            if old.since_unix_us < begun_before_us
-            and old.setup.differs_from(new.setup)
-            and not old.is_learning
-        ]
-    return max(earlier, key=lambda old: old.since_unix_us, default=None)
+    if earlier:
+        return max(earlier, key=get_chosen_us)
+
+    # A replica replaces nothing if it starts together with others.
+    begun_before_us = new.since_unix_us - _MIN_CLEAN_SECONDS * SECOND_US
+    begun = [old for sibling in siblings for old in sibling.baselines if old.since_unix_us < begun_before_us]
+    earlier = [old for old in begun if old.setup.differs_from(new.setup) and not old.is_learning]
+    long_before_us = new.since_unix_us - MAX_REPLACEMENT_US
+    if any(
+        old.since_unix_us < long_before_us < old.learned_until_unix_us
+        and not old.setup.differs_from(new.setup)
+        for old in begun
+    ):
+        # Its setup has long been serving, so it only joins the others, unless a replica made way for it.
+        ended_before_us = min(
+            new.since_unix_us + MAX_REPLACEMENT_US, new.learned_until_unix_us - _MAX_LEARNING_LAG_US
+        )
+        earlier = [old for old in earlier if long_before_us < old.learned_until_unix_us < ended_before_us]
+    latest = max(earlier, key=get_chosen_us, default=None)
+    if latest is None:
+        return None
+    # Of the replicas that ran that setup, the one that has learned longest has seen the most loads.
+    with_same_setup = [old for old in earlier if not old.setup.differs_from(latest.setup)]
+    return max(with_same_setup, key=lambda old: old.clean_seconds)
 
 
 def _is_ready_to_compare(baseline: Baseline) -> bool:
