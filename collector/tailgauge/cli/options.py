@@ -56,6 +56,13 @@ def _make_environment_option(flag: str, variable: str, help_text: str, metavar: 
     return typer.Option(flag, metavar=metavar, callback=set_variable, expose_value=False, help=help_text)
 
 
+EncryptedElsewhereOption = Annotated[
+    bool,
+    _make_environment_option(
+        "--encrypted-elsewhere", ENCRYPTED_ELSEWHERE_VARIABLE, ENCRYPTED_ELSEWHERE_HELP, metavar=None
+    ),
+]
+
 # Typer builds flags only from a function's parameters. This command is never run: its flags are copied.
 _credential_flags = typer.Typer(add_completion=False)
 
@@ -76,12 +83,7 @@ def _declare_credential_flags(
             "--ca-file", CA_FILE_VARIABLE, "Trust these PEM certificates for an HTTPS collector."
         ),
     ] = None,
-    encrypted_elsewhere: Annotated[
-        bool,
-        _make_environment_option(
-            "--encrypted-elsewhere", ENCRYPTED_ELSEWHERE_VARIABLE, ENCRYPTED_ELSEWHERE_HELP, metavar=None
-        ),
-    ] = False,
+    encrypted_elsewhere: EncryptedElsewhereOption = False,
 ) -> None: ...
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tailgauge.model.telemetry.skips import Skip
 from tailgauge.readers.benchmarks.nccl_tests import is_nccl_line, read_nccl_text
@@ -32,7 +32,8 @@ from tailgauge.readers.other_formats import (
     describe_text_format,
     describe_unknown_format,
 )
-from tailgauge.readers.payloads import BAD_LINE, SUMMARY_ONLY, Payload, ReaderWarning
+from tailgauge.readers.payloads import BAD_LINE, SUMMARY_ONLY, FilePayload, Payload, ReaderWarning
+from tailgauge.readers.prometheus.saved_replies import convert_saved_replies
 from tailgauge.readers.request_tables.layout import CSV_HEADER_SEARCH_LINES, find_header
 from tailgauge.readers.request_tables.reader import read_request_csv
 from tailgauge.readers.run_registry import COPY_OF_RUN, RunRegistry
@@ -43,8 +44,9 @@ from tailgauge_agent.shared.otlp.protobuf_decoder import decode_protobuf_export
 from tailgauge_agent.shared.text import is_gzip, open_text
 
 _EXPECTED_FORMATS = (
-    "expected OTLP traces (also from Tempo or Jaeger), the agent's samples, a log of nvidia-smi or dcgmi with"
-    " its header, results of vLLM, SGLang, GuideLLM, AIPerf, GenAI-Perf, llmperf, nccl-tests or certify,"
+    "expected OTLP traces (also from Tempo or Jaeger), the agent's samples, a reply of Prometheus's query"
+    " API, a log of nvidia-smi or dcgmi with its header, results of vLLM, SGLang, GuideLLM, AIPerf,"
+    " GenAI-Perf, llmperf, nccl-tests or certify,"
     " or a table of requests with headings such as start_time, ttft_ms, e2e_ms and output_tokens"
 )
 _HEAD_LINES = 300  # How many lines are looked at to tell text formats apart. A launcher can print many first.
@@ -58,12 +60,14 @@ _JSON_START = re.compile(r"""\{\s*(["'}]|\w+\s*:|$)|\[\s*([{"]|\[(?!\w+\]\])|[-\
 _TERMINAL_COLOR = re.compile(r"\x1b\[[\d;]*m")
 _NO_OPTIONS = FileOptions()
 
+PayloadT = TypeVar("PayloadT", bound=FilePayload)
+
 
 def read_files(paths: Sequence[Path], options: FileOptions = _NO_OPTIONS) -> Iterator[Payload]:
     """Yields everything in the files. Their runs stay apart, and a copy of one gives duplicates."""
     registry = RunRegistry()
-    for path in paths:
-        yield from read_file(path, options, registry, paths)
+    payloads = chain.from_iterable(_read_path(path, options, registry, paths) for path in paths)
+    return convert_saved_replies(payloads, options.deployment)
 
 
 def read_file(
@@ -76,10 +80,17 @@ def read_file(
 
     `registry` and `all_paths` are those of the whole command, if it reads several files.
     """
+    payloads = _read_path(path, options, registry or RunRegistry(), all_paths)
+    return convert_saved_replies(payloads, options.deployment)
+
+
+def _read_path(
+    path: Path, options: FileOptions, registry: RunRegistry, all_paths: Sequence[Path]
+) -> Iterator[FilePayload]:
     try:
         with path.open("rb") as file:
             modified = datetime.fromtimestamp(int(path.stat().st_mtime), UTC)
-            input_file = InputFile(str(path), options, modified, registry=registry or RunRegistry())
+            input_file = InputFile(str(path), options, modified, registry=registry)
             input_file.folder = _find_distinct_folder(path, all_paths)
             yield from _require_data(_read_payloads(file, input_file), input_file.name)
     except OSError as error:
@@ -90,7 +101,7 @@ def read_upload(name: str, content: bytes, modified: datetime, registry: RunRegi
     """Reads a file that was uploaded to the collector, as `read_file` does but within the upload limits."""
     check_upload(name, content)
     input_file = InputFile(name, _NO_OPTIONS, modified, is_upload=True, registry=registry)
-    payloads = _read_payloads(io.BufferedReader(io.BytesIO(content)), input_file)
+    payloads = convert_saved_replies(_read_payloads(io.BufferedReader(io.BytesIO(content)), input_file), None)
     return _require_data(enforce_upload_limits(name, payloads, registry), name)
 
 
@@ -102,7 +113,7 @@ def _find_distinct_folder(path: Path, all_paths: Sequence[Path]) -> str:
     return "/".join(path.parent.resolve().relative_to(os.path.commonpath(folders)).parts)
 
 
-def _require_data(payloads: Iterator[Payload], file_name: str) -> Iterator[Payload]:
+def _require_data(payloads: Iterator[PayloadT], file_name: str) -> Iterator[PayloadT | Skip | ReaderWarning]:
     """Passes the payloads on, but raises instead if they are only skips and warnings.
 
     Nothing is yielded before the first spans or samples, so taking one payload shows that the file is usable.
@@ -152,7 +163,7 @@ class _TolerantGzipReader(io.RawIOBase):
             return 0
 
 
-def _read_payloads(file: io.BufferedReader, input_file: InputFile) -> Iterator[Payload]:
+def _read_payloads(file: io.BufferedReader, input_file: InputFile) -> Iterator[FilePayload]:
     """Decompresses the file if need be, and reads it as protobuf or as text."""
     gzip_reader = _TolerantGzipReader(file) if is_gzip(file.peek()) else None
     stream: io.BufferedReader[Any] = io.BufferedReader(gzip_reader) if gzip_reader else file
@@ -203,7 +214,7 @@ def _decode_export(body: bytes, location: str, is_upload: bool) -> Payload:
 
 def _read_text(
     stream: io.BufferedReader, input_file: InputFile, gzip_reader: _TolerantGzipReader | None
-) -> Iterator[Payload]:
+) -> Iterator[FilePayload]:
     """Reads JSON, a GPU log, nccl-tests output or a table of requests, whichever the first lines show."""
     with open_text(stream, errors="replace") as text:
         remaining_lines = map(_remove_file_marks, text)

@@ -1,4 +1,4 @@
-"""Reads a JSON file of traces, sample batches, benchmark results or requests.
+"""Reads a JSON file of traces, sample batches, replies of Prometheus, benchmark results or requests.
 
 The file may have one value on each line, or indented values that follow one another. Any value may be an
 array of objects. Each object is recognized by its keys, so one file can mix several kinds.
@@ -15,12 +15,13 @@ from tailgauge.model.telemetry.skips import Skip
 from tailgauge.readers.benchmarks.reader import BenchmarkReader
 from tailgauge.readers.input_file import InputFile, NumberedLine
 from tailgauge.readers.other_formats import OTHER_FORMAT, describe_json_format
-from tailgauge.readers.payloads import BAD_LINE, Payload, SampleBatchPayload
+from tailgauge.readers.payloads import BAD_LINE, FilePayload, SampleBatchPayload, SavedReply
+from tailgauge.readers.prometheus.replies import is_reply, read_reply
 from tailgauge.readers.request_tables.json_rows import JsonTableReader
 from tailgauge.readers.sample_batches import validate_batch
 from tailgauge.readers.trace_exports import convert_to_otlp, is_partial_trace
 from tailgauge.readers.upload_limits import MAX_UPLOADED_SPANS
-from tailgauge_agent.shared.errors import BadPayloadError, TooLargeError
+from tailgauge_agent.shared.errors import BadPayloadError, TailgaugeError, TooLargeError
 from tailgauge_agent.shared.otlp.json_decoder import decode_json_export
 
 OTHER_SIGNAL = "line of OTLP metrics or logs"  # The reason for a `Skip`.
@@ -34,7 +35,7 @@ _VALUE_START = re.compile(r"[^\s\ufeff]")
 _UNFINISHED_TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+\\?|[-+.\w\\]{0,8}')
 
 
-def read_json(lines: Iterable[NumberedLine], input_file: InputFile) -> Iterator[Payload]:
+def read_json(lines: Iterable[NumberedLine], input_file: InputFile) -> Iterator[FilePayload]:
     """Yields the payloads in a JSON file, given its lines that are not blank."""
     reader = _ObjectReader(input_file)
     stripped_lines = ((line_number, line.strip()) for line_number, line in lines)
@@ -116,7 +117,7 @@ class _ObjectReader:
         self._benchmark_reader = BenchmarkReader(input_file)
         self._table_reader = JsonTableReader(input_file)
 
-    def read_value(self, value: object, location: str) -> Iterator[Payload]:
+    def read_value(self, value: object, location: str) -> Iterator[FilePayload]:
         """Reads an object, or each object of an array. One that cannot be used is skipped."""
         elements = value if isinstance(value, list) else [value]
         if elements and all(
@@ -137,12 +138,12 @@ class _ObjectReader:
         if isinstance(value, list):
             yield from self._benchmark_reader.end_array()
 
-    def finish(self) -> Iterator[Payload]:
+    def finish(self) -> Iterator[FilePayload]:
         """Yields what was collected object by object."""
         yield from self._benchmark_reader.finish()
         yield from self._table_reader.finish()
 
-    def _read_object(self, document: dict[str, Any], location: str) -> Iterator[Payload]:
+    def _read_object(self, document: dict[str, Any], location: str) -> Iterator[FilePayload]:
         if (otlp := convert_to_otlp(document)) is not None:
             max_spans = MAX_UPLOADED_SPANS if self._input_file.is_upload else math.inf
             yield decode_json_export(otlp, max_spans)
@@ -156,9 +157,18 @@ class _ObjectReader:
                 f"{location} holds OTLP metrics or logs; export the traces instead",
                 is_rejected=False,
             )
+        elif is_reply(document):
+            yield self._read_reply(document, location)
         elif (payloads := self._benchmark_reader.read(document, location)) is not None:
             yield from payloads
         elif description := describe_json_format(document):
             yield Skip(OTHER_FORMAT, f"{location} {description}")
         else:
             self._table_reader.add(document, location)
+
+    def _read_reply(self, document: dict[str, Any], location: str) -> SavedReply:
+        """Raises for a reply that lacks data, lest the rest of the file be judged as if it were all."""
+        try:
+            return SavedReply(self._input_file.name, read_reply(document))
+        except BadPayloadError as error:
+            raise TailgaugeError(f"{location} is a reply of Prometheus's query API that {error}") from None

@@ -17,9 +17,7 @@ _RECORD_GPUS = (
     "record a log with `nvidia-smi --query-gpu=timestamp,uuid,utilization.gpu,power.draw --format=csv -l 1`"
 )
 _NO_REQUESTS = "which has no single requests"
-_RECORD_METRICS = (
-    "give the engine's spans, and record its and the GPUs' metrics with `tailgauge-agent record`"
-)
+_RECORD_METRICS = "read their history with --prometheus URL, or record them with `tailgauge-agent record`"
 
 # Matched at the start of a file.
 _BINARY_FORMATS = {
@@ -58,7 +56,7 @@ _TEXT_FORMATS = {
         " record one with `dcgmi dmon -e 1001,1002,1005,1009,1010`"
     ),
     r"^# (HELP|TYPE) [\w:]+ |\A[A-Za-z]+[_:][\w:]+(\{.*\})? [-+\d.eE]+( \d+)?$": (
-        f"is Prometheus metrics of one moment, {_NO_REQUESTS}; {_RECORD_METRICS}"
+        f"is Prometheus metrics of one moment, which show no latency over time; {_RECORD_METRICS}"
     ),
     r"^=+ Serving Benchmark Result =+": (
         "is a benchmark's printed summary; give the file that vLLM writes with --save-result --save-detailed,"
@@ -133,10 +131,8 @@ def describe_json_format(document: dict[str, Any]) -> str | None:
         return "is a reply of Jaeger's that holds no trace; check the query and its time range"
     if get_nested(document, "log", "entries") is not None:
         return "is a browser's HAR file, which has no times of tokens; time the requests with the tap"
-    if result_type := get_nested(document, "data", "resultType"):
-        if result_type == "streams":
-            return "is a reply of Loki's; extract a CSV file with one request in each row"
-        return f"is a reply of Prometheus's query API, {_NO_REQUESTS}; {_RECORD_METRICS}"
+    if get_nested(document, "data", "resultType") == "streams":
+        return "is a reply of Loki's; extract a CSV file with one request in each row"
     if "traceEvents" in keys:
         return f"is a profiler's trace in Chrome's format, {_NO_REQUESTS}; give the engine's spans"
     if document.get("type") in ("Point", "Metric") and {"metric", "data"} <= keys:

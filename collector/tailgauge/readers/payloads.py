@@ -8,6 +8,7 @@ from typing import Any
 from tailgauge.model.benchmarks.nccl import NcclTest
 from tailgauge.model.telemetry.skips import Skip
 from tailgauge.model.telemetry.tables import TableColumns
+from tailgauge.readers.prometheus.raw_series import RawSeries
 from tailgauge_agent.shared.otlp.messages import Export
 
 # Reasons for a `Skip`. Users see them as keys of a summary's `skipped`.
@@ -26,6 +27,14 @@ class SampleBatchPayload:
 
 
 @dataclass(frozen=True)
+class SavedReply:
+    """The series in a reply of Prometheus's query API. `files` turns them into batches of samples."""
+
+    file_name: str
+    series: list[RawSeries]
+
+
+@dataclass(frozen=True)
 class ReaderWarning:
     """Tells the user about something that a reader had to assume, or that makes the figures doubtful."""
 
@@ -35,6 +44,7 @@ class ReaderWarning:
 
 # Requests from every format become OTLP exports, so files and live traffic go through the same span reader.
 Payload = Export | SampleBatchPayload | Skip | ReaderWarning | TableColumns | NcclTest
+FilePayload = Payload | SavedReply  # What a file gives before its replies are converted.
 
 
 def describe_problems(skips: Sequence[Skip], impossible_fields: Counter[str]) -> list[str]:

@@ -85,7 +85,7 @@ def _load_sides(operand: str, url: str, options: FileOptions) -> tuple[list[Side
     if not Path(name).exists():
         return [_load_deployment_side(clean_name(name), clean_name(selector), url)], []
 
-    recording, (warnings, tables, _) = read_recording_with_notes([Path(name)], options)
+    recording, (warnings, tables, _, _) = read_recording_with_notes([Path(name)], options)
     deployments = _select_deployments(list(split_by_deployment(recording.requests)), selector, name)
     sides = [build_side_data(traffic) for traffic in deployments]
     for side_data in sides:

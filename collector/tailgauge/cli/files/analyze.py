@@ -12,13 +12,15 @@ from tailgauge.analysis.recording import analyze_recording
 from tailgauge.analysis.slo.in_memory import evaluate_slos_in_memory
 from tailgauge.cli.exit_codes import EXIT_TOO_LITTLE_DATA, choose_exit_code, choose_slo_exit_code
 from tailgauge.cli.files.output import print_gpus, print_nccl_tests, print_summary, print_tables
+from tailgauge.cli.prometheus.recording import History, read_history
+from tailgauge.cli.prometheus.source import PrometheusRequest
 from tailgauge.cli.slo.status import print_slo_statuses
 from tailgauge.config.loader import load_config
 from tailgauge.model.benchmarks.nccl import NcclTest
 from tailgauge.model.diagnosis.bundles import BundleManifest
 from tailgauge.model.slo.objectives import SloPolicy
 from tailgauge.model.telemetry.requests import RequestSet
-from tailgauge.model.telemetry.samples import Series
+from tailgauge.model.telemetry.samples import Series, merge_series
 from tailgauge.model.telemetry.skips import Skip
 from tailgauge.model.telemetry.tables import TableColumns
 from tailgauge.readers.bundles import is_bundle, read_bundle
@@ -45,14 +47,21 @@ class ReadingNotes(NamedTuple):
     warnings: list[ReaderWarning]
     tables: list[TableColumns]  # How each table's columns were read.
     nccl_tests: list[NcclTest]
+    exporter_notes: Sequence[str] = ()  # Which exporters a Prometheus has, and what the others would add.
 
 
 def run_analyze(
-    paths: Sequence[Path], options: FileOptions, as_json: bool, check: bool, config: Path | None = None
+    paths: Sequence[Path],
+    options: FileOptions,
+    as_json: bool,
+    check: bool,
+    config: Path | None = None,
+    prometheus: PrometheusRequest | None = None,
 ) -> int:
-    """Analyzes the files, prints the summary, and returns the exit code."""
+    """Analyzes the files and any Prometheus together, prints the summary, and returns the exit code."""
     policy = load_config(config, with_secrets=False).slo_policy if config else None
-    recording, (warnings, tables, nccl_tests) = read_recording_with_notes(paths, options)
+    recording, notes = read_recording_with_notes(paths, options, prometheus)
+    warnings, tables, nccl_tests, exporter_notes = notes
     requests, series, skips, manifest = recording
     ratio_limit = (policy or SloPolicy()).p99_over_p50_limit
     summary = analyze_recording(requests, series, skips, manifest, ratio_limit)
@@ -70,6 +79,8 @@ def run_analyze(
             print_gpus(series)
         print_nccl_tests(nccl_tests)
         print_slo_statuses(summary.objectives)
+    for note in exporter_notes:
+        print(note, file=sys.stderr if as_json else sys.stdout)
     if manifest:
         confirmation = f"The checksums match. {describe_recomputation(manifest.incident, summary.incidents)}"
         print(confirmation, file=sys.stderr if as_json else sys.stdout)
@@ -93,13 +104,13 @@ def read_recording(paths: Sequence[Path], options: FileOptions) -> LoadedRecordi
 
 
 def read_recording_with_notes(
-    paths: Sequence[Path], options: FileOptions
+    paths: Sequence[Path], options: FileOptions, prometheus: PrometheusRequest | None = None
 ) -> tuple[LoadedRecording, ReadingNotes]:
     """Like `read_recording`, but it also returns the warnings and the other notes."""
     if bundle_paths := [path for path in paths if is_bundle(path)]:
-        if len(paths) > 1:
+        if len(paths) > 1 or prometheus:
             raise TailgaugeError(
-                f"{bundle_paths[0]} is an evidence bundle, which is read alone; give no other file"
+                f"{bundle_paths[0]} is an evidence bundle, which is read alone; give no other file or source"
             )
         manifest, requests, series = read_bundle(bundle_paths[0])
         return LoadedRecording(requests, series, [], manifest), ReadingNotes([], [], [])
@@ -120,10 +131,14 @@ def read_recording_with_notes(
             yield payload
 
     contents = gather_payloads(unify_spellings(read_all_files()))
-    print_warnings(contents.warnings)
+    history = read_history(prometheus) if prometheus else History([], [], [])
+    warning_texts = contents.warnings + history.warnings
+    print_warnings(warning_texts)
     requests, series = correct_recording(contents.requests, contents.series)
-    warnings = [warnings_by_text.get(text, ReaderWarning(text)) for text in contents.warnings]
-    notes = ReadingNotes(warnings, tables, list(nccl_tests.values()))
+    # A saved reply may be from the same server.
+    series = merge_series([*series, *history.series]) if series else history.series
+    warnings = [warnings_by_text.get(text, ReaderWarning(text)) for text in warning_texts]
+    notes = ReadingNotes(warnings, tables, list(nccl_tests.values()), history.exporter_notes)
     return LoadedRecording(correlate_requests(requests), series, contents.skips), notes
 
 

@@ -8,17 +8,25 @@ from typing import Annotated
 
 import typer
 
-from tailgauge.cli.options import DEFAULT_URL, CheckOption, CollectorUrlOption, JsonOption, make_command_group
+from tailgauge.cli.options import (
+    DEFAULT_URL,
+    CheckOption,
+    CollectorUrlOption,
+    EncryptedElsewhereOption,
+    JsonOption,
+    make_command_group,
+)
+from tailgauge.cli.prometheus import flags
 
 commands = make_command_group()
 
 FilesArgument = Annotated[
-    list[Path],
+    list[Path] | None,
     typer.Argument(
-        metavar="FILE...",
+        metavar="[FILE]...",
         readable=False,
-        help="OTLP traces, the agent's samples, benchmark results, a table of requests or GPU logs."
-        " The format is recognized by the content, and may be gzipped.",
+        help="OTLP traces, the agent's samples, saved replies of Prometheus, benchmark results, a table of"
+        " requests or GPU logs. The format is recognized by the content, and may be gzipped.",
     ),
 ]
 FileNodeOption = Annotated[
@@ -32,7 +40,7 @@ FileDeploymentOption = Annotated[
     str | None,
     typer.Option(
         help="The deployment of all requests in benchmark results and tables. For GPU logs, the"
-        " deployment that used the GPUs."
+        " deployment that used the GPUs. For Prometheus, that of all the engines that are read."
     ),
 ]
 FileZoneOption = Annotated[
@@ -59,7 +67,7 @@ FileColumnOption = Annotated[
 
 @commands.command()
 def analyze(
-    files: FilesArgument,
+    files: FilesArgument = None,
     as_json: JsonOption = False,
     check: CheckOption = False,
     config: Annotated[
@@ -74,36 +82,63 @@ def analyze(
     zone: FileZoneOption = None,
     start: FileStartOption = None,
     column: FileColumnOption = None,
+    prometheus: flags.PrometheusOption = None,
+    last: flags.LastOption = None,
+    from_: flags.FromOption = None,
+    to: flags.ToOption = None,
+    selector: flags.SelectorOption = None,
+    prometheus_token_file: flags.TokenFileOption = None,
+    prometheus_user: flags.UserOption = None,
+    prometheus_ca_file: flags.CaFileOption = None,
+    prometheus_header: flags.HeaderOption = None,
+    encrypted_elsewhere: EncryptedElsewhereOption = False,
 ) -> None:
-    """Print latency percentiles, verdicts and incidents from files.
+    """Print latency percentiles, verdicts and incidents from files, or from a Prometheus.
 
-    No server is needed. Give spans and samples together, because without samples no neighbor can be named.
+    No collector is needed. Give spans and samples together, because without samples no neighbor can be named.
     It also reads an evidence bundle, which must then be the only file.
     """
     from tailgauge.cli.files.analyze import run_analyze
-    from tailgauge.cli.files.file_options import parse_file_options
+    from tailgauge.cli.files.file_options import parse_file_options, require_input
+    from tailgauge.cli.prometheus.source import parse_prometheus_flags
 
     options = parse_file_options(node, deployment, zone, start, column)
-    raise typer.Exit(run_analyze(files, options, as_json, check, config))
+    access = (prometheus_token_file, prometheus_user, prometheus_ca_file, prometheus_header)
+    request = parse_prometheus_flags(prometheus, last, from_, to, selector, *access, deployment)
+    require_input(files, request is not None)
+    raise typer.Exit(run_analyze(files or [], options, as_json, check, config, request))
 
 
 @commands.command("import")
 def import_(
-    files: FilesArgument,
+    files: FilesArgument = None,
     url: CollectorUrlOption = DEFAULT_URL,
     node: FileNodeOption = None,
     deployment: FileDeploymentOption = None,
     zone: FileZoneOption = None,
     start: FileStartOption = None,
     column: FileColumnOption = None,
+    prometheus: flags.PrometheusOption = None,
+    last: flags.LastOption = None,
+    from_: flags.FromOption = None,
+    to: flags.ToOption = None,
+    selector: flags.SelectorOption = None,
+    prometheus_token_file: flags.TokenFileOption = None,
+    prometheus_user: flags.UserOption = None,
+    prometheus_ca_file: flags.CaFileOption = None,
+    prometheus_header: flags.HeaderOption = None,
 ) -> None:
-    """Load files into a running collector.
+    """Load files, or a Prometheus's history, into a running collector.
 
     It reads the same files as `analyze`, and waits up to 15 seconds for the collector to analyze them.
     Importing a file a second time changes nothing.
     """
-    from tailgauge.cli.files.file_options import parse_file_options
+    from tailgauge.cli.files.file_options import parse_file_options, require_input
     from tailgauge.cli.files.importer import run_import
+    from tailgauge.cli.prometheus.source import parse_prometheus_flags
 
     options = parse_file_options(node, deployment, zone, start, column)
-    run_import(files, options, url)
+    access = (prometheus_token_file, prometheus_user, prometheus_ca_file, prometheus_header)
+    request = parse_prometheus_flags(prometheus, last, from_, to, selector, *access, deployment)
+    require_input(files, request is not None)
+    run_import(files or [], options, url)

@@ -1,6 +1,7 @@
 """Parses --node, --deployment, --zone, --start and --column, which supply what a file does not say."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from tailgauge.model.times import parse_rfc3339
@@ -26,3 +27,9 @@ def parse_file_options(
     start = parse_rfc3339(start_text, "--start") if start_text else None
     columns = tuple(dict.fromkeys(map(parse_column_choice, column_texts or ())))
     return FileOptions(node, deployment, zone, start, columns)
+
+
+def require_input(paths: Sequence[Path] | None, has_prometheus: bool) -> None:
+    """Raises TailgaugeError if a command was given nothing to read."""
+    if not paths and not has_prometheus:
+        raise TailgaugeError("give the files to read, or a Prometheus with --prometheus URL --last 7d")

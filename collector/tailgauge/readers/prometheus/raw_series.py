@@ -45,6 +45,12 @@ def merge_raw_series(parts: Iterable[RawSeries]) -> list[RawSeries]:
     return merged
 
 
+def find_latest_before(events_ms: Ints, times_ms: Ints) -> Ints:
+    """Returns, for each time, the latest of the ascending events that is before it, or 0."""
+    latest_ms: Ints = np.append(0, events_ms)[np.searchsorted(events_ms, times_ms)]
+    return latest_ms
+
+
 def match_any(label: str, values: Iterable[str]) -> str:
     """Returns the PromQL matcher for a label that has exactly one of these values."""
     pattern = "|".join(_REGEX_SYMBOL.sub(r"\\\g<0>", value) for value in sorted(set(values)))

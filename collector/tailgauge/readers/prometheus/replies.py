@@ -58,7 +58,7 @@ def is_reply(document: dict[str, Any]) -> bool:
     """Whether a JSON object is a reply of the query API, with series or with an error."""
     data = document.get("data")
     if isinstance(data, dict) and "resultType" in data:
-        return data["resultType"] != "streams"  # That is Loki's.
+        return str(data["resultType"]) != "streams"  # That is Loki's.
     return document.get("status") == "error" and "errorType" in document
 
 

@@ -1,0 +1,32 @@
+"""Reads a range of a Prometheus's history into memory, for `analyze`."""
+
+from typing import NamedTuple
+
+from tailgauge.cli.prometheus.progress import read_with_progress
+from tailgauge.cli.prometheus.source import PrometheusRequest
+from tailgauge.model.telemetry.samples import Series, SeriesKey, merge_series
+from tailgauge.service.prometheus.client import PrometheusClient
+from tailgauge.service.prometheus.history import HistoryReader
+
+
+class History(NamedTuple):
+    """All that a Prometheus has about the engines in a range."""
+
+    series: list[Series]
+    warnings: list[str]
+    exporter_notes: list[str]  # Which exporters were found, and what the others would add.
+
+
+def read_history(request: PrometheusRequest) -> History:
+    """Reads the whole range. Raises a `TailgaugeError` if any of it is unavailable, or it has no engine."""
+    parts_by_key: dict[SeriesKey, list[Series]] = {}
+    with PrometheusClient(request.source) as client:
+        reader = HistoryReader(client)
+        for page in read_with_progress(reader, request.time_range, stands_alone=True):
+            for part in page.series:
+                parts_by_key.setdefault(part.key, []).append(part)
+        reader.require_engines()
+        warnings = reader.describe()
+    # Each series' parts are let go as it is merged, so that no more than one series is in memory twice.
+    all_series = [series for key in list(parts_by_key) for series in merge_series(parts_by_key.pop(key))]
+    return History(all_series, warnings, reader.describe_exporters())
