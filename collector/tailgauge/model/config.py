@@ -13,6 +13,7 @@ from tailgauge.model.alerting.alerts import AlertName, Severity
 from tailgauge.model.names import clean_name
 from tailgauge.model.retention import DataKind
 from tailgauge.model.slo.objectives import SloPolicy
+from tailgauge.model.times import SECOND_US
 from tailgauge_agent.shared.errors import NotFoundError, TailgaugeError
 
 # None means that the alert is turned off.
@@ -33,6 +34,8 @@ DEFAULT_SEVERITIES: Mapping[AlertName, Severity | None] = {
 
 # Requests outlast a calendar month, so that its report can be made again under changed objectives.
 DEFAULT_RETENTION_DAYS = {DataKind.REQUESTS: 35, DataKind.SAMPLES: 14, DataKind.ROLLUPS: 400}
+
+FOLLOW_INTERVAL_US = 10 * SECOND_US  # The rest between two readings of a Prometheus that is followed.
 
 
 @dataclass(frozen=True)

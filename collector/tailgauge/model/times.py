@@ -37,6 +37,10 @@ class TimeRange(NamedTuple):
         end_us = min(self.end_us, other.end_us)
         return TimeRange(start_us, max(end_us, start_us))
 
+    def extend_to(self, other: "TimeRange") -> "TimeRange":
+        """Returns the shortest range that contains both."""
+        return TimeRange(min(self.start_us, other.start_us), max(self.end_us, other.end_us))
+
     def overlaps(self, other: "TimeRange") -> bool:
         return self.start_us < other.end_us and other.start_us < self.end_us
 

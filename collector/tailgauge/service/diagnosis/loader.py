@@ -25,10 +25,13 @@ from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.requests import GapSpan
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import DAY_US, MINUTE_US, PLAUSIBLE_TIMES, TimeRange
+from tailgauge.service.diagnosis.engine_times import assign_engine_times
 from tailgauge.store.correlation.joins import load_requests_sharing_ids
 from tailgauge.store.diagnosis.baselines import load_baselines
 from tailgauge.store.diagnosis.windows import load_windows
+from tailgauge.store.prometheus.sources import load_max_delay_us
 from tailgauge.store.telemetry.dimensions import load_replicas
+from tailgauge.store.telemetry.engine_replicas import load_filed_engines
 from tailgauge.store.telemetry.requests import load_gap_spans, load_named_requests
 from tailgauge.store.telemetry.rollup_queries import RequestFilter
 from tailgauge.store.telemetry.rollups import load_activity
@@ -54,26 +57,57 @@ class LoadedReplica:
 class ReplicaLoader:
     """Knows which replicas served within a day of a time range, and loads any of them for analysis.
 
-    One loader serves a whole pass of the worker. Requests after `until_us` do not count as activity.
+    One loader serves a whole pass of the worker. Data after `until_us` does not count as activity.
     """
 
     def __init__(
         self, connection: sa.Connection, time_range: TimeRange, until_us: int = PLAUSIBLE_TIMES.end_us
     ) -> None:
         self.replicas = load_replicas(connection)  # All that exist, by id.
-        activities = load_activity(connection, time_range.widen(DAY_US).clip_to(TimeRange(0, until_us)))
-        # For each replica that is diagnosed at all, the time from its first request to its last.
-        self.lifetimes = {
+        known_range = time_range.widen(DAY_US).clip_to(TimeRange(0, until_us))
+        activities = load_activity(connection, known_range)
+        # For each replica with spans that is diagnosed at all, the time from its first request to its last.
+        self.span_lifetimes = {
             self.replicas[replica_id]: TimeRange(activity.first_end_unix_us, activity.last_end_unix_us + 1)
             for replica_id, activity in activities.items()
             if replica_id in self.replicas and self.replicas[replica_id].is_diagnosed
+        }
+        engines = load_filed_engines(connection, known_range)
+        self.engine_times = assign_engine_times(
+            engines, self.replicas, self.span_lifetimes, load_max_delay_us(connection) if engines else 0
+        )
+        # The same for every replica that is diagnosed, and including the time of its engine's samples.
+        self.lifetimes = self.span_lifetimes | {
+            replica: time.sampled_range.extend_to(self.span_lifetimes.get(replica, time.sampled_range))
+            for replica, time in self.engine_times.items()
         }
         self._sibling_baselines: dict[Replica, list[Baseline]] = {}
 
     def is_current(self, replica: Replica) -> bool:
         """Whether no other replica has taken this one's place."""
-        last_request_us = self._last_request_us_by_deployment.get(replica.deployment, {})
-        return replica not in last_request_us or is_current_replica(replica, last_request_us)
+        if replica in self.span_lifetimes:
+            return is_current_replica(replica, self._last_request_us_by_deployment[replica.deployment])
+        if replica not in self.engine_times:
+            return True
+        # A new pod on the same GPU is another replica with the same label.
+        is_latest = (
+            self.lifetimes[replica].end_us >= self._last_seen_us_by_label[replica.deployment, replica.label]
+        )
+        return is_latest and self.engine_times[replica].metrics_range.end_us == PLAUSIBLE_TIMES.end_us
+
+    def choose_depth(self, replica: Replica) -> DiagnosisDepth:
+        """Return how far to diagnose a replica. A tap that has its engine's metrics is the nearest view."""
+        return choose_diagnosis_depth(
+            replica, self.span_lifetimes if replica in self.engine_times else self.lifetimes
+        )
+
+    def get_delay_us(self, replica: Replica) -> int:
+        """Return how much later than an agent's the replica's data may arrive while all is well."""
+        return self.engine_times[replica].delay_us if replica in self.engine_times else 0
+
+    def get_interval_us(self, replica: Replica) -> int:
+        """Return the time between two samples of the replica's engine, or 0 if it has none."""
+        return self.engine_times[replica].interval_us if replica in self.engine_times else 0
 
     def load(
         self, connection: sa.Connection, replica: Replica, time_range: TimeRange, with_ids: bool = False
@@ -81,7 +115,7 @@ class ReplicaLoader:
         """Load one replica's data in a range. `with_ids` adds the requests' trace ids and request ids."""
         gap_spans = load_gap_spans(connection, RequestFilter([replica.id]), time_range)
         requests = self.load_requests(connection, replica, time_range, gap_spans, with_ids)
-        depth = choose_diagnosis_depth(replica, self.lifetimes)
+        depth = self.choose_depth(replica)
         node = None
         if depth is DiagnosisDepth.FULL:
             ends_us = requests["end_unix_us"]
@@ -102,6 +136,7 @@ class ReplicaLoader:
             depth,
             gap_spans,
             worker_nodes,
+            self.engine_times[replica].metrics_range if replica in self.engine_times else None,
         )
         siblings = [
             self._load_sibling(connection, sibling, time_range)
@@ -162,15 +197,28 @@ class ReplicaLoader:
     @cached_property
     def _last_request_us_by_deployment(self) -> dict[str, dict[Replica, int]]:
         by_deployment: dict[str, dict[Replica, int]] = {}
-        for replica, lifetime in self.lifetimes.items():
+        for replica, lifetime in self.span_lifetimes.items():
             by_deployment.setdefault(replica.deployment, {})[replica] = lifetime.end_us
+        return by_deployment
+
+    @cached_property
+    def _last_seen_us_by_label(self) -> dict[tuple[str, str], int]:
+        """When each deployment's replicas with each label were last seen."""
+        by_end = sorted(self.lifetimes.items(), key=lambda entry: entry[1].end_us)
+        return {(replica.deployment, replica.label): lifetime.end_us for replica, lifetime in by_end}
+
+    @cached_property
+    def _replicas_by_deployment(self) -> dict[str, list[Replica]]:
+        by_deployment: dict[str, list[Replica]] = {}
+        for replica in self.lifetimes:
+            by_deployment.setdefault(replica.deployment, []).append(replica)
         return by_deployment
 
     def _choose_siblings(self, replica: Replica, time_range: TimeRange) -> list[Replica]:
         """Return the few siblings that are most useful to compare with, both running and former ones."""
         siblings = [
             other
-            for other in self._last_request_us_by_deployment.get(replica.deployment, {})
+            for other in self._replicas_by_deployment.get(replica.deployment, [])
             if other != replica and other.is_sibling_of(replica)
         ]
         running = [sibling for sibling in siblings if self.lifetimes[sibling].overlaps(time_range)]

@@ -28,6 +28,7 @@ from tailgauge.service.diagnosis.request_failures import revise_failure_incident
 from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.diagnosis import baselines, incidents
 from tailgauge.store.diagnosis.windows import prepare_window_partitions, save_windows
+from tailgauge.store.telemetry.dimensions import load_replicas_by_id
 from tailgauge.store.telemetry.requests import count_affected_requests
 
 # Results this close to new data may change.
@@ -86,7 +87,7 @@ def reanalyze_replica(
 
     findings = [finding for finding in diagnosis.findings if not _is_about_failures(finding)]
     data_end_us = max(data.segment.time_range.end_us for data in analyzer.segments)
-    if data_end_us < now_us - MAX_INCIDENT_SILENCE_US:
+    if data_end_us < now_us - MAX_INCIDENT_SILENCE_US - loader.get_delay_us(replica):
         findings = [finding.to_closed() for finding in findings]
     windows = diagnosis.windows[
         diagnosis.windows["start_unix_us"].between(*revisable_range, inclusive="left")
@@ -149,10 +150,12 @@ def _is_due_to_learn(
 
 
 def _is_superseded(connection: sa.Connection, analyzer: ReplicaAnalyzer) -> bool:
-    """Whether the replica now has a baseline that the analysis did not know.
+    """Whether the replica has been merged into another, or now has a baseline that the analysis did not know.
 
-    That means that a user reset it meanwhile, or that another collector has analyzed later data.
+    The latter means that a user reset it meanwhile, or that another collector has analyzed later data.
     """
+    if not load_replicas_by_id(connection, {analyzer.replica.id}):
+        return True
     current = next(baselines.load_current_baselines(connection, [analyzer.replica.id]), None)
     return current is not None and current.baseline.since_unix_us not in analyzer.baselines
 
@@ -165,5 +168,7 @@ def _recount_requests(
     if finding is None or finding.time_range.clip_to(diagnosed_range) == finding.time_range:
         return revision
     request_count, tenants = count_affected_requests(connection, replica.id, finding.time_range)
+    # The requests of a time without spans are known only from the engine's counters.
+    request_count = max(request_count, finding.incident.requests or 0)
     incident = finding.incident.model_copy(update={"requests": request_count, "tenants": tenants})
     return revision._replace(finding=finding._replace(incident=incident))

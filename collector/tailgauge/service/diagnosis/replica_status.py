@@ -10,7 +10,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from tailgauge.analysis.diagnosis.health import HEALTH_LOOKBACK_US, RecentReplicaData, evaluate_health
-from tailgauge.model.correlation.views import DiagnosisDepth, choose_diagnosis_depth
+from tailgauge.model.correlation.views import DiagnosisDepth
 from tailgauge.model.diagnosis.baselines import Baseline, BaselineAction, BaselineList, BaselineStatus
 from tailgauge.model.diagnosis.health import FleetHealth
 from tailgauge.model.diagnosis.windows import WINDOW_US
@@ -79,7 +79,7 @@ def _list_active_replicas(
         if deployment in (None, replica.deployment)
         and (lifetime.end_us > now_us - _MAX_IDLE_US or replica.id in ids_with_windows)
         and loader.is_current(replica)
-        and choose_diagnosis_depth(replica, loader.lifetimes) is DiagnosisDepth.FULL
+        and loader.choose_depth(replica) is DiagnosisDepth.FULL
     ]
 
 

@@ -6,14 +6,16 @@ or sample is skipped and reported, and the rest of its batch is stored.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
-from tailgauge.model.alerting.state import LastSeen
+from tailgauge.model.telemetry.renames import is_from_prometheus
 from tailgauge.model.telemetry.replicas import BENCHMARK_SOURCES
 from tailgauge.model.telemetry.requests import RequestBatch
-from tailgauge.model.telemetry.samples import SamplesReply, Series
+from tailgauge.model.telemetry.samples import SamplesReply, Series, merge_series
+from tailgauge.model.telemetry.skips import Skip
 from tailgauge.model.times import MINUTE_US, TimeRange, get_plausible_times
 from tailgauge.readers.otlp.span_reader import SpanReader
 from tailgauge.readers.otlp.stage_cache import StageCache
@@ -25,6 +27,7 @@ from tailgauge.service.clock import get_now_us
 from tailgauge.service.correlation.clock_offsets import ClockCorrector
 from tailgauge.service.runtime.metrics import CollectorMetrics
 from tailgauge.service.telemetry.day_filter import filter_requests_by_day, filter_series_by_day
+from tailgauge.service.telemetry.engine_filing import EngineFiler
 from tailgauge.store.correlation.stages import load_attempts, load_stages, save_stages
 from tailgauge.store.db.database import Database
 from tailgauge.store.db.thread_turns import take_turns
@@ -45,6 +48,18 @@ _ATTEMPT_WAIT_US = 10 * MINUTE_US
 _ATTEMPTS_PER_BATCH = 256
 
 
+class StoredSeries(NamedTuple):
+    """What became of some series."""
+
+    series: list[Series]  # What was admitted, under the names by which it is stored.
+    new_sample_count: int
+    skips: list[Skip]
+
+    @property
+    def duplicate_count(self) -> int:
+        return max(sum(len(series.samples) for series in self.series) - self.new_sample_count, 0)
+
+
 class Ingest:
     """Stores the batches that the HTTP and gRPC receivers pass to it, from several threads at once."""
 
@@ -54,6 +69,7 @@ class Ingest:
         self._decode_step_aggregator = DecodeStepAggregator()
         self._cardinality_limiter = CardinalityLimiter(database)
         self._clock_corrector = ClockCorrector(database)
+        self._engine_filer = EngineFiler(database)
         self._attempts_checked_until_us = 0  # By their time of arrival.
         self.admission = AdmissionControl(metrics.overloaded.inc)  # Limits how many batches are in progress.
         self.last_seen = LastSeenTracker()  # For the alerts on senders that have gone quiet.
@@ -106,6 +122,7 @@ class Ingest:
             record = partial(self._metrics.requests.record, delay_us=delay_us)
             stage_write = _build_stage_write(stage_cache)
             stored_count, warnings = save_requests(self._database, batch, stage_write, record)
+            self._engine_filer.file_under_spans(batch.replicas.values())
             skips = reader.skips + day_skips
             if skips:
                 batch_digest = hashlib.blake2b(export.SerializeToString(deterministic=True)).hexdigest()
@@ -134,25 +151,40 @@ class Ingest:
             reader.read(batch)
             node_series = reader.build_series()
             check_chunk_count(node_series)
-            node_series = self._clock_corrector.correct_samples(node_series)
-            node_series, day_skips = filter_series_by_day(self._database, node_series, self.clock_us())
-            node_series, limit_skips = self._cardinality_limiter.admit(node_series)
-            stored_count = save_samples(self._database, node_series)
-        if node_series:
-            self._record_agent_seen(node_series)
+            # Prometheus dates its samples itself, so the node's clock does not matter to them.
+            if not any(map(is_from_prometheus, node_series)):
+                node_series = self._clock_corrector.correct_samples(node_series)
+            stored = self.store_series(node_series)
+        self.last_seen.record_samples(stored.series, self.clock_us())
 
-        skips = reader.skips + day_skips + limit_skips
-        duplicate_count = sum(len(series.samples) for series in node_series) - stored_count
-        self._metrics.samples.labels("stored").inc(stored_count)
-        self._metrics.samples.labels("duplicate").inc(duplicate_count)
-        self._metrics.samples.labels("rejected").inc(len(skips))
+        skips = reader.skips + stored.skips
+        self._metrics.samples.labels("rejected").inc(len(reader.skips))
         self._metrics.impossible_fields.labels("samples").inc(reader.impossible_fields.total())
         return SamplesReply(
-            stored=stored_count,
-            duplicates=duplicate_count,
+            stored=stored.new_sample_count,
+            duplicates=stored.duplicate_count,
             rejected=sum(skip.is_rejected for skip in skips),
             problems=describe_problems(skips, reader.impossible_fields),
         )
+
+    def store_series(self, series: Sequence[Series]) -> StoredSeries:
+        """Stores series of any nodes, within the limits, and files their engines under replicas."""
+        admitted = []
+        skips = []
+        new_sample_count = 0
+        for node_series in _group_by_node(self._engine_filer.rename(series) if series else []):
+            node_series, day_skips = filter_series_by_day(self._database, node_series, self.clock_us())
+            node_series, limit_skips = self._cardinality_limiter.admit(node_series)
+            skips += day_skips + limit_skips
+            for filed_series in _group_by_node(self._engine_filer.file_series(node_series)):
+                new_sample_count += save_samples(self._database, filed_series)
+                admitted += filed_series
+
+        stored = StoredSeries(admitted, new_sample_count, skips)
+        self._metrics.samples.labels("stored").inc(new_sample_count)
+        self._metrics.samples.labels("duplicate").inc(stored.duplicate_count)
+        self._metrics.samples.labels("rejected").inc(len(skips))
+        return stored
 
     def _record_replicas_seen(self, batch: RequestBatch) -> None:
         for replica_id, replica in batch.replicas.items():
@@ -163,11 +195,6 @@ class Ingest:
             if len(ends_us):
                 self.last_seen.record_requests(replica, self.clock_us(), int(ends_us.max()))
 
-    def _record_agent_seen(self, node_series: list[Series]) -> None:
-        is_simulated = any("simulated" in series.labels for series in node_series)
-        agent_seen = LastSeen("agent", node_series[0].key.node, self.clock_us(), is_simulated)
-        self.last_seen.record(agent_seen, max(series.time_range.end_us for series in node_series))
-
     @contextmanager
     def _measure_batch(self, signal: str) -> Iterator[None]:
         """Times the block, and counts it if it fails because the database is unavailable."""
@@ -176,6 +203,19 @@ class Ingest:
             self._metrics.unavailable.labels(signal).count_exceptions(UnavailableError),
         ):
             yield
+
+
+def _group_by_node(series: Sequence[Series]) -> list[list[Series]]:
+    """Groups series by their node, and merges any that a rename has given the same key."""
+    series_by_node: dict[str, list[Series]] = {}
+    for part in series:
+        series_by_node.setdefault(part.key.node, []).append(part)
+    return [
+        node_series
+        if len({part.key for part in node_series}) == len(node_series)
+        else merge_series(node_series)
+        for node_series in series_by_node.values()
+    ]
 
 
 def _build_stage_write(stage_cache: StageCache) -> ExtraWrite:

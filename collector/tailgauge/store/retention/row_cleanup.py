@@ -7,6 +7,7 @@ from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, TimeRange, merge
 from tailgauge.store.db import sql, tables
 from tailgauge.store.db.partitions import load_partitions
 from tailgauge.store.retention.holds import HOLDS
+from tailgauge.store.telemetry.renames import prune_renames
 from tailgauge.store.telemetry.series import HARDWARE_SCOPES
 from tailgauge.store.telemetry.skips import LOST_REQUESTS
 
@@ -41,6 +42,7 @@ def prune_series(connection: sa.Connection, kind: DataKind, before_us: int) -> N
             is_of_kind, series.last_time < before_us, ~is_on_hold, *is_outside_each_stored_range
         )
     )
+    prune_renames(connection)
 
 
 def prune_logs(connection: sa.Connection, before_us: int) -> None:

@@ -1,10 +1,10 @@
-"""Stores the replicas and cohorts of arriving requests, within cardinality limits, and deletes unused ones.
+"""Stores the replicas and cohorts of arriving data, within cardinality limits, and deletes unused ones.
 
 A sender that puts a unique value in a label, such as a request id in the tenant, would otherwise fill
 these tables. A request beyond a limit is still stored, under `OVERFLOW_NAME`. See docs/reference/limits.md.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from tailgauge.store.db.bulk import run_statements
 from tailgauge.store.db.database import get_lock_id, take_lock
 from tailgauge.store.db.partitions import load_partitions
 from tailgauge.store.slo.policies import load_policy_history
+from tailgauge.store.telemetry.engine_replicas import ENGINE_SERIES
 
 # The limits count only what had requests within this time. So once a faulty label is fixed, its values soon
 # stop counting.
@@ -93,6 +94,20 @@ def save_names(connection: sa.Connection, batch: RequestBatch) -> tuple[RequestB
         labels_by_cohort, f"{MAX_COHORTS:,} combinations of model, tenant, prompt length and outcome"
     )
     return batch.reassign(overflow_replicas, overflow_cohorts), list(dict.fromkeys(warnings))
+
+
+def save_replicas(
+    connection: sa.Connection, replicas: Iterable[Replica], time_range: TimeRange
+) -> list[Replica]:
+    """Stores replicas whose engines had samples in a range. Returns each, or the overflow replica for it."""
+    connection.exec_driver_sql(_TAKE_SHARED_LOCK)
+    rows = {replica.id: replica for replica in replicas}
+    in_use_since_us = time_range.end_us - IN_USE_US
+    exceeded_labels = _find_exceeded_labels(connection, tables.replicas, rows, MAX_REPLICAS, in_use_since_us)
+    for replica_id, labels in exceeded_labels.items():
+        rows[replica_id] = to_overflow_replica(rows[replica_id], labels)
+    _upsert_rows(connection, tables.replicas, rows, time_range.align_outward(_USED_TIME_STEP_US))
+    return list(rows.values())
 
 
 def _lock_and_find_stale_rows(
@@ -252,7 +267,13 @@ def _build_prune_conditions(
         )
         return sa.and_(table.c.last_time <= before_us, *is_outside_each_range)
 
-    referring_tables = (tables.incidents, tables.notes, tables.analysis_queue, tables.count_queue)
+    referring_tables = (
+        tables.incidents,
+        tables.notes,
+        tables.analysis_queue,
+        tables.count_queue,
+        ENGINE_SERIES,
+    )
     is_replica_referenced = sa.or_(
         *(sa.exists().where(table.c.replica_id == tables.replicas.c.replica_id) for table in referring_tables)
     )

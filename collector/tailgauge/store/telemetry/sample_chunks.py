@@ -3,6 +3,9 @@
 A chunk is a header, and then a zlib stream of the metrics' codes and a matrix of 32-bit words. The matrix
 has a column for each sample. Its rows are the time since the previous sample, the interval, and each
 metric's value. The format is stored, and docs/internals/storage.md describes it.
+
+Prometheus scrapes less often than that, so its samples have chunks of five minutes. Such a chunk is stored
+one second after its start, where no agent's chunk can be. That keeps the two origins of a series apart.
 """
 
 import struct
@@ -17,6 +20,8 @@ from tailgauge_agent.shared.errors import TailgaugeError
 from tailgauge_agent.shared.protocol import METRICS
 
 CHUNK_MS = 10_000
+SCRAPED_CHUNK_MS = 300_000
+SCRAPED_CHUNK_OFFSET_MS = 1000
 
 _FORMAT_VERSION = 1
 _HEADER = struct.Struct("<BHH")  # The format's version, the number of samples, and the number of metrics.

@@ -55,10 +55,19 @@ def test_a_span_finds_its_node_and_gpu_among_several(service, database, resource
         service.ingest.accept_samples(sample_batch)
     service.work()
 
-    [incident] = fleet_summary.load_summary(database, PLAUSIBLE_TIMES).incidents
+    incidents = fleet_summary.load_summary(database, PLAUSIBLE_TIMES).incidents
 
-    assert (incident.node, incident.cause, incident.culprit.name) == ("gpu-08", "gpu_neighbor", "embedder")
-    assert_same_incidents(find_scene_incidents(spans, *node_samples), [incident])
+    # The other pod has no spans, and is diagnosed from its metrics.
+    assert sorted((incident.deployment, incident.node, incident.culprit.name) for incident in incidents) == [
+        ("chat", "gpu-08", "embedder"),
+        ("unknown_service", "gpu-07", "embedder"),
+    ]
+    unnumbered = {"id": None, "group": None, "also_hurt": []}
+    from_files, stored = (
+        [incident.model_copy(update=unnumbered) for incident in found if incident.deployment == "chat"]
+        for found in (find_scene_incidents(spans, *node_samples), incidents)
+    )
+    assert_same_incidents(from_files, stored)
 
 
 def test_a_pod_of_the_same_name_in_another_namespace_does_not_match():
@@ -68,7 +77,10 @@ def test_a_pod_of_the_same_name_in_another_namespace_does_not_match():
 
     incidents = find_scene_incidents(spans, move_to_pod(samples, "gpu-08", "chat-1"))
 
-    assert list_nodes_and_causes(incidents) == [(None, "unexplained")]
+    assert {incident.deployment: (incident.node, incident.cause) for incident in incidents} == {
+        "chat": (None, "unexplained"),
+        "unknown_service": ("gpu-08", "gpu_neighbor"),
+    }
 
 
 @pytest.mark.parametrize(

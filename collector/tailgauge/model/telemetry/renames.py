@@ -1,0 +1,235 @@
+"""Gives an engine one set of names, whichever of Prometheus, the agent and its spans describe it.
+
+Each of them can call the same node, deployment or replica something else. A `Rename` records that two names
+mean one thing. The name that a user chose wins over one that was derived, and the agent's over Prometheus's.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+from tailgauge.model.telemetry.replicas import Replica, Vantage, make_engine_replica
+from tailgauge.model.telemetry.samples import Series, SeriesKey
+from tailgauge.model.times import MINUTE_US, TimeRange
+from tailgauge_agent.shared.engines.identity import derive_deployment_name
+from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
+
+NODE = "node"  # In a rename, this stands for the series' node as if that were a label.
+
+# Pods' names and GPUs are used again, so two series are of the same thing only if they are this near in time.
+_MAX_TIME_APART_US = 10 * MINUTE_US
+_FROM_PROMETHEUS = {ORIGIN_LABEL: PROMETHEUS_ORIGIN}
+
+
+class SeriesOutline(NamedTuple):
+    """A series without its samples."""
+
+    key: SeriesKey
+    labels: Mapping[str, str]
+    time_range: TimeRange
+
+    def describe_engine(self) -> Replica:
+        """Returns the replica that an engine's series makes, with its pod's uid to match spans by."""
+        return replace(make_engine_replica(self.key.node, self.labels), pod_uid=self.labels.get("pod_uid"))
+
+
+SeriesT = TypeVar("SeriesT", Series, SeriesOutline)
+
+
+@dataclass(frozen=True)
+class Rename:
+    """Changes some labels of each series that has all the labels in `selector`. It adds no label."""
+
+    selector: Mapping[str, str]
+    changes: Mapping[str, str]
+
+
+def is_from_prometheus(series: Series | SeriesOutline) -> bool:
+    return series.labels.get(ORIGIN_LABEL) == PROMETHEUS_ORIGIN
+
+
+def apply_renames(
+    key: SeriesKey, labels: Mapping[str, str], renames: Iterable[Rename]
+) -> tuple[SeriesKey, Mapping[str, str]]:
+    """Returns a series' key and labels after each rename in turn."""
+    names = {**labels, NODE: key.node}
+    for rename in renames:
+        if rename.selector.items() <= names.items():
+            names |= {label: value for label, value in rename.changes.items() if label in names}
+    return key._replace(node=names.pop(NODE)), names
+
+
+def rename_series(series: Series, renames: Sequence[Rename]) -> Series:
+    if not renames:
+        return series
+    key, labels = apply_renames(series.key, series.labels, renames)
+    return replace(series, key=key, labels=labels)
+
+
+def find_renames(
+    outlines: Iterable[SeriesOutline], traced: Sequence[Replica], has_spans: Callable[[str], bool]
+) -> list[Rename]:
+    """Returns the renames that these series call for, in the order in which to apply them.
+
+    `traced` must include the replicas whose spans name one of their pods. A deployment for which `has_spans`
+    is true never loses its name, since requests are stored under it.
+    """
+    outlines = [outline for outline in outlines if outline.key.scope in ("gpu", "engine")]
+    renames: list[Rename] = []
+
+    def add(found: Iterable[Rename]) -> None:
+        new = list({repr(rename): rename for rename in found}.values())
+        renames.extend(new)
+        outlines[:] = [
+            SeriesOutline(*apply_renames(key, labels, new), time_range)
+            for key, labels, time_range in outlines
+        ]
+
+    add(_link_nodes(outlines))
+    add(_link_traced_pods(outlines, traced, has_spans))
+    add(_replace_derived_names(outlines, has_spans))
+    add(_link_deployments(outlines, has_spans))
+    add(_link_engines(outlines))
+    return renames
+
+
+def _link_nodes(outlines: Sequence[SeriesOutline]) -> Iterator[Rename]:
+    """Gives a node from Prometheus the name of the agent that reports one of its GPUs."""
+    gpus = [outline for outline in outlines if outline.key.scope == "gpu"]
+    agent_gpus: dict[str, list[SeriesOutline]] = {}
+    for gpu in gpus:
+        # Unlike a UUID, an index is found on every node.
+        if not is_from_prometheus(gpu) and not gpu.key.id.isdecimal():
+            agent_gpus.setdefault(gpu.key.id, []).append(gpu)
+    for scraped in filter(is_from_prometheus, gpus):
+        nodes = {gpu.key.node for gpu in agent_gpus.get(scraped.key.id, []) if _are_near(gpu, scraped)}
+        if len(nodes) == 1 and scraped.key.node not in nodes:
+            yield Rename({**_FROM_PROMETHEUS, NODE: scraped.key.node}, {NODE: nodes.pop()})
+
+
+def _link_traced_pods(
+    outlines: Sequence[SeriesOutline], traced: Sequence[Replica], has_spans: Callable[[str], bool]
+) -> Iterator[Rename]:
+    """Gives a deployment that nobody has named the name on its pods' spans, which may bypass any agent."""
+    in_pods = [
+        replica
+        for replica in traced
+        if replica.vantage is Vantage.ENGINE and (replica.pod or replica.pod_uid)
+    ]
+    for engine in select_engines(outlines):
+        name = engine.labels["deployment"]
+        if in_pods and (is_from_prometheus(engine) or name == derive_name(engine)) and not has_spans(name):
+            names = {replica.deployment for replica in in_pods if replica.matches_pod_labels(engine.labels)}
+            if len(names) == 1:
+                yield Rename({"deployment": name}, {"deployment": names.pop()})
+
+
+def _replace_derived_names(
+    outlines: Sequence[SeriesOutline], has_spans: Callable[[str], bool]
+) -> Iterator[Rename]:
+    """Gives the name that an engine's spans carry to the times and the pods in which it sends none."""
+    for engine in sorted(select_engines(outlines), key=lambda engine: engine.time_range):
+        labels = engine.labels
+        derived = derive_name(engine)
+        if is_from_prometheus(engine) or has_spans(derived):
+            continue
+        if has_spans(labels["deployment"]):
+            # Outside Kubernetes the name is the model's, which other deployments may serve too.
+            place = {} if "pod" in labels else {NODE: engine.key.node, **_pick(labels, "replica")}
+            yield Rename({"deployment": derived, **place}, {"deployment": labels["deployment"]})
+
+
+def _link_deployments(
+    outlines: Sequence[SeriesOutline], has_spans: Callable[[str], bool]
+) -> Iterator[Rename]:
+    """Makes one deployment of two that share an engine, so that its nodes without an agent stay in it."""
+    agent_names = {
+        engine.labels["deployment"] for engine in select_engines(outlines) if not is_from_prometheus(engine)
+    }
+    for scraped, watched in _pair_engines(outlines):
+        scraped_name, agent_name = scraped.labels["deployment"], watched.labels["deployment"]
+        if scraped_name in agent_names or has_spans(scraped_name):
+            continue
+        if agent_name == derive_name(watched) and not has_spans(agent_name):
+            yield Rename({"deployment": agent_name}, {"deployment": scraped_name})
+        else:
+            yield Rename({"deployment": scraped_name}, {"deployment": agent_name})
+
+
+def _link_engines(outlines: Sequence[SeriesOutline]) -> Iterator[Rename]:
+    """Gives an engine from Prometheus the names that the agent has for it."""
+    for scraped, watched in _pair_engines(outlines):
+        names = {NODE: watched.key.node, **_pick(watched.labels, "deployment", "replica")}
+        scraped_names = {**scraped.labels, NODE: scraped.key.node}
+        if any(scraped_names.get(label, value) != value for label, value in names.items()):
+            identity = ("pod", "namespace") if "pod" in scraped.labels else ("deployment", "replica")
+            yield Rename(_pick(scraped_names, ORIGIN_LABEL, NODE, *identity), names)
+
+
+def _pair_engines(outlines: Sequence[SeriesOutline]) -> Iterator[tuple[SeriesOutline, SeriesOutline]]:
+    """Yields each engine series from Prometheus with the agent's latest one of the same engine.
+
+    The pod is the link. Without one, it is the only engine of its model on its node.
+    """
+    engines = sorted(select_engines(outlines), key=lambda engine: engine.time_range)
+    by_place: dict[tuple[str, str], list[SeriesOutline]] = {}
+    for engine in engines:
+        by_place.setdefault((NODE, engine.key.node), []).append(engine)
+        if "pod" in engine.labels:
+            by_place.setdefault(("pod", engine.labels["pod"]), []).append(engine)
+
+    for scraped in filter(is_from_prometheus, engines):
+        candidates = by_place[NODE, scraped.key.node] + by_place.get(
+            ("pod", scraped.labels.get("pod", "")), []
+        )
+        alike = [other for other in candidates if _are_near(other, scraped) and _may_be_same(other, scraped)]
+        watched = [other for other in alike if not is_from_prometheus(other)]
+        rivals = [other for other in alike if is_from_prometheus(other)]
+        if watched and _count_replicas(watched, scraped) == _count_replicas(rivals, scraped) == 1:
+            yield scraped, max(watched, key=lambda engine: engine.time_range.end_us)
+
+
+def _count_replicas(engines: Sequence[SeriesOutline], scraped: SeriesOutline) -> int:
+    """Counts the replicas that run side by side. One that has merely restarted or been renamed is one."""
+    latest = max(engines, key=lambda engine: engine.time_range.clip_to(scraped.time_range).end_us)
+    concurrent = [
+        engine
+        for engine in engines
+        if engine.time_range.clip_to(latest.time_range).length_us or engine is latest
+    ]
+    return len({(engine.labels.get("pod"), engine.labels.get("replica")) for engine in concurrent})
+
+
+def _may_be_same(first: SeriesOutline, second: SeriesOutline) -> bool:
+    """Whether nothing shows that two engine series come from different engines."""
+
+    def agree_on(*labels: str) -> bool:
+        shared = [label for label in labels if label in first.labels and label in second.labels]
+        return all(first.labels[label] == second.labels[label] for label in shared)
+
+    if not agree_on("kind", "pod", "namespace", "pod_uid"):
+        return False
+    if "pod" in first.labels and "pod" in second.labels:
+        return True
+    return first.key.node == second.key.node and agree_on("model")
+
+
+def _are_near(first: SeriesOutline, second: SeriesOutline) -> bool:
+    return first.time_range.widen(_MAX_TIME_APART_US).overlaps(second.time_range)
+
+
+def select_engines(series: Iterable[SeriesT]) -> list[SeriesT]:
+    """Returns the series that make a replica."""
+    return [part for part in series if part.key.scope == "engine" and "deployment" in part.labels]
+
+
+def derive_name(engine: SeriesOutline) -> str:
+    """Returns the name that the engine's deployment has if nobody names it."""
+    labels = engine.labels
+    return derive_deployment_name(
+        labels.get("kind", ""), labels.get("model"), labels.get("pod"), labels.get("namespace")
+    )
+
+
+def _pick(labels: Mapping[str, str], *names: str) -> dict[str, str]:
+    return {name: labels[name] for name in names if name in labels}

@@ -1,0 +1,1 @@
+"""Stores how far each Prometheus that the collector follows has been read."""
