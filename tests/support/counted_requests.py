@@ -4,8 +4,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tailgauge.analysis.latency.deployment_traffic import split_by_deployment
+from tailgauge.analysis.latency.recorded_engines import find_recorded_engines
+from tailgauge.analysis.latency.summary import summarize_deployment
+from tailgauge.model.latency.summary import DiagnosisCoverage
 from tailgauge_agent.shared import protocol
-from tests.support.payloads import T0, batch, export, series, span
+from tests.support.payloads import T0, batch, export, other_span, read_batches, read_spans, series, span
 
 EDGES_SECONDS = {
     "ttft": (0.1, 0.25, 0.5, 1),
@@ -90,3 +94,17 @@ class CountedEngine:
                 series("latency", series_id, seconds, histogram_labels, sum_seconds=sums, **columns)
             )
         return batch(*entries, node=self.node) | {"interval_ms": self.scrape_seconds * 1000}
+
+
+def summarize_counted(engines, *exports):
+    """Returns the summary that files with the engines' samples and these spans give, without a diagnosis."""
+    requests = read_spans(*exports).to_requests()
+    series = read_batches(*(engine.make_samples() for engine in engines)).build_series()
+    [traffic] = split_by_deployment(requests, engines=find_recorded_engines(requests, series))
+    return summarize_deployment(traffic, DiagnosisCoverage())
+
+
+def make_calls(ends, resource):
+    """Returns an export of requests that were timed outside the engine."""
+    pairs = {"gen_ai.latency.time_to_first_token": 0.21, "gen_ai.usage.completion_tokens": 11}
+    return export([other_span(protocol.CALL_SPAN, pairs, end - 0.41, end) for end in ends], resource)

@@ -81,6 +81,8 @@ def _find_engines(replica: Replica, engines: Collection[Replica]) -> list[Replic
     in_deployment = [engine for engine in engines if engine.deployment == replica.deployment]
     if replica.vantage is not Vantage.ENGINE:  # A tap, a gateway or a client names no replica.
         return in_deployment
+    if replica in engines:  # The collector files an engine under the replica of its spans.
+        return [replica]
     # A container's host name is its pod's name, so that is the node of spans which passed no agent.
     in_pod = [
         engine

@@ -1,20 +1,22 @@
 """Loads deployments' traffic from the store: as single requests if they are few, or else as roll-ups."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import pandas as pd
 import sqlalchemy as sa
 
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic
 from tailgauge.analysis.latency.window_widths import MAX_WINDOWS, round_up_window_width_us
+from tailgauge.model.latency.engine_rollups import NO_ENGINES, EngineRollup, EngineTraffic
 from tailgauge.model.retention import DataKind
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.requests import TOKEN_GAP_COLUMN, Outcome
 from tailgauge.model.telemetry.rollups import Rollup
 from tailgauge.model.times import HOUR_US, MINUTE_US, TimeRange, ceil_to, floor_to
+from tailgauge.store.latency.engine_queries import load_engine_activity, load_engine_rollups
 from tailgauge.store.retention.expiry import load_expired_ranges
 from tailgauge.store.slo.policies import load_policy_history
-from tailgauge.store.telemetry.dimensions import load_replicas
+from tailgauge.store.telemetry.dimensions import load_replicas, load_replicas_by_id
 from tailgauge.store.telemetry.requests import load_gap_spans, load_requests
 from tailgauge.store.telemetry.rollup_queries import RequestFilter, RollupDetail, load_rollups_in_detail
 from tailgauge.store.telemetry.rollups import ReplicaActivity
@@ -27,6 +29,7 @@ TAIL_RATIO_LATENCIES = ("tpot_seconds", TOKEN_GAP_COLUMN)
 # With more deployments than this, a range of many days is read in multiples of the longest stored step.
 _MAX_DEPLOYMENTS_IN_SHORT_STEPS = 5
 _LONGEST_STORED_STEP_US = 6 * HOUR_US
+_MIN_STEP_ROUNDED_TO_HOUR_US = 15 * MINUTE_US
 _FULL_DETAIL = RollupDetail()
 
 
@@ -73,11 +76,13 @@ def load_deployment_traffic(
     max_exact_requests: int = MAX_EXACT_REQUESTS,
     max_windows: int = MAX_WINDOWS,
     detail: RollupDetail = _FULL_DETAIL,
+    engines_by_name: Mapping[str, EngineTraffic] | None = None,
 ) -> list[DeploymentTraffic]:
     """Loads the traffic of each named group of replicas, usually a deployment, that had any in the range.
 
     `activity` must have every one of the replicas. It decides whether to read single requests or roll-ups.
     With roll-ups, the partial minutes at the range's ends are still read singly, so counts are always exact.
+    `engines_by_name` is from `load_engine_traffic`. A deployment in it needs no replica with spans.
     """
     names_by_replica = {
         replica.id: name for name, replicas in replicas_by_name.items() for replica in replicas
@@ -103,19 +108,52 @@ def load_deployment_traffic(
         rollups_by_name.setdefault(names_by_replica[rollup.replica_id], []).append((outcome, rollup))
     no_requests = requests[:0]
     policy = load_policy_history(connection).get_policy_at(time_range.end_us - 1)
+    engines_by_name = engines_by_name or {}
+    untraced_names = {name for name, engines in engines_by_name.items() if engines.untraced}
     return [
         DeploymentTraffic(
             name=name,
-            replicas=replicas,
+            replicas=replicas_by_name.get(name, []),
             requests=requests_by_name.get(name, no_requests),
             rollups=rollups_by_name.get(name, []),
             rollup_step_us=step_us,
             tail_ratio_limit=policy.p99_over_p50_limit,
             stepped_latencies=detail.stepped_latencies,
+            engines=engines_by_name.get(name, NO_ENGINES),
         )
-        for name, replicas in replicas_by_name.items()
-        if name in requests_by_name or name in rollups_by_name
+        for name in sorted({*requests_by_name, *rollups_by_name, *untraced_names})
     ]
+
+
+def load_engine_traffic(
+    connection: sa.Connection,
+    time_range: TimeRange,
+    is_selected: Callable[[Replica], bool] = lambda _: True,
+    model: str | None = None,
+    max_windows: int = MAX_WINDOWS,
+    pool_replicas: bool = True,
+) -> dict[str, EngineTraffic]:
+    """Loads what the engines of the selected replicas counted in the range, by deployment.
+
+    With `pool_replicas`, each deployment's roll-ups are added up under the id of one of its replicas.
+    """
+    activity = load_engine_activity(connection, time_range)
+    all_replicas = load_replicas_by_id(connection, set(activity)) if activity else {}
+    replicas = sorted(filter(is_selected, all_replicas.values()), key=lambda replica: replica.label)
+    total_activity = sum_activity(activity[replica.id] for replica in replicas)
+    step_us = _choose_rollup_step_us(time_range, total_activity, 1, max_windows)
+    # Hours are stored, so a step just under one would cost sixty times as much for little more detail.
+    step_us = max(step_us, HOUR_US) if step_us >= _MIN_STEP_ROUNDED_TO_HOUR_US else step_us
+    rollups_by_name: dict[str, list[EngineRollup]] = {}
+    for rollup in load_engine_rollups(
+        connection, replicas, time_range, step_us, pool_replicas, with_traced_gaps=True
+    ):
+        if model in (None, rollup.model):
+            rollups_by_name.setdefault(all_replicas[rollup.replica_id].deployment, []).append(rollup)
+    return {
+        name: EngineTraffic([replica for replica in replicas if replica.deployment == name], rollups, step_us)
+        for name, rollups in rollups_by_name.items()
+    }
 
 
 def _extend_over_expired_minutes(time_range: TimeRange, expired_ranges: Sequence[TimeRange]) -> TimeRange:

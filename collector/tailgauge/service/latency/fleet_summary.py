@@ -16,6 +16,7 @@ from tailgauge.service.latency.deployment_traffic import (
     MAX_EXACT_REQUESTS,
     build_summary_detail,
     load_deployment_traffic,
+    load_engine_traffic,
     load_replicas_by_deployment,
 )
 from tailgauge.service.latency.tail_split import add_tail_splits, is_long_range
@@ -71,9 +72,17 @@ def load_summary(
                 for name, replicas in replicas_by_deployment.items()
                 if any(replica.id in serving_ids for replica in replicas)
             }
-        diagnosis_future = executor.submit(
-            _load_diagnosis_results, database, replicas_by_deployment, time_range
-        )
+        engines_by_name = {}
+        if tenant is None:  # An engine's metrics know no tenants.
+            engines_by_name = load_engine_traffic(
+                connection, time_range, lambda replica: deployment in (None, replica.deployment), model
+            )
+        all_replicas = dict(replicas_by_deployment)
+        for name, engines in engines_by_name.items():
+            all_replicas[name] = list(dict.fromkeys([*all_replicas.get(name, []), *engines.replicas]))
+            if serving_ids is not None:
+                serving_ids |= {replica.id for replica in engines.replicas}
+        diagnosis_future = executor.submit(_load_diagnosis_results, database, all_replicas, time_range)
         all_traffic = load_deployment_traffic(
             connection,
             replicas_by_deployment,
@@ -82,6 +91,7 @@ def load_summary(
             cohort_ids,
             max_exact_requests,
             detail=build_summary_detail(replicas_by_deployment),
+            engines_by_name=engines_by_name,
         )
         skipped = count_skips(connection, time_range)
     diagnosis = diagnosis_future.result()

@@ -7,8 +7,10 @@ from fastapi import APIRouter, Query
 from tailgauge.model.latency.explanations import RequestExplanations
 from tailgauge.model.latency.summary import FleetSummary
 from tailgauge.service.api.parameters import NameParameter, TimeRangeParameter
+from tailgauge.service.clock import get_now_us
 from tailgauge.service.latency.fleet_summary import load_summary
 from tailgauge.service.latency.request_lookup import explain_stored_requests
+from tailgauge.service.slo.counter import count_backlog
 from tailgauge.store.db.database import Database
 
 
@@ -24,6 +26,7 @@ def build_latency_router(database: Database) -> APIRouter:
         model: NameParameter | None = None,
     ) -> FleetSummary:
         """Returns each deployment's latency percentiles in a time range, and the incidents in it."""
+        count_backlog(database, time_range, get_now_us())
         return load_summary(database, time_range, deployment, tenant=tenant, model=model)
 
     @router.get("/api/v1/requests")

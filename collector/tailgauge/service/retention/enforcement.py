@@ -79,7 +79,7 @@ def _prune_unpartitioned_tables(connection: sa.Connection, kind: DataKind, cutof
     if kind is DataKind.ROLLUPS:
         row_cleanup.prune_logs(connection, cutoff_us - _MAX_MONTH_US)
         row_cleanup.prune_imported_runs(connection, cutoff_us - _MAX_MONTH_US)
-        prune_names(connection, [tables.requests, tables.rollups_hour], cutoff_us)
+        prune_names(connection, [tables.requests, tables.rollups_hour, tables.engine_rollups_hour], cutoff_us)
 
 
 def _expire_period(

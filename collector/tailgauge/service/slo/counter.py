@@ -1,4 +1,4 @@
-"""Brings the SLI counts, the usage and the GPU flags up to date with the stored requests and samples.
+"""Brings the SLI counts, usage, engine roll-ups and GPU flags up to date with the requests and samples.
 
 Ingest only stores data and queues it, so that it stays fast. Counting then takes three steps: pending
 roll-ups are folded, which queues their replicas; each queued replica's requests are counted; and each queued
@@ -16,6 +16,7 @@ from tailgauge.analysis.slo.sli_counts import count_by_minute
 from tailgauge.analysis.slo.usage import SpanTotalsByMinute, compute_usage_by_minute
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import MINUTE_US, PLAUSIBLE_TIMES, TimeRange, floor_to
+from tailgauge.service.latency import engine_rollups
 from tailgauge.service.runtime.worker_process import WorkerProcess
 from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.slo import count_queue, sli_counts
@@ -28,6 +29,9 @@ from tailgauge_agent.shared.errors import UnavailableError
 
 # An API request waits at most this long for counting, because clients give up after a minute.
 _MAX_CATCH_UP_SECONDS = 40
+# A summary waits at most this long, and only for data that is older than `_RECENT_US`.
+_MAX_BACKLOG_SECONDS = 5
+_RECENT_US = 3 * MINUTE_US
 # In the background, counting pauses after this long, so that other tasks get the worker process.
 _STEP_SECONDS = 1
 # A fold rewrites every row that it touches, so a round folds only once. But a round that has a long backlog
@@ -93,6 +97,18 @@ def catch_up(database: Database, time_range: TimeRange, now_us: int, fold: bool 
         )
 
 
+def count_backlog(database: Database, time_range: TimeRange, now_us: int) -> None:
+    """Spends a few seconds on the range's old data, such as a fresh import's, if it is not counted yet.
+
+    Engine roll-ups exist only once that is done. Recent data is left to the background counter.
+    """
+    old_range = time_range.clip_to(TimeRange(time_range.start_us, floor_to(now_us - _RECENT_US, MINUTE_US)))
+    with database.snapshot() as connection:
+        is_behind = old_range.length_us and count_queue.is_behind(connection, old_range)
+    if is_behind:
+        update_counts(database, old_range, now_us, _MAX_BACKLOG_SECONDS)
+
+
 def _run_jobs(
     database: Database, column: count_queue.OwnerColumn, time_range: TimeRange, deadline: float
 ) -> bool:
@@ -112,6 +128,7 @@ def _run_jobs(
 def _run_job(database: Database, job: count_queue.CountJob, replicas: dict[int, Replica]) -> None:
     if isinstance(job.owner, str):
         sli_counts.ensure_usage_partitions(database, job.time_range)
+        engine_rollups.ensure_engine_partitions(database, job.time_range)
     else:
         sli_counts.ensure_count_partitions(database, job.time_range)
     with database.transaction() as connection:
@@ -131,17 +148,18 @@ def _update_replica_counts(connection: sa.Connection, replica: Replica, time_ran
         sli_counts.save_sli_counts(connection, replica.id, time_range, minutes)
     # A node's usage holds the number of spans beside the engine's count, so it is now out of date too.
     nodes = _load_possible_nodes(connection, replica, time_range)
+    nodes |= engine_rollups.load_nodes_behind(connection, replica, time_range)
     count_queue.enqueue(connection, "node", [(node, time_range) for node in nodes])
 
 
 def _update_node_usage(
     connection: sa.Connection, node: str, time_range: TimeRange, replicas: dict[int, Replica]
 ) -> None:
-    """Recomputes a node's usage, and its GPU flags, which are made from the same samples."""
-    # A sample covers the time before it, so the first ones of the next minute are needed too.
-    node_series = load_samples(
-        connection, node, TimeRange(time_range.start_us, time_range.end_us + MINUTE_US)
-    )
+    """Recomputes a node's usage, and its engine roll-ups and GPU flags, which come from the same samples."""
+    # A sample covers the time before it, so the first ones of the next minute are needed too. The minute
+    # before shows whether an engine sends histograms, whose samples are further apart.
+    node_series = load_samples(connection, node, time_range.widen(MINUTE_US))
+    engine_rollups.update_engine_rollups(connection, node, time_range, node_series, replicas)
     if not node_series:
         return
     # The extra microsecond also takes in the samples that only touch the range's edges.

@@ -13,6 +13,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY, INT8MULTIRANGE, JSONB
 
 from tailgauge.model.diagnosis.windows import CHARTED_COLUMNS, COVERAGE_COLUMNS, WINDOW_COLUMNS
+from tailgauge.model.latency.engine_rollups import COUNT_FIELDS
+from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.sli import DeploymentUsage, SliCounts
 from tailgauge.model.telemetry.replicas import ReplicaRole, Vantage
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, to_datetime, to_unix_us
@@ -209,6 +211,41 @@ gpu_flags_hour = define_table(
     kind=sa.Text,
     periods_unix_ms=INT8MULTIRANGE,  # NULL in rows from older releases, which have only the two times.
 )
+
+# Roll-ups of engines' metrics.
+
+# The columns are in the order of the fields of `EngineRollup`, but that each histogram takes two.
+ENGINE_ROLLUP_COLUMNS = {
+    "replica_id": sa.BigInteger,
+    "start_time": Instant,
+    "is_traced": sa.Boolean,
+    "kind": sa.Text,
+    "model": sa.Text,  # Empty if it is unknown.
+    "first_end_time": Instant,
+    "last_end_time": Instant,
+    "sampled_seconds": sa.Double,
+    "last_traffic_time": Instant,
+    **dict.fromkeys(COUNT_FIELDS, sa.BigInteger),
+    **{f"{metric}_buckets": sa.LargeBinary for metric in LatencyMetric},
+    **{f"{metric}_sum_seconds": sa.Double for metric in LatencyMetric},
+}
+# These describe a whole minute, and are the same in its traced and its untraced row. See `MinuteState`.
+ENGINE_MINUTE_COLUMNS = {
+    "earlier_requests": sa.Double,
+    "untraced_ratio": sa.Double,
+    "has_gap_spans": sa.Boolean,
+}
+
+
+def _define_engine_rollup_table(name: str, **extra_columns: Any) -> sa.Table:
+    key = ["node_id", "start_time", "replica_id", "is_traced", "model"]
+    # Retention takes the first two columns of the key for the owner and the time.
+    columns = {"node_id": sa.BigInteger, "start_time": Instant} | ENGINE_ROLLUP_COLUMNS | extra_columns
+    return define_table(name, key, **columns)
+
+
+engine_rollups_minute = _define_engine_rollup_table("engine_rollups_minute", **ENGINE_MINUTE_COLUMNS)
+engine_rollups_hour = _define_engine_rollup_table("engine_rollups_hour")
 
 # Diagnosis.
 

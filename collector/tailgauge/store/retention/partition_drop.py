@@ -31,6 +31,8 @@ _TABLES_BY_KIND = {
         tables.tallies_hour,
         tables.meters_minute,
         tables.meters_hour,
+        tables.engine_rollups_minute,
+        tables.engine_rollups_hour,
         tables.replica_windows,
         tables.replica_steps,
         TAIL_DIGESTS,

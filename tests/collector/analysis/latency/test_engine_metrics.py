@@ -5,32 +5,16 @@ import base64
 import numpy as np
 import pytest
 
-from tailgauge.analysis.latency.deployment_traffic import split_by_deployment
-from tailgauge.analysis.latency.recorded_engines import find_recorded_engines
-from tailgauge.analysis.latency.summary import summarize_deployment
 from tailgauge.cli.exit_codes import choose_exit_code
 from tailgauge.model.captions import describe_tail_verdict, label_tail_verdict
 from tailgauge.model.latency.captions import format_percentile
-from tailgauge.model.latency.summary import DiagnosisCoverage
 from tailgauge.model.telemetry.histograms import build_histogram
 from tailgauge_agent.shared import protocol
-from tests.support.counted_requests import CountedEngine
-from tests.support.payloads import export, other_span, read_batches, read_spans
+from tests.support.counted_requests import CountedEngine, make_calls
+from tests.support.counted_requests import summarize_counted as summarize
+from tests.support.payloads import export, other_span
 
 GATEWAY = {"host.name": "edge-1", protocol.VANTAGE_KEY: "gateway", protocol.SOURCE_KEY: "envoy"}
-
-
-def summarize(engines, *exports):
-    requests = read_spans(*exports).to_requests()
-    series = read_batches(*(engine.make_samples() for engine in engines)).build_series()
-    [traffic] = split_by_deployment(requests, engines=find_recorded_engines(requests, series))
-    return summarize_deployment(traffic, DiagnosisCoverage())
-
-
-def make_calls(ends, resource):
-    """Returns an export of requests that were timed outside the engine."""
-    pairs = {"gen_ai.latency.time_to_first_token": 0.21, "gen_ai.usage.completion_tokens": 11}
-    return export([other_span(protocol.CALL_SPAN, pairs, end - 0.41, end) for end in ends], resource)
 
 
 def test_metrics_alone_give_exact_counts_and_means_and_only_bounds_on_percentiles():
