@@ -6,7 +6,7 @@ A series of an earlier release is filed when its next sample arrives.
 from alembic import op
 
 revision = "0021"
-down_revision = "0019"
+down_revision = "0020"
 
 
 def upgrade() -> None:

@@ -5,7 +5,7 @@ between spans and metrics too, and those are divided anew from their stored roll
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import replace
 
 import numpy as np
 import sqlalchemy as sa
@@ -25,11 +25,13 @@ from tailgauge.model.telemetry.replicas import Replica, make_engine_replica
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import MINUTE_US, TimeRange, merge_ranges, subtract_ranges
 from tailgauge.store.db import tables
-from tailgauge.store.db.database import Database, insert_new
+from tailgauge.store.db.database import Database
 from tailgauge.store.latency import engine_rollups
 from tailgauge.store.latency.engine_rollups import MinuteState
 from tailgauge.store.retention.expiry import load_expired_ranges
 from tailgauge.store.telemetry.dimensions import load_replicas_by_id
+from tailgauge.store.telemetry.engine_replicas import find_engine_replica, load_engine_replicas
+from tailgauge.store.telemetry.name_limits import save_replicas
 from tailgauge.store.telemetry.samples import load_replica_series_labels
 
 _MinuteKey = tuple[int, str | None, int]  # A replica's id, its model and the minute's start.
@@ -90,19 +92,21 @@ def _sum_samples(
     engines = sum_engines_by_minute(node_series)
     if not engines:
         return []
+    filed_replicas = load_engine_replicas(connection, node)
+    filed_by_engine = {
+        make_engine_replica(node, series.labels): filed
+        for series in sorted(node_series, key=lambda series: (series.time_range, series.key.id))
+        if series.key.scope == "engine" and (filed := find_engine_replica(series, filed_replicas))
+    }
     parts: dict[_MinuteKey, list[tuple[EngineRollup, float]]] = {}
     for engine in engines:
         is_selected = np.array([_is_in_any(start, ranges) for start in engine.finished.starts_us.tolist()])
         if not is_selected.any():
             continue
-        used_range = ranges[0].align_outward(MINUTE_US)
-        times = {"first_time": used_range.start_us, "last_time": used_range.end_us}
-        insert_new(
-            connection,
-            tables.replicas,
-            [{"replica_id": engine.replica.id, **asdict(engine.replica), **times}],
-        )
-        rollups = engine.sum_minutes(is_selected, MINUTE_US)
+        replica = filed_by_engine.get(engine.replica)
+        if not replica:  # Its series were stored by a release that did not file them.
+            [replica] = save_replicas(connection, [engine.replica], ranges[0])
+        rollups = replace(engine, replica=replica).sum_minutes(is_selected, MINUTE_US)
         for rollup, earlier in zip(
             rollups, engine.finished.earlier_requests[is_selected].tolist(), strict=True
         ):
