@@ -19,6 +19,7 @@ from tailgauge.model.diagnosis.baselines import BaselineStatus, Redeploy
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.health import ReplicaHealth
 from tailgauge.model.diagnosis.incidents import Incident
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.latency.explanations import RequestExplanation, RequestPhase, RequestTimeSplit
 from tailgauge.model.latency.summary import DeploymentSummary, DiagnosisCoverage, TailSplit
 from tailgauge.model.retention import DataKind
@@ -47,6 +48,7 @@ API_MODELS = (
     Incident,
     TailSplit,
     Redeploy,
+    Rollout,
     BaselineStatus,
     RequestExplanation,
     RequestTimeSplit,

@@ -176,8 +176,8 @@ def _heatmap_template() -> list[alt.Chart]:
             tooltip=TOOLTIP,
         )
     )
-    bands, strip, _ = make_incident_layers()  # The incidents' labels would hide the longest values.
-    return [bands, strip, cells]
+    bands, strip, _, rollouts, _ = make_incident_layers()  # Labels would hide the longest values.
+    return [bands, strip, cells, rollouts]
 
 
 def build_stall_heatmap_figure(heatmap: Heatmap, stalls: Stalls, axis: TimeAxis) -> ChartFigure:

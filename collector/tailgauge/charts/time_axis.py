@@ -1,4 +1,4 @@
-"""The time axis that a page's charts share, with the bands that mark incidents on it.
+"""The time axis that a page's charts share, with the marks of incidents and rollouts on it.
 
 Vega knows only UTC and the browser's time zone. To show any other zone, the axis holds plain Unix
 milliseconds, and its ticks and labels are computed here.
@@ -13,8 +13,9 @@ from zoneinfo import ZoneInfo
 
 import altair as alt
 
-from tailgauge.charts.colors import CAUSE_COLORS, CAUSE_SIGNS
+from tailgauge.charts.colors import CAUSE_COLORS, CAUSE_SIGNS, GRAY
 from tailgauge.charts.figures import (
+    DASH_PATTERNS,
     TOOLTIP,
     DataRow,
     DataRows,
@@ -25,6 +26,7 @@ from tailgauge.charts.figures import (
 )
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Incident, IncidentMarker
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.times import (
     DAY_US,
     HOUR_US,
@@ -59,6 +61,8 @@ _BAND_MERGE_DIVISOR = 600
 # A band that starts beyond this share of the axis has its label on the left, so that it stays in the chart.
 _LATE_BAND_RATIO = 0.6
 _LABEL_LINE_PIXELS = 14
+_ROLLOUT_DASH = 1  # An index into `DASH_PATTERNS`.
+_MAX_NAMED_ROLLOUTS = 3  # With more than this, only a tooltip says what each changed.
 
 
 class _IncidentBand(NamedTuple):
@@ -74,12 +78,13 @@ def to_unix_ms(moment: datetime) -> int:
 
 @dataclass(frozen=True)
 class TimeAxis:
-    """A time range in a time zone, and the incidents that every chart on it marks."""
+    """A time range in a time zone, and the incidents and rollouts that every chart on it marks."""
 
     start: datetime
     end: datetime
     incidents: Sequence[Incident | IncidentMarker] = ()
     zone: ZoneInfo = UTC_ZONE
+    rollouts: Sequence[Rollout] = ()
     # A page's charts mostly have the same steps, so each step's heading is worked out only once.
     _tooltip_headings: dict[tuple[int, int], list[str]] = field(default_factory=dict, init=False)
 
@@ -101,14 +106,17 @@ class TimeAxis:
 
     @property
     def legend(self) -> list[LegendEntry]:
-        """An entry for each color of incident band, with the causes that have that color."""
+        """An entry for each color of incident band, with the causes that have it, and one for rollouts."""
         labels_by_style: dict[tuple[str, str], list[str]] = {}
         for cause in dict.fromkeys(band.cause for band in self._bands):
             labels_by_style.setdefault((CAUSE_SIGNS[cause], CAUSE_COLORS[cause]), []).append(cause.label)
-        return [
+        entries = [
             LegendEntry(f"{sign} {', '.join(labels)}", color, "area", opacity=0.45)
             for (sign, color), labels in labels_by_style.items()
         ]
+        return (
+            [*entries, LegendEntry("rollout", GRAY, dash=_ROLLOUT_DASH)] if self._rollout_marks else entries
+        )
 
     def format_time(self, unix_ms: int) -> str:
         return f"{to_datetime(unix_ms * 1000).astimezone(self.zone):%b %d %H:%M:%S %Z}"
@@ -119,9 +127,11 @@ class TimeAxis:
             {"start": band.start_ms, "end": band.end_ms, "color": CAUSE_COLORS[band.cause]}
             for band in self._bands
         ]
+        rollouts = {"rollouts": self._build_rollout_rows(with_labels)}
         if len(rows) > _MAX_FULL_HEIGHT_BANDS:
-            return {"incident_strip": rows}
-        return {"incidents": rows, "incident_labels": self._build_band_labels() if with_labels else []}
+            return {"incident_strip": rows} | rollouts
+        labels = self._build_band_labels() if with_labels else []
+        return {"incidents": rows, "incident_labels": labels} | rollouts
 
     def build_tooltip_row(self, start_ms: int, end_ms: int, lines: Sequence[str]) -> DataRow:
         """Returns a row for `make_tooltip_layer`. Its text is the time, any incidents, and then `lines`."""
@@ -132,7 +142,14 @@ class TimeAxis:
                 for band in self._bands
                 if band.start_ms < end_ms and band.end_ms > start_ms
             )
-            self._tooltip_headings[step] = [self.format_time(start_ms), *list(headlines)[:_MAX_NAMED_BANDS]]
+            rollouts = [
+                f"Rollout: {label}" for at_ms, label in self._rollout_marks if start_ms <= at_ms < end_ms
+            ]
+            self._tooltip_headings[step] = [
+                self.format_time(start_ms),
+                *list(headlines)[:_MAX_NAMED_BANDS],
+                *rollouts[:_MAX_NAMED_ROLLOUTS],
+            ]
         return {"start": start_ms, "end": end_ms, "tip": "\n".join([*self._tooltip_headings[step], *lines])}
 
     @cached_property
@@ -152,12 +169,33 @@ class TimeAxis:
             for period in merge_ranges(periods, max_gap_us)
         )
 
+    @cached_property
+    def _rollout_marks(self) -> list[tuple[int, str]]:
+        """The time and the label of each rollout that began on the axis."""
+        visible = [rollout for rollout in self.rollouts if self.start <= rollout.at <= self.end]
+        return sorted((to_unix_ms(rollout.at), rollout.label) for rollout in visible)
+
+    @property
+    def _late_ms(self) -> int:
+        return to_unix_ms(self.start + (self.end - self.start) * _LATE_BAND_RATIO)
+
+    def _build_rollout_rows(self, with_labels: bool) -> list[DataRow]:
+        has_names = with_labels and len(self._rollout_marks) <= _MAX_NAMED_ROLLOUTS
+        return [
+            {
+                "at": at_ms,
+                "late": at_ms > self._late_ms,
+                "text": label if has_names else "",
+                "dy": -_LABEL_LINE_PIXELS * index,
+            }
+            for index, (at_ms, label) in enumerate(self._rollout_marks)
+        ]
+
     def _build_band_labels(self) -> list[DataRow]:
         has_room_for_names = len(self._bands) <= _MAX_NAMED_BANDS
-        late_ms = to_unix_ms(self.start + (self.end - self.start) * _LATE_BAND_RATIO)
         rows: list[DataRow] = []
         for index, band in enumerate(self._bands):
-            is_late = band.start_ms > late_ms
+            is_late = band.start_ms > self._late_ms
             words = [CAUSE_SIGNS[band.cause]]
             if has_room_for_names:
                 words.append(band.headline)
@@ -216,7 +254,7 @@ def encode_time(field: str) -> alt.X:
 
 
 def make_incident_layers() -> list[alt.Chart]:
-    """Returns the layers that mark incidents: the bands, the strip that replaces many, and the labels."""
+    """Returns the layers of the incidents' bands, the strip that replaces many, the labels, and rollouts."""
     band_encoding = {
         "x": encode_time("start"),
         "x2": "end",
@@ -226,18 +264,25 @@ def make_incident_layers() -> list[alt.Chart]:
     }
     bands = use_dataset("incidents").mark_rect(opacity=0.16, strokeWidth=1.5)
     strip = use_dataset("incident_strip").mark_rect(strokeWidth=1)
-    labels = use_dataset("incident_labels").mark_text(
-        align=expression("datum.late ? 'right' : 'left'"),
-        dx=expression("datum.late ? -3 : 3"),
-        dy=expression("datum.dy"),
-        baseline="top",
-        fontWeight="bold",
-        limit=190,
+    label_placement: dict[str, Any] = {
+        "align": expression("datum.late ? 'right' : 'left'"),
+        "dx": expression("datum.late ? -3 : 3"),
+        "dy": expression("datum.dy"),
+        "fontWeight": "bold",
+    }
+    labels = use_dataset("incident_labels").mark_text(baseline="top", limit=190, **label_placement)
+    rollout_lines = use_dataset("rollouts").mark_rule(
+        color=GRAY, strokeWidth=1.5, strokeDash=list(DASH_PATTERNS[_ROLLOUT_DASH])
+    )
+    rollout_labels = use_dataset("rollouts").mark_text(
+        color=GRAY, baseline="bottom", limit=260, **label_placement
     )
     return [
         bands.encode(**band_encoding),
         strip.encode(y=alt.value(0), y2=alt.value(4), **band_encoding),
         labels.encode(x=encode_time("at"), y=alt.value(2), text="text:N", color=encode_row_color()),
+        rollout_lines.encode(x=encode_time("at")),
+        rollout_labels.encode(x=encode_time("at"), y=alt.value(expression("height - 3")), text="text:N"),
     ]
 
 

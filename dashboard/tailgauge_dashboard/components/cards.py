@@ -1,17 +1,16 @@
-"""The badges, links and cards that pages show for verdicts, incidents, alerts, redeploys and notes."""
+"""The badges, links and cards that pages show for verdicts, incidents, alerts, rollouts and notes."""
 
 from collections.abc import Sequence
 
 from tailgauge.charts.colors import AMBER, CAUSE_COLORS, CAUSE_SIGNS, GRAY, RED, VERDICT_COLORS, VERDICT_SIGNS
 from tailgauge.model.alerting.alerts import Alert, Severity
 from tailgauge.model.captions import label_tail_verdict
-from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.captions import format_harm
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Incident
 from tailgauge.model.diagnosis.notes import Note
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.latency.summary import DeploymentSummary
-from tailgauge.model.names import format_location
 from tailgauge.model.slo.status import Verdict
 from tailgauge.model.units import format_duration
 from tailgauge_dashboard.components.context import NO_RANGE, PageContext
@@ -25,7 +24,7 @@ from tailgauge_dashboard.components.tables import (
 )
 
 _SEVERITY_COLORS = {Severity.CRITICAL: RED, Severity.WARNING: AMBER, Severity.NOTICE: GRAY}
-_MAX_REDEPLOYS_SHOWN = 3
+_MAX_ROLLOUTS_SHOWN = 3
 _MAX_INCIDENT_ROWS = 8
 
 
@@ -184,16 +183,17 @@ def render_alert_card(alert: Alert, context: PageContext) -> Html:
     return tag("div", head, body, class_="card", style=f"--color: {color}")
 
 
-def render_redeploy_notes(redeploys: Sequence[Redeploy], context: PageContext) -> list[Html]:
-    """Returns a line for each of the latest redeploys. Regressions come first, and are highlighted."""
-    ranked = sorted(redeploys, key=lambda redeploy: (redeploy.regression, redeploy.at), reverse=True)
+def render_rollout_notes(rollouts: Sequence[Rollout], context: PageContext) -> list[Html]:
+    """Returns a line for each of the latest rollouts. Regressions come first, and are highlighted."""
+    ranked = sorted(rollouts, key=lambda rollout: (rollout.regression, rollout.at), reverse=True)
     notes = []
-    for redeploy in ranked[:_MAX_REDEPLOYS_SHOWN]:
-        location = format_location(redeploy.deployment, redeploy.replica)
-        if redeploy.simulated:
-            location += " (simulated)"
-        text = f"{location}, {context.format_time(redeploy.at)}. {redeploy.summary}"
-        notes.append(notice(text) if redeploy.regression else muted(text))
+    for rollout in ranked[:_MAX_ROLLOUTS_SHOWN]:
+        location = f"{rollout.deployment} (simulated)" if rollout.simulated else rollout.deployment
+        replicas = (
+            rollout.replicas[0] if len(rollout.replicas) == 1 else f"{len(rollout.replicas):,} replicas"
+        )
+        text = f"{location}, on {replicas}, {context.format_time(rollout.at)}. {rollout.summary}"
+        notes.append(notice(text) if rollout.regression else muted(text))
     return notes
 
 

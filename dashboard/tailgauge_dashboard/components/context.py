@@ -17,6 +17,7 @@ from tailgauge.charts.time_axis import UTC_ZONE, TimeAxis
 from tailgauge.client import CollectorClient
 from tailgauge.model.calendars import parse_zone
 from tailgauge.model.diagnosis.incidents import IncidentMarker
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.latency.summary import DeploymentCatalog
 from tailgauge.model.names import clean_name
 from tailgauge.model.times import PLAUSIBLE_TIMES, format_rfc3339, parse_rfc3339, to_datetime
@@ -114,8 +115,10 @@ class PageContext:
         time_range = {"from": format_rfc3339(self.start), "to": format_rfc3339(end)}
         return self.client.get_page(model, page, {**time_range, **parameters})
 
-    def make_axis(self, incidents: Sequence[IncidentMarker] = ()) -> TimeAxis:
-        return TimeAxis(self.start, self.end, incidents, self.zone)
+    def make_axis(
+        self, incidents: Sequence[IncidentMarker] = (), rollouts: Sequence[Rollout] = ()
+    ) -> TimeAxis:
+        return TimeAxis(self.start, self.end, incidents, self.zone, rollouts)
 
     def format_time(self, moment: datetime) -> str:
         """Formats a moment in the page's zone, with its date unless that is today."""

@@ -60,7 +60,7 @@ def _draw_deployment(deployment: KnownDeployment, context: PageContext) -> None:
     parameters = context.url.select("name", "metric", *_FILTER_PARAMETERS)
     page = context.fetch_for_range(DeploymentPage, "deployment", parameters)
     latencies = page.latencies
-    axis = context.make_axis(page.incident_markers)
+    axis = context.make_axis(page.incident_markers, page.rollouts)
     if latencies:
         findings = _render_findings(latencies, page.incidents, context)
     else:
@@ -70,7 +70,7 @@ def _draw_deployment(deployment: KnownDeployment, context: PageContext) -> None:
         render_heading(context, deployment.name, " ", cards.render_simulated_badge(deployment.simulated)),
         *findings,
         *(cards.render_incident_card(incident, context) for incident in open_incidents[:_MAX_INCIDENT_CARDS]),
-        *cards.render_redeploy_notes(page.redeploys, context),
+        *cards.render_rollout_notes(page.rollouts, context),
     )
     draw(_render_filters(page, context))
     if latencies:

@@ -44,7 +44,7 @@ def _draw_fleet(context: PageContext) -> None:
         render_heading(context, "Fleet"),
         lead(tag("strong", fleet.headline), " ", fleet.details) if fleet.rows else "",
         *_render_open_problems(fleet, context),
-        *cards.render_redeploy_notes(fleet.regressions, context),
+        *cards.render_rollout_notes(fleet.regressions, context),
     )
     draw_deployment_table(fleet, context)
     if fleet.ended_incidents:

@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 import altair as alt
 import pytest
 
+from tailgauge.analysis.diagnosis.baseline.rollouts import find_rollouts
 from tailgauge.charts.colors import CAUSE_COLORS, CAUSE_SIGNS, PURPLE
 from tailgauge.charts.latency import build_bands_figure, build_heatmap_figure, build_stall_heatmap_figure
 from tailgauge.charts.patterns import build_concurrency_figure, build_prompt_figure, build_week_figure
@@ -13,6 +14,7 @@ from tailgauge.charts.time_axis import TimeAxis, to_unix_ms
 from tailgauge.charts.tracks import build_track_figure
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Incident
+from tailgauge.model.diagnosis.rollouts import EngineRecord
 from tailgauge.model.latency.summary import Percentiles
 from tailgauge.model.pages.deployment import (
     ConcurrencyLevel,
@@ -22,6 +24,7 @@ from tailgauge.model.pages.deployment import (
     WeekHour,
 )
 from tailgauge.model.pages.tracks import Track, TrackLine
+from tailgauge.model.times import TimeRange, to_unix_us
 from tests.support.incidents import make_stalls
 
 START = datetime(2026, 10, 24, 22, tzinfo=UTC)  # Berlin's clocks go back three hours later.
@@ -152,3 +155,20 @@ def test_causes_that_differ_in_color_also_differ_in_sign():
     styles = {(CAUSE_COLORS[cause], CAUSE_SIGNS[cause]) for cause in Cause}
 
     assert len(styles) == len(set(CAUSE_SIGNS.values())) == 6
+
+
+def test_a_rollout_is_marked_and_named_where_it_began():
+    def make_engine(version, start, end):
+        labels = {"deployment": "chat", "version": version}
+        return EngineRecord("gpu-07", labels, TimeRange(to_unix_us(start), to_unix_us(end)))
+
+    at = START + 1.5 * MINUTE
+    rollouts = find_rollouts(
+        [make_engine("1", START - 9 * MINUTE, at), make_engine("2", at, at + MINUTE)], []
+    )
+    axis = TimeAxis(START, START + 5 * MINUTE, rollouts=rollouts)
+
+    datasets = build_track_figure(make_track([1, 2]), axis, 100, name_incidents=True).spec["datasets"]
+
+    assert [(row["at"], row["text"]) for row in datasets["rollouts"]] == [(to_unix_ms(at), "version 1 to 2")]
+    assert ["Rollout: version 1 to 2" in row["tip"] for row in datasets["tooltips"]] == [False, True]

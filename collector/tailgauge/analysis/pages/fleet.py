@@ -8,9 +8,9 @@ from datetime import datetime, timedelta
 from tailgauge.analysis.pages.tail_verdicts import find_tail_ratio_slo
 from tailgauge.model.alerting.alerts import Alert, AlertName
 from tailgauge.model.captions import describe_hidden_breaches
-from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Incident
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.latency.summary import DeploymentSummary, KnownDeployment
 from tailgauge.model.pages.fleet import FleetPage, FleetRow
 from tailgauge.model.slo.status import SloStatus, SloStatuses, Verdict
@@ -36,7 +36,7 @@ class FleetData:
     incidents: Sequence[Incident] = ()
     ended_incident_counts: Mapping[str, dict[Cause, int]] = field(default_factory=dict)
     total_open_count: int = 0  # The incidents that are open now, whatever the range and the search.
-    redeploys: Sequence[Redeploy] = ()
+    rollouts: Sequence[Rollout] = ()
     slo_statuses: SloStatuses | None = None  # None while they are still being computed.
     firing_alerts: Sequence[Alert] = ()
 
@@ -81,7 +81,7 @@ def build_fleet_page(fleet: FleetData) -> FleetPage:
     else:
         state = _describe_quiet_fleet(rows, ended_count, open_elsewhere_count > 0)
     unmentioned_ended_count = 0 if state.endswith(_ENDED_PHRASE) else ended_count
-    regressions = [redeploy for redeploy in fleet.redeploys if redeploy.regression]
+    regressions = [rollout for rollout in fleet.rollouts if rollout.regression]
     return FleetPage(
         headline=_describe_failing_deployments(rows) + state,
         details=_describe_details(rows, unmentioned_ended_count, len(alerts) - len(other_alerts)),
@@ -91,7 +91,7 @@ def build_fleet_page(fleet: FleetData) -> FleetPage:
         rows=rows,
         ended_incidents=ended_incidents,
         ended_count=ended_count,
-        regressions=sorted(regressions, key=lambda redeploy: redeploy.at, reverse=True),
+        regressions=sorted(regressions, key=lambda rollout: rollout.at, reverse=True),
         budgets_as_of=fleet.slo_statuses.as_of if fleet.slo_statuses else None,
     )
 

@@ -18,12 +18,13 @@ from tailgauge.model.captions import (
     label_tail_verdict,
     list_blind_spots,
 )
-from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.captions import describe_incident_period, format_causes, list_incident_facts
 from tailgauge.model.diagnosis.incidents import Incident
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.latency.buckets import BoundedPercentiles
 from tailgauge.model.latency.captions import PERCENTILE_NAMES, format_mean, format_percentile
 from tailgauge.model.latency.summary import DeploymentSummary, FleetSummary, ViewSummary
+from tailgauge.model.names import format_location
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.telemetry.tables import TableColumns
 from tailgauge.model.times import to_datetime
@@ -33,8 +34,8 @@ from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
 # With more than these, the output is an overview.
 _MAX_DEPLOYMENTS = 3
 _MAX_INCIDENTS = 10
-_MAX_REDEPLOYS = 10
-_MAX_SHOWN_IN_OVERVIEW = 3  # The incidents, and the redeploys, that an overview has in full.
+_MAX_ROLLOUTS = 10
+_MAX_SHOWN_IN_OVERVIEW = 3  # The incidents, and the rollouts, that an overview has in full.
 
 
 def print_tables(tables: Sequence[TableColumns]) -> None:
@@ -56,7 +57,7 @@ def print_tables(tables: Sequence[TableColumns]) -> None:
 
 
 def print_summary(summary: FleetSummary) -> None:
-    """Prints each deployment with its percentiles, verdict, redeploys and incidents, and what was skipped.
+    """Prints each deployment with its percentiles, verdict, rollouts and incidents, and what was skipped.
 
     If that would be long, it prints an overview and only the worst of them.
     """
@@ -67,15 +68,15 @@ def print_summary(summary: FleetSummary) -> None:
         )
     # The levels of a benchmark are deployments too, and their percentiles are all that there is to show.
     untraced_count = sum(deployment.counted_from == "metrics" for deployment in summary.deployments)
-    is_long = len(summary.incidents) > _MAX_INCIDENTS or len(summary.redeploys) > _MAX_REDEPLOYS
+    is_long = len(summary.incidents) > _MAX_INCIDENTS or len(summary.rollouts) > _MAX_ROLLOUTS
     if summary.deployments and (is_long or untraced_count > _MAX_DEPLOYMENTS):
         _print_overview(console, summary)
     else:
         for deployment in summary.deployments:
             _print_deployment(console, deployment, summary)
-            for redeploy in summary.redeploys:
-                if redeploy.deployment == deployment.name:
-                    _print_redeploy(console, redeploy)
+            for rollout in summary.rollouts:
+                if rollout.deployment == deployment.name:
+                    _print_rollout(console, rollout)
             for incident in summary.incidents:
                 if incident.deployment == deployment.name:
                     _print_incident(console, incident)
@@ -86,7 +87,7 @@ def print_summary(summary: FleetSummary) -> None:
 
 
 def _print_overview(console: Console, summary: FleetSummary) -> None:
-    """Prints the causes of all incidents, each deployment in short, and the worst incidents and redeploys."""
+    """Prints the causes of all incidents, each deployment in short, and the worst incidents and rollouts."""
     end = max(deployment.last_request for deployment in summary.deployments)
     if summary.incidents:
         print_cause_table(console, summary.incidents, end)
@@ -103,10 +104,6 @@ def _print_overview(console: Console, summary: FleetSummary) -> None:
             _print_deployment(console, deployment, summary)
             console.print()
 
-    # A rollout changes many replicas in the same way, and one of them can stand for the others.
-    redeploys: dict[tuple[str, bool], Redeploy] = {}
-    for redeploy in sorted(summary.redeploys, key=lambda each: (each.regression, each.at), reverse=True):
-        redeploys.setdefault((redeploy.deployment, redeploy.regression), redeploy)
     incidents: dict[str, Incident] = {}
     for incident in sort_by_harm(summary.incidents, end):
         incidents.setdefault(incident.headline, incident)
@@ -114,9 +111,10 @@ def _print_overview(console: Console, summary: FleetSummary) -> None:
         console.print(Text("The worst incident of each main cause", "bold"))
     for incident in list(incidents.values())[:_MAX_SHOWN_IN_OVERVIEW]:
         _print_incident(console, incident, with_place=True)
-    for redeploy in list(redeploys.values())[:_MAX_SHOWN_IN_OVERVIEW]:
-        _print_redeploy(console, redeploy)
-    console.print("\nWith --json, you get every deployment, incident and redeploy in full.\n")
+    rollouts = sorted(summary.rollouts, key=lambda rollout: (rollout.regression, rollout.at), reverse=True)
+    for rollout in rollouts[:_MAX_SHOWN_IN_OVERVIEW]:
+        _print_rollout(console, rollout)
+    console.print("\nWith --json, you get every deployment, incident and rollout in full.\n")
 
 
 def _print_deployment(console: Console, deployment: DeploymentSummary, summary: FleetSummary) -> None:
@@ -188,10 +186,11 @@ def _print_bucket_advice(console: Console, deployments: Sequence[DeploymentSumma
         console.print(advice, soft_wrap=True)
 
 
-def _print_redeploy(console: Console, redeploy: Redeploy) -> None:
-    details = f" of {redeploy.replica}, {redeploy.at:%Y-%m-%d %H:%M:%S} UTC"
-    console.print(Text.assemble("\n", ("redeploy", "bold"), details))
-    print_indented(console, redeploy.summary)
+def _print_rollout(console: Console, rollout: Rollout) -> None:
+    place = rollout.replicas[0] if len(rollout.replicas) == 1 else f"{len(rollout.replicas):,} replicas"
+    details = f" of {format_location(rollout.deployment, place)}, {rollout.at:%Y-%m-%d %H:%M:%S} UTC"
+    console.print(Text.assemble("\n", ("rollout", "bold"), details))
+    print_indented(console, rollout.summary)
 
 
 def _print_incident(console: Console, incident: Incident, with_place: bool = False) -> None:

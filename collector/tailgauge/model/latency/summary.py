@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from tailgauge.model.benchmarks.nccl import NcclTest
 from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.incidents import Incident
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.diagnosis.windows import TailBasis
 from tailgauge.model.latency.buckets import BoundedPercentiles, Bounds
 from tailgauge.model.slo.objectives import MIN_VALUES_FOR_VERDICT, LatencyMetric
@@ -226,6 +227,7 @@ class FleetSummary(BaseModel):
 
     deployments: list[DeploymentSummary]
     incidents: list[Incident]
+    rollouts: list[Rollout] = []
     redeploys: list[Redeploy] = []
     objectives: list[SloStatus] = []  # Filled only by `tailgauge analyze --config`.
     skipped: dict[str, int]  # How many spans or records were not used, by reason.

@@ -4,9 +4,9 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
-from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.incidents import Incident, IncidentMarker
 from tailgauge.model.diagnosis.notes import Note
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.latency.summary import DeploymentSummary, JitterWindow, Percentiles, TailSplit
 from tailgauge.model.pages.tracks import Track
 from tailgauge.model.slo.objectives import LatencyMetric
@@ -104,7 +104,7 @@ class DeploymentPage(BaseModel):
     tracks: list[Track]
     incidents: list[Incident]  # Open ones first, then the latest. A long list is cut off.
     incident_markers: list[IncidentMarker]  # One for every incident, however many there are.
-    redeploys: list[Redeploy]
+    rollouts: list[Rollout]
     notes: list[Note]
     filter_choices: dict[str, list[str]]  # The names on offer for "replica", "tenant" and "model".
 

@@ -5,9 +5,9 @@ from datetime import datetime
 from pydantic import BaseModel
 
 from tailgauge.model.alerting.alerts import Alert
-from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Incident
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.latency.summary import DeploymentSummary, KnownDeployment
 from tailgauge.model.slo.status import SloStatus
 
@@ -42,5 +42,5 @@ class FleetPage(BaseModel):
     rows: list[FleetRow]  # The worst first.
     ended_incidents: list[Incident]  # The latest first. A long list is cut off.
     ended_count: int
-    regressions: list[Redeploy]  # Redeploys that made a replica slower, the latest first.
+    regressions: list[Rollout]  # Rollouts that made a deployment slower, the latest first.
     budgets_as_of: datetime | None  # None while the error budgets are still being computed.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import NamedTuple
 
 from tailgauge.analysis.diagnosis.incidents.groups import group_incidents
@@ -9,9 +10,11 @@ from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic
 from tailgauge.analysis.latency.summary import summarize_deployment
 from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.incidents import Finding, Incident
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.latency.summary import DeploymentSummary, DiagnosisCoverage, FleetSummary
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import TimeRange
+from tailgauge.service.diagnosis.rollouts import load_rollouts
 from tailgauge.service.latency.deployment_traffic import (
     MAX_EXACT_REQUESTS,
     build_summary_detail,
@@ -41,6 +44,7 @@ class _DiagnosisResults(NamedTuple):
     coverage_by_deployment: dict[str, DiagnosisCoverage]
     tail_digests: TailDigests
     redeploys: list[Redeploy]
+    rollouts: list[Rollout]
 
 
 def load_summary(
@@ -109,6 +113,7 @@ def load_summary(
     return FleetSummary(
         deployments=summaries,
         incidents=[incident for incident in incidents if deployment in (None, incident.deployment)],
+        rollouts=diagnosis.rollouts,
         redeploys=diagnosis.redeploys,
         skipped=skipped,
     )
@@ -130,7 +135,8 @@ def _load_diagnosis_results(
                 ids_needing_digests += [replica.id for replica in replicas]
         tail_digests = TailDigests(connection, ids_needing_digests, time_range)
         redeploys = load_redeploys(connection, replica_ids, time_range)
-    return _DiagnosisResults(findings, coverage_by_deployment, tail_digests, redeploys)
+        rollouts = load_rollouts(connection, chain(*replicas_by_deployment.values()), time_range)
+    return _DiagnosisResults(findings, coverage_by_deployment, tail_digests, redeploys, rollouts)
 
 
 def _add_all_tail_splits(

@@ -25,6 +25,7 @@ from tailgauge.model.pages.fleet import MAX_INCIDENTS_LISTED
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import MINUTE_US, TimeRange, to_datetime
+from tailgauge.service.diagnosis.rollouts import load_rollouts
 from tailgauge.service.latency.deployment_traffic import (
     TAIL_RATIO_LATENCIES,
     build_summary_detail,
@@ -33,7 +34,6 @@ from tailgauge.service.latency.deployment_traffic import (
 from tailgauge.service.latency.tail_split import add_tail_splits, group_findings_by_replica
 from tailgauge.store.db.database import Database
 from tailgauge.store.diagnosis import window_rollups
-from tailgauge.store.diagnosis.baselines import load_redeploys
 from tailgauge.store.diagnosis.incidents import load_all_findings
 from tailgauge.store.diagnosis.notes import load_notes
 from tailgauge.store.diagnosis.windows import load_window_sample
@@ -133,7 +133,7 @@ def load_deployment_page(
             tracks=drop_blank_tracks(steps.build_track(panel, read_metric) for panel in _PANELS),
             incidents=incidents[:MAX_INCIDENTS_LISTED],
             incident_markers=[IncidentMarker.from_incident(incident) for incident in incidents],
-            redeploys=load_redeploys(connection, replica_ids, time_range),
+            rollouts=load_rollouts(connection, selection.matching_replicas, time_range),
             notes=load_notes(connection, selection.matching_replicas, time_range),
             filter_choices=_load_filter_choices(connection, selection.active_replicas, time_range),
         )

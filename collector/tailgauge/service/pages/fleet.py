@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import chain
 
 from tailgauge.analysis.latency.summary import summarize_deployment
 from tailgauge.analysis.pages.failures import measure_failing_ratio
@@ -13,11 +14,11 @@ from tailgauge.model.pages.fleet import MAX_INCIDENTS_LISTED, FleetPage
 from tailgauge.model.slo.status import SloStatuses
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import DAY_US, MINUTE_US, TimeRange, to_datetime
+from tailgauge.service.diagnosis.rollouts import load_rollouts
 from tailgauge.service.latency.deployment_traffic import load_deployment_traffic, load_replicas_by_deployment
 from tailgauge.service.telemetry.deployment_catalog import load_known_deployments
 from tailgauge.store.alerting.alerts import load_alerts
 from tailgauge.store.db.database import Database
-from tailgauge.store.diagnosis.baselines import load_redeploys
 from tailgauge.store.diagnosis.incidents import (
     count_ended_incidents,
     load_latest_incidents,
@@ -63,7 +64,7 @@ def load_fleet_page(
             max_windows=MAX_SPARKLINE_WINDOWS,
         )
         coverage_by_replica = load_coverage(connection, active_ids, time_range)
-        redeploys = load_redeploys(connection, active_ids, time_range)
+        rollouts = load_rollouts(connection, chain(*active_replicas.values()), time_range)
         # A stalled replica ends no request but can have an incident, so this includes inactive replicas.
         all_ids = [
             replica.id for replica in load_replicas(connection).values() if replica.deployment in names
@@ -92,7 +93,7 @@ def load_fleet_page(
         incidents=incidents,
         ended_incident_counts=ended_incident_counts,
         total_open_count=total_open_count,
-        redeploys=redeploys,
+        rollouts=rollouts,
         slo_statuses=slo_statuses,
         firing_alerts=sorted(firing_alerts, key=lambda alert: -alert.severity.rank),
     )
