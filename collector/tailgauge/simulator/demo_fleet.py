@@ -1,4 +1,4 @@
-"""Defines the five nodes of `tailgauge demo`, and the models and workloads that scenarios also use."""
+"""Defines the six nodes of `tailgauge demo`, and the models and workloads that scenarios also use."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,7 +7,7 @@ from tailgauge.simulator.arrivals import Workload
 from tailgauge.simulator.conditions import HEALTHY, Conditions
 from tailgauge.simulator.hardware import HardwareSpec, ModelSpec
 from tailgauge.simulator.micro_bursts import MicroBursts
-from tailgauge.simulator.spec import NodeSpec
+from tailgauge.simulator.spec import EngineRestart, NodeSpec
 
 # Each fault of the demo recurs this often on the wall clock, so any range of this length shows them all.
 CYCLE_SECONDS = 40 * 60
@@ -66,11 +66,23 @@ def _make_node_spec(
         request_ids=True,
         token_gaps="plugin",
         current_agent=True,
+        engine_histograms=True,
         instance=f"{name}-instance",
         driver="570.86.15",
         clock_offset_seconds=0.002,
     )
 
+
+# This deployment has no tracing, so all that is known of it comes from its engine's metrics.
+_UNTRACED_NODE = replace(
+    _make_node_spec(
+        "sim-h100-06", "translate", LLAMA_8B, CODE, _repeat_fault(Conditions(cpu_share_lost=0.45), 15, 150)
+    ),
+    traced=False,
+    cpu_neighbor="index-builder",
+    config="5f1c0a9b7d21",
+    config_labels={"version": "0.36.0", "settings": '{"--max-num-seqs":"256"}'},
+)
 
 DEMO_FLEET = (
     _make_node_spec(
@@ -100,4 +112,16 @@ DEMO_FLEET = (
         _repeat_fault(_HOT_GPU, 2, 150),
         HardwareSpec(tensor_parallel=4, foreign_gpus=True),
     ),
+    _UNTRACED_NODE,
 )
+
+
+def list_demo_nodes(rollout_unix_seconds: int) -> list[NodeSpec]:
+    """Returns the fleet, in which the untraced deployment gets a smaller batch limit at this time."""
+    rollout = EngineRestart(
+        rollout_unix_seconds,
+        model=replace(LLAMA_8B, max_batch=64),
+        config="c83e46d0b5f7",
+        config_labels={**_UNTRACED_NODE.config_labels, "settings": '{"--max-num-seqs":"64"}'},
+    )
+    return [replace(spec, restarts=(rollout,)) if spec is _UNTRACED_NODE else spec for spec in DEMO_FLEET]

@@ -23,9 +23,9 @@ message shows which. Without --config, the stored objectives stay in force and n
 """
 _DEMO_HELP = """Run everything on a simulated fleet and one real capture.
 
-It sends 50 minutes of history from five simulated H100 nodes, and then continues live. A GPU neighbor, a CPU
-neighbor, a traffic burst and a hot GPU each recur every 40 minutes. It also replays a real capture of vLLM,
-moved to end a few minutes ago.
+It sends 50 minutes of history from six simulated H100 nodes, and then continues live. A GPU neighbor, a CPU
+neighbor, a traffic burst and a hot GPU each recur every 40 minutes. One deployment has no tracing, and has
+had a rollout. The demo also replays a real capture of vLLM, moved to end a few minutes ago.
 
 So that simulated requests stay apart from real ones, it has a separate data folder, and ignores
 TAILGAUGE_DATABASE_URL and a config file's data_dir and database_url. It uses the objectives of

@@ -5,6 +5,7 @@ The replica, the culprits and the hardware keep their names. Every other name be
 Equal names stay equal and different names stay different, so the analysis comes to the same result.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,9 +22,10 @@ from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Culprit, Incident, Measurement
 from tailgauge.model.telemetry.requests import make_span_key
 from tailgauge.model.telemetry.samples import Series
-from tailgauge_agent.shared.protocol import DEFAULT_DEPLOYMENT
+from tailgauge_agent.shared.engines.settings import parse_settings
+from tailgauge_agent.shared.protocol import DEFAULT_DEPLOYMENT, LATENCY_SCOPE, ORIGIN_LABEL
 
-# By scope, the labels that describe hardware. Any other label is taken for a name, so a new one is hidden
+# By scope, the labels that describe hardware or a histogram. Any other label is taken for a name, so a new one is hidden
 # by default.
 _HARDWARE_LABELS = {
     "gpu": (
@@ -36,10 +38,13 @@ _HARDWARE_LABELS = {
         "mig_parent",
         "processes_visible",
         "cpu_quota_visible",
-        "simulated",
     ),
-    "process": ("gpu", "rank", "remote_worker", "simulated"),
+    "process": ("gpu", "rank", "remote_worker"),
+    LATENCY_SCOPE: ("metric", "edges_seconds"),
 }
+_SOURCE_LABELS = (ORIGIN_LABEL, "simulated")  # These are no names in any scope.
+# These say how even the replica itself is built and tuned, which a provider need not know.
+_PRIVATE_LABELS = ("image", "settings")
 # These labels of the culprit are kept, since they tell whoever runs the machine where to find it.
 _CULPRIT_LABELS = ("pid", "name", "container", "pod", "pod_uid", "namespace", "deployment", "replica")
 _PROCESS_ID = re.compile(r"\d+(:\d+)?")  # A pid, or a pid and its start time.
@@ -61,7 +66,7 @@ class _PseudonymTable:
     def keep(self, names_by_kind: Mapping[str, str | None]) -> None:
         """Exempt these names from replacement. Do this before any name is replaced."""
         for kind, name in names_by_kind.items():
-            if name:
+            if name and kind not in _PRIVATE_LABELS:
                 self._replacements[kind][name] = name
 
     def replace(self, kind: str, name: str) -> str:
@@ -88,7 +93,9 @@ def pseudonymize_bundle(bundle: EvidenceBundle) -> EvidenceBundle:
     pseudonyms = _make_pseudonym_table(bundle, replica_series)
     # Other engines' series show their customers' traffic, and the analysis does not read them.
     needed_series = [
-        series for series in bundle.series if series.key.scope != "engine" or series in replica_series.engines
+        series
+        for series in bundle.series
+        if series.key.scope not in ("engine", LATENCY_SCOPE) or _is_of_engines(series, replica_series.engines)
     ]
     needed_series.sort(key=lambda series: (series.key.scope, series.key.id, series.key.gpu or ""))
     hidden_series = [_hide_series(series, pseudonyms) for series in needed_series]
@@ -102,6 +109,14 @@ def pseudonymize_bundle(bundle: EvidenceBundle) -> EvidenceBundle:
     return replace(
         bundle, manifest=manifest.model_copy(update=changes), requests=hidden_requests, series=hidden_series
     )
+
+
+def _is_of_engines(series: Series, engines: Sequence[Series]) -> bool:
+    """Whether the series is one of these, or holds one of their histograms."""
+    if series.key.scope != LATENCY_SCOPE:
+        return series in engines
+    engine_id = series.key.id.rsplit("/", 2)[0]  # See `build_latency_id`.
+    return any((engine.key.node, engine.key.id) == (series.key.node, engine_id) for engine in engines)
 
 
 def _choose_prefix(kind: str, name: str) -> str:
@@ -149,17 +164,24 @@ def _make_pseudonym_table(bundle: EvidenceBundle, replica_series: ReplicaSeries)
 
 def _hide_series(series: Series, pseudonyms: _PseudonymTable) -> Series:
     key = series.key
-    if key.scope != "gpu":
+    if key.scope not in ("gpu", LATENCY_SCOPE):  # A histogram's id is made of its engine's, which is kept.
         key = key._replace(id=pseudonyms.replace("id", key.id))
     labels = {}
     for label, value in sorted(series.labels.items()):
-        if label in _HARDWARE_LABELS.get(key.scope, ()):
+        if label in (*_SOURCE_LABELS, *_HARDWARE_LABELS.get(key.scope, ())):
             labels[label] = value
+        elif label == "settings":
+            labels[label] = json.dumps(_hide_settings(parse_settings(value), pseudonyms))
         elif label == "pods":
             labels[label] = " ".join(_hide_qualified_pod(pod, pseudonyms) for pod in value.split())
         else:
             labels[label] = pseudonyms.replace(label, value)
     return replace(series, key=key, labels=labels)
+
+
+def _hide_settings(settings: dict[str, str] | None, pseudonyms: _PseudonymTable) -> dict[str, str] | None:
+    """Replace all settings with one, which shows only whether they are equal to others."""
+    return settings and {"settings": pseudonyms.replace("settings", json.dumps(settings, sort_keys=True))}
 
 
 def _hide_qualified_pod(qualified_pod: str, pseudonyms: _PseudonymTable) -> str:
@@ -236,6 +258,9 @@ def _hide_baseline(baseline: Baseline, pseudonyms: _PseudonymTable) -> Baseline:
     changes = {
         "model": pseudonyms.replace_optional("model", setup.model),
         "config": pseudonyms.replace_optional("config", setup.config),
+        "version": pseudonyms.replace_optional("version", setup.version),
+        "image": pseudonyms.replace_optional("image", setup.image),
+        "settings": _hide_settings(setup.settings, pseudonyms),
         "processes": [pseudonyms.replace("id", process_id) for process_id in setup.processes],
     }
     # A redeploy names earlier models in free text. No finding rests on it, so it is left out.

@@ -156,8 +156,10 @@ def test_the_demo_starts_with_incidents_and_goes_on_live(demo):
     assert causes >= {
         ("chat", "gpu_neighbor"),
         ("code-assist", "own_load"),
+        ("translate", "cpu_neighbor"),
         (CAPTURE_DEPLOYMENT, "cpu_neighbor"),
     }
+    assert [rollout["changes"] for rollout in first["rollouts"]] == [["--max-num-seqs 256 to 64"]]
     assert "jitter" in {incident["symptom"] for incident in first["incidents"]}
     assert [deployment["name"] for deployment in first["deployments"] if not deployment["simulated"]] == [
         CAPTURE_DEPLOYMENT

@@ -23,6 +23,8 @@ OTHER_CUSTOMER = {
     "pod_uid": "initech-uid",
     "namespace": "initech-namespace",
 }
+HISTOGRAM = {"metric": "e2e", "edges_seconds": "1 4242"}
+PRIVATE_SETUP = {"image": "registry.initech.example/vllm:1", "settings": '{"--model":"initech-finetune"}'}
 OTHER_PROCESS = {"pid": "900", "name": "initech-server", "container": "initech-container"} | OTHER_CUSTOMER
 
 
@@ -32,6 +34,7 @@ def make_other_customers_samples():
     gpu = {"model": "H100", "pods": "initech-namespace/initech-pod initech-job", "deployment": "initech-chat"}
     return batch(
         series("engine", "initech-engine", seconds, engine, requests_running=3),
+        series("latency", "initech-engine/e2e/0", seconds, engine | HISTOGRAM, sum_seconds=3, bucket_0=4),
         series("process", "initech-process", seconds, OTHER_PROCESS | {"gpu": "GPU-other"}, cpu_cores=0.2),
         series("gpu", "GPU-other", seconds, gpu, power_watts=200),
     )
@@ -50,8 +53,23 @@ def recompute_finding(bundle):
 
 
 def test_a_saved_bundle_names_no_other_customer_or_sibling(service, collector, live, sql):
-    node = make_faulty_node(spec={"instance": "i-0abc123", "tenants": ("initech",)}, gpu_share_lost=0.35)
-    sibling = make_faulty_node(seed=1, spec={"node": "initech-node", "config": "initech-tuning"})
+    node = make_faulty_node(
+        spec={
+            "instance": "i-0abc123",
+            "tenants": ("initech",),
+            "config_labels": PRIVATE_SETUP,
+            "engine_histograms": True,
+        },
+        gpu_share_lost=0.35,
+    )
+    sibling = make_faulty_node(
+        seed=1,
+        spec={
+            "node": "initech-node",
+            "config": "initech-tuning",
+            "config_labels": PRIVATE_SETUP | {"version": "1+initech"},
+        },
+    )
     service.ingest.accept_samples(make_other_customers_samples())
     live([node, sibling], 600)
     live(None, 1000)
@@ -65,7 +83,10 @@ def test_a_saved_bundle_names_no_other_customer_or_sibling(service, collector, l
     assert [
         name for name in ("i-0abc123", replica_gpu, "embedder", "gpu-07", "chat") if name not in text
     ] == []
-    assert len(read_bundle(bundle)[0].siblings) == 1
+    manifest, _, node_series = read_bundle(bundle)
+    assert len(manifest.siblings) == 1
+    latencies = [member.labels["metric"] for member in node_series if member.key.scope == "latency"]
+    assert sorted(latencies) == ["e2e", "token_gap", "tpot", "ttft"]
     stated, recomputed = recompute_finding(bundle)
     assert recomputed == stated
     assert stated["culprit"]["name"] == "embedder"
