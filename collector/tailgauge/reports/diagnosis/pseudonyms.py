@@ -25,8 +25,8 @@ from tailgauge.model.telemetry.samples import Series
 from tailgauge_agent.shared.engines.settings import parse_settings
 from tailgauge_agent.shared.protocol import DEFAULT_DEPLOYMENT, LATENCY_SCOPE, ORIGIN_LABEL
 
-# By scope, the labels that describe hardware or a histogram. Any other label is taken for a name, so a new one is hidden
-# by default.
+# By scope, the labels that describe hardware or a histogram. Any other label is taken for a name, so a new
+# one is hidden by default.
 _HARDWARE_LABELS = {
     "gpu": (
         "model",
