@@ -1,10 +1,13 @@
-"""Runs a real Prometheus that holds given series."""
+"""Runs a real Prometheus that holds given series, and a stand-in for one that fails."""
 
 import gzip
 import json
 import shutil
 import subprocess
+import threading
 from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 import httpx2
 
@@ -87,6 +90,49 @@ def running_prometheus(folder, all_series=(), *flags):
             yield f"http://{address}"
         finally:
             process.kill()
+
+
+class Response(NamedTuple):
+    """What `serving_responses` sends. With `is_cut`, the connection closes halfway through the body."""
+
+    status: int = 200
+    body: bytes = b'{"status":"success","data":{"resultType":"matrix","result":[]}}'
+    headers: tuple = ()
+    is_cut: bool = False
+
+
+@contextmanager
+def serving_responses(respond, ssl_context=None):
+    """Serves what `respond` returns for each request, and yields the URL and the list of the requests.
+
+    It stands in for a proxy or a server that fails, which a real Prometheus cannot be made to do.
+    """
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            requests.append(self)
+            response = respond(self)
+            self.send_response(response.status)
+            for name, value in (("Content-Length", len(response.body)), *response.headers):
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(response.body[: len(response.body) // 2] if response.is_cut else response.body)
+
+        do_POST = do_GET  # noqa: N815
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if ssl_context:
+            server.socket = ssl_context.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"{'https' if ssl_context else 'http'}://127.0.0.1:{server.server_port}", requests
+        finally:
+            server.shutdown()
 
 
 def _list_samples(series):

@@ -15,6 +15,7 @@ from tailgauge.cli.files.output import print_gpus, print_nccl_tests, print_summa
 from tailgauge.cli.prometheus.recording import History, read_history
 from tailgauge.cli.prometheus.source import PrometheusRequest
 from tailgauge.cli.slo.status import print_slo_statuses
+from tailgauge.cli.terminal import make_console
 from tailgauge.config.loader import load_config
 from tailgauge.model.benchmarks.nccl import NcclTest
 from tailgauge.model.diagnosis.bundles import BundleManifest
@@ -79,8 +80,8 @@ def run_analyze(
             print_gpus(series)
         print_nccl_tests(nccl_tests)
         print_slo_statuses(summary.objectives)
-    for note in exporter_notes:
-        print(note, file=sys.stderr if as_json else sys.stdout)
+        for note in exporter_notes:
+            make_console().print(note)
     if manifest:
         confirmation = f"The checksums match. {describe_recomputation(manifest.incident, summary.incidents)}"
         print(confirmation, file=sys.stderr if as_json else sys.stdout)
