@@ -120,12 +120,13 @@ def serving_responses(respond, ssl_context=None):
             self.end_headers()
             self.wfile.write(response.body[: len(response.body) // 2] if response.is_cut else response.body)
 
-        do_POST = do_GET  # noqa: N815
+        do_POST = do_GET
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.handle_error = lambda *_: None  # A client that has given up closes its other connection.
         if ssl_context:
             server.socket = ssl_context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -24,6 +24,7 @@ class SampleBatchPayload:
     """A batch of GPU and host samples, in the JSON form that the agent sends."""
 
     document: dict[str, Any]
+    is_from_prometheus: bool = False
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ def gather_payloads(payloads: Iterable[Payload]) -> RecordingContents:
     """Reads all the payloads, with the same readers that the collector uses for live data."""
     span_reader = SpanReader()
     batch_reader = SampleBatchReader()
+    prometheus_reader = SampleBatchReader()  # A GPU has the same key as in an agent's samples.
     skips: list[Skip] = []
     warnings: list[str] = []
     for payload in payloads:
@@ -33,10 +34,11 @@ def gather_payloads(payloads: Iterable[Payload]) -> RecordingContents:
         elif isinstance(payload, ReaderWarning):
             warnings.append(payload.text)
         elif isinstance(payload, SampleBatchPayload):
-            batch_reader.read(payload.document)
+            (prometheus_reader if payload.is_from_prometheus else batch_reader).read(payload.document)
         elif isinstance(payload, Export):
             span_reader.read(payload)
     span_reader.count_unresolved_attempts()
-    skips += span_reader.skips + batch_reader.skips
+    skips += span_reader.skips + batch_reader.skips + prometheus_reader.skips
     warnings += describe_problems(skips, span_reader.impossible_fields + batch_reader.impossible_fields)
-    return RecordingContents(span_reader.to_requests(), batch_reader.build_series(), skips, warnings)
+    series = batch_reader.build_series() + prometheus_reader.build_series()
+    return RecordingContents(span_reader.to_requests(), series, skips, warnings)

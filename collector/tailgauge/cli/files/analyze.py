@@ -20,6 +20,8 @@ from tailgauge.config.loader import load_config
 from tailgauge.model.benchmarks.nccl import NcclTest
 from tailgauge.model.diagnosis.bundles import BundleManifest
 from tailgauge.model.slo.objectives import SloPolicy
+from tailgauge.model.telemetry.origins import merge_origins
+from tailgauge.model.telemetry.renames import is_from_prometheus
 from tailgauge.model.telemetry.requests import RequestSet
 from tailgauge.model.telemetry.samples import Series, merge_series
 from tailgauge.model.telemetry.skips import Skip
@@ -135,9 +137,11 @@ def read_recording_with_notes(
     history = read_history(prometheus) if prometheus else History([], [], [])
     warning_texts = contents.warnings + history.warnings
     print_warnings(warning_texts)
-    requests, series = correct_recording(contents.requests, contents.series)
+    agent_series = [series for series in contents.series if not is_from_prometheus(series)]
+    requests, series = correct_recording(contents.requests, agent_series)
     # A saved reply may be from the same server.
-    series = merge_series([*series, *history.series]) if series else history.series
+    prometheus_series = merge_series([*history.series, *filter(is_from_prometheus, contents.series)])
+    series = merge_origins([*series, *prometheus_series], list(requests.replicas.values()))
     warnings = [warnings_by_text.get(text, ReaderWarning(text)) for text in warning_texts]
     notes = ReadingNotes(warnings, tables, list(nccl_tests.values()), history.exporter_notes)
     return LoadedRecording(correlate_requests(requests), series, contents.skips), notes

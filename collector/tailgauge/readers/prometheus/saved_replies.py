@@ -96,7 +96,7 @@ def _convert(replies: Sequence[SavedReply], deployment: str | None) -> Iterator[
     if not any(series.key.scope == "engine" for series in page_series):
         reason = next(iter(notes.describe()), f"its samples are too far apart; {_RAW_QUERY_HINT}")
         raise TailgaugeError(f"{subject}, but {reason}")
-    yield from map(SampleBatchPayload, build_batches(page_series))
+    yield from (SampleBatchPayload(batch, is_from_prometheus=True) for batch in build_batches(page_series))
     yield from (ReaderWarning(f"{name}: {note}") for note in notes.describe())
 
 

@@ -168,6 +168,8 @@ class PrometheusClient:
         if isinstance(error, httpx2.ReadTimeout):
             return self._build_timeout_error("no reply came in time")
         if not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
+            if not self._has_answered and self._session.base_url.scheme == "http":
+                reason += "; if the server has TLS, use https://"
             return _RetryableError(f"the reply of Prometheus at {self.url} was cut off ({reason})")
         message = f"cannot reach Prometheus at {self.url} ({reason})"
         if "CERTIFICATE_VERIFY_FAILED" in reason:

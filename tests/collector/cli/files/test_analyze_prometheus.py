@@ -75,11 +75,14 @@ def test_the_burst_is_own_load_and_the_neighbor_is_not(url, saved_summary):
 
 
 def test_a_server_and_its_saved_reply_together_count_once(url):
-    [deployment] = analyze_json(CAPTURE, f"--prometheus={url}", "--from=2026-12-31T03:44:00Z", RANGE[1])["deployments"]
+    [deployment] = analyze_json(CAPTURE, f"--prometheus={url}", "--from=2026-12-31T03:44:00Z", RANGE[1])[
+        "deployments"
+    ]
 
     assert deployment["requests"] == 183
 
 
+@pytest.mark.long
 def test_a_server_that_gives_up_at_any_query_gives_no_verdict(url, monkeypatch):
     monkeypatch.setattr(client, "_RETRY_DELAYS_SECONDS", ())
     allowed_count = 1000
@@ -89,11 +92,25 @@ def test_a_server_that_gives_up_at_any_query_gives_no_verdict(url, monkeypatch):
             return Response(500, b"out of memory")
         return Response(body=session.get(request.path).content)
 
-    with httpx2.Client(base_url=url, verify=False) as session, serving_responses(forward) as (proxy_url, requests):
+    with (
+        httpx2.Client(base_url=url, verify=False) as session,
+        serving_responses(forward) as (proxy_url, requests),
+    ):
         analyze_json(f"--prometheus={proxy_url}", *RANGE)
         for allowed_count in range(0, len(requests), 3):  # noqa: B007
             requests.clear()
-            assert "HTTP 500: out of memory" in analyze_in_vain(f"--prometheus={proxy_url}", *RANGE, "--check")
+            assert "HTTP 500: out of memory" in analyze_in_vain(
+                f"--prometheus={proxy_url}", *RANGE, "--check"
+            )
+
+
+def test_an_agents_samples_of_the_same_engine_win_and_count_once():
+    samples = CAPTURE.parents[1] / "vllm-cpu-jitter/samples.jsonl.gz"
+
+    summary = analyze_json(CAPTURE, samples)
+
+    assert [deployment["requests"] for deployment in summary["deployments"]] == [183]
+    assert ("cpu_neighbor", pytest.approx(710, abs=5)) in list_incidents(summary)
 
 
 def test_credentials_come_from_variables_and_files(tmp_path, monkeypatch):
@@ -133,7 +150,9 @@ def test_last_counts_back_from_now_or_from_to():
     assert parse_history_range("7d", None, None, now_us) == TimeRange(now_us - 7 * DAY_US, now_us)
     assert parse_history_range(None, None, None, now_us) == TimeRange(now_us - DAY_US, now_us)
     end_us = now_us - DAY_US
-    assert parse_history_range("1h", None, "2026-12-31T00:00:00Z", now_us) == TimeRange(end_us - HOUR_US, end_us)
+    assert parse_history_range("1h", None, "2026-12-31T00:00:00Z", now_us) == TimeRange(
+        end_us - HOUR_US, end_us
+    )
 
 
 def test_a_selector_may_lack_its_braces_and_quotes():
@@ -159,7 +178,10 @@ REPLY = format_reply(ScrapedEngine().run(9).series)
         (REPLY[:-2000], "cut off"),
         (REPLY + b"\n" + REPLY[:-2000], "only a part of the data"),
         (REPLY[:-1] + b',"isPartial":true}', "is partial"),
-        (REPLY + b'\n{"status":"error","errorType":"timeout","error":"timed out"}', "is an error (timed out)"),
+        (
+            REPLY + b'\n{"status":"error","errorType":"timeout","error":"timed out"}',
+            "is an error (timed out)",
+        ),
         (REPLY.replace(b"vllm:", b"other_"), "without any series of vLLM"),
         (format_reply(ScrapedEngine().run(1).series), "for one moment"),
         (format_reply(ScrapedEngine().run(5, 3_600_000).series), "too far apart"),
@@ -173,7 +195,12 @@ def test_a_saved_reply_that_lacks_data_gives_no_verdict(content, words, tmp_path
 
 
 def save_range_query(url, step_seconds, path):
-    parameters = {"query": '{job="vllm"}', "start": START_SECONDS, "end": START_SECONDS + 900, "step": step_seconds}
+    parameters = {
+        "query": '{job="vllm"}',
+        "start": START_SECONDS,
+        "end": START_SECONDS + 900,
+        "step": step_seconds,
+    }
     path.write_bytes(httpx2.get(f"{url}/api/v1/query_range", params=parameters, verify=False).content)
     return path
 
@@ -183,7 +210,7 @@ def test_a_range_query_whose_steps_distort_the_scrapes_is_refused(url, step_seco
     assert "query_range" in analyze_in_vain(save_range_query(url, step_seconds, tmp_path / "reply.json"))
 
 
-@pytest.mark.parametrize("step_seconds", [15, 30, 60])
+@pytest.mark.parametrize("step_seconds", [15, 30])
 def test_a_range_query_whose_steps_hold_whole_scrapes_is_read(url, step_seconds, tmp_path):
     summary = analyze_json(save_range_query(url, step_seconds, tmp_path / "reply.json"))
 

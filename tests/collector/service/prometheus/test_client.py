@@ -64,7 +64,10 @@ def make_error(status, text):
     ],
 )
 def test_a_failure_is_one_line_without_the_secret(response, words):
-    with serving_responses(lambda _: response) as (url, _), pytest.raises(TailgaugeError, match=words) as raised:
+    with (
+        serving_responses(lambda _: response) as (url, _),
+        pytest.raises(TailgaugeError, match=words) as raised,
+    ):
         query(url, token=SECRET)
 
     assert url in str(raised.value)
@@ -84,7 +87,10 @@ def test_a_wrong_address_is_named_without_its_password():
 def test_a_redirect_is_not_followed():
     with serving_responses(lambda _: Response()) as (other_url, other_requests):
         redirect = Response(307, b"", (("Location", f"{other_url}/api/v1/query?query=up"),))
-        with serving_responses(lambda _: redirect) as (url, _), pytest.raises(TailgaugeError, match=other_url):
+        with (
+            serving_responses(lambda _: redirect) as (url, _),
+            pytest.raises(TailgaugeError, match=other_url),
+        ):
             query(url, token=SECRET)
 
     assert other_requests == []
@@ -141,7 +147,9 @@ def test_a_token_file_is_read_for_each_query(tmp_path):
         token_file.write_text(f"Bearer {tokens[1]}")
         client.query("up", 0)
 
-    assert [request.headers["Authorization"] for request in requests] == [f"Bearer {token}" for token in tokens]
+    assert [request.headers["Authorization"] for request in requests] == [
+        f"Bearer {token}" for token in tokens
+    ]
 
 
 def test_a_password_comes_from_the_settings_or_the_url():
@@ -149,29 +157,37 @@ def test_a_password_comes_from_the_settings_or_the_url():
         query(url, user="ann", password="p@ss")
         query(url.replace("//", "//ann:p%40ss@"))
 
-    assert {request.headers["Authorization"] for request in requests} == {f"Basic {b64encode(b'ann:p@ss').decode()}"}
+    assert {request.headers["Authorization"] for request in requests} == {
+        f"Basic {b64encode(b'ann:p@ss').decode()}"
+    }
 
 
 @pytest.mark.parametrize(
-    "settings", [{"token": SECRET}, {"user": "ann", "password": SECRET}, {"headers": (("X-Api-Key", SECRET),)}]
+    "settings",
+    [{"token": SECRET}, {"user": "ann", "password": SECRET}, {"headers": (("X-Api-Key", SECRET),)}],
 )
 def test_a_secret_does_not_cross_the_network_in_clear_text(settings):
     # Making a client sends nothing.
     with pytest.raises(TailgaugeError, match="clear text"):
         PrometheusClient(PrometheusSource("http://prometheus.invalid", **settings))
-    PrometheusClient(PrometheusSource("http://prometheus.invalid", encrypted_elsewhere=True, **settings)).close()
+    PrometheusClient(
+        PrometheusSource("http://prometheus.invalid", encrypted_elsewhere=True, **settings)
+    ).close()
 
 
 def test_a_private_certificate_needs_its_authority(tmp_path):
-    files = make_certificates(tmp_path)
+    files, ca_file = make_certificates(tmp_path)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(files.certificate, files.key)
 
     with serving_responses(lambda _: Response(), context) as (url, _):
-        assert query(url, ca_file=files.ca) == []
+        assert query(url, ca_file=ca_file) == []
         with pytest.raises(TailgaugeError, match="as the CA file"):
             query(url)
         with pytest.raises(TailgaugeError, match="use https://"):
             query(url.replace("https", "http"))
-    with serving_responses(lambda _: Response()) as (url, _), pytest.raises(TailgaugeError, match="use http://"):
+    with (
+        serving_responses(lambda _: Response()) as (url, _),
+        pytest.raises(TailgaugeError, match="use http://"),
+    ):
         query(url.replace("http", "https"))
