@@ -32,7 +32,6 @@ from tailgauge_agent.shared.engines.spec import (
     OutcomeCounter,
     SenderClue,
     SpanFormat,
-    classify_http_status,
     read_count,
 )
 from tailgauge_agent.shared.otlp.messages import Span
@@ -87,6 +86,7 @@ _DECODE_TOKENS_SERIES = 'sglang:realtime_tokens_total{mode="decode"}'
 _GAP_HISTOGRAM = "sglang:inter_token_latency_seconds"
 # Its count of responses also has health checks and administration.
 _INFERENCE_ENDPOINT = re.compile(r".*/(generate|completions|responses|messages|invocations|api/chat)")
+_REFUSAL_STATUSES = ("429", "503")
 
 _HEAD_ADDRESS_FLAG_PREFIXES = ("--dist-init", "--nccl-init")
 _ROOT_MODULE = "sglang::request"
@@ -226,8 +226,9 @@ def _read_response_outcome(labels: Mapping[str, str]) -> str | None:
     # The Prometheus Operator has a label "endpoint" of its own, and so renames the engine's.
     if not _INFERENCE_ENDPOINT.fullmatch(labels.get("exported_endpoint") or labels.get("endpoint", "")):
         return None
-    outcome = classify_http_status(labels.get("status_code", ""))
-    return None if outcome == ABORTED else outcome  # Another counter has those.
+    # Other statuses are the client's fault, as with a prompt that is too long.
+    status = labels.get("status_code", "")
+    return REFUSED if status in _REFUSAL_STATUSES else {"2": SUCCEEDED, "5": FAILED}.get(status[:1])
 
 
 def _list_misleading_series(flags: Mapping[str, str], is_speculative: bool) -> list[str]:

@@ -18,8 +18,7 @@ FAILED = "requests_failed_per_second"
 REFUSED = "requests_refused_per_second"
 ABORTED = "requests_aborted_per_second"
 
-_OUTCOMES_BY_HTTP_STATUS = {"429": REFUSED, "503": REFUSED, "499": ABORTED}
-_OUTCOMES_BY_FINISH_REASON = {"error": FAILED, "timeout": FAILED, "abort": ABORTED, "cancelled": ABORTED}
+_OUTCOMES_BY_FINISH_REASON = {"error": FAILED, "abort": ABORTED, "cancelled": ABORTED, "timeout": ABORTED}
 
 
 class OutcomeCounter(NamedTuple):
@@ -36,11 +35,6 @@ class OutcomeCounter(NamedTuple):
 def read_finish_reason(labels: Mapping[str, str]) -> str:
     """Returns the outcome of a series with the label `finished_reason`."""
     return _OUTCOMES_BY_FINISH_REASON.get(labels.get("finished_reason", ""), SUCCEEDED)
-
-
-def classify_http_status(status: str) -> str | None:
-    """Returns the outcome of a response, or None if the client was at fault, as with a prompt too long."""
-    return _OUTCOMES_BY_HTTP_STATUS.get(status) or {"2": SUCCEEDED, "5": FAILED}.get(status[:1])
 
 
 class EngineSeries(NamedTuple):

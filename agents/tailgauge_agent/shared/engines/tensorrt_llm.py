@@ -16,7 +16,6 @@ from tailgauge_agent.shared.engines.spec import (
     EngineSeries,
     EngineSpec,
     OutcomeCounter,
-    classify_http_status,
     read_finish_reason,
 )
 from tailgauge_agent.shared.engines.vllm import LLM_REQUEST_SPANS
@@ -68,11 +67,9 @@ TENSORRT_LLM = EngineSpec(
         e2e_histograms=("trtllm_e2e_request_latency_seconds",),
         queue_histograms=("trtllm_request_queue_time_seconds",),
         prefill_histograms=("trtllm_request_prefill_time_seconds",),
+        # Its `request_error_total` counts only malformed requests, so its failures are unknown.
         outcome_counters=(
             OutcomeCounter("trtllm_request_success_total", read_finish_reason, (SUCCEEDED, ABORTED)),
-            OutcomeCounter(
-                "trtllm_request_error_total", lambda labels: classify_http_status(labels.get("http_code", ""))
-            ),
         ),
     ),
     counts_output_at_end=True,
