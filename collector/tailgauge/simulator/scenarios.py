@@ -26,6 +26,7 @@ __all__ = [
     "ArrivalTrace",
     "Scenario",
     "incident_scenario",
+    "lasting_scenario",
     "quiet_scenario",
     "read_trace",
     "shaped_scenario",
@@ -42,6 +43,8 @@ _OTHER_CAUSES = tuple(cause for cause in CAUSES if cause not in _NEIGHBOR_CAUSES
 _EARLIEST_START_UNIX_SECONDS = 1_790_000_000
 _WINDOW_SECONDS = 5  # Scenarios start on a multiple of this, and faults never do.
 _SECONDS_AFTER_FAULT = 120
+_LASTING_SECONDS = 120
+_LASTING_SLOWDOWN_RANGE = (1.3, 2.0)
 
 _MILD_FAULT_CHANCE = 0.1
 _DECOY_CHANCE = 0.5
@@ -104,6 +107,21 @@ def shaped_scenario(
     return _draw_incident(random.Random(stream), stream, seed, plans[seed % len(plans)], trace, bursty)
 
 
+def lasting_scenario(seed: int, cause: str, lead_seconds: int, bursty: bool = False) -> Scenario:
+    """Draws a steady fault of two minutes, of 1.3 to 2 times, after at least `lead_seconds` of health.
+
+    It is for metrics that are scraped seldom, which need a longer history. So it draws only faults that
+    slow the steps, or add load, and that need no sibling to be told apart.
+    """
+    faults = [fault for fault in FAULTS[cause] if fault.effect != "prefills" and not fault.sibling_count]
+    stream = f"lasting:{seed}:{cause}"
+    rng = random.Random(stream)
+    plan = IncidentPlan(
+        cause, rng.choice(faults), _LASTING_SLOWDOWN_RANGE, (_LASTING_SECONDS, _LASTING_SECONDS)
+    )
+    return _draw_incident(rng, stream, seed, plan, None, bursty, lead_seconds)
+
+
 def quiet_scenario(
     seed: int, seconds: int, trace: ArrivalTrace | None = None, bursty: bool = False
 ) -> Scenario:
@@ -138,12 +156,18 @@ def quiet_scenario(
 
 
 def _draw_incident(
-    rng: random.Random, stream: str, seed: int, plan: IncidentPlan, trace: ArrivalTrace | None, bursty: bool
+    rng: random.Random,
+    stream: str,
+    seed: int,
+    plan: IncidentPlan,
+    trace: ArrivalTrace | None,
+    bursty: bool,
+    lead_seconds: int = 0,
 ) -> Scenario:
     """Draws all that a plan leaves open. `stream` is the seed of `rng`, and names further streams."""
     fault = plan.fault
     start = _draw_start_unix_seconds(rng)
-    onset = _WINDOW_SECONDS * rng.randrange(48, 80) + rng.randint(1, _WINDOW_SECONDS - 1)
+    onset = lead_seconds + _WINDOW_SECONDS * rng.randrange(48, 80) + rng.randint(1, _WINDOW_SECONDS - 1)
     end = onset + rng.randint(*plan.seconds_range)
     if fault.burst_field and (bursty or trace):
         # A micro-burst in a pause of the traffic stalls nothing, so it takes more of them.

@@ -23,6 +23,7 @@ from tailgauge.analysis.diagnosis.baseline.history import BaselineHistory, borro
 from tailgauge.analysis.diagnosis.baseline.learner import BaselineLearner
 from tailgauge.analysis.diagnosis.detection.backlog import mark_backlog
 from tailgauge.analysis.diagnosis.detection.runs import mark_runs
+from tailgauge.analysis.diagnosis.incidents.counted_failures import CountedOutcomes
 from tailgauge.analysis.diagnosis.incidents.final_incidents import NO_FINAL_INCIDENTS, FinalIncidents
 from tailgauge.analysis.diagnosis.incidents.request_failures import find_source_failures
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries
@@ -181,6 +182,7 @@ class ReplicaAnalyzer:
         findings += [
             outage.finding for outage in find_source_failures({self.replica: self._requests}, self.node)
         ]
+        findings += self.find_counted_failures()
 
         frames = [diagnosis.windows for diagnosis in diagnoses if self.depth is DiagnosisDepth.FULL]
         # Two segments can share the window in which one ends and the other begins.
@@ -193,6 +195,14 @@ class ReplicaAnalyzer:
             if not diagnosis.anomalies.is_learning
         ]
         return ReplicaDiagnosis(windows, findings, evaluated_ranges)
+
+    def find_counted_failures(self) -> list[Finding]:
+        """Return the incidents of failed requests that the engine's counters show where no spans came."""
+        findings = []
+        for number, data in enumerate(self.segments, 1):
+            for finding in CountedOutcomes(data).find_incidents(self.node):
+                findings.append(finding if number == len(self.segments) else finding.to_closed())
+        return findings
 
 
 def _make_empty_windows() -> pd.DataFrame:

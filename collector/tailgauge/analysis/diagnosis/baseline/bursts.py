@@ -104,6 +104,12 @@ def _measure_window_delays(data: SegmentData, anomalies: WindowAnomalies) -> Flo
     traffic = data.traffic
     waits = np.fmax(traffic.ttft_seconds - anomalies.baseline_ttft_seconds, 0)
     window_waits = np.bincount(data.grid.to_window_index(traffic.first_token), waits, data.grid.size)
+    counted = data.window_traffic
+    if counted.is_counted.any():
+        mean_waits = counted.ttft_seconds - anomalies.baseline_ttft_seconds
+        window_waits = np.where(
+            counted.is_counted, np.fmax(mean_waits * counted.counted_first_tokens, 0), window_waits
+        )
     token_delays = data.decoded_tokens * (data.tpot_seconds - anomalies.baseline_tpot_seconds)
     return np.asarray(window_waits + np.fmax(token_delays, 0))
 

@@ -114,7 +114,9 @@ def learn_curve(
     # A long request carries a neighbor's slowdown into quiet windows, so it is left out entirely.
     touches_disturbance = grid.overlaps_windows(observations.starts, observations.ends, is_disturbed)
     is_clean = observations.is_usable & ~touches_disturbance
-    min_rows = _MIN_WINDOW_ROWS if observations.has_window_rows else _MIN_REQUEST_ROWS
+    # Windows that share a sample repeat each other, so it takes that many times more of them.
+    repeats = observations.windows_per_sample if observations.has_window_rows else 1
+    min_rows = round(_MIN_WINDOW_ROWS * repeats) if observations.has_window_rows else _MIN_REQUEST_ROWS
     if is_clean.sum() < min_rows:
         return None
 
@@ -139,7 +141,7 @@ def learn_curve(
             lasting_rows = len(rows)
     fit = fit_robustly(rows[:, FIRST_TERM_COLUMN:], rows[:, OBSERVED_COLUMN], lasting_rows)
 
-    noise = _measure_window_noise(observations, is_clean, fit)
+    noise = _measure_window_noise(observations, is_clean, fit, repeats)
     if noise is None:
         return None
     old_inlier_count = int(fit.is_inlier[:old_row_count].sum())
@@ -186,7 +188,7 @@ def _select_old_rows(
 
 
 def _measure_window_noise(
-    observations: LatencyObservations, is_clean: Mask, fit: RegressionFit
+    observations: LatencyObservations, is_clean: Mask, fit: RegressionFit, repeats: float
 ) -> _WindowNoise | None:
     """Measure how undisturbed windows scatter around the fit, or return None if there are too few of them.
 
@@ -215,7 +217,7 @@ def _measure_window_noise(
         # from the upper side too, but let that at most double it.
         upper_deviation = (np.quantile(errors, 0.9) - median_error) / _P90_DEVIATIONS
         deviation = float(np.clip(upper_deviation, deviation, 2 * deviation))
-    deviation *= np.sqrt(1 + _SMALL_SAMPLE_WINDOWS / len(errors))
+    deviation *= np.sqrt(1 + _SMALL_SAMPLE_WINDOWS * repeats / len(errors))
     return _WindowNoise(
         median_error=median_error,
         deviation=max(deviation, _MIN_WINDOW_DEVIATION),

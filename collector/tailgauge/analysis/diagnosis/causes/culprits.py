@@ -9,6 +9,7 @@ import numpy as np
 from tailgauge.analysis.array_math import average_known
 from tailgauge.analysis.diagnosis.causes.detector import CauseEvidence
 from tailgauge.analysis.diagnosis.replica.counters import NodeCounters
+from tailgauge.analysis.diagnosis.replica.node_series import is_from_prometheus
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.diagnosis.causes import ResponsibleParty
 from tailgauge.model.diagnosis.incidents import Culprit
@@ -128,7 +129,7 @@ def get_pid(process: Series) -> str:
 def _to_culprit(process: Series) -> Culprit:
     labels = process.labels
     return Culprit(
-        pid=get_pid(process),
+        pid=None if is_from_prometheus(process) else get_pid(process),  # Prometheus knows only containers.
         name=labels.get("name"),
         pod=labels.get("pod"),
         deployment=labels.get("deployment"),

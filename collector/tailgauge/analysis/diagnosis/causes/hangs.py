@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tailgauge.analysis.array_math import average_known, coalesce, find_quantile
+from tailgauge.analysis.array_math import average_known, coalesce, divide_or_nan, find_quantile
 from tailgauge.analysis.diagnosis.baseline.signals import SegmentSignals, list_measurement
 from tailgauge.analysis.diagnosis.causes.detector import CauseDetector
 from tailgauge.analysis.diagnosis.causes.registry import SegmentDetectors
@@ -112,6 +112,10 @@ class HangFinder(CauseDetector):
         self._learner = signals.learner
         self._engine = self.data.engine
         self._requests_held = self._engine.requests_running + np.nan_to_num(self._engine.requests_waiting)
+        if self._engine.windows_per_sample > 1:
+            # Requests that came just before a scrape, or left just after one, were not held between the two.
+            read = self._engine.read_lower_end
+            self._requests_held = read("requests_running") + np.nan_to_num(read("requests_waiting"))
         self._is_tokenless: Mask = (self._engine.output_token_rate == 0) & ~(
             self._engine.prefill_token_rate > 0
         )
@@ -221,7 +225,26 @@ class HangFinder(CauseDetector):
         is_huge = traffic.prefill_tokens >= _HUGE_PROMPT_FACTOR * median_prefill_tokens
         began_before = traffic.scheduled <= seconds.start + _MAX_SKEW_SECONDS
         ended_after = traffic.first_token >= seconds.stop - _MAX_SKEW_SECONDS
-        return bool((is_computing and is_alone) or (is_huge & began_before & ended_after).any())
+        if is_alone and (is_computing or self._is_huge_prompt_counted(seconds)):
+            return True
+        return bool((is_huge & began_before & ended_after).any())
+
+    def _is_huge_prompt_counted(self, seconds: slice) -> bool:
+        """Whether, with no spans to tell, the engine counted a huge prompt as these seconds ended."""
+        traffic = self.data.window_traffic
+        after = slice(
+            seconds.stop // WINDOW_SECONDS, _to_windows(seconds).stop + self._engine.windows_per_sample
+        )
+        if not traffic.is_spanless[after].any():
+            return False
+        usual_length = find_quantile(
+            divide_or_nan(traffic.counted_prompt_tokens, traffic.counted_first_tokens)
+        )
+        # The same sample also counts the ordinary prompts that came next.
+        surpluses = traffic.counted_prompt_tokens[after] - usual_length * traffic.counted_first_tokens[after]
+        usual_rate = find_quantile(self._engine.average_by_window(self._engine.prefill_token_rate))
+        min_tokens = max(_HUGE_PROMPT_FACTOR * usual_length, usual_rate * (seconds.stop - seconds.start))
+        return bool(np.nansum(surpluses) >= min_tokens)
 
     def _may_be_uncounted_decode(self, seconds: slice) -> bool:
         """Whether long requests explain the silence of an engine that counts their tokens when they end."""
@@ -275,7 +298,7 @@ class HangFinder(CauseDetector):
 
         An engine that was drained, or whose clients left, frees its KV cache and lets its GPU rest.
         """
-        stop = self._find_dead_stop(seconds)
+        stop = self._find_dead_stop(seconds, are_metrics_read=True)
         if stop is None:
             return None
         if self._is_spinning(stop.seconds):
@@ -315,16 +338,21 @@ class HangFinder(CauseDetector):
             if stop and self._was_traffic_steady(stop.seconds):
                 yield stop._replace(sentence="The engine had steady traffic, and then finished no request")
 
-    def _find_dead_stop(self, seconds: slice) -> Hang | None:
+    def _find_dead_stop(self, seconds: slice, are_metrics_read: bool = False) -> Hang | None:
         """Return the first part of these seconds, if many requests should have ended in it and none did.
 
-        The caller words its sentence.
+        Without spans, that is known only if the engine's metrics were read. The caller words its sentence.
         """
         ends = self._request_ends
         first_recent, first_later = np.searchsorted(
             ends, [seconds.start - _REQUEST_RATE_LOOKBACK_SECONDS, seconds.start + _MAX_SKEW_SECONDS]
         )
         request_rate = (first_later - first_recent) / _REQUEST_RATE_LOOKBACK_SECONDS
+        window_traffic = self.data.window_traffic
+        recent = _to_windows(slice(max(seconds.start - _REQUEST_RATE_LOOKBACK_SECONDS, 0), seconds.start))
+        if are_metrics_read and window_traffic.is_spanless[recent].any():
+            started_count = np.nansum(window_traffic.counted_first_tokens[recent])
+            request_rate = started_count / _REQUEST_RATE_LOOKBACK_SECONDS
         # A request that times out does not show that the engine is back.
         traffic = self.data.traffic
         is_served_later = ~np.isnan(traffic.ttft_seconds) & (traffic.end > seconds.start + _MAX_SKEW_SECONDS)
@@ -343,6 +371,10 @@ class HangFinder(CauseDetector):
         arrivals = np.sort(self.data.traffic.arrival)
         first, stop = np.searchsorted(arrivals, [seconds.start - _PAUSE_LOOKBACK_SECONDS, seconds.start])
         longest_pause_seconds = np.diff(arrivals[max(first - 1, 0) : stop]).max(initial=0)
+        recent = slice(max(seconds.start - _PAUSE_LOOKBACK_SECONDS, 0), seconds.start)
+        if self.data.window_traffic.is_spanless[_to_windows(recent)].any():
+            pauses = find_unbroken_runs(self._is_tokenless[recent])
+            longest_pause_seconds = max((pause.stop - pause.start for pause in pauses), default=0)
         return bool(seconds.stop - seconds.start >= _MIN_STOP_PAUSE_FACTOR * longest_pause_seconds)
 
     def _is_spinning(self, seconds: slice) -> bool:

@@ -9,7 +9,7 @@ from tailgauge.analysis.diagnosis.baseline.learner import TRAFFIC_LEVEL_PREFIX
 from tailgauge.analysis.diagnosis.baseline.regression import estimate_median_and_deviation
 from tailgauge.analysis.diagnosis.baseline.signals import SegmentSignals
 from tailgauge.analysis.diagnosis.detection.costs import CostEstimator
-from tailgauge.analysis.diagnosis.detection.slowdown import compute_slowdowns
+from tailgauge.analysis.diagnosis.detection.slowdown import WindowSlowdowns, compute_slowdowns
 from tailgauge.analysis.diagnosis.detection.steps import StepSlowdowns
 from tailgauge.analysis.diagnosis.jitter.stalls import WindowStalls
 from tailgauge.analysis.diagnosis.replica.observations import LatencyObservations
@@ -78,13 +78,20 @@ class WindowAnomalies:
         self.is_clean: Mask = is_evaluated & ~self.is_slow & ~is_disturbed
         self.stalls = WindowStalls(signals, self.steps.overall, is_disturbed)
         is_quiet = self.is_clean & ~is_faintly_disturbed
-        self.decode_costs = CostEstimator("decode", self.decode, self._learner, is_quiet)
-        self.prefill_costs = CostEstimator("prefill", self.prefill, self._learner, is_quiet)
-        self.stall_costs = CostEstimator("stalls", self.stalls.slowdowns, self._learner, is_quiet)
 
-        ttft_seconds = data.traffic.window_ttft_seconds
+        def make_estimator(name: str, slowdowns: WindowSlowdowns) -> CostEstimator:
+            traffic = data.window_traffic
+            return CostEstimator(traffic.name_level(name), slowdowns, self._learner, is_quiet)
+
+        self.decode_costs = make_estimator("decode", self.decode)
+        self.prefill_costs = make_estimator("prefill", self.prefill)
+        self.stall_costs = make_estimator("stalls", self.stalls.slowdowns)
+
+        ttft_seconds = data.window_traffic.ttft_seconds
         self.baseline_tpot_seconds, tpot_outlier_seconds = self._get_latency_levels("tpot", data.tpot_seconds)
-        self.baseline_ttft_seconds, ttft_outlier_seconds = self._get_latency_levels("ttft", ttft_seconds)
+        self.baseline_ttft_seconds, ttft_outlier_seconds = self._get_latency_levels(
+            data.window_traffic.name_level("ttft"), ttft_seconds
+        )
         # NumPy's maximum is NaN if any level is unknown, and then nothing is flagged.
         self._far_tpot_seconds = np.maximum(
             tpot_outlier_seconds, _FAR_ABOVE_TPOT_FACTOR * self.baseline_tpot_seconds

@@ -31,17 +31,17 @@ def count_waiting_requests(data: SegmentData) -> Floats:
         seconds = (ends - traffic.arrival) * ~traffic.is_rate_limited
         return data.grid.spread_amounts(traffic.arrival, ends, seconds) / WINDOW_SECONDS
 
-    from_engine = data.engine.average_by_window(data.engine.requests_waiting)
+    from_engine = data.window_traffic.counted_waiting
     if not np.isnan(from_engine).any():
         return from_engine
     from_spans = np.maximum(count_until(traffic.scheduled), count_until(traffic.first_token) - 1)
-    return coalesce(from_engine, from_spans)
+    return coalesce(from_engine, np.where(data.window_traffic.is_spanless, np.nan, from_spans))
 
 
 def mark_backlog(data: SegmentData) -> Mask:
     """Mark the windows in which requests waited much longer than the replica needs to start one."""
     is_crowded = count_waiting_requests(data) >= _MIN_WAITING_REQUESTS
-    ttft_seconds = data.traffic.window_ttft_seconds
+    ttft_seconds = data.window_traffic.ttft_seconds
     quick_seconds = find_quantile(ttft_seconds, _QUICK_TTFT_QUANTILE)
     if np.isnan(quick_seconds):
         return np.zeros(data.grid.size, bool)

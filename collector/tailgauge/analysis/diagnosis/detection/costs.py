@@ -76,6 +76,8 @@ class CostEstimator:
         self, name: str, slowdowns: WindowSlowdowns, learner: BaselineLearner, is_quiet: Mask
     ) -> None:
         self.slowdowns = slowdowns
+        scatter_lag = _SCATTER_LAG_WINDOWS * slowdowns.windows_per_sample
+        drift_lag = max(_DRIFT_WINDOWS, 2 * scatter_lag)
 
         def measure_deviation(values: Floats, lag_windows: int) -> float:
             quiet_values = np.where(is_quiet, values, np.nan)
@@ -90,10 +92,10 @@ class CostEstimator:
             # Scatter would drown the drift in the noisier windows.
             is_exact = slowdowns.noise <= _MAX_EXACT_NOISE_FACTOR * find_quantile(slowdowns.noise[is_quiet])
             exact_values = np.where(is_exact, slowdowns.log_slowdown, np.nan)
-            near = measure_deviation(exact_values, _SCATTER_LAG_WINDOWS)
-            far = measure_deviation(exact_values, _DRIFT_WINDOWS)
+            near = measure_deviation(exact_values, scatter_lag)
+            far = measure_deviation(exact_values, drift_lag)
             # The share of the drift's variance that shows between the two lags.
-            visible_ratio = np.exp(-_SCATTER_LAG_WINDOWS / _DRIFT_WINDOWS) - np.exp(-1)
+            visible_ratio = np.exp(-scatter_lag / drift_lag) - np.exp(-1)
             drift = np.sqrt(np.maximum(far**2 - near**2, 0) / visible_ratio)
             # Few windows may lie just that far apart. All of them together bound the drift.
             values = learner.select_typical(exact_values, is_quiet)
@@ -105,9 +107,11 @@ class CostEstimator:
         # Scatter is stored as a share of each window's noise, which knows the window's traffic and source.
         scatter_ratio = learner.get_level(
             f"{name}_scatter",
-            lambda: measure_deviation(slowdowns.log_slowdown / slowdowns.noise, _SCATTER_LAG_WINDOWS),
+            lambda: measure_deviation(slowdowns.log_slowdown / slowdowns.noise, scatter_lag),
         )
         drift = learner.get_level(f"{name}_drift", measure_drift)
+        # The noise already allows for windows that share a sample, so the ratio has lost that factor.
+        scatter_ratio *= np.sqrt(max(slowdowns.windows_per_sample / WINDOWS_PER_INDEPENDENT_SAMPLE, 1))
         # Until they are learned, each may be all of the noise.
         self._scatter = np.fmax(np.nan_to_num(scatter_ratio, nan=1) * slowdowns.noise, _MIN_SCATTER)
         self._drift = float(np.fmax(find_quantile(slowdowns.noise) if np.isnan(drift) else drift, _MIN_DRIFT))

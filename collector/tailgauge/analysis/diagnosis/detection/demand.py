@@ -1,5 +1,6 @@
 """Measures how much work a replica was asked to do, and finds where that clearly rose above its baseline."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -91,14 +92,11 @@ class ReplicaDemand:
     def __init__(self, signals: SegmentSignals) -> None:
         self._signals = signals
         data = signals.data
-        traffic = data.traffic
+        traffic = data.window_traffic
         engine = data.engine
 
-        # What arrived, according to the spans. Unlike the batch size, these do not grow when something else
-        # slows the replica.
-        self.request_rate = self._make_arrival_signal(
-            "requests", "Requests arriving", ~traffic.is_rate_limited
-        )
+        # What arrived. Unlike the batch size, these do not grow when something else slows the replica.
+        self.request_rate = self._make_arrival_signal("requests", "Requests arriving", traffic.arrivals)
         self.prompt_token_rate = self._make_arrival_signal(
             "prompt_tokens", "Prompt tokens arriving", traffic.prompt_tokens
         )
@@ -142,7 +140,7 @@ class ReplicaDemand:
             f"{TRAFFIC_LEVEL_PREFIX}waiting",
             "Requests waiting",
             "count",
-            engine.average_by_window(engine.requests_waiting),
+            traffic.counted_waiting,
         )
         self.kv_cache_ratio = signals.make_signal(
             f"{TRAFFIC_LEVEL_PREFIX}kv_cache",
@@ -162,17 +160,16 @@ class ReplicaDemand:
         )
         return np.minimum(coalesce(from_engine, from_spans), 1)
 
-    def _make_arrival_signal(self, name: str, label: str, request_amounts: Floats | Mask) -> DemandSignal:
+    def _make_arrival_signal(self, name: str, label: str, window_amounts: Floats) -> DemandSignal:
         """Make a signal of the rate at which some amount arrived with the requests."""
         data = self._signals.data
         are_spans_final = data.observations.are_spans_final
-        rates = np.where(
-            are_spans_final, data.traffic.sum_by_arrival(request_amounts) / WINDOW_SECONDS, np.nan
-        )
+        traffic = data.window_traffic
+        rates = np.where(are_spans_final | traffic.is_counted, window_amounts / WINDOW_SECONDS, np.nan)
         are_traces_sampled = are_spans_final.any() and not data.observations.are_spans_complete.any()
-        if are_traces_sampled:
+        if are_traces_sampled and not traffic.is_mostly_counted:
             label += " in traces"
-        return self._make_demand_signal(name, label, "per_second", rates)
+        return self._make_demand_signal(traffic.name_level(name), label, "per_second", rates)
 
     def _make_demand_signal(
         self, name: str, label: str, unit: Unit, values: Floats, min_rise: float = 0
@@ -183,9 +180,12 @@ class ReplicaDemand:
         # Windows with contention count too, because leaving them out could leave out the busier ones.
         typical_values = learner.select_typical(values, data.grid.edges[1:] <= data.known_until_seconds)
         level_name = f"{TRAFFIC_LEVEL_PREFIX}{name}"
+        repeats = data.window_traffic.windows_per_sample
         is_volume = not min_rise  # The other signals measure something that is usually rare or absent.
         baseline = learner.get_level(level_name, lambda: _estimate_baseline(typical_values, is_volume))
-        deviation = learner.get_level(f"{level_name}_spread", lambda: _estimate_deviation(typical_values))
+        deviation = learner.get_level(
+            f"{level_name}_spread", lambda: _estimate_deviation(typical_values, repeats)
+        )
         baseline_error = learner.get_level(
             f"{level_name}_doubt", lambda: _estimate_baseline_error(typical_values, deviation)
         )
@@ -212,13 +212,17 @@ def _estimate_baseline(values: Floats, skips_idle_time: bool) -> float:
     return float(np.median(means[is_counted])) if is_counted.any() else 0.0
 
 
-def _estimate_deviation(values: Floats) -> float:
-    """Estimate the standard deviation from the changes between windows, which a burst hardly moves."""
-    if len(values) < MIN_CLEAN_WINDOWS:
+def _estimate_deviation(values: Floats, repeats: int) -> float:
+    """Estimate the standard deviation from the changes between windows, which a burst hardly moves.
+
+    If `repeats` windows share each sample, it is widened, so that their mean is no surer than that sample.
+    """
+    if len(values) < MIN_CLEAN_WINDOWS * repeats:
         return np.nan
-    changes = np.abs(values[_CHANGE_LAG_WINDOWS:] - values[:-_CHANGE_LAG_WINDOWS])
+    lag = max(_CHANGE_LAG_WINDOWS, 2 * repeats)
+    changes = np.abs(values[lag:] - values[:-lag])
     capped_changes = np.minimum(changes, np.quantile(changes, _MAX_CHANGE_QUANTILE))
-    return _MEAN_CHANGE_TO_DEVIATION * float(capped_changes.mean())
+    return _MEAN_CHANGE_TO_DEVIATION * float(capped_changes.mean()) * math.sqrt(repeats)
 
 
 def _estimate_baseline_error(values: Floats, deviation: float) -> float:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from tailgauge.model.arrays import Ints
 from tailgauge.model.telemetry.failures import (
     MIN_INCIDENT_FAILURE_RATIO,
     MIN_INCIDENT_FAILURES,
@@ -65,7 +66,19 @@ def find_failure_runs(requests: pd.DataFrame) -> list[FailureRun]:
     is_failed = mark_server_failures(requests)
     if is_failed.sum() < MIN_INCIDENT_FAILURES:
         return []
-    timeline = _FailureTimeline(requests, is_failed)
+    ends_us = requests["end_unix_us"]
+    failures_us = np.sort(ends_us[is_failed].to_numpy())
+    successes_us = np.sort(ends_us[requests["outcome"].isin(SUCCESS_OUTCOMES)].to_numpy())
+    successes_before = np.append(np.searchsorted(successes_us, failures_us), len(successes_us))
+    return find_runs_among_times(np.append(failures_us, ends_us.max()), successes_before)
+
+
+def find_runs_among_times(times_us: Ints, successes_before: Ints) -> list[FailureRun]:
+    """Like `find_failure_runs`, given each failure's time in order, and the number of successes before it.
+
+    Both arrays have one more entry, for the end of the data.
+    """
+    timeline = _FailureTimeline(times_us, successes_before)
     runs = []
     first = 0
     while first < timeline.failure_count:
@@ -89,16 +102,10 @@ class _FailureTimeline:
     One more entry, at the index `failure_count`, stands for the end of the data.
     """
 
-    def __init__(self, requests: pd.DataFrame, is_failed: "pd.Series[bool]") -> None:
-        ends_us = requests["end_unix_us"]
-        failures_us = np.sort(ends_us[is_failed].to_numpy())
-        successes_us = np.sort(ends_us[requests["outcome"].isin(SUCCESS_OUTCOMES)].to_numpy())
-        self.failure_count = len(failures_us)
-        self.times_us: list[int] = [*failures_us.tolist(), int(ends_us.max())]
-        self._successes_before: list[int] = [
-            *np.searchsorted(successes_us, failures_us).tolist(),
-            len(successes_us),
-        ]
+    def __init__(self, times_us: Ints, successes_before: Ints) -> None:
+        self.failure_count = len(times_us) - 1
+        self.times_us: list[int] = times_us.tolist()
+        self._successes_before: list[int] = successes_before.tolist()
 
     def find_run_end(self, first: int) -> tuple[int, bool]:
         """Return the last failure of the run that starts at `first`, and whether the run may still go on.

@@ -22,6 +22,8 @@ from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
 # this mean batch size.
 _MIN_REQUESTS = 4
 _MIN_BATCH_SIZE = 2
+# If the engine's metrics are all that shows it, a period must last for about two of their samples.
+_MIN_SAMPLES = 1.75
 # This is lower than the threshold for one window, because a period includes its partly slow edges.
 _MIN_PERIOD_SLOWDOWN = 1.1
 # A rise in TPOT is mostly due to the load if the load explains at least this share of it.
@@ -66,6 +68,12 @@ class CandidatePeriod:
         first_token_windows = data.grid.to_window_index(traffic.first_token[self.affected_requests])
         has_first_token_here = self.windows[first_token_windows]
         self.ttft_seconds = find_quantile(traffic.ttft_seconds[self.affected_requests][has_first_token_here])
+        counted = data.window_traffic
+        # Whether its traffic is known mostly from the engine's counters, so that its TTFT is a mean.
+        self.is_counted = 2 * int(counted.is_counted[run].sum()) > run.stop - run.start
+        if self.is_counted:
+            weights = np.nan_to_num(counted.counted_first_tokens) * self.windows
+            self.ttft_seconds = average_by_weight(counted.ttft_seconds, weights)
 
     @property
     def has_enough_traffic(self) -> bool:
@@ -74,10 +82,13 @@ class CandidatePeriod:
             return True
         # The engine's metrics may show requests that have no span.
         has_engine_metrics = self.data.observations.engine.is_usable[self.run].any()
-        if not has_engine_metrics or (
-            self.data.engine.windows_per_sample != 1 and len(self.affected_requests)
-        ):
+        if not has_engine_metrics:
             return False
+        if self.data.engine.windows_per_sample != 1:
+            # One sample flags several windows, and one odd sample proves as little as one odd window.
+            min_windows = _MIN_SAMPLES * self.data.engine.windows_per_sample
+            if not self.is_counted or np.sum(self.windows & self.data.is_busy) < min_windows:
+                return False
         return self.demand.batch_size.average(self.windows) >= _MIN_BATCH_SIZE or self.is_slow
 
     @cached_property
@@ -129,8 +140,10 @@ class CandidatePeriod:
         """By how many windows a slowdown seems to start early and end late.
 
         A span gives only a request's mean speed. So a request that was slow for part of its decode looks a
-        little slow for all of it.
+        little slow for all of it. Likewise, a sample gives only the mean of its interval.
         """
+        if self.data.window_traffic.is_spanless[self.run].any():
+            return self.data.engine.windows_per_sample
         decode_seconds = self.data.traffic.decode_seconds[self.affected_requests]
         long_decode_seconds = find_quantile(decode_seconds, _LONG_DECODE_QUANTILE)
         return math.ceil(float(np.nan_to_num(long_decode_seconds)) / WINDOW_SECONDS)
@@ -162,7 +175,7 @@ class CandidatePeriod:
 
     @cached_property
     def has_more_arrivals(self) -> bool:
-        """Whether the spans show clearly more requests or tokens arriving than the baseline."""
+        """Whether clearly more requests or tokens arrived than the baseline."""
         return any(rate.has_risen(self.run_since_arrivals) for rate in self.demand.arrival_rates)
 
     @cached_property

@@ -14,17 +14,21 @@ _MAX_PAUSE_COST = 6
 _NORMAL_WINDOW_COST = 3
 
 
-def find_flagged_runs(is_flagged: Mask, is_undecided: Mask, allow_pulses: bool = False) -> list[slice]:
+def find_flagged_runs(
+    is_flagged: Mask, is_undecided: Mask, allow_pulses: bool = False, windows_per_sample: int = 1
+) -> list[slice]:
     """Return the runs that have three flagged windows with at most one normal window among them.
 
     A window is normal if it is neither flagged nor undecided. `allow_pulses` is for a fault that comes and
     goes: pauses may then be twice as long, and six flagged windows make a run however they are spaced.
+    If several windows share a sample, a pause of one such sample is bridged too.
     """
     positions = np.flatnonzero(is_flagged)
     normal_windows_before = np.cumsum(~is_flagged & ~is_undecided)[positions]
     pause_lengths = np.diff(positions) - 1
     pause_costs = pause_lengths + (_NORMAL_WINDOW_COST - 1) * np.diff(normal_windows_before)
     max_pause_cost = 2 * _MAX_PAUSE_COST if allow_pulses else _MAX_PAUSE_COST
+    max_pause_cost = max(max_pause_cost, _NORMAL_WINDOW_COST * (windows_per_sample + 1))
     cuts = np.flatnonzero(pause_costs > max_pause_cost) + 1
 
     runs = []

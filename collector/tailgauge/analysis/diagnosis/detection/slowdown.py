@@ -33,12 +33,17 @@ _SIGNIFICANT_DEVIATIONS = 3
 _INTERVAL_DEVIATIONS = 2
 # A mild slowdown shows only in the mean of several windows. These many windows to each side are pooled.
 _POOL_RADII_WINDOWS = (2, 5)
+# Where a sample covers several windows, these many samples to each side are pooled as well.
+_POOL_RADII_SAMPLES = (1.5, 3)
 # The first and last window of an incident are only partly slow. They are left out if it has this many.
 _MIN_WINDOWS_TO_TRIM = 5
 # A slow replica has fuller batches, for which its curve is less exact. So a reported slowdown gets an extra
 # standard error: this base, plus this share of its logarithm.
 _BASE_MODEL_ERROR = 0.008
 _MODEL_ERROR_RATIO = 0.025
+
+# A load that swings unseen within a sample makes its slowdown this uncertain, for each share of the swing.
+_NOISE_PER_UNEVENNESS = 0.2
 
 # A curve knows the loads between these quantiles of its rows.
 _KNOWN_LOAD_QUANTILES = (0.02, 0.98)
@@ -98,6 +103,7 @@ class WindowSlowdowns:
     load_allowance: Floats
     curve_error: float  # The standard error that the curve adds to all windows alike.
     threshold: float  # A smaller slowdown than this is never flagged, however certain it is.
+    windows_per_sample: int = 1  # How many windows in a row may share one measurement of latency.
 
     @classmethod
     def make_unknown(cls, grid: WindowGrid, threshold: float) -> "WindowSlowdowns":
@@ -121,12 +127,14 @@ class WindowSlowdowns:
         # A window with a quarter of the typical work has twice the noise. A busier one is given no less
         # noise.
         times_lighter = np.maximum(divide_or_nan(np.full(len(expected), curve.typical_weight), expected), 1)
+        uneven_noise = _NOISE_PER_UNEVENNESS * observations.unevenness
         return cls(
             log_slowdown=log_slowdown,
-            noise=deviation * np.sqrt(times_lighter),
+            noise=np.maximum(deviation * np.sqrt(times_lighter), uneven_noise * np.sqrt(redundancy)),
             load_allowance=_compute_load_allowance(observations, curve),
             curve_error=deviation * np.sqrt(WINDOWS_PER_INDEPENDENT_SAMPLE / curve.windows),
             threshold=threshold,
+            windows_per_sample=round(observations.windows_per_sample) if observations.has_window_rows else 1,
         )
 
     @cached_property
@@ -146,6 +154,7 @@ class WindowSlowdowns:
             noise=np.where(self.is_evaluated, self.noise, fallback.noise),
             load_allowance=np.where(self.is_evaluated, self.load_allowance, fallback.load_allowance),
             curve_error=np.fmin(self.curve_error, fallback.curve_error),
+            windows_per_sample=self._choose_main_source(fallback).windows_per_sample,
         )
 
     def blend_with(self, other: "WindowSlowdowns") -> "WindowSlowdowns":
@@ -165,7 +174,12 @@ class WindowSlowdowns:
             noise=divide_or_nan(np.ones(len(best_weight)), np.sqrt(best_weight)),
             load_allowance=blend(self.load_allowance, other.load_allowance),
             curve_error=np.fmin(self.curve_error, other.curve_error),
+            windows_per_sample=self._choose_main_source(other).windows_per_sample,
         )
+
+    def _choose_main_source(self, other: "WindowSlowdowns") -> "WindowSlowdowns":
+        """Return the other slowdowns if they alone evaluate more windows than these do, and else these."""
+        return other if np.sum(other.is_evaluated & ~self.is_evaluated) > self.is_evaluated.sum() else self
 
     def mark_slow(self, windows: Mask) -> Mask:
         """Mark which of the given windows are slow.
@@ -178,7 +192,8 @@ class WindowSlowdowns:
         weight = self.weight[indexes]
         log_threshold = np.log(self.threshold)
         is_slow = log_slowdown > np.maximum(log_threshold, _SIGNIFICANT_DEVIATIONS * self.noise[indexes])
-        for radius in _POOL_RADII_WINDOWS:
+        sample_radii = [round(radius * self.windows_per_sample) for radius in _POOL_RADII_SAMPLES]
+        for radius in (*_POOL_RADII_WINDOWS, *(sample_radii if self.windows_per_sample > 1 else ())):
             pool_weight = sum_nearby(weight, radius)
             pool_mean = sum_nearby(log_slowdown * weight, radius) / pool_weight
             pool_noise = np.sqrt(WINDOWS_PER_INDEPENDENT_SAMPLE / pool_weight)
@@ -211,12 +226,13 @@ class WindowSlowdowns:
         if not len(indexes):
             return ReportedSlowdown(np.nan, np.nan, np.nan)
         inner_windows = np.zeros(len(windows), bool)
-        inner_windows[indexes[1:-1] if len(indexes) >= _MIN_WINDOWS_TO_TRIM else indexes] = True
+        edge = self.windows_per_sample
+        inner_windows[indexes[edge:-edge] if len(indexes) >= _MIN_WINDOWS_TO_TRIM * edge else indexes] = True
         estimate = self.estimate(inner_windows, allow_for_load=True)
 
         # The slowdown also varies during the incident, which makes its mean less certain.
         variation = np.std(self.log_slowdown[inner_windows])
-        variation_error = variation * np.sqrt(WINDOWS_PER_INDEPENDENT_SAMPLE / inner_windows.sum())
+        variation_error = variation * np.sqrt(max(WINDOWS_PER_INDEPENDENT_SAMPLE, edge) / inner_windows.sum())
         model_error = _BASE_MODEL_ERROR + _MODEL_ERROR_RATIO * abs(np.log(estimate.value))
         total_error = np.linalg.norm([estimate.standard_error, variation_error, model_error])
         factor = np.exp(_INTERVAL_DEVIATIONS * total_error + estimate.load_allowance)

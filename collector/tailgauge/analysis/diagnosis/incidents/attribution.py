@@ -169,7 +169,8 @@ class CauseAttributor:
             return None
         if evidence := self._segment_detectors.get(CpuNeighborDetector).describe_unattributed_wait(period):
             return evidence
-        if evidence := self._segment_detectors.get(BusyHostCheck).explain(period):
+        busy_host = self._segment_detectors.get(BusyHostCheck)
+        if evidence := busy_host.describe_pressure(period) or busy_host.explain(period):
             return evidence
         if self._is_node_ruled_out(period):
             return self._siblings.explain(period) or UNEXPLAINED_EVIDENCE

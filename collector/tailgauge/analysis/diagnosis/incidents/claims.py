@@ -153,7 +153,10 @@ class WindowClaims:
         for unclaimed_run in find_unbroken_runs(self.is_unclaimed):
             windows = np.flatnonzero(~is_skipped[unclaimed_run]) + unclaimed_run.start
             runs = find_flagged_runs(
-                is_flagged[windows], is_undecided[windows], allow_pulses=contended_windows is not None
+                is_flagged[windows],
+                is_undecided[windows],
+                allow_pulses=contended_windows is not None,
+                windows_per_sample=self._data.window_traffic.windows_per_sample,
             )
             for run in runs:
                 run_on_grid = slice(int(windows[run.start]), int(windows[run.stop - 1]) + 1)

@@ -32,6 +32,12 @@ _MAX_INCOMPLETE_WINDOW_RATIO = 0.5
 
 _UNSEEN_WITHOUT_AGENT = "GPU and host counters, as no agent's samples are tied to this replica"
 _RUN_AGENT_STEP = "Run the agent on this replica's node, so that the next one can be explained."
+_UNSEEN_WITHOUT_EXPORTERS = "GPU and host counters, as Prometheus has none that are tied to this replica"
+_ADD_AGENT_STEP = (
+    "To name the culprit next time, run the agent on this node. It measures the engine's own wait for a CPU,"
+    " and each process's use of CPUs and GPUs."
+)
+_UNSEEN_WITHOUT_SPANS = "single requests and their tenants, which only spans show"
 _CHECK_ACCEPTANCE_STEP = "If the replica uses speculative decoding, first check whether its acceptance fell."
 _RUN_AGENT_EVERYWHERE_STEP = (
     "Run the agent on every node of this replica, so that the next one can be explained."
@@ -82,10 +88,13 @@ def describe_incident(
     exclusions = description.exclusions
     _add_traffic_findings(description, attribution)
 
-    has_samples = period.data.counters.node_has_samples
+    counters = period.data.counters
+    has_samples = counters.node_has_samples
     is_unaligned = not attribution.is_outage and period.data.is_unaligned[period.run].any()
     if is_unaligned:
         exclusions.unseen.append(_UNSEEN_WITHOUT_ALIGNMENT)
+    elif counters.has_only_prometheus and not (counters.hosts or counters.gpus or counters.replica_processes):
+        exclusions.unseen.append(_UNSEEN_WITHOUT_EXPORTERS)
     elif has_samples:
         review_node(exclusions, attribution, detectors, concurrent)
         description.evidence += _measure_clock_offset(period)
@@ -103,8 +112,10 @@ def describe_incident(
             description.next_step = _RUN_AGENT_STEP
         elif is_unaligned:
             description.next_step = _ALIGN_CLOCKS_STEP
-        elif list_unseen_nodes(period):
+        elif list_unseen_nodes(period) and not counters.has_only_prometheus:
             description.next_step = _RUN_AGENT_EVERYWHERE_STEP
+        elif counters.has_only_prometheus:
+            description.next_step += f" {_ADD_AGENT_STEP}"
     return description
 
 
@@ -170,6 +181,7 @@ def _measure_latencies(attribution: Attribution) -> list[Measurement]:
     prefill_slowdown = (
         period.prefill_slowdown.value if attribution.can_show(period.prefill_slowdown) else np.nan
     )
+    ttft_label = "Mean TTFT" if period.data.window_traffic.is_mostly_counted else "Median TTFT"
     has_slow_rank = anomalies.steps.describe_slow_part(period.windows) is not None
     return [
         *list_measurement(
@@ -177,7 +189,7 @@ def _measure_latencies(attribution: Attribution) -> list[Measurement]:
         ),
         *list_measurement("TPOT", period.tpot_seconds, anomalies.baseline_tpot_seconds, "seconds"),
         *list_measurement("TPOT expected for its load", expected_tpot_seconds, np.nan, "seconds"),
-        *list_measurement("Median TTFT", period.ttft_seconds, anomalies.baseline_ttft_seconds, "seconds"),
+        *list_measurement(ttft_label, period.ttft_seconds, anomalies.baseline_ttft_seconds, "seconds"),
         *list_measurement("Prefill time over the expected", prefill_slowdown, 1, "times"),
     ]
 
@@ -205,7 +217,9 @@ def _add_traffic_findings(description: IncidentDescription, attribution: Attribu
         description.exclusions.unseen.append("how it does at this load, which is beyond any in its baseline")
     observations = period.data.observations
     lacks_spans = observations.are_spans_final & ~observations.are_spans_complete
-    if lacks_spans[period.run].mean() > _MAX_INCOMPLETE_WINDOW_RATIO:
+    if period.data.window_traffic.is_spanless[period.run].mean() > _MAX_INCOMPLETE_WINDOW_RATIO:
+        description.exclusions.unseen.append(_UNSEEN_WITHOUT_SPANS)
+    elif lacks_spans[period.run].mean() > _MAX_INCOMPLETE_WINDOW_RATIO:
         description.exclusions.unseen.append(
             "some of its requests, which left no span, so more were affected than are counted"
         )

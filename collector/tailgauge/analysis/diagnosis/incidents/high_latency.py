@@ -44,6 +44,7 @@ class HighLatencyAttributor:
         self._claims = claims
         self._anomalies = anomalies
         self._demand = demand
+        self._windows_per_sample = data.window_traffic.windows_per_sample
         self._is_backlogged = mark_backlog(data)
         self._detectors_by_cause = {detector.cause: detector for detector in traffic_detectors}
 
@@ -131,7 +132,8 @@ class HighLatencyAttributor:
         is_flagged = (
             is_surging | self._anomalies.is_raised | self._anomalies.is_slow
         ) & self._claims.is_unclaimed
-        for run in find_flagged_runs(is_flagged, self._claims.is_unevaluated & self._claims.is_unclaimed):
+        is_undecided = self._claims.is_unevaluated & self._claims.is_unclaimed
+        for run in find_flagged_runs(is_flagged, is_undecided, windows_per_sample=self._windows_per_sample):
             surge_offsets = np.flatnonzero(is_surging[run] & self._claims.is_unclaimed[run])
             if len(surge_offsets) < MIN_INCIDENT_WINDOWS:
                 continue
@@ -140,6 +142,8 @@ class HighLatencyAttributor:
             for part in find_unbroken_runs(self._claims.is_unclaimed[start : run.stop]):
                 period = self._claims.make_period(slice(start + part.start, start + part.stop))
                 if is_surging[period.run].sum() < MIN_INCIDENT_WINDOWS or self._is_backlog(period):
+                    continue
+                if period.is_counted and not period.has_enough_traffic:
                     continue
                 evidence = self._explain_by_traffic(period) if period.is_noticeable else None
                 if evidence and not _is_daily_cycle(period, evidence):

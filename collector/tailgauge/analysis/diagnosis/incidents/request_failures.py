@@ -5,7 +5,7 @@ by an engine, the tap, a gateway and a client. Each of those is a "source". The 
 one "view" for each model, and each view is represented by a `Replica`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import pandas as pd
@@ -50,13 +50,18 @@ def identify_source(replica: Replica) -> object:
 
 
 def find_deployment_failures(
-    requests_by_replica: Mapping[Replica, pd.DataFrame], nodes: Mapping[Replica, str | None]
+    requests_by_replica: Mapping[Replica, pd.DataFrame],
+    nodes: Mapping[Replica, str | None],
+    counted: Iterable[ReplicaFinding] = (),
 ) -> list[ReplicaFinding]:
-    """Return the outages in the requests of all of a deployment's replicas and views, each outage once."""
+    """Return the outages in the requests of all of a deployment's replicas and views, each outage once.
+
+    `counted` are the outages that its engines' counters show.
+    """
     sources: dict[object, dict[Replica, pd.DataFrame]] = {}
     for replica, requests in requests_by_replica.items():
         sources.setdefault(identify_source(replica), {})[replica] = requests
-    outages = []
+    outages = list(counted)
     for requests_by_view in sources.values():
         first_view = next(iter(requests_by_view))
         outages += find_source_failures(requests_by_view, nodes[first_view])

@@ -16,6 +16,8 @@ from tailgauge.model.arrays import Floats, Ints, Mask
 from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
 from tailgauge.model.telemetry.samples import Series
 
+# A metric that is sampled less often than this shows nothing about single seconds.
+_MAX_INTERVAL_MS = 7500
 # A second counts only if requests were decoding for this much of it.
 _MIN_REQUESTS_DECODING = 0.7
 _MIN_FITTED_SECONDS = 20
@@ -57,8 +59,12 @@ class SecondCounters:
 
     def _read(self, series: Series, metric: str) -> Floats:
         if (series, metric) not in self._cached_means:
-            self._cached_means[series, metric] = self._grid.average_between(
-                series.samples, metric, self._edges
+            # Seconds that share one sample would pass for many readings that agree.
+            is_coarse = series.samples.find_usual_interval_ms(metric) > _MAX_INTERVAL_MS
+            self._cached_means[series, metric] = (
+                self._make_unknown()
+                if is_coarse
+                else self._grid.average_between(series.samples, metric, self._edges)
             )
         return self._cached_means[series, metric]
 

@@ -174,6 +174,9 @@ class WindowStalls:
             & ~grid.overlaps_windows(gaps.starts, gaps.ends, ~is_final),
             is_final=is_final,
             has_window_rows=gaps.source == "engine_histogram",
+            windows_per_sample=self._data.engine.windows_per_sample
+            if gaps.source == "engine_histogram"
+            else 1,
         )
 
     def _compute_slowdowns(self, model: _LongGapModel) -> WindowSlowdowns:

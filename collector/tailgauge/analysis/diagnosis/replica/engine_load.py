@@ -3,12 +3,21 @@
 Unlike spans, these metrics include requests that were not sampled, were aborted, or are still running.
 """
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tailgauge.analysis.array_math import MIN_INTERVAL_SECONDS, coalesce, divide_or_nan, integrate_steps
+from tailgauge.analysis.array_math import (
+    MIN_INTERVAL_SECONDS,
+    coalesce,
+    divide_or_nan,
+    integrate_steps,
+    sum_nearby,
+)
 from tailgauge.analysis.diagnosis.replica.grid import WindowGrid
 from tailgauge.model.arrays import Floats
 from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
@@ -20,6 +29,14 @@ _MIN_KNOWN_RATIO = 0.6
 # Reused tokens are estimated as hits / (1 - hits) of the computed ones. This cap keeps that finite.
 _MAX_CACHE_HIT_RATIO = 0.97
 _DEFAULT_INTERVAL_MS = 1000
+# Scrapes are never quite on time. Up to this share of a window more does not count as another window.
+_INTERVAL_TOLERANCE_WINDOWS = 0.1
+# The KV cache that one request holds is averaged over this many samples to each side.
+_CONTEXT_RADIUS_SAMPLES = 1
+# A sample's unevenness is blended with that of this many samples to each side, since two readings of a gauge
+# are a rough measure of it. It is capped, because a gauge that reads zero sets no limit.
+_UNEVENNESS_RADIUS_SAMPLES = 3
+_MAX_UNEVENNESS = 1.5
 
 
 class EngineLoad:
@@ -35,7 +52,6 @@ class EngineLoad:
 
         self.requests_running = self._read_gauge("requests_running")
         self.requests_waiting = self._read_gauge("requests_waiting")
-        self.batch_size: Floats = np.maximum(self.requests_running, 1)
         self.kv_cache_ratio = self._read_gauge("kv_cache_ratio")
         self.output_token_rate = self._read_rate("output_tokens_per_second")
         self.prefill_token_rate = self._read_rate("prefill_tokens_per_second")  # Computed, not reused.
@@ -51,13 +67,70 @@ class EngineLoad:
         intervals_ms = [float(np.median(engine.samples.interval_ms)) for engine in engines]
         longest_interval_ms = max(intervals_ms, default=_DEFAULT_INTERVAL_MS)
         # This is 1 unless the metrics are scraped less often than every five seconds.
-        self.windows_per_sample = int(np.ceil(longest_interval_ms / 1000 / WINDOW_SECONDS))
+        self.windows_per_sample = max(
+            math.ceil(longest_interval_ms / 1000 / WINDOW_SECONDS - _INTERVAL_TOLERANCE_WINDOWS), 1
+        )
+
+        self.batch_size: Floats = np.maximum(self.requests_running, 1)
+        # The share of the KV cache that the batch holds, which stands for the context that a step reads.
+        self.context_ratio = self.kv_cache_ratio
+        # A gauge that is read so seldom says little about the time between its readings. A counter does.
+        self.is_coarse = self.windows_per_sample > 1 and not np.isnan(self.requests_decoding).all()
+        if self.is_coarse:
+            self.batch_size = np.maximum(self.requests_decoding, 1)
+            radius = _CONTEXT_RADIUS_SAMPLES * self.windows_per_sample * WINDOW_SECONDS
+            ratio_per_request = divide_or_nan(
+                sum_nearby(self.kv_cache_ratio, radius), sum_nearby(self.requests_running, radius)
+            )
+            self.context_ratio = coalesce(ratio_per_request * self.batch_size, self.kv_cache_ratio)
 
     @cached_property
     def known_until_seconds(self) -> float:
         """The time of the last sample, in grid seconds."""
         ends_us = np.array([engine.time_range.end_us for engine in self._engines], np.int64)
         return float(self._grid.to_seconds(ends_us).max(initial=0))
+
+    @cached_property
+    def unevenness(self) -> Floats:
+        """In each window, by what share the batch swung within the coarse samples there, beyond chance.
+
+        The gauge of running requests shows that, by how far it lies from their mean at each end of a sample.
+        Random arrivals give a batch a variance as large as its mean. Requests in bursts give it more.
+        """
+        if not self.is_coarse:
+            return np.zeros(self._grid.size)
+        squares = self._grid.make_unknown()
+        lowest_batches = self._grid.make_unknown()
+        for engine in self._engines:
+            if {"requests_running", "requests_decoding"} <= set(engine.samples.values):
+                at_start, at_end = self._read_at_both_ends(engine, "requests_running")
+                mean = engine.samples.values["requests_decoding"]
+                values = {
+                    "square": ((at_start - mean) ** 2 + (at_end - mean) ** 2) / 2,
+                    "lowest": np.minimum((at_start + at_end) / 2, mean),
+                }
+                samples = replace(engine.samples, values=values)
+                squares = np.nansum([squares, self._grid.average_by_window(samples, "square")], axis=0)
+                lowest_batches = np.nansum(
+                    [lowest_batches, self._grid.average_by_window(samples, "lowest")], axis=0
+                )
+        means = self.average_by_window(self.requests_decoding)
+        # A batch that was gone at both scrapes may have lasted for any part of the time between them.
+        excess = (squares - means) / ((means + 1) * (lowest_batches + 1))
+        excess = np.where(means > 0, excess.clip(max=_MAX_UNEVENNESS**2), np.nan)
+        radius = _UNEVENNESS_RADIUS_SAMPLES * self.windows_per_sample
+        nearby = divide_or_nan(sum_nearby(excess, radius), sum_nearby(1.0 * (means > 0), radius))
+        return np.asarray(np.sqrt(np.fmax((excess + nearby) / 2, 0)))
+
+    def read_lower_end(self, metric: str) -> Floats:
+        """Return, for each second, the lower of a gauge's readings before and after it."""
+        gauges = []
+        for engine in self._engines:
+            values = {metric: np.minimum(*self._read_at_both_ends(engine, metric))}
+            gauges.append(
+                self._grid.average_between(replace(engine.samples, values=values), metric, self._second_edges)
+            )
+        return self._combine_engines(metric, gauges)
 
     def average_by_window(self, second_values: Floats) -> Floats:
         """Return the mean in each window, or NaN where too little of the window is known."""
@@ -94,6 +167,15 @@ class EngineLoad:
             estimates = np.where(is_near, values[is_known][next_samples], np.median(values[is_known]))
             hit_ratios = coalesce(hit_ratios, estimates)
         return hit_ratios
+
+    @staticmethod
+    def _read_at_both_ends(engine: Series, metric: str) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Return a gauge at the start and at the end of each sample. A failed scrape has neither."""
+        at_ends = engine.samples.values.get(metric, np.full(len(engine.samples), np.nan, np.float32))
+        known = np.flatnonzero(~np.isnan(at_ends))
+        at_starts = at_ends.copy()
+        at_starts[known[1:]] = at_ends[known[:-1]]
+        return at_starts, at_ends
 
     def _read_rate(self, metric: str) -> Floats:
         """Read a metric whose samples are means over their intervals."""

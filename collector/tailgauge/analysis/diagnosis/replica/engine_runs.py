@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries
+from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries, is_from_prometheus
 from tailgauge.model.arrays import Ints
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import SECOND_US, TimeRange
@@ -75,6 +75,20 @@ def _belongs_to(process: Series, run: EngineRun) -> bool:
     return process.key.id in run.process_ids or overlaps_beyond_handover or ends_with_run or starts_with_run
 
 
+def _split_at_counter_resets(run: EngineRun, engine: Series) -> list[EngineRun]:
+    """Split a run wherever the counts of a scraped engine break off. A missed scrape leaves no such break."""
+    samples = engine.samples
+    is_counted = ~np.isnan(samples.values.get("output_tokens_per_second", np.zeros(len(samples))))
+    ends_us = samples.time_unix_ms[is_counted] * 1000
+    starts_us = ends_us - samples.interval_ms[is_counted] * 1000
+    breaks = np.flatnonzero(starts_us[1:] - ends_us[:-1] >= _MIN_DOWNTIME_US)
+    if not len(breaks):
+        return [run]
+    run_starts_us = [run.time_range.start_us, *starts_us[breaks + 1].tolist()]
+    run_ends_us = [*ends_us[breaks].tolist(), run.time_range.end_us]
+    return [EngineRun(TimeRange(*bounds), set()) for bounds in zip(run_starts_us, run_ends_us, strict=True)]
+
+
 def _split_at_downtime(
     run: EngineRun, replica_series: ReplicaSeries, request_starts_us: Ints, request_ends_us: Ints
 ) -> list[EngineRun]:
@@ -82,7 +96,10 @@ def _split_at_downtime(
 
     If no processes are reported and the engine's series keeps its id, that is the only sign of a restart.
     """
-    samples = replica_series.engines[0].samples
+    engine = replica_series.engines[0]
+    if is_from_prometheus(engine):
+        return _split_at_counter_resets(run, engine)
+    samples = engine.samples
     times_us = samples.time_unix_ms * 1000
     intervals_us = samples.interval_ms * 1000
     node_series = (*replica_series.hosts, *replica_series.gpus)

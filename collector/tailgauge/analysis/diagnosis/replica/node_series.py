@@ -8,6 +8,7 @@ import numpy as np
 
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.samples import Series
+from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
 
 # The node and the labels of each of some series.
 SeriesLabels = Iterable[tuple[str, Mapping[str, str]]]
@@ -165,6 +166,11 @@ class ReplicaSeries:
         return bool(self._node_series)
 
     @property
+    def has_only_prometheus(self) -> bool:
+        """Whether all of its nodes' samples come from a Prometheus, so that an agent would show more."""
+        return self.node_has_samples and all(map(is_from_prometheus, self._node_series))
+
+    @property
     def cpu_count(self) -> float:
         """The number of CPUs on the first node, or NaN if it is unknown."""
         counts = [host.labels.get("cpus", "") for host in self.hosts if host.key.node == self.nodes[0]]
@@ -206,6 +212,10 @@ def select_by_labels(
         names = {labels.get("replica") for _, labels, gpu in matches if gpu in replica.gpus}
         names.discard(None)
     return [item for item, labels, _ in matches if not names or labels.get("replica") in {*names, None}]
+
+
+def is_from_prometheus(series: Series) -> bool:
+    return series.labels.get(ORIGIN_LABEL) == PROMETHEUS_ORIGIN
 
 
 def deduplicate_processes(processes: Iterable[Series]) -> list[Series]:

@@ -8,6 +8,8 @@ The spans and the engine's metrics each show a different part of the truth, so t
 - `decode_by_engine_load` and `prefill_by_engine_load` take the latency from spans, and the load from the
   engine's metrics. They still work when traces are sampled.
 - `engine_gaps` or `engine_gauge` takes both from the engine's metrics, so it need not wait for any span.
+  `engine_gaps_coarse` does so where those are scraped too seldom for their gauges to show the load.
+- `prefill_by_counters` takes the mean TTFT and the prompts from the engine's counters, where no spans come.
 
 With speculative decoding, the decode sets and the engine's are also counted in steps (`to_steps`). With data
 parallelism, each rank has a set from its own metrics too.
@@ -32,6 +34,7 @@ from tailgauge.analysis.array_math import (
 from tailgauge.analysis.diagnosis.replica.engine_load import EngineLoad
 from tailgauge.analysis.diagnosis.replica.grid import WindowGrid, WindowShares
 from tailgauge.analysis.diagnosis.replica.request_traffic import RequestTraffic
+from tailgauge.analysis.diagnosis.replica.window_traffic import WindowTraffic
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
 
@@ -52,6 +55,8 @@ _ROUNDING_RATIO = 1e-3
 _ROUNDING_FLOOR = 1000
 # The engine's metrics come once a second at best, so they are averaged this far beyond each end of a prefill.
 _PREFILL_MARGIN_SECONDS = 1
+# With this many requests waiting on average, the mean TTFT is about the queue and not about the prefills.
+_MIN_QUEUE_REQUESTS = 1
 
 Term = Floats | float  # A value for each row, or one value for all rows.
 
@@ -76,6 +81,8 @@ class LatencyObservations:
     is_final: Mask  # For each window: whether all rows that overlap it have arrived.
     has_window_rows: bool = False
     windows_per_sample: float = 1  # How many windows in a row share one reading of the load.
+    # In each window, by what share the load swung unseen within its sample, which makes latency higher.
+    unevenness: Floats | float = 0.0
 
     @classmethod
     def from_windows(
@@ -88,6 +95,7 @@ class LatencyObservations:
         is_usable: Mask,
         is_final: Mask,
         windows_per_sample: float = 1,
+        unevenness: Floats | float = 0.0,
     ) -> "LatencyObservations":
         """Make a set that has one row for each window."""
         return cls(
@@ -103,6 +111,7 @@ class LatencyObservations:
             is_usable=is_usable & is_final,
             is_final=is_final,
             has_window_rows=True,
+            unevenness=unevenness,
             windows_per_sample=windows_per_sample,
         )
 
@@ -183,7 +192,14 @@ class SegmentObservations:
     `starts_with_engine` says that the data begins when the engine started, so no earlier request is missing.
     """
 
-    def __init__(self, traffic: RequestTraffic, engine: EngineLoad, starts_with_engine: bool) -> None:
+    def __init__(
+        self,
+        traffic: RequestTraffic,
+        engine: EngineLoad,
+        window_traffic: WindowTraffic,
+        starts_with_engine: bool,
+    ) -> None:
+        self._window_traffic = window_traffic
         self._traffic = traffic
         self._engine = engine
         self._grid = traffic.grid
@@ -198,21 +214,26 @@ class SegmentObservations:
         # The engine's hit rate says little about one request's cached tokens, but much about a window's.
         self.prefill_totals = [observations.to_window_rows() for observations in self.prefill]
         self.engine = observe_engine(engine, self._grid)
+        if window_traffic.is_spanless.any():
+            self.prefill_totals.append(self._observe_prefill_by_counters())
 
     def _mark_complete_windows(self) -> Mask:
         """Mark the windows whose spans account for the engine's work. Sampling and aborts leave some out."""
         traffic = self._traffic
         output_tokens = traffic.spread_over_decodes(traffic.output_tokens, ~traffic.is_rate_limited)
+        has_spans = ~self._window_traffic.is_spanless
         output_coverage = self._compute_coverage(output_tokens, self._engine.output_token_rate)
-        if find_quantile(output_coverage) < _MIN_SPAN_COVERAGE_RATIO:
+        if find_quantile(output_coverage[has_spans]) < _MIN_SPAN_COVERAGE_RATIO:
             return np.zeros(self._grid.size, bool)
         # Recomputing a request after a preemption is prefill that no span shows.
         prefill_coverage = self._compute_coverage(
             traffic.window_prefill_tokens, self._engine.prefill_token_rate
         )
-        lacks_prefill = prefill_coverage * _MAX_PREFILL_SHORTFALL_FACTOR < find_quantile(prefill_coverage)
+        lacks_prefill = prefill_coverage * _MAX_PREFILL_SHORTFALL_FACTOR < find_quantile(
+            prefill_coverage[has_spans]
+        )
         lacks_output = output_coverage < _MIN_SPAN_COVERAGE_RATIO
-        return self.are_spans_final & ~widen_mask(lacks_output | lacks_prefill, 1)
+        return self.are_spans_final & has_spans & ~widen_mask(lacks_output | lacks_prefill, 1)
 
     def _compute_coverage(self, span_tokens: Floats, engine_token_rate: Floats) -> Floats:
         """Return, around each window, the tokens in spans as a share of those that the engine counted."""
@@ -341,6 +362,40 @@ class SegmentObservations:
             windows_per_sample=engine.windows_per_sample,
         )
 
+    def _observe_prefill_by_counters(self) -> LatencyObservations:
+        """Explain each window's mean TTFT by its prompts and its batch, as long as no request queued."""
+        traffic = self._window_traffic
+        engine = self._engine
+        first_tokens = traffic.counted_first_tokens
+        prefill_token_rate = engine.average_by_window(engine.prefill_token_rate)
+        prefill_tokens = divide_or_nan(prefill_token_rate * WINDOW_SECONDS, first_tokens)
+        prompt_tokens = divide_or_nan(traffic.counted_prompt_tokens, first_tokens)
+        batch_size = engine.average_by_window(engine.batch_size)
+        terms = _stack_terms(
+            self._grid.size,
+            [
+                prefill_tokens,
+                prefill_tokens * prompt_tokens,
+                np.maximum(prompt_tokens - prefill_tokens, 0),
+                batch_size,
+                batch_size * prefill_tokens,
+                prefill_token_rate * prefill_tokens,
+            ],
+        )
+        # A wait is counted when it ends, which can be a sample after the gauge showed it.
+        has_queue = widen_mask(traffic.counted_waiting >= _MIN_QUEUE_REQUESTS, engine.windows_per_sample)
+        return LatencyObservations.from_windows(
+            "prefill_by_counters",
+            self._grid,
+            traffic.counted_ttft_seconds,
+            first_tokens,
+            terms,
+            is_usable=(traffic.counted_ttft_seconds > 0) & ~has_queue & ~np.isnan(terms).any(axis=1),
+            is_final=self.engine.is_final & traffic.is_spanless,
+            unevenness=engine.unevenness,
+            windows_per_sample=engine.windows_per_sample,
+        )
+
     def _make_decode_set(
         self,
         name: str,
@@ -415,10 +470,10 @@ def observe_engine(engine: EngineLoad, grid: WindowGrid) -> LatencyObservations:
         decoding = engine.requests_running
         gap_rate = engine.output_token_rate
     else:
-        name = "engine_gaps"
+        name = "engine_gaps_coarse" if engine.is_coarse else "engine_gaps"
         decoding = engine.requests_decoding
         gap_rate = engine.token_gap_rate
-    kv_cache_ratio = _zero_if_unreported(engine.kv_cache_ratio)
+    kv_cache_ratio = _zero_if_unreported(engine.context_ratio)
     prefill_token_rate = _zero_if_unreported(engine.prefill_token_rate)
     is_unknown = np.isnan(decoding + gap_rate + engine.batch_size + kv_cache_ratio + prefill_token_rate)
 
@@ -437,14 +492,20 @@ def observe_engine(engine: EngineLoad, grid: WindowGrid) -> LatencyObservations:
         engine.reused_token_rate * engine.batch_size,
     )
     terms = [divide_or_nan(sum_by_window(term), gap_count) for term in weighted_terms]
+    if engine.is_coarse:
+        # Means understate how many gaps a prefill delays. In bursts, prefills come just when the batch is
+        # large, and at any load the batch that a prefill meets is larger than the mean.
+        batch_size, _, _, prefill_tokens, _ = terms
+        terms += [prefill_tokens * engine.unevenness**2, prefill_tokens / batch_size]
     return LatencyObservations.from_windows(
         name,
         grid,
         decode_seconds,
         gap_count,
         _stack_terms(grid.size, terms),
-        is_usable=(decode_seconds >= 1) & (gap_count >= 1),
+        is_usable=np.minimum(decode_seconds, gap_count) * engine.windows_per_sample >= 1,
         is_final=grid.edges[1:] <= engine.known_until_seconds + 1,
+        unevenness=engine.unevenness,
         windows_per_sample=engine.windows_per_sample,
     )
 

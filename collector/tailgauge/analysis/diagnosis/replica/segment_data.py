@@ -21,7 +21,8 @@ from tailgauge.analysis.diagnosis.replica.observations import (
 )
 from tailgauge.analysis.diagnosis.replica.request_traffic import RequestTraffic
 from tailgauge.analysis.diagnosis.replica.segments import Segment
-from tailgauge.analysis.diagnosis.replica.speculation import StepYield
+from tailgauge.analysis.diagnosis.replica.speculation import MIN_SPECULATIVE_TOKENS_PER_STEP, StepYield
+from tailgauge.analysis.diagnosis.replica.window_traffic import WindowTraffic
 from tailgauge.analysis.diagnosis.replica.worker_nodes import overlaps_beyond_handover
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
@@ -73,8 +74,12 @@ class SegmentData:
         self.counters.engines = _select_matching_engines(self.counters, segment.requests)
         self.engine = EngineLoad(self.counters.engines, self.grid)
         self.traffic = RequestTraffic(segment.requests, self.grid, self.engine)
+        self.window_traffic = WindowTraffic(self.traffic, self.engine, self.counters)
         self.observations = SegmentObservations(
-            self.traffic, self.engine, starts_with_engine=segment.engine_started_us is not None
+            self.traffic,
+            self.engine,
+            self.window_traffic,
+            starts_with_engine=segment.engine_started_us is not None,
         )
         # Up to this time, in grid seconds, at least one of the two sources shows the whole load.
         self.known_until_seconds = max(self.traffic.known_until_seconds, self.engine.known_until_seconds)
@@ -141,6 +146,9 @@ class SegmentData:
         engine_tpot = np.where(
             from_engine.is_usable, divide_or_nan(from_engine.observed, from_engine.units), np.nan
         )
+        counts_steps = self.step_yield.are_gaps_steps and from_engine.name.startswith("engine_gaps")
+        if counts_steps and find_quantile(self.step_yield.tokens_per_step) >= MIN_SPECULATIVE_TOKENS_PER_STEP:
+            engine_tpot = engine_tpot / self.step_yield.tokens_per_step
         # A gauge of running requests includes those in prefill, so the two sources differ by a steady factor.
         factor = np.nan_to_num(find_quantile(divide_or_nan(final_span_tpot, engine_tpot)), nan=1)
         return coalesce(final_span_tpot, engine_tpot * factor, span_tpot)

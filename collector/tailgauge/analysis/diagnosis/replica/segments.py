@@ -18,9 +18,9 @@ from tailgauge.analysis.diagnosis.replica.engine_runs import (
     was_start_observed,
 )
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries
-from tailgauge.model.arrays import Ints
+from tailgauge.model.arrays import Ints, Mask
 from tailgauge.model.diagnosis.baselines import ReplicaSetup
-from tailgauge.model.telemetry.samples import Series
+from tailgauge.model.telemetry.samples import Samples, Series
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE_TIMES, SECOND_US, TimeRange, merge_ranges
 
 # A longer time without data ends a segment, so that no grid has to span it.
@@ -156,7 +156,7 @@ def _coincides_with_any(cut_us: int, other_cuts_us: Sequence[int], ends_us: Ints
 def _find_sampled_ranges(replica_series: ReplicaSeries) -> Iterator[TimeRange]:
     """Yield the times in which samples could show an incident, even if no request ended."""
     for engine in replica_series.engines:
-        yield from _split_at_silences(engine.samples.time_unix_ms)
+        yield from _split_at_silences(engine.samples)
         # If the engine's last metrics showed traffic and its process lived on, it may have frozen.
         if (engine.samples.values.get("requests_running", np.zeros(1))[-_LAST_SAMPLE_COUNT:] >= 1).any():
             last_sample_us = engine.time_range.end_us
@@ -165,7 +165,7 @@ def _find_sampled_ranges(replica_series: ReplicaSeries) -> Iterator[TimeRange]:
                     yield TimeRange(last_sample_us, process.time_range.end_us)
     for gpu in replica_series.gpus:
         is_lost = gpu.samples.values.get("gpu_available", np.ones(len(gpu.samples))) == 0
-        yield from _split_at_silences(gpu.samples.time_unix_ms[is_lost])
+        yield from _split_at_silences(gpu.samples, is_lost)
 
 
 def _find_traffic_ranges(replica_series: ReplicaSeries) -> Iterator[TimeRange]:
@@ -173,19 +173,20 @@ def _find_traffic_ranges(replica_series: ReplicaSeries) -> Iterator[TimeRange]:
     for engine in replica_series.engines:
         samples = engine.samples
         is_busy = samples.values.get("output_tokens_per_second", np.zeros(len(samples))) > 0
-        yield from _split_at_silences(samples.time_unix_ms[is_busy])
+        yield from _split_at_silences(samples, is_busy)
 
 
 def _clip_ranges(time_ranges: Iterable[TimeRange], bounds: TimeRange) -> list[TimeRange]:
     return [time_range.clip_to(bounds) for time_range in time_ranges if time_range.overlaps(bounds)]
 
 
-def _split_at_silences(sample_times_ms: Ints) -> Iterator[TimeRange]:
-    """Yield the ranges that the samples cover, leaving out long silences."""
-    times_us = sample_times_ms * 1000
-    for part_us in np.split(times_us, np.flatnonzero(np.diff(times_us) > _MAX_SILENCE_US) + 1):
-        if len(part_us):
-            yield TimeRange(int(part_us[0]) - SECOND_US, int(part_us[-1]))
+def _split_at_silences(samples: Samples, selection: Mask | slice = slice(None)) -> Iterator[TimeRange]:
+    """Yield the ranges that the selected samples cover, leaving out long silences."""
+    ends_us = samples.time_unix_ms[selection] * 1000
+    starts_us = ends_us - samples.interval_ms[selection] * 1000
+    for part in np.split(np.arange(len(ends_us)), np.flatnonzero(np.diff(ends_us) > _MAX_SILENCE_US) + 1):
+        if len(part):
+            yield TimeRange(int(starts_us[part[0]]), int(ends_us[part[-1]]))
 
 
 def _find_extent(

@@ -61,11 +61,12 @@ def _count_tokens_per_gap(
     gap_rate = engine.average_by_window(np.where(is_known, engine.token_gap_rate, np.nan))
     first_token_windows = traffic.grid.to_window_index(traffic.first_token[traffic.output_tokens > 0])
     first_token_rate = np.bincount(first_token_windows, minlength=traffic.grid.size) / WINDOW_SECONDS
-    # Where spans are missing, about as many requests begin as finish.
+    # Where neither spans nor the engine count first tokens, about as many requests begin as finish.
     finished_rate = counters.read_sum(counters.engines, "requests_finished_per_second")
+    started_rate = coalesce(counters.read_sum(counters.engines, "first_tokens_per_second"), finished_rate)
     is_counted_by_spans = are_spans_complete & (engine.windows_per_sample == 1)
     first_token_rate = np.where(
-        is_counted_by_spans, first_token_rate, coalesce(finished_rate, first_token_rate)
+        is_counted_by_spans, first_token_rate, coalesce(started_rate, first_token_rate)
     )
     has_enough_gaps = gap_rate * WINDOW_SECONDS >= _MIN_WINDOW_GAPS
     return divide_or_nan(output_rate - first_token_rate, np.where(has_enough_gaps, gap_rate, 0))

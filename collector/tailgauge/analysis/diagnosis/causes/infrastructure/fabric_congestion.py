@@ -140,6 +140,8 @@ def _compute_work_growth(signals: SegmentSignals) -> Floats:
     prompt_tokens = data.grid.spread_amounts(
         data.traffic.scheduled, data.traffic.first_token, data.traffic.prompt_tokens
     )
+    counted = data.window_traffic
+    prompt_tokens = np.where(counted.is_spanless, counted.counted_prompt_tokens, prompt_tokens)
     computed_tokens = data.engine.average_by_window(data.engine.prefill_token_rate)
     growth = np.ones(data.grid.size)
     for name, tokens in (

@@ -3,6 +3,9 @@
 They can do so through shared caches, memory bandwidth, the other thread of a core, or a lower CPU clock. The
 engine then hardly waits for a CPU, and each of its steps takes more CPU time. An engine that polls its GPU
 shows that in any slowdown, so this is never proof, and the processes are only listed as suspects.
+
+Most clusters' Prometheus does not have the engine's own wait for a CPU. The host's CPU pressure is then the
+nearest sign. It shows that something waited, and not that the engine did, so it is no proof either.
 """
 
 from collections.abc import Sequence
@@ -25,6 +28,7 @@ from tailgauge.analysis.diagnosis.replica.counters import NodeCounters
 from tailgauge.analysis.diagnosis.replica.node_series import deduplicate_processes
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.diagnosis.causes import Cause
+from tailgauge.model.diagnosis.incidents import Measurement
 from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.units import format_seconds
@@ -47,6 +51,12 @@ _MIN_ADDED_TIME_RATIO = 0.7
 # A job is listed if it accounts for this share of the rise.
 _MIN_SUSPECT_SHARE = 0.15
 _MAX_LISTED_SUSPECTS = 3
+
+# The host's CPU pressure is mentioned if it rose by this much, and to this many times its earlier level.
+_MIN_PRESSURE_RISE_RATIO = 0.05
+_MIN_PRESSURE_FACTOR = 2
+# A job whose use rose by fewer cores than this is not listed beside that.
+_MIN_SUSPECT_RISE_CORES = 0.15
 
 
 @dataclass(frozen=True)
@@ -89,9 +99,57 @@ class BusyHostCheck(CauseDetector):
             self.measure_foreign_loads(period), key=lambda load: -np.nan_to_num(load.rise_cores)
         ):
             is_large = load.has_risen and not load.rise_cores < _MIN_SUSPECT_RISE_RATIO * load.node.cpu_count
-            if is_large and _is_in_step(load, period) and (evidence := self._explain_by_load(load, period)):
+            if (
+                is_large
+                and _is_in_step(load.cores, period)
+                and (evidence := self._explain_by_load(load, period))
+            ):
                 return self.locate(evidence, load.node.nodes[0])
         return None
+
+    def describe_pressure(self, period: CandidatePeriod) -> CauseEvidence | None:
+        """Return an unexplained period's evidence, if CPU pressure rose and the engine's wait is unseen."""
+        windows = period.windows
+        reference = _select_reference_windows(period)
+        for node in self.counters.split_by_node():
+            if not np.isnan(node.read_max(node.replica_processes, "runqueue_wait_ratio")[windows]).all():
+                continue
+            ratios = node.read_max(node.hosts, "cpu_pressure_ratio")
+            pressure = WindowSignal(
+                "CPU pressure on its node", "ratio", ratios, find_quantile(ratios[reference])
+            )
+            min_pressure = max(
+                pressure.baseline + _MIN_PRESSURE_RISE_RATIO, _MIN_PRESSURE_FACTOR * pressure.baseline
+            )
+            if pressure.average(windows) >= min_pressure and _is_in_step(pressure, period):
+                return self.locate(self._word_pressure(node, pressure, period), node.nodes[0])
+        return None
+
+    def _word_pressure(
+        self, node: NodeCounters, pressure: WindowSignal, period: CandidatePeriod
+    ) -> CauseEvidence:
+        windows = period.windows
+        rise = f"from {pressure.baseline:.0%} to {pressure.average(windows):.0%}"
+        clause = f"while the node's CPU pressure rose {rise}"
+        measurements = pressure.measure(windows)
+        next_step = "Look at what else ran on the node, and give the engine cores of its own."
+        processes = deduplicate_processes(node.foreign_processes)
+        suspects = [
+            job
+            for job in rank_candidates(
+                self.counters, processes, "cpu_cores", windows, _select_reference_windows(period)
+            )
+            if job.rise >= _MIN_SUSPECT_RISE_CORES
+            and _is_in_step(WindowSignal("", "count", job.use, job.baseline_use), period)
+        ][:_MAX_LISTED_SUSPECTS]
+        if suspects:
+            names = ", ".join(suspect.culprit.label for suspect in suspects)
+            clause += f" and other work got busier, which is no proof, but {POSSIBLE_CULPRITS_LEAD}{names}"
+            measurements += _measure_cores(suspects)
+            next_step = (
+                "Pause or move that work to see if tokens speed up, or give the engine cores of its own."
+            )
+        return CauseEvidence(Cause.UNEXPLAINED, clause, next_step, measurements)
 
     def _explain_by_load(self, load: ForeignLoad, period: CandidatePeriod) -> CauseEvidence | None:
         """Return the evidence, if the time that each step lost was spent on this host's CPUs."""
@@ -129,9 +187,7 @@ class BusyHostCheck(CauseDetector):
         if not suspects:
             next_step = "Run top on the host to see what got busier, and pause it to see if tokens speed up."
             return CauseEvidence(Cause.HIDDEN_CONTENTION, clause, next_step, measurements)
-        for suspect in suspects:
-            label = f"Cores used by {suspect.culprit.label}"
-            measurements += list_measurement(label, suspect.use_during, suspect.baseline_use, "count")
+        measurements += _measure_cores(suspects)
         names = ", ".join(suspect.culprit.label for suspect in suspects)
         return CauseEvidence(
             Cause.HIDDEN_CONTENTION,
@@ -166,6 +222,16 @@ class BusyHostCheck(CauseDetector):
         return [(node, _read_foreign_cores(node)) for node in self.counters.split_by_node()]
 
 
+def _measure_cores(jobs: Sequence[CulpritCandidate]) -> list[Measurement]:
+    return [
+        measurement
+        for job in jobs
+        for measurement in list_measurement(
+            f"Cores used by {job.culprit.label}", job.use_during, job.baseline_use, "count"
+        )
+    ]
+
+
 def _read_foreign_cores(node: NodeCounters) -> Floats:
     """Return the cores of the other processes that are seen, or the rest of the host if that is more."""
     workers = node.replica_processes
@@ -197,12 +263,12 @@ def _select_reference_windows(period: CandidatePeriod, is_usable: Mask | bool = 
     return np.isin(np.arange(period.data.grid.size), chosen)
 
 
-def _is_in_step(load: ForeignLoad, period: CandidatePeriod) -> bool:
-    """Whether the other work began and ended about when the slowdown did."""
+def _is_in_step(signal: WindowSignal, period: CandidatePeriod) -> bool:
+    """Whether the signal rose and fell about when the slowdown began and ended."""
     slowdowns = period.anomalies.decode
     is_nearby = widen_mask(mark_runs([period.run], len(period.windows)), _TIMING_RADIUS_WINDOWS)
-    is_telling = is_nearby & slowdowns.is_evaluated & ~np.isnan(load.cores.values)
-    is_busier = load.cores.values >= load.cores.baseline + load.rise_cores / 2
+    is_telling = is_nearby & slowdowns.is_evaluated & ~np.isnan(signal.values)
+    is_busier = signal.values >= (signal.baseline + signal.average(period.windows)) / 2
     is_slow = slowdowns.log_slowdown >= np.log(period.slowdown.value) / 2
     both_count = np.sum(is_telling & is_busier & is_slow)
     either_count = np.sum(is_telling & (is_busier | is_slow))

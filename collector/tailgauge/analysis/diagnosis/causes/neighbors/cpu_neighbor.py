@@ -189,9 +189,14 @@ class CpuNeighborDetector(ContentionDetector):
         if not candidates and self.is_sensitive and not are_processes_hidden:
             return None  # The engine's threads make each other wait that little, too.
         if not candidates:
+            seen = (
+                "container in Prometheus"
+                if self.counters.has_only_prometheus
+                else "process that the agent saw"
+            )
             return CauseEvidence(
                 self.cause,
-                f"{waited}, which no single process that the agent saw accounts for",
+                f"{waited}, which no single {seen} accounts for",
                 f"Find what else runs on this host, or {_RESERVE_CORES}.",
                 measurements,
             )

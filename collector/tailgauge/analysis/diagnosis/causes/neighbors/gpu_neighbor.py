@@ -22,6 +22,7 @@ from tailgauge.analysis.diagnosis.replica.blackouts import did_gpus_answer
 from tailgauge.analysis.diagnosis.replica.counters import NodeCounters
 from tailgauge.analysis.diagnosis.replica.coverage import covers_period
 from tailgauge.analysis.diagnosis.replica.engine_runs import MAX_HANDOVER_US
+from tailgauge.analysis.diagnosis.replica.node_series import is_from_prometheus
 from tailgauge.analysis.diagnosis.replica.segment_data import SegmentData
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.diagnosis.causes import Cause
@@ -67,7 +68,9 @@ class GpuNeighborDetector(ContentionDetector):
     def __init__(self, signals: SegmentSignals, detectors: SegmentDetectors) -> None:
         counters = signals.data.counters
         self._foreign_processes: list[Series] = []
-        self.mps_clients: list[Series] = []  # Foreign processes whose work is charged to an MPS server.
+        self.silent_users: list[
+            Series
+        ] = []  # Foreign processes that are seen to be there, but not how active.
         self.is_fully_visible = np.full(counters.grid.size, not counters.unmonitored_node_count)
         self.is_visible_by_gpu: dict[tuple[str, str], Mask] = {}  # By node and GPU id.
         activity = np.zeros(counters.grid.size)
@@ -76,8 +79,12 @@ class GpuNeighborDetector(ContentionDetector):
             for gpu_id in sorted(node_counters.gpu_ids):
                 users = _find_gpu_users(signals.data, node_counters, gpu_id)
                 self._foreign_processes += users.foreign_processes
-                if users.has_mps_server:
-                    self.mps_clients += users.foreign_processes
+                # An MPS server is charged with its clients' work, and dcgm-exporter only lists a GPU's pods.
+                self.silent_users += [
+                    process
+                    for process in users.foreign_processes
+                    if users.has_mps_server or is_from_prometheus(process)
+                ]
                 self.is_fully_visible &= users.is_fully_visible
                 self.is_visible_by_gpu[node_counters.nodes[0], gpu_id] = users.is_fully_visible
                 activity = np.maximum(activity, users.foreign_activity)
@@ -206,6 +213,7 @@ def _list_possible_engines(
         process
         for process in processes
         if process.labels.get("deployment", DEFAULT_DEPLOYMENT).startswith(DEFAULT_DEPLOYMENT)
+        and not is_from_prometheus(process)
     ]
     if not unlabeled:
         return []

@@ -21,6 +21,7 @@ from tailgauge.analysis.diagnosis.causes.workload.speculation_misses import Spec
 from tailgauge.analysis.diagnosis.detection.periods import CandidatePeriod
 from tailgauge.analysis.diagnosis.detection.runs import mark_runs
 from tailgauge.analysis.diagnosis.replica.coverage import RequiredReading
+from tailgauge.analysis.diagnosis.replica.node_series import is_from_prometheus
 from tailgauge.analysis.diagnosis.replica.observations import LatencyObservations
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.diagnosis.causes import Cause
@@ -35,7 +36,8 @@ _MIN_EXCESS_DEVIATIONS = 2
 # has only the second.
 _TIME_LABELS_BY_METRIC = {"sm_active_ratio": "SM time", "graphics_active_ratio": "busy time"}
 
-# An MPS client is named if it was there for this share of the contention, and in at most this many quiet
+# A user of the GPU whose activity is hidden, such as an MPS client, is named
+# if it was there for this share of the contention, and in at most this many quiet
 # windows outside the period.
 _MIN_CLIENT_PRESENCE_RATIO = 0.8
 _MAX_CLIENT_STRAY_WINDOWS = 6
@@ -82,7 +84,7 @@ class UnseenGpuNeighborDetector(ContentionDetector):
         visible_neighbors = detectors.get(GpuNeighborDetector)
         self._signals = signals
         self._is_visible_by_gpu = visible_neighbors.is_visible_by_gpu
-        self._mps_clients = visible_neighbors.mps_clients
+        self._silent_users = visible_neighbors.silent_users
         self._is_hidden = signals.data.is_busy & ~visible_neighbors.is_fully_visible
         # With lower draft acceptance, the replica's own tokens need more of the GPU than the curves say.
         self._is_hidden &= ~detectors.get(SpeculationMissDetector).acceptance.has_fallen
@@ -109,16 +111,22 @@ class UnseenGpuNeighborDetector(ContentionDetector):
         gpu_id = shared_gpu.key.id
         time_share, hbm_share = mean_shares[shared_gpu]
         time_label = _TIME_LABELS_BY_METRIC[_select_time_metric(shared_gpu)]
-        mps_client = self._find_new_mps_client(gpu_id, period)
+        new_user = self._find_new_user(gpu_id, period)
 
         # Aborts, preemptions and cache misses also load the GPU without showing in any span. To tell those
-        # from a neighbor takes the engine's metrics, or an MPS client that was seen to arrive.
+        # from a neighbor takes the engine's metrics, or a user of the GPU that was seen to arrive.
         lacks_engine_metrics = np.isnan(period.demand.output_token_rate.average(windows))
-        if (lacks_engine_metrics and not mps_client) or period.demand.preemption_rate.has_risen(period.run):
+        if (lacks_engine_metrics and not new_user) or period.demand.preemption_rate.has_risen(period.run):
             return None
-        if mps_client:
-            source = f"just while {mps_client.culprit.label} shared it through MPS"
-            next_step = f"Stop {mps_client.culprit.label} or move it to another GPU."
+        if new_user:
+            means = "" if is_from_prometheus(new_user.processes[0]) else " through MPS"
+            source = f"just while {new_user.culprit.label} shared it{means}"
+            next_step = f"Stop {new_user.culprit.label} or move it to another GPU."
+        elif self.counters.has_only_prometheus:
+            source = "from a process that Prometheus does not show"
+            next_step = (
+                "Run nvidia-smi on the host to see who shares the GPU. The agent would name the process."
+            )
         else:
             source = "from a process that the agent cannot see"
             next_step = "Run nvidia-smi on the host to see who shares the GPU, or ask whoever runs it."
@@ -133,7 +141,7 @@ class UnseenGpuNeighborDetector(ContentionDetector):
                 *list_measurement(f"HBM traffic on {gpu_id} that is not its own", hbm_share, 0, "ratio"),
             ],
         )
-        return self.locate(name_culprit(evidence, mps_client), shared_gpu.key.node)
+        return self.locate(name_culprit(evidence, new_user), shared_gpu.key.node)
 
     def _is_edge_of_other_slowdown(self, period: CandidatePeriod) -> bool:
         """Whether the period is short, and borders on a worse slowdown without any extra GPU work.
@@ -151,8 +159,8 @@ class UnseenGpuNeighborDetector(ContentionDetector):
                 return True
         return False
 
-    def _find_new_mps_client(self, gpu_id: str, period: CandidatePeriod) -> CulpritCandidate | None:
-        """Return the MPS client that came and went with the extra work, if exactly one job did."""
+    def _find_new_user(self, gpu_id: str, period: CandidatePeriod) -> CulpritCandidate | None:
+        """Return the user of the GPU that came and went with the extra work, if exactly one job did."""
         contended_windows = period.windows & self.is_contended
         quiet_elsewhere = self.is_quiet & ~mark_runs([period.run], len(contended_windows))
 
@@ -164,7 +172,7 @@ class UnseenGpuNeighborDetector(ContentionDetector):
             )
 
         clients = [
-            client for client in self._mps_clients if client.key.gpu == gpu_id and came_and_went(client)
+            client for client in self._silent_users if client.key.gpu == gpu_id and came_and_went(client)
         ]
         candidates = rank_candidates(
             self.counters, clients, "gpu_memory_bytes", contended_windows, self.is_quiet

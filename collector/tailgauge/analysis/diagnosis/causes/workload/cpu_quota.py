@@ -35,9 +35,14 @@ class CpuQuotaDetector(ContentionDetector):
         return counters.read_max(self.counters.replica_processes, "cpu_throttled_ratio")
 
     def explain(self, period: CandidatePeriod) -> CauseEvidence:
+        # cAdvisor counts the periods in which a container was throttled at all, and not for how long.
+        if self.counters.has_only_prometheus:
+            how_often = f"in {self.signal.describe(period.windows, ' of its scheduling periods')}"
+        else:
+            how_often = self.signal.describe(period.windows, " of the time")
         evidence = CauseEvidence(
             self.cause,
-            f"while its own CPU quota throttled it {self.signal.describe(period.windows, ' of the time')}",
+            f"while its own CPU quota throttled it {how_often}",
             "Raise or remove the CPU limit of the engine's container.",
             self.signal.measure(period.windows),
             ResponsibleParty.US,

@@ -1,6 +1,7 @@
 """Detects `long_prefill`: prompts are longer, and computing them holds up the rest of the batch."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from tailgauge.analysis.diagnosis.detection.periods import CandidatePeriod
 from tailgauge.model.arrays import Floats
 from tailgauge.model.diagnosis.causes import Cause
 
-# The prompts' length is taken from spans only if at least this many requests arrived in the period.
+# The prompts' length is known only if at least this many requests arrived in the period.
 _MIN_ARRIVALS = 3
 # The usual length is the median of the means of groups of this many prompts. A few minutes of long prompts do
 # not move that, and unlike the median prompt it allows for a long tail of lengths.
@@ -31,6 +32,8 @@ _PROMPTS_PER_GROUP = 20
 _LENGTH_DRIFT_RATIO = 0.1
 # Prompts were longer if their mean is this many standard errors above the usual one.
 _MIN_GROWTH_DEVIATIONS = 4
+# This share of normal values lies within one standard deviation of their mean.
+_ONE_DEVIATION_QUANTILE = 0.68
 
 
 class LongPrefillDetector(TrafficDetector):
@@ -41,8 +44,9 @@ class LongPrefillDetector(TrafficDetector):
     def __init__(self, signals: SegmentSignals, detectors: SegmentDetectors) -> None:
         super().__init__(signals, detectors)
         traffic = self.data.traffic
-        self._arrivals = traffic.sum_by_arrival(~traffic.is_rate_limited)
-        self._prompt_tokens = traffic.sum_by_arrival(traffic.prompt_tokens)
+        window_traffic = self.data.window_traffic
+        self._arrivals = np.nan_to_num(window_traffic.arrivals)
+        self._prompt_tokens = np.nan_to_num(window_traffic.prompt_tokens)
 
         def select_typical_lengths() -> Floats:
             grid = self.data.grid
@@ -50,13 +54,21 @@ class LongPrefillDetector(TrafficDetector):
             is_typical = np.isin(grid.to_window_index(traffic.arrival), typical_windows)
             return traffic.prompt_tokens[is_typical & (traffic.prompt_tokens > 0)]
 
-        self._usual_length = signals.learner.get_level(
-            f"{TRAFFIC_LEVEL_PREFIX}prompt_length",
-            lambda: _summarize_groups(select_typical_lengths(), np.mean),
-        )
+        @cache
+        def measure_lengths() -> tuple[float, float]:
+            if not window_traffic.is_mostly_counted:
+                lengths = select_typical_lengths()
+                return _summarize_groups(lengths, np.mean), _summarize_groups(lengths, np.std)
+            counts, tokens = (
+                signals.learner.select_typical(totals, self._arrivals > 0)
+                for totals in (self._arrivals, self._prompt_tokens)
+            )
+            return _summarize_totals(counts, tokens, window_traffic.windows_per_sample)
+
+        level_name = f"{TRAFFIC_LEVEL_PREFIX}{window_traffic.name_level('prompt_length')}"
+        self._usual_length = signals.learner.get_level(level_name, lambda: measure_lengths()[0])
         self._length_deviation = signals.learner.get_level(
-            f"{TRAFFIC_LEVEL_PREFIX}prompt_length_spread",
-            lambda: _summarize_groups(select_typical_lengths(), np.std),
+            f"{level_name}_spread", lambda: measure_lengths()[1]
         )
 
     def find_changes(self, demand: ReplicaDemand) -> list[slice]:
@@ -95,6 +107,19 @@ class LongPrefillDetector(TrafficDetector):
         """Return by what share of the usual length the mean of so many prompts varies by chance."""
         chance_ratio = self._length_deviation / self._usual_length / np.sqrt(prompt_counts)
         return np.asarray(np.hypot(chance_ratio, _LENGTH_DRIFT_RATIO))
+
+
+def _summarize_totals(counts: Floats, tokens: Floats, repeats: int) -> tuple[float, float]:
+    """Return the usual length of a prompt and its deviation, given only each window's prompts and tokens.
+
+    `repeats` windows share a sample. The deviation of one prompt follows from that of the samples' means.
+    """
+    if counts.sum() < _PROMPTS_PER_GROUP:
+        return np.nan, np.nan
+    groups = (np.cumsum(counts) // _PROMPTS_PER_GROUP).astype(int)
+    usual_length = find_quantile(divide_or_nan(np.bincount(groups, tokens), np.bincount(groups, counts)))
+    departures = np.abs(tokens / counts - usual_length) * np.sqrt(counts * repeats)
+    return usual_length, find_quantile(departures, _ONE_DEVIATION_QUANTILE)
 
 
 def _summarize_groups(lengths: Floats, summarize: Callable[..., Floats]) -> float:
