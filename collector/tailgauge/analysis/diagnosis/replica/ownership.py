@@ -8,8 +8,11 @@ from collections.abc import Collection, Mapping
 
 from tailgauge.analysis.diagnosis.replica.node_series import infer_node, select_by_labels
 from tailgauge.model.correlation.views import DiagnosisDepth, choose_diagnosis_depth
-from tailgauge.model.telemetry.replicas import Replica
-from tailgauge.model.times import PLAUSIBLE_TIMES, TimeRange
+from tailgauge.model.telemetry.replicas import Replica, Vantage
+from tailgauge.model.times import MINUTE_US, PLAUSIBLE_TIMES, TimeRange
+
+# Spans that have not come for this long have stopped.
+_MAX_SPAN_PAUSE_US = 2 * MINUTE_US
 
 
 def match_engine_replicas(
@@ -43,15 +46,32 @@ def divide_engine_time(
     after its spans have stopped, until another replaces it. With `spans_take_over`, the first of those also
     gets the time before it, so that one baseline and one incident can span the change.
 
+    An engine's spans that name no node, in a deployment on several, match no engine. They are diagnosed by
+    themselves, so the engines that may have sent them have only the time after they have stopped.
+
     A replica that is missing from the result has no such time.
     """
     ranges: dict[Replica, TimeRange] = {}
-    for engine, matches in match_engine_replicas(engine_replicas, span_lifetimes).items():
+    matches_by_engine = match_engine_replicas(engine_replicas, span_lifetimes)
+    matched = {replica for matches in matches_by_engine.values() for replica in matches}
+    last_unplaced_us = {
+        replica.deployment: lifetime.end_us
+        for replica, lifetime in sorted(span_lifetimes.items(), key=lambda item: item[1].end_us)
+        if replica not in matched and _is_unplaced_engine(replica)
+    }
+    for engine, matches in matches_by_engine.items():
         owners = matches if matches and spans_take_over else [engine, *matches]
         start_us = PLAUSIBLE_TIMES.start_us
+        if not matches and engine.deployment in last_unplaced_us:
+            start_us = last_unplaced_us[engine.deployment] + _MAX_SPAN_PAUSE_US
         for owner, successor in zip(owners, [*owners[1:], None], strict=True):
             end_us = span_lifetimes[successor].start_us if successor else PLAUSIBLE_TIMES.end_us
             earlier = ranges.get(owner, TimeRange(start_us, end_us))
             ranges[owner] = TimeRange(min(start_us, earlier.start_us), max(end_us, earlier.end_us))
             start_us = end_us
     return ranges
+
+
+def _is_unplaced_engine(replica: Replica) -> bool:
+    is_placed = replica.node or replica.pod or replica.pod_uid
+    return replica.vantage is Vantage.ENGINE and replica.is_diagnosed and not is_placed

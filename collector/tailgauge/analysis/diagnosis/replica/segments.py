@@ -19,7 +19,7 @@ from tailgauge.analysis.diagnosis.replica.engine_runs import (
 )
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries
 from tailgauge.model.arrays import Ints, Mask
-from tailgauge.model.diagnosis.baselines import ReplicaSetup
+from tailgauge.model.diagnosis.setups import ReplicaSetup
 from tailgauge.model.telemetry.samples import Samples, Series
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE_TIMES, SECOND_US, TimeRange, merge_ranges
 
@@ -232,9 +232,10 @@ def _describe_setup(
         model = engine_labels.get("model")
 
     gpu_models = sorted({gpu.labels["model"] for gpu in replica_series.gpus if "model" in gpu.labels})
-    return ReplicaSetup(
-        model=model,
-        config=engine_labels.get("config"),
-        hardware=f"{len(replica_series.gpu_ids)} × {' and '.join(gpu_models)}" if gpu_models else None,
-        processes=sorted(run.process_ids)[:_MAX_PROCESS_IDS] if run else [],
+    return ReplicaSetup.from_labels(engine_labels).model_copy(
+        update={
+            "model": model,
+            "hardware": f"{len(replica_series.gpu_ids)} × {' and '.join(gpu_models)}" if gpu_models else None,
+            "processes": sorted(run.process_ids)[:_MAX_PROCESS_IDS] if run else [],
+        }
     )

@@ -117,7 +117,8 @@ def _summarize_totals(counts: Floats, tokens: Floats, repeats: int) -> tuple[flo
     if counts.sum() < _PROMPTS_PER_GROUP:
         return np.nan, np.nan
     groups = (np.cumsum(counts) // _PROMPTS_PER_GROUP).astype(int)
-    usual_length = find_quantile(divide_or_nan(np.bincount(groups, tokens), np.bincount(groups, counts)))
+    group_tokens, group_counts = (np.bincount(groups, totals).astype(float) for totals in (tokens, counts))
+    usual_length = find_quantile(divide_or_nan(group_tokens, group_counts))
     departures = np.abs(tokens / counts - usual_length) * np.sqrt(counts * repeats)
     return usual_length, find_quantile(departures, _ONE_DEVIATION_QUANTILE)
 
