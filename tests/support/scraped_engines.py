@@ -73,7 +73,7 @@ class ScrapedEngine:
     def _serve(self, rank, requests):
         gaps = self._random.choice([0.02, 0.02, 0.02, 0.04, 0.2], 10 * requests) + self._random.random() / 500
         ttfts = self._random.uniform(0.02, 1.5, requests)
-        failures = int(requests > 0 and self._random.random() < 0.1)
+        failures = int(requests > 0 and self._random.random() < 0.1 and self._kind != "trtllm")
         prompt_tokens = 100 * requests
         hit_tokens = int(self._random.integers(0, 130)) * requests  # At times more than the prompt tokens.
         running = int(self._random.integers(1, 9)) if requests else 0
@@ -117,7 +117,6 @@ class ScrapedEngine:
             self._add("trtllm_kv_cache_reused_blocks_total", hit_tokens // 16, {})
             self._add("trtllm_kv_cache_missed_blocks_total", requests, {})
             self._add("trtllm_request_success_total", requests - failures, {"finished_reason": "stop"})
-            self._add("trtllm_request_error_total", failures, {"http_code": "500"})
             self._observe("trtllm_time_to_first_token_seconds", ttfts, {})
 
     def _make_key(self, name, labels):
