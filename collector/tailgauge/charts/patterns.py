@@ -21,7 +21,8 @@ from tailgauge.charts.figures import (
     expression,
     use_dataset,
 )
-from tailgauge.model.latency.summary import Percentiles
+from tailgauge.model.latency.captions import format_mean, format_percentile
+from tailgauge.model.latency.summary import Latency
 from tailgauge.model.pages.deployment import ConcurrencyLevel, PromptLengthBand, WeekHour
 from tailgauge.model.units import format_count, format_seconds
 
@@ -144,20 +145,20 @@ def _week_template() -> list[alt.Chart]:
 
 
 def build_week_figure(title: str, hours: Sequence[WeekHour], zone_name: str) -> ChartFigure:
-    """Charts a grid of weekdays and hours, in which a cell is darker the higher its P99 is."""
+    """Charts a grid of weekdays and hours, in which a cell is darker the higher its latency is."""
     if not hours:
         return ChartFigure(title, None)
-    p99s_seconds = [hour.seconds.p99 for hour in hours if hour.has_enough_data]
-    low_seconds = min(p99s_seconds, default=0)
-    high_seconds = max([_MIN_WEEK_SPREAD_RATIO * low_seconds, *p99s_seconds])
+    levels_seconds = [hour.charted_seconds for hour in hours if hour.has_enough_data]
+    low_seconds = min(levels_seconds, default=0)
+    high_seconds = max([_MIN_WEEK_SPREAD_RATIO * low_seconds, *levels_seconds])
     cells = [_build_hour_cell(hour, low_seconds, high_seconds) for hour in hours]
     cells += _build_empty_cells(hours)
 
     legend = []
-    if p99s_seconds:
+    if levels_seconds:
         legend.append(LegendEntry(format_seconds(low_seconds), BLUE, "area", opacity=_LOWEST_HOUR_OPACITY))
         legend.append(LegendEntry(format_seconds(high_seconds), BLUE, "area"))
-    if len(p99s_seconds) < len(hours):
+    if len(levels_seconds) < len(hours):
         legend.append(LegendEntry("too little data", GRAY, "area", opacity=_SPARSE_HOUR_OPACITY))
     x_title = f"hour of the day, {zone_name}"
     spec = _week_template.fill(_HEIGHT_PIXELS, {"cells": cells}, x_title=x_title, y_title=None)
@@ -167,7 +168,7 @@ def build_week_figure(title: str, hours: Sequence[WeekHour], zone_name: str) -> 
 def _build_hour_cell(hour: WeekHour, low_seconds: float, high_seconds: float) -> DataRow:
     day_name = _DAY_NAMES[hour.weekday]
     if hour.has_enough_data:
-        excess_seconds = hour.seconds.p99 - low_seconds
+        excess_seconds = hour.charted_seconds - low_seconds
         spread_seconds = high_seconds - low_seconds or 1
         opacity = _LOWEST_HOUR_OPACITY + (1 - _LOWEST_HOUR_OPACITY) * excess_seconds / spread_seconds
     else:
@@ -198,7 +199,8 @@ def _build_empty_cells(hours: Sequence[WeekHour]) -> list[DataRow]:
     ]
 
 
-def _format_tooltip(heading: str, percentiles: Percentiles) -> str:
-    p50 = format_seconds(percentiles.p50)
-    p99 = format_seconds(percentiles.p99)
-    return f"{heading}\nP50: {p50}\nP99: {p99}\nOf {percentiles.count:,} values"
+def _format_tooltip(heading: str, percentiles: Latency) -> str:
+    p50 = format_percentile(percentiles, "p50")
+    p99 = format_percentile(percentiles, "p99")
+    mean = f"\nMean: {mean_text}" if (mean_text := format_mean(percentiles)) else ""
+    return f"{heading}{mean}\nP50: {p50}\nP99: {p99}\nOf {percentiles.count:,} values"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tailgauge.model.latency.buckets import BoundedPercentiles
 from tailgauge.model.latency.captions import format_bounds, format_ratio_bounds
-from tailgauge.model.latency.summary import DeploymentSummary, JitterWindow, TailSplit, ViewSummary
+from tailgauge.model.latency.summary import DeploymentSummary, JitterWindow, Latency, TailSplit, ViewSummary
 from tailgauge.model.slo.objectives import MIN_VALUES_FOR_VERDICT
 from tailgauge.model.slo.status import Verdict
 from tailgauge.model.telemetry.failures import Failure
@@ -24,6 +24,7 @@ _OUTCOME_LABELS = {
     Outcome.RATE_LIMITED: "refused with HTTP 429",
     Outcome.ABORTED: "aborted by its client",
 }
+_TPOT_CAVEAT = "That rule is about single token gaps, and too few were recorded. TPOT hides single pauses."
 _WINDOW_LABELS = ("breached", "met", "undecided", "with too little data")
 
 
@@ -45,10 +46,15 @@ def label_tail_verdict(deployment: DeploymentSummary, incidents: str | None) -> 
 
 def label_verdict(deployment: DeploymentSummary) -> str:
     """Returns a deployment's verdict in few words. Enough data in too wide buckets is "undecided"."""
-    latency = deployment.jitter_latency
+    if deployment.verdict is not deployment.jitter.verdict:
+        return deployment.verdict.label
+    return label_window_verdict(deployment.verdict, deployment.jitter_latency)
+
+
+def label_window_verdict(verdict: Verdict, latency: Latency | None) -> str:
+    """Like `label_verdict`, for the tail ratio alone of any period."""
     is_bounded = isinstance(latency, BoundedPercentiles) and latency.count >= MIN_VALUES_FOR_VERDICT
-    is_undecided = is_bounded and deployment.verdict is deployment.jitter.verdict is Verdict.TOO_LITTLE_DATA
-    return "undecided" if is_undecided else deployment.verdict.label
+    return "undecided" if is_bounded and verdict is Verdict.TOO_LITTLE_DATA else verdict.label
 
 
 def describe_hidden_breaches(deployment: DeploymentSummary) -> str | None:
@@ -104,6 +110,8 @@ def _describe_tail_ratio(deployment: DeploymentSummary, failures: str) -> list[s
                 failures,
             ]
         sentences = [_describe_bounded_ratio(latency, jitter.label, jitter.limit), failures]
+        if jitter.verdict is not latency.evaluate_tail_ratio(jitter.limit):
+            sentences.insert(1, _TPOT_CAVEAT)
     elif jitter.verdict is Verdict.TOO_LITTLE_DATA or jitter.p99_over_p50 is None:
         return _explain_missing_verdict(deployment, failures)
     else:
@@ -151,7 +159,7 @@ def _explain_missing_verdict(deployment: DeploymentSummary, failures: str) -> li
     ratio = format_ratio(jitter.p99_over_p50, jitter.limit)
     return [
         f"P99 of {jitter.label} is {ratio}× its P50; the limit is {jitter.limit:g}×.",
-        "That rule is about single token gaps, and too few were recorded. TPOT hides single pauses."
+        _TPOT_CAVEAT
         if deployment.is_mostly_traced or jitter.p99_over_p50_bounds
         else f"That leaves out {format_count(deployment.untraced_requests, 'request')} without spans.",
         failures,
@@ -166,9 +174,8 @@ def _describe_window_verdicts(windows: Sequence[JitterWindow]) -> str:
 
 
 def _label_window(window: JitterWindow) -> str:
-    if window.verdict is not Verdict.TOO_LITTLE_DATA:
-        return window.verdict.label
-    return "undecided" if window.bounds and window.count >= MIN_VALUES_FOR_VERDICT else "with too little data"
+    label = label_window_verdict(window.verdict, window.bounds)
+    return f"with {label}" if label == Verdict.TOO_LITTLE_DATA.label else label
 
 
 def _describe_worst_window(deployment: DeploymentSummary) -> str:

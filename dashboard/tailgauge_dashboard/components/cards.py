@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tailgauge.charts.colors import AMBER, CAUSE_COLORS, CAUSE_SIGNS, GRAY, RED, VERDICT_COLORS, VERDICT_SIGNS
 from tailgauge.model.alerting.alerts import Alert, Severity
-from tailgauge.model.captions import label_tail_verdict
+from tailgauge.model.captions import describe_hidden_breaches, label_tail_verdict, label_verdict
 from tailgauge.model.diagnosis.captions import format_harm
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Incident
@@ -38,7 +38,12 @@ def render_verdict_badge(verdict: Verdict, label: str | None = None) -> Html:
 def render_tail_ratio_badge(summary: DeploymentSummary, is_silent: bool, has_incident: bool) -> Html:
     """Returns the badge for a deployment's tail ratio. Only a "met" that nothing qualifies is green."""
     if summary.verdict is not Verdict.MET:
-        return render_verdict_badge(summary.verdict)
+        has_hidden_breaches = describe_hidden_breaches(summary)
+        return (
+            badge(label_tail_verdict(summary, None), AMBER)
+            if has_hidden_breaches
+            else render_verdict_badge(summary.verdict, label_verdict(summary))
+        )
     label = label_tail_verdict(summary, "an incident" if has_incident else None)
     if label != Verdict.MET.label:
         return badge(label, AMBER)

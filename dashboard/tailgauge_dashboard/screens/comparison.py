@@ -109,20 +109,23 @@ def _render_difference_table(comparison: SideComparison, number: int) -> Html:
 
     def to_csv_record(difference: MetricDifference) -> CsvRecord:
         interval_low, interval_high = difference.interval or (None, None)
-        return difference.model_dump(exclude={"interval"}) | {
+        return difference.model_dump(exclude={"interval", "a_bounds", "b_bounds"}) | {
             "interval_low": interval_low,
             "interval_high": interval_high,
             "a_name": comparison.a.name,
             "b_name": comparison.b.name,
             "simulated": comparison.a.simulated or comparison.b.simulated,
+            **{
+                f"{letter}_{side}": getattr(bounds, side, None)
+                for letter, bounds in (("a", difference.a_bounds), ("b", difference.b_bounds))
+                for side in ("lower", "upper")
+            },
         }
 
     columns = [make_column(index, title) for index, title in enumerate(_CELL_TITLES)]
     columns.append(HtmlColumn("B is", _render_finding))
     differences = [
-        difference
-        for difference in comparison.differences
-        if difference.a is not None or difference.b is not None
+        difference for difference in comparison.differences if difference.has_a or difference.has_b
     ]
     return render_table(f"comparison {number}", differences, columns, to_csv_record)
 

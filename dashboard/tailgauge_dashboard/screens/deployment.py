@@ -5,9 +5,10 @@ import streamlit as st
 from tailgauge.charts import latency, patterns
 from tailgauge.charts.figures import ChartFigure
 from tailgauge.charts.time_axis import TimeAxis
-from tailgauge.model.captions import describe_tail_verdict, list_blind_spots
+from tailgauge.model.captions import describe_latency_source, describe_tail_verdict, list_blind_spots
 from tailgauge.model.diagnosis.captions import describe_harm
 from tailgauge.model.diagnosis.incidents import Incident
+from tailgauge.model.latency.captions import format_mean
 from tailgauge.model.latency.summary import KnownDeployment
 from tailgauge.model.pages.deployment import DeploymentBreakdowns, DeploymentLatencies, DeploymentPage
 from tailgauge.model.slo.objectives import LatencyMetric
@@ -20,6 +21,7 @@ from tailgauge_dashboard.components.layout import PageLayout, render_heading
 from tailgauge_dashboard.components.markup import (
     Html,
     capitalize,
+    collapsible,
     draw,
     lead,
     link,
@@ -33,6 +35,7 @@ from tailgauge_dashboard.screens.deployment_tables import render_percentile_tabl
 
 _FILTER_PARAMETERS = ("replica", "tenant", "model")
 _MAX_INCIDENT_CARDS = 3
+_NO_HISTOGRAM_NOTE = "this needs spans, or a histogram of it among the engine's metrics"
 
 
 def draw_page() -> None:
@@ -86,6 +89,8 @@ def _draw_deployment(deployment: KnownDeployment, context: PageContext) -> None:
 
 
 def _render_no_requests_notice(deployment: KnownDeployment, context: PageContext) -> Html:
+    if context.url.get("tenant") and not deployment.has_spans:
+        return notice("Filtering by tenant needs spans, since an engine's metrics know no tenants.")
     is_filtered = any(context.url.get(name) for name in _FILTER_PARAMETERS)
     subject = "No request that fits the filters" if is_filtered else "No request"
     age = context.format_age(deployment.last_request)
@@ -109,6 +114,14 @@ def _render_findings(
     else:
         parts = [lead(verdict_badge, verdict)]
 
+    if summary.jitter.next_step:
+        parts.append(
+            collapsible(
+                "The bucket edges that would settle it",
+                "edges",
+                tag("pre", summary.jitter.next_step, class_="wrapped"),
+            )
+        )
     if latencies.failing_ratio:
         parts.append(notice(f"It failed {latencies.failing_ratio:.0%} of its latest requests in this range."))
     if is_silent:
@@ -125,6 +138,8 @@ def _render_findings(
     if blind_spots := list_blind_spots(summary):
         setup_link = link("Set-up", context.url.link_to("setup"))
         parts.append(muted(f"Limits of the diagnosis: {'; '.join(blind_spots)}. ", setup_link))
+    if summary.counted_from != "spans":
+        parts.append(muted(describe_latency_source(summary)))
     if context.url.get("tenant") or context.url.get("model"):
         parts.append(
             muted("Incidents, load and expected TPOT are of whole replicas, whatever the tenant or model.")
@@ -168,6 +183,8 @@ def _build_latency_figures(latencies: DeploymentLatencies, axis: TimeAxis) -> li
         latency.build_bands_figure(f"{label}: percentiles", latencies.bands, ratio_limit, axis),
         latency.build_heatmap_figure(f"{label}: every value", latencies.heatmap, axis),
     ]
+    if latencies.summary.counted_from == "metrics":
+        figures = [figure if figure.spec else figure._replace(note=_NO_HISTOGRAM_NOTE) for figure in figures]
     if not latencies.failures:
         return figures
     [failure_figure] = build_track_figures([latencies.failures], axis)
@@ -187,11 +204,15 @@ def _draw_breakdowns(latencies: DeploymentLatencies, context: PageContext) -> No
     selection = context.url.select("name", *_FILTER_PARAMETERS)
     parameters = selection | {"metric": latencies.metric, "zone": context.zone.key}
     breakdowns = context.fetch_for_range(DeploymentBreakdowns, "breakdowns", parameters)
+    has_spans = latencies.summary.counted_from != "metrics"
+    slowest_link = (
+        link("Its slowest requests", context.url.link_to("request", selection)) if has_spans else ""
+    )
     draw(
         section("Replicas"),
         tag("p", breakdowns.replicas_finding),
         render_replica_table(breakdowns.replicas, latencies, context),
-        section("Percentiles", link("Its slowest requests", context.url.link_to("request", selection))),
+        section("Percentiles", slowest_link),
         *render_percentile_table(latencies.summary),
         section("Patterns"),
     )
@@ -202,5 +223,6 @@ def _draw_breakdowns(latencies: DeploymentLatencies, context: PageContext) -> No
         draw_figure(
             patterns.build_concurrency_figure(latencies.by_concurrency), latencies.by_concurrency_finding
         )
-    title = f"P99 of {latencies.metric.label} by hour and weekday, over four weeks"
+    figure = "Mean" if any(format_mean(hour.seconds) for hour in breakdowns.week) else "P99 of"
+    title = f"{figure} {latencies.metric.label} by hour and weekday, over four weeks"
     draw_figure(patterns.build_week_figure(title, breakdowns.week, context.zone.key), breakdowns.week_finding)

@@ -2,15 +2,17 @@
 
 from datetime import timedelta
 
-from tailgauge.charts.latency import make_sparkline_url
+from tailgauge.charts.latency import find_sparkline_top_seconds, make_sparkline_url
 from tailgauge.model.captions import list_blind_spots
+from tailgauge.model.latency.captions import PercentileName, format_mean, format_percentile, format_tail_ratio
 from tailgauge.model.pages.fleet import FleetPage, FleetRow
 from tailgauge.model.slo.captions import describe_staleness
-from tailgauge.model.units import UNKNOWN, format_count, format_ratio, format_seconds
+from tailgauge.model.units import UNKNOWN, format_count, format_seconds
 from tailgauge_dashboard.components import cards
 from tailgauge_dashboard.components.context import NO_RANGE, PageContext, format_range_parameters
 from tailgauge_dashboard.components.figures import render_sparkline
 from tailgauge_dashboard.components.forms import input_field, submit_button, url_form
+from tailgauge_dashboard.components.latency_records import build_latency_record
 from tailgauge_dashboard.components.layout import PageLayout, render_heading
 from tailgauge_dashboard.components.markup import Html, badge, draw, lead, link, muted, notice, section, tag
 from tailgauge_dashboard.components.slo_tables import render_budget_link
@@ -88,8 +90,8 @@ def draw_deployment_table(fleet: FleetPage, context: PageContext) -> None:
     columns: list[HtmlColumn[FleetRow]] = [
         HtmlColumn("Deployment", lambda row: _render_name(row, context)),
         HtmlColumn("Tail ratio", _render_verdict),
-        HtmlColumn("P50", lambda row: format_seconds(_get_percentile(row, "p50")), is_numeric=True),
-        HtmlColumn("P99", lambda row: format_seconds(_get_percentile(row, "p99")), is_numeric=True),
+        HtmlColumn("P50", lambda row: _render_percentile(row, "p50"), is_numeric=True),
+        HtmlColumn("P99", lambda row: _render_percentile(row, "p99"), is_numeric=True),
         HtmlColumn("P99 ÷ P50", _render_ratio, is_numeric=True),
         HtmlColumn("P50 to P99 over time", lambda row: _render_trend(row, context)),
         HtmlColumn("Budget", lambda row: _render_budget(row, context)),
@@ -106,10 +108,12 @@ def draw_deployment_table(fleet: FleetPage, context: PageContext) -> None:
     else:
         budget_state = "still being worked out"
         staleness = ""
+    has_bounds = any(row.summary and row.summary.jitter.p99_over_p50_bounds for row in fleet.rows)
+    bounds_note = " A range is the bucket of an engine's histogram in which one lies." if has_bounds else ""
     footnote = muted(
         "Where token gaps are not recorded, the figures are of TPOT, each request's mean gap. It can"
         " breach a rule on token gaps, but never meet it. Percentiles are within 0.5%."
-        f" Budgets are over their objectives' own periods, and {budget_state}."
+        f"{bounds_note} Budgets are over their objectives' own periods, and {budget_state}."
     )
     draw(notice(staleness) if staleness else "", table, footnote)
 
@@ -122,6 +126,8 @@ def _render_name(row: FleetRow, context: PageContext) -> Html:
         traffic = format_count(row.summary.requests, "request")
         if row.summary.errors:
             traffic += f", {row.summary.errors:,} failed"
+        if row.summary.counted_from != "spans":
+            traffic += ", from metrics" if row.summary.counted_from == "metrics" else ", partly from metrics"
     else:  # It has no data in this range, so the link leads to its last hour with data.
         start = max(deployment.last_request - timedelta(hours=1), deployment.first_request)
         parameters |= format_range_parameters(start, deployment.last_request + timedelta(seconds=2))
@@ -136,7 +142,7 @@ def _render_verdict(row: FleetRow) -> Html:
     has_incident = bool(row.open_incidents or row.ended_incident_counts)
     parts = [
         cards.render_tail_ratio_badge(row.summary, row.is_silent, has_incident),
-        muted(f"on {row.summary.jitter.label}"),
+        muted("on token gaps" if row.summary.breaching_engine_gaps else f"on {row.summary.jitter.label}"),
     ]
     slo = row.tail_ratio_slo
     if slo and slo.budget and slo.verdict is not row.summary.verdict:
@@ -144,24 +150,29 @@ def _render_verdict(row: FleetRow) -> Html:
     return tag("div", *parts)
 
 
-def _get_percentile(row: FleetRow, percentile: str) -> float | None:
-    """Returns a percentile of the latency that the tail ratio is evaluated on."""
-    return getattr(row.summary.jitter_percentiles, percentile, None) if row.summary else None
+def _render_percentile(row: FleetRow, name: PercentileName) -> Html:
+    """Returns a percentile of the latency that the tail ratio is evaluated on, and below P50 any mean."""
+    latency = row.summary.jitter_latency if row.summary else None
+    mean = format_mean(latency) if name == "p50" else ""
+    return tag("div", format_percentile(latency, name), muted(f"mean {mean}") if mean else "")
 
 
 def _render_ratio(row: FleetRow) -> str:
     if not row.summary:
         return UNKNOWN
     jitter = row.summary.jitter
-    return tag("div", format_ratio(jitter.p99_over_p50, jitter.limit), muted(f"limit {jitter.limit:g}"))
+    return tag("div", format_tail_ratio(jitter), muted(f"limit {jitter.limit:g}"))
 
 
 def _render_trend(row: FleetRow, context: PageContext) -> str:
-    if not row.summary or not row.summary.jitter_percentiles:
+    if not row.summary or not row.summary.jitter_latency:
         return ""
     windows = row.summary.windows
-    peak = format_seconds(max(window.p99 or 0 for window in windows))
-    return render_sparkline(make_sparkline_url(windows, context.make_axis()), f"P99 peaked at {peak}")
+    peak = format_seconds(find_sparkline_top_seconds(windows))
+    description = (
+        f"On a scale up to {peak}" if row.summary.jitter.p99_over_p50_bounds else f"P99 peaked at {peak}"
+    )
+    return render_sparkline(make_sparkline_url(windows, context.make_axis()), description)
 
 
 def _render_budget(row: FleetRow, context: PageContext) -> Html:
@@ -221,12 +232,13 @@ def _render_freshness(row: FleetRow, context: PageContext) -> Html:
 def _to_csv_record(row: FleetRow) -> CsvRecord:
     summary = row.summary
     slo = row.tightest_slo
+    latency = build_latency_record(summary.jitter_latency if summary else None, ("p50", "p99"))
     return {
         "deployment": row.deployment.name,
         "verdict": summary.verdict if summary else "no_data",
         "basis": summary.jitter.basis if summary else None,
-        "p50_seconds": _get_percentile(row, "p50"),
-        "p99_seconds": _get_percentile(row, "p99"),
+        "p50_seconds": latency["p50_seconds"],
+        "p99_seconds": latency["p99_seconds"],
         "p99_over_p50": summary.jitter.p99_over_p50 if summary else None,
         "limit": summary.jitter.limit if summary else None,
         "requests": summary.requests if summary else 0,
@@ -238,4 +250,5 @@ def _to_csv_record(row: FleetRow) -> CsvRecord:
         "last_request": row.deployment.last_request,
         "silent": row.is_silent,
         "simulated": row.deployment.simulated,
+        **latency,
     }

@@ -110,8 +110,12 @@ def _draw_incident(page: IncidentPage, requested_id: str, context: PageContext) 
 
     if page.worst_requests:
         worst_requests = render_request_table("worst requests", page.worst_requests, context)
-    else:
+    elif page.has_spans:
         worst_requests = tag("p", "No request with that figure ended in it.")
+    else:
+        worst_requests = tag(
+            "p", "Listing single requests needs spans, and this replica sent none at the time."
+        )
     draw(
         *_render_evidence(page.incident),
         section(

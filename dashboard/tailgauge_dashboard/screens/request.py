@@ -61,7 +61,12 @@ def _draw_request_or_list(context: PageContext) -> None:
         try:
             page = context.client.get_page(RequestPage, "request", context.url.select("id", "span"))
         except BadPayloadError as error:
-            problem = notice(format_error(error), " It may not have ended yet, or its trace was not sampled.")
+            reason = "It may not have ended yet, or its trace was not sampled."
+            if context.catalog.deployments and not any(
+                known.has_spans for known in context.catalog.deployments
+            ):
+                reason = "Finding a request needs spans, and none have arrived."
+            problem = notice(format_error(error), " ", reason)
         else:
             draw(_render_search_form(context))
             _draw_request(page, context)

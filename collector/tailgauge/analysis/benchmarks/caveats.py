@@ -73,7 +73,7 @@ def _find_latency_doubts(differences: Sequence[MetricDifference]) -> Iterator[st
     missing_in_b = dict.fromkeys(
         LatencyMetric(difference.metric).label
         for difference in differences
-        if difference.a is not None and difference.b is None
+        if difference.has_a and not difference.has_b
     )
     if not any(difference.interval for difference in differences):
         yield "No latency could be compared."
@@ -91,6 +91,8 @@ def _find_failure_doubts(errors: MetricDifference) -> Iterator[str]:
 
 
 def _describe_different_conditions(a: SideSummary, b: SideSummary) -> Iterator[str]:
+    if "metrics" in (a.counted_from, b.counted_from):
+        yield "Without spans, means are exact and percentiles are buckets, in which a change can hide."
     if a.vantage is not b.vantage:
         yield f"A was measured at the {a.vantage} and B at the {b.vantage}, so only one has the way between."
     for subject, a_tokens, b_tokens in (

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tailgauge.analysis.array_math import divide_or_nan
 from tailgauge.analysis.benchmarks.caveats import list_caveats, list_doubts
+from tailgauge.analysis.benchmarks.engine_sides import sum_blocks
 from tailgauge.analysis.benchmarks.failure_rates import compute_difference_interval, compute_failed_ratio
 from tailgauge.model.arrays import Floats
 from tailgauge.model.benchmarks.comparisons import (
@@ -17,12 +19,17 @@ from tailgauge.model.benchmarks.comparisons import (
     MetricDifference,
     SideComparison,
     SideData,
+    SideSummary,
 )
+from tailgauge.model.latency.buckets import Bounds
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.telemetry.histograms import Distribution
 from tailgauge_agent.shared.protocol import HISTOGRAM_GROWTH
 
 _PERCENTILES = (50, 90, 95, 99)
+_BOUNDED_PERCENTILES = (50, 99)
+# A percentile from buckets has no interval, so it differs only if the bounds are this far apart.
+_MIN_CLEAR_RATIO = 1.2
 _ERRORS_METRIC = "errors"
 _BOOTSTRAP_DRAWS = 1000
 _MIN_BLOCKS = 8  # A latency with values in fewer blocks gets no interval.
@@ -35,8 +42,10 @@ def compare_sides(a: SideData, b: SideData) -> SideComparison:
     a_draws = _draw_blocks(len(a.blocks), rng)
     b_draws = _draw_blocks(len(b.blocks), rng)
     latency_differences: list[MetricDifference] = []
+    has_only_spans = a.side.counted_from == b.side.counted_from == "spans"
+    compare_latency = _compare_latency if has_only_spans else _compare_bounded_latency
     for metric in LatencyMetric:
-        latency_differences += _compare_latency(metric, a, b, a_draws, b_draws)
+        latency_differences += compare_latency(metric, a, b, a_draws, b_draws)
     error_difference = _compare_failures(a, b)
 
     differences = [*latency_differences, error_difference]
@@ -85,6 +94,69 @@ def _compare_latency(
             interval=interval,
             finding=_choose_finding(interval, no_change=1),
         )
+
+
+def _compare_bounded_latency(
+    metric: LatencyMetric, a: SideData, b: SideData, a_draws: Floats, b_draws: Floats
+) -> Iterator[MetricDifference]:
+    """Yields a difference for the mean of a latency, and one for each of P50 and P99 with its bounds."""
+    a_mean, a_resampled = _resample_mean(a.blocks, metric, a_draws)
+    b_mean, b_resampled = _resample_mean(b.blocks, metric, b_draws)
+    ratio = b_mean / a_mean if a_mean and b_mean else None
+    interval = None
+    if ratio and a_resampled is not None and b_resampled is not None:
+        interval = _compute_ratio_interval(ratio, a_resampled, b_resampled)
+    finding = _choose_finding(interval, no_change=1)
+    yield MetricDifference(
+        metric=metric, percentile=None, a=a_mean, b=b_mean, change=ratio, interval=interval, finding=finding
+    )
+
+    for percentile in _BOUNDED_PERCENTILES:
+        a_seconds, a_bounds = _get_percentile(a.side, metric, percentile)
+        b_seconds, b_bounds = _get_percentile(b.side, metric, percentile)
+        a_lower, a_upper = (a_bounds.lower, a_bounds.upper) if a_bounds else (a_seconds, a_seconds)
+        b_lower, b_upper = (b_bounds.lower, b_bounds.upper) if b_bounds else (b_seconds, b_seconds)
+        finding = DifferenceFinding.TOO_LITTLE_DATA
+        if interval and a_lower is not None and b_lower is not None:
+            finding = DifferenceFinding.UNCLEAR
+            # Two values in neighboring buckets can be as good as equal, so there must be room between them.
+            if a_upper and b_lower > _MIN_CLEAR_RATIO * a_upper:
+                finding = DifferenceFinding.WORSE
+            elif b_upper and a_lower > _MIN_CLEAR_RATIO * b_upper:
+                finding = DifferenceFinding.BETTER
+        yield MetricDifference(
+            metric=metric,
+            percentile=percentile,
+            a=a_seconds,
+            b=b_seconds,
+            change=None,
+            interval=None,
+            finding=finding,
+            a_bounds=a_bounds,
+            b_bounds=b_bounds,
+        )
+
+
+def _get_percentile(
+    side: SideSummary, metric: LatencyMetric, percentile: int
+) -> tuple[float | None, Bounds | None]:
+    """Returns a side's percentile from spans, and its bounds from metrics. It has one of them at most."""
+    name = f"p{percentile}"
+    return getattr(side.get_latency(metric), name, None), getattr(
+        getattr(side.bounds, metric.column), name, None
+    )
+
+
+def _resample_mean(
+    blocks: Sequence[BootstrapBlock], metric: LatencyMetric, draws: Floats
+) -> tuple[float | None, Floats | None]:
+    """Returns a latency's mean, and its value in every draw unless there are too few blocks."""
+    counts, sums_seconds = sum_blocks(blocks, metric)
+    if not counts.any():
+        return None, None
+    has_enough_blocks = np.count_nonzero(counts) >= _MIN_BLOCKS
+    resampled = divide_or_nan(draws @ sums_seconds, draws @ counts) if has_enough_blocks else None
+    return float(sums_seconds.sum() / counts.sum()), resampled
 
 
 def _resample_percentiles(

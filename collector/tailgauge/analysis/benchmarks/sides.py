@@ -4,11 +4,13 @@ The traffic may be single requests, roll-ups (histograms of many requests), or b
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from tailgauge.analysis.benchmarks.engine_sides import build_engine_side
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic
 from tailgauge.analysis.latency.summary import summarize_deployment
 from tailgauge.analysis.slo.missing.pauses import MinuteActivity, find_long_pauses
@@ -20,12 +22,14 @@ from tailgauge.model.benchmarks.comparisons import (
     SideSummary,
     SideUnmonitoredTime,
 )
+from tailgauge.model.latency.engine_rollups import NO_ENGINES
 from tailgauge.model.latency.summary import DeploymentSummary, DiagnosisCoverage
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.telemetry.histograms import build_histogram, merge_histograms, to_histogram
 from tailgauge.model.telemetry.requests import TOKEN_GAP_COLUMN, Outcome, select_successes
 from tailgauge.model.telemetry.rollups import Rollup
 from tailgauge.model.times import MINUTE_US, SECOND_US, TimeRange, to_datetime, to_unix_us
+from tailgauge.model.units import format_count
 from tailgauge_agent.shared.protocol import UNTIMED_SOURCE
 
 
@@ -37,7 +41,28 @@ class _TrafficSlice(NamedTuple):
 
 
 def build_side_data(traffic: DeploymentTraffic) -> SideData:
-    """Returns everything that `compare_sides` needs of one deployment."""
+    """Returns everything that `compare_sides` needs of one deployment.
+
+    A side is made either from spans or from engines' metrics, whichever has more of the requests.
+    """
+    untraced = [] if traffic.is_benchmark else traffic.engines.untraced
+    untraced_count = sum(rollup.requests for rollup in untraced)
+    _, view = traffic.select_primary_view("ttft_seconds")
+    traced_count = (
+        view.compute_view_counts("ttft_seconds").requests if untraced and traffic.has_users_spans else 0
+    )
+    if untraced_count > traced_count:
+        side_data = build_engine_side(traffic)
+        left_out = f"{format_count(traced_count, 'request')} with spans" if traced_count else None
+    else:
+        side_data = _build_span_side(replace(traffic, engines=NO_ENGINES))
+        left_out = f"{format_count(untraced_count, 'request')} without spans" if untraced_count else None
+    if left_out:
+        side_data.warnings.append(f"it leaves out {left_out}")
+    return side_data
+
+
+def _build_span_side(traffic: DeploymentTraffic) -> SideData:
     summary = summarize_deployment(traffic, DiagnosisCoverage())
     # Several sources may have seen the same requests. Token gaps may come from another one than the rest.
     _, main_view = traffic.select_primary_view("ttft_seconds")

@@ -10,7 +10,7 @@ from tailgauge.model.correlation.views import MIN_GAP_COVERAGE_RATIO
 from tailgauge.model.latency.bucket_edges import describe_edges_setting, suggest_edges_for_ratio
 from tailgauge.model.latency.buckets import BoundedPercentiles, BucketHistogram
 from tailgauge.model.latency.engine_rollups import EngineRollup
-from tailgauge.model.latency.summary import Jitter
+from tailgauge.model.latency.summary import MAX_UNTRACED_RATIO, Jitter
 from tailgauge.model.slo.objectives import MIN_VALUES_FOR_VERDICT, LatencyMetric
 from tailgauge.model.slo.status import Verdict
 from tailgauge.model.times import floor_to
@@ -41,17 +41,25 @@ class BoundedLatency:
         assert percentiles  # `select_bounded_latency` gives only roll-ups that have values.
         return percentiles
 
-    def split_by_window(self, width_us: int) -> dict[int, BucketHistogram]:
-        """Returns the histogram of each window to which the engines add values, by its start, in order."""
+    @property
+    def is_mostly_traced(self) -> bool:
+        untraced_count = sum(rollup.get_histogram(self.metric).value_count for rollup in self.rollups)
+        return untraced_count <= MAX_UNTRACED_RATIO * self.percentiles.count
+
+    def split_by_window(self, width_us: int, with_traced_windows: bool = False) -> dict[int, BucketHistogram]:
+        """Returns the histogram of each window to which the engines add values, by its start, in order.
+
+        `with_traced_windows` adds the windows that have only spans.
+        """
         parts_by_start: dict[int, list[BucketHistogram]] = {}
         for rollup in self.rollups:
             start_us = floor_to(rollup.start_unix_us, width_us)
             parts_by_start.setdefault(start_us, []).append(rollup.get_histogram(self.metric))
         if self.spans:
             for start_us, distribution in self.spans.split_by_window(self.metric.column, width_us).items():
-                if start_us in parts_by_start:
+                if start_us in parts_by_start or (with_traced_windows and distribution.count):
                     histogram = BucketHistogram.from_distribution(distribution)
-                    parts_by_start[start_us].append(histogram.scale(self.span_weight))
+                    parts_by_start.setdefault(start_us, []).append(histogram.scale(self.span_weight))
         return {start_us: BucketHistogram.add_up(parts) for start_us, parts in sorted(parts_by_start.items())}
 
     def evaluate_tail_ratio(self, limit: float) -> Jitter:

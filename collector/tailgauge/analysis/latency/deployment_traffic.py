@@ -75,6 +75,11 @@ class DeploymentTraffic:
     def has_spans(self) -> bool:
         return bool(len(self.requests) or self.rollups)
 
+    @property
+    def has_requests(self) -> bool:
+        """Whether it has any spans, or requests that only its engines counted."""
+        return self.has_spans or any(rollup.requests for rollup in self.engines.untraced)
+
     @cached_property
     def has_users_spans(self) -> bool:
         """Whether its primary view has spans of users' requests, as opposed to those of generated load."""

@@ -6,7 +6,7 @@ A sample belongs to the minute in which it ends, so counts stay whole and add up
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,6 +134,8 @@ def sum_engines_by_minute(all_series: Iterable[Series]) -> list[EngineMinutes]:
     groups: dict[tuple[Replica, str | None], list[Series]] = {}
     for series in all_series:
         is_of_engine = series.key.scope in ("engine", protocol.LATENCY_SCOPE)
+        if "engine_up" in series.samples.values:  # A failed scrape covers no time.
+            series = replace(series, samples=series.samples[series.samples.values["engine_up"] != 0])
         if is_of_engine and "deployment" in series.labels and len(series.samples):
             replica = make_engine_replica(series.key.node, series.labels)
             groups.setdefault((replica, series.labels.get("model")), []).append(series)

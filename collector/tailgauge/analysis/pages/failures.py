@@ -1,5 +1,7 @@
 """Shows when requests failed. The latency charts cannot, because they cover only requests that succeeded."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from tailgauge.analysis.latency.window_widths import round_up_window_width_us
 from tailgauge.analysis.pages.latencies import MAX_CHART_WINDOWS
 from tailgauge.analysis.pages.tracks import Panel, StepValues, TimeSteps
 from tailgauge.model.arrays import Ints
+from tailgauge.model.latency.engine_rollups import EngineRollup
 from tailgauge.model.pages.tracks import Track
 from tailgauge.model.telemetry.failures import MIN_INCIDENT_FAILURE_RATIO, MIN_INCIDENT_FAILURES
 from tailgauge.model.telemetry.requests import Outcome
@@ -61,7 +64,10 @@ def measure_failing_ratio(traffic: DeploymentTraffic) -> float | None:
 
 def build_failure_track(traffic: DeploymentTraffic, time_range: TimeRange) -> Track:
     """Builds the deployment page's track of the shares of requests that failed and that were aborted."""
-    step_us = round_up_window_width_us(time_range.length_us / MAX_CHART_WINDOWS, traffic.rollup_step_us)
+    finest_step_us = math.lcm(
+        traffic.rollup_step_us, traffic.engines.step_us if traffic.engines.untraced else 1
+    )
+    step_us = round_up_window_width_us(time_range.length_us / MAX_CHART_WINDOWS, finest_step_us)
     steps = TimeSteps(time_range.align_outward(step_us), step_us)
 
     def measure_share(line: str) -> StepValues:
@@ -88,6 +94,24 @@ def build_outage_tracks(requests: pd.DataFrame, steps: TimeSteps) -> list[Track]
     ]
 
 
+def build_engine_outage_tracks(minutes: Sequence[EngineRollup], time_range: TimeRange) -> list[Track]:
+    """Like `build_outage_tracks`, from what an engine without spans counted in each minute."""
+    steps = TimeSteps(time_range.align_outward(MINUTE_US), MINUTE_US)
+    counted = pd.DataFrame(
+        [
+            (rollup.start_unix_us, rollup.errors, rollup.requests, rollup.sampled_seconds)
+            for rollup in minutes
+        ],
+        columns=["start_us", "errors", "requests", "seconds"],
+    )
+    sums = counted.astype(float).groupby(counted["start_us"]).sum(min_count=1).reindex(steps.starts_us)
+    errors, requests, seconds = (sums[name].to_numpy() for name in ("errors", "requests", "seconds"))
+    return [
+        steps.build_track(SERVER_FAILURES_PANEL, lambda _: StepValues(divide_or_nan(errors, requests))),
+        steps.build_track(_REQUEST_RATE_PANEL, lambda _: StepValues(divide_or_nan(requests, seconds))),
+    ]
+
+
 def _count_outcomes(traffic: DeploymentTraffic, outcomes: tuple[Outcome, ...]) -> _OutcomeCounts:
     """Counts the requests with these outcomes. It reads a single view, so that none counts twice."""
     _, view = traffic.select_primary_view("ttft_seconds")
@@ -97,4 +121,18 @@ def _count_outcomes(traffic: DeploymentTraffic, outcomes: tuple[Outcome, ...]) -
         *view.requests["outcome"].isin(outcomes),
         *(outcome in outcomes for outcome, _ in view.rollups),
     ]
-    return _OutcomeCounts(np.array(ends_us, np.int64), totals, totals * np.array(is_match, bool))
+    counts = [_OutcomeCounts(np.array(ends_us, np.int64), totals, totals * np.array(is_match, bool))]
+    if untraced := traffic.engines.untraced:
+        counts = [*counts[: traffic.has_users_spans], _count_engine_outcomes(untraced, outcomes)]
+    return _OutcomeCounts._make(map(np.concatenate, zip(*counts, strict=True)))
+
+
+def _count_engine_outcomes(rollups: Sequence[EngineRollup], outcomes: tuple[Outcome, ...]) -> _OutcomeCounts:
+    """Counts the requests with these outcomes, leaving out the roll-ups of engines that do not count them."""
+    rows = [
+        (rollup.last_end_unix_us - 1, rollup.requests, matches)
+        for rollup in rollups
+        if (matches := rollup.aborted_requests if Outcome.ABORTED in outcomes else rollup.errors) is not None
+        and rollup.requests
+    ]
+    return _OutcomeCounts._make(np.array(rows, np.int64).reshape(-1, 3).T)

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from tailgauge.analysis.pages.tail_verdicts import find_tail_ratio_slo
 from tailgauge.model.alerting.alerts import Alert, AlertName
-from tailgauge.model.captions import describe_hidden_breaches
+from tailgauge.model.captions import describe_hidden_breaches, label_verdict
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Incident
 from tailgauge.model.diagnosis.rollouts import Rollout
@@ -19,6 +19,8 @@ from tailgauge.model.units import format_count
 # A deployment without requests, or a node without samples, is shown as silent after this long.
 SILENT_AFTER = timedelta(minutes=2)
 
+# Metrics arrive up to a scrape and a poll of Prometheus late, and are summed only once their minute is over.
+_MAX_METRICS_LAG = timedelta(minutes=3)
 # After this long without requests, a deployment is taken to be retired, and is not flagged as silent.
 _RETIRED_AFTER = timedelta(days=1)
 _ENDED_PHRASE = "ended in this range."
@@ -42,7 +44,8 @@ class FleetData:
 
 
 def is_silent(summary: DeploymentSummary, end: datetime) -> bool:
-    return end - summary.last_request > SILENT_AFTER
+    lag = timedelta(0) if summary.counted_from == "spans" else _MAX_METRICS_LAG
+    return end - summary.last_request > SILENT_AFTER + lag
 
 
 def sort_by_severity(incidents: Sequence[Incident]) -> list[Incident]:
@@ -108,7 +111,8 @@ def _build_row(deployment: KnownDeployment, fleet: FleetData, open_incidents: Se
     last_samples = fleet.last_samples.get(name, {})
     quietest_node = min(last_samples, key=lambda node: last_samples[node], default=None)
     last_sample = last_samples[quietest_node] if quietest_node else None
-    have_samples_stopped = last_sample and fleet.end - last_sample > SILENT_AFTER
+    lag = timedelta(0) if summary and summary.counted_from == "spans" else _MAX_METRICS_LAG
+    have_samples_stopped = last_sample and fleet.end - last_sample > SILENT_AFTER + lag
 
     statuses = fleet.slo_statuses.objectives if fleet.slo_statuses else []
     return FleetRow(
@@ -157,7 +161,7 @@ def _find_tightest_slo(statuses: Sequence[SloStatus], deployment: str) -> SloSta
     """
 
     def rank(status: SloStatus) -> tuple[bool, float]:
-        left_ratio = status.budget.left_ratio if status.budget else None
+        left_ratio = status.budget.min_left_ratio if status.budget else None
         return not status.contractual, left_ratio or 0
 
     covering = [status for status in statuses if status.deployment in (None, deployment)]
@@ -176,7 +180,10 @@ def _rank_row(
     slo = row.tightest_slo
     breaches_contract = slo and slo.deployment and slo.contractual and slo.verdict is Verdict.BREACHED
     verdict_rank = row.summary.verdict.sort_order if row.summary else 0
-    tail_ratio = row.summary.jitter.p99_over_p50 if row.summary else None
+    jitter = row.summary.jitter if row.summary else None
+    tail_ratio = jitter and (
+        jitter.p99_over_p50_bounds.lower if jitter.p99_over_p50_bounds else jitter.p99_over_p50
+    )
     return (
         -(row.failing_ratio or 0),
         incident_rank,
@@ -242,11 +249,8 @@ def _describe_quiet_fleet(rows: Sequence[FleetRow], ended_count: int, has_open_e
 def _label_verdict(summary: DeploymentSummary | None) -> str:
     if not summary:
         return "without data"
-    return (
-        "met overall but breached in some windows"
-        if describe_hidden_breaches(summary)
-        else summary.verdict.label
-    )
+    label = label_verdict(summary)
+    return f"{label} overall but breached in some windows" if describe_hidden_breaches(summary) else label
 
 
 def _describe_details(rows: Sequence[FleetRow], ended_count: int, redundant_alert_count: int) -> str:

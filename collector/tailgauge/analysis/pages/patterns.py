@@ -8,12 +8,14 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import pandas as pd
 
+from tailgauge.analysis.latency.bounded_latency import BoundedLatency
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic
 from tailgauge.analysis.latency.summary import summarize_distribution, summarize_distributions
 from tailgauge.model.arrays import Mask
 from tailgauge.model.calendars import to_local_datetime
 from tailgauge.model.diagnosis.incidents import Finding
 from tailgauge.model.diagnosis.windows import WINDOW_US
+from tailgauge.model.latency.buckets import BoundedPercentiles, BucketHistogram
 from tailgauge.model.pages.deployment import ConcurrencyLevel, PromptLengthBand, WeekHour
 from tailgauge.model.slo.objectives import MIN_VALUES_FOR_VERDICT, LatencyMetric
 from tailgauge.model.telemetry.histograms import Distribution
@@ -170,14 +172,35 @@ def build_week_hours(traffic: DeploymentTraffic, metric: LatencyMetric, zone: Zo
     ]
 
 
+def build_bounded_week_hours(latency: BoundedLatency, zone: ZoneInfo) -> list[WeekHour]:
+    """Like `build_week_hours`, for a latency from engines' histograms."""
+    histograms_by_hour: dict[tuple[int, int], list[BucketHistogram]] = {}
+    for start_us, histogram in latency.split_by_window(HOUR_US, with_traced_windows=True).items():
+        start = to_local_datetime(start_us, zone)
+        histograms_by_hour.setdefault((start.weekday(), start.hour), []).append(histogram)
+    return [
+        WeekHour(
+            weekday=weekday,
+            hour=hour,
+            seconds=percentiles,
+            has_enough_data=percentiles.count >= MIN_VALUES_FOR_VERDICT,
+        )
+        for (weekday, hour), histograms in sorted(histograms_by_hour.items())
+        if (percentiles := BucketHistogram.add_up(histograms).summarize())
+    ]
+
+
 def describe_week(hours: Sequence[WeekHour], metric: LatencyMetric) -> str:
-    """Names the hour of the week with the highest P99, and compares it with the median hour."""
+    """Names the slowest hour of the week, and compares it with the median hour."""
     usable_hours = [hour for hour in hours if hour.has_enough_data]
     if len(usable_hours) < _MIN_HOURS_FOR_PATTERN:
         return "Too few hours have enough requests to show a pattern."
-    worst = max(usable_hours, key=lambda hour: hour.seconds.p99)
-    median_seconds = float(np.median([hour.seconds.p99 for hour in usable_hours]))
+    worst = max(usable_hours, key=lambda hour: hour.charted_seconds)
+    median_seconds = float(np.median([hour.charted_seconds for hour in usable_hours]))
+    figure = "The mean" if isinstance(worst.seconds, BoundedPercentiles) else "P99 of"
+    day = calendar.day_name[worst.weekday]
     return (
-        f"P99 of {metric.label} is highest on {calendar.day_name[worst.weekday]} from {worst.hour:02}:00, at"
-        f" {format_seconds(worst.seconds.p99)}. In the median hour it is {format_seconds(median_seconds)}."
+        f"{figure} {metric.label} is highest on {day} from {worst.hour:02}:00, at"
+        f" {format_seconds(worst.charted_seconds)}."
+        f" In the median hour it is {format_seconds(median_seconds)}."
     )

@@ -1,6 +1,7 @@
 """The captions and table cells of a comparison, which the terminal and the dashboard share."""
 
 from tailgauge.model.benchmarks.comparisons import MetricDifference, SideSummary
+from tailgauge.model.latency.captions import format_bounds
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.units import UNKNOWN, format_count, format_seconds
 
@@ -14,7 +15,8 @@ _SHORT_LABELS = {
 
 def describe_side(side: SideSummary, with_speed: bool = True) -> str:
     """Returns a caption such as "1,000 requests at the client, 412.5 tokens/s"."""
-    caption = f"{format_count(side.requests, 'request')} at the {side.vantage}"
+    place = "by the engine's metrics" if side.counted_from == "metrics" else f"at the {side.vantage}"
+    caption = f"{format_count(side.requests, 'request')} {place}"
     if with_speed and side.output_tokens_per_second:
         caption += f", {side.output_tokens_per_second:,.1f} tokens/s"
     return caption
@@ -22,9 +24,11 @@ def describe_side(side: SideSummary, with_speed: bool = True) -> str:
 
 def format_difference_cells(difference: MetricDifference) -> list[str]:
     """Returns five cells for a table row: the metric, A's value, B's value, the change and its interval."""
-    if difference.percentile:
-        title = f"{_SHORT_LABELS[LatencyMetric(difference.metric)]} P{difference.percentile}"
-        values = [format_seconds(seconds) for seconds in (difference.a, difference.b)]
+    if difference.metric in _SHORT_LABELS:
+        figure = f"P{difference.percentile}" if difference.percentile else "mean"
+        title = f"{_SHORT_LABELS[LatencyMetric(difference.metric)]} {figure}"
+        sides = ((difference.a, difference.a_bounds), (difference.b, difference.b_bounds))
+        values = [format_bounds(bounds) if bounds else format_seconds(seconds) for seconds, bounds in sides]
         format_change = "{:.2f}×".format
     else:
         title = "failed"

@@ -10,7 +10,8 @@ from enum import StrEnum
 
 from pydantic import BaseModel, ConfigDict
 
-from tailgauge.model.latency.summary import ViewSummary
+from tailgauge.model.latency.buckets import Bounds
+from tailgauge.model.latency.summary import CountedFrom, LatencyBounds, ViewSummary
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.telemetry.tables import TableColumns
 
@@ -30,6 +31,8 @@ class BootstrapBlock(BaseModel):
     requests: int
     errors: int
     histograms: dict[LatencyMetric, bytes]
+    # A side from engines' metrics has these in place of histograms: each latency's count and seconds.
+    sums: dict[LatencyMetric, tuple[int, float]] = {}
 
 
 class SideSummary(ViewSummary):
@@ -44,6 +47,8 @@ class SideSummary(ViewSummary):
     output_tokens_per_second: float | None
     mean_prompt_tokens: float | None
     mean_output_tokens: float | None
+    counted_from: CountedFrom = "spans"  # A side never has both.
+    bounds: LatencyBounds = LatencyBounds()
 
 
 class SideUnmonitoredTime(BaseModel):
@@ -75,15 +80,26 @@ class DifferenceFinding(StrEnum):
 
 
 class MetricDifference(BaseModel):
-    """One row of a comparison: a percentile of a latency, or the share of requests that failed."""
+    """One row of a comparison: a latency's percentile or mean, or the share of requests that failed."""
 
     metric: str  # A value of `LatencyMetric`, or "errors".
-    percentile: int | None  # None for errors.
+    percentile: int | None  # None for errors, and for a mean.
     a: float | None  # In seconds. For errors, the share of requests that failed.
     b: float | None
     change: float | None  # B divided by A. For errors, B minus A.
     interval: tuple[float, float] | None  # The 95% confidence interval of `change`.
     finding: DifferenceFinding
+    # For a side from engines' metrics, these take the place of a percentile's `a` or `b`.
+    a_bounds: Bounds | None = None
+    b_bounds: Bounds | None = None
+
+    @property
+    def has_a(self) -> bool:
+        return self.a is not None or self.a_bounds is not None
+
+    @property
+    def has_b(self) -> bool:
+        return self.b is not None or self.b_bounds is not None
 
 
 class SideComparison(BaseModel):

@@ -52,6 +52,14 @@ class BoundedPercentiles(BaseModel):
     p99: Bounds
 
     @property
+    def min_p99(self) -> float:
+        return self.p99.lower
+
+    @property
+    def max_p99(self) -> float:
+        return math.inf if self.p99.upper is None else self.p99.upper
+
+    @property
     def has_bounds(self) -> bool:
         """Whether anything is known of it apart from its count and its mean."""
         return bool(self.p99.lower or self.p50.upper is not None)
@@ -136,6 +144,11 @@ class BucketHistogram(NamedTuple):
         return [
             edge for edge in np.union1d(entries["lower"], entries["upper"]).tolist() if 0 < edge < math.inf
         ]
+
+    @property
+    def shared_edges_seconds(self) -> list[float]:
+        """Those of the edges that lie within no bucket, so that the count up to each is exact."""
+        return [edge for edge in self.edges_seconds if len(set(self.count_up_to(edge))) == 1]
 
     def count_up_to(self, limit_seconds: float) -> CountBounds:
         """Bounds the number of values at or below a limit. The two agree if no bucket spans the limit."""

@@ -39,6 +39,15 @@ class Percentiles(BaseModel):
     p95: float
     p99: float
 
+    @property
+    def min_p99(self) -> float:
+        """The least that P99 can be, as for `BoundedPercentiles`."""
+        return self.p99
+
+    @property
+    def max_p99(self) -> float:
+        return self.p99
+
 
 Latency = Percentiles | BoundedPercentiles
 CountedFrom = Literal["spans", "metrics", "both"]

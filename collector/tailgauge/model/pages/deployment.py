@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from tailgauge.model.diagnosis.incidents import Incident, IncidentMarker
 from tailgauge.model.diagnosis.notes import Note
 from tailgauge.model.diagnosis.rollouts import Rollout
-from tailgauge.model.latency.summary import DeploymentSummary, JitterWindow, Percentiles, TailSplit
+from tailgauge.model.latency.summary import DeploymentSummary, JitterWindow, Latency, Percentiles, TailSplit
 from tailgauge.model.pages.tracks import Track
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.status import Verdict
@@ -27,8 +27,8 @@ class PercentileBand(BaseModel):
 
     start: datetime
     end: datetime
-    seconds: Percentiles
-    longest_seconds: float
+    seconds: Latency
+    longest_seconds: float | None  # None if the window has values from an engine's histogram.
     # These are set only for the latency that the tail ratio is evaluated on.
     limit_seconds: float | None  # The highest P99 that the window's P50 allows.
     verdict: Verdict | None
@@ -41,6 +41,8 @@ class Heatmap(BaseModel):
     step_ms: int
     edges_seconds: list[float]  # Row n holds the values between edges n and n + 1.
     cells: list[tuple[int, int, int]]  # The step's start in Unix milliseconds, the row, and the count.
+    # The rows are an engine's buckets. The outer two may have no limit, so these say what each row holds.
+    bucket_labels: list[str] = []
 
 
 class ReplicaRow(BaseModel):
@@ -49,8 +51,8 @@ class ReplicaRow(BaseModel):
     replica: str
     node: str | None
     requests: int
-    seconds: Percentiles | None  # Of the latency that the page shows.
-    ttft_seconds: Percentiles | None
+    seconds: Latency | None  # Of the latency that the page shows.
+    ttft_seconds: Latency | None
     windows: list[JitterWindow]  # For the sparkline.
     slowdown: float | None  # Observed TPOT divided by the TPOT expected for the load.
     batch_size: float | None
@@ -79,8 +81,13 @@ class WeekHour(BaseModel):
 
     weekday: int  # Monday is 0.
     hour: int
-    seconds: Percentiles
+    seconds: Latency
     has_enough_data: bool  # Whether there are enough values for a P99.
+
+    @property
+    def charted_seconds(self) -> float:
+        """Its P99, or its mean if that comes from buckets, which are too wide to show a pattern."""
+        return self.seconds.p99 if isinstance(self.seconds, Percentiles) else self.seconds.mean
 
 
 class DeploymentLatencies(BaseModel):

@@ -28,6 +28,7 @@ class IncidentPage(BaseModel):
     related_incidents: list[Incident]  # Those that the same neighbor caused on other replicas.
     worst_metric: LatencyMetric  # The latency by which the worst requests were chosen.
     worst_requests: list[RequestRow]
+    has_spans: bool  # Whether its replica was sending spans, without which no single request is known.
     alerts: list[Alert]  # Those that name this incident.
     # The labels of a silence that would hold back this incident's alert. If it has one for each of several
     # causes, this is for the first that is firing and not yet silenced.

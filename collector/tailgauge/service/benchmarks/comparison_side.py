@@ -13,7 +13,11 @@ from tailgauge.model.names import clean_name
 from tailgauge.model.slo.history import PolicyHistory
 from tailgauge.model.telemetry.replicas import BENCHMARK_SOURCES, Viewpoint
 from tailgauge.model.times import MINUTE_US, PLAUSIBLE_TIMES, TimeRange
-from tailgauge.service.latency.deployment_traffic import load_deployment_traffic, load_replicas_by_deployment
+from tailgauge.service.latency.deployment_traffic import (
+    load_deployment_traffic,
+    load_engine_traffic,
+    load_replicas_by_deployment,
+)
 from tailgauge.store.db.database import Database
 from tailgauge.store.slo.policies import load_policy_history
 from tailgauge.store.slo.sli_source import DatabaseSliSource
@@ -32,8 +36,14 @@ def load_deployment_side(database: Database, deployment: str, period: str, now_u
         replicas_by_deployment = load_replicas_by_deployment(connection, activity)
         side_name = f"{deployment}, {period}" if period else deployment
         side_replicas = {side_name: replicas_by_deployment.get(deployment, [])}
-        loaded_traffic = load_deployment_traffic(connection, side_replicas, activity, time_range)
-        if not loaded_traffic:
+        engines = load_engine_traffic(
+            connection, time_range, lambda replica: replica.deployment == deployment
+        )
+        side_engines = {side_name: engines[deployment]} if engines else {}
+        loaded_traffic = load_deployment_traffic(
+            connection, side_replicas, activity, time_range, engines_by_name=side_engines
+        )
+        if not loaded_traffic or not loaded_traffic[0].has_requests:
             raise _build_no_requests_error(deployment, period, replicas_by_deployment)
         [traffic] = loaded_traffic
 

@@ -23,6 +23,7 @@ from tailgauge.model.pages.deployment import (
 )
 from tailgauge.model.pages.fleet import MAX_INCIDENTS_LISTED
 from tailgauge.model.slo.objectives import LatencyMetric
+from tailgauge.model.slo.status import Verdict
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import MINUTE_US, TimeRange, to_datetime
 from tailgauge.service.diagnosis.rollouts import load_rollouts
@@ -30,6 +31,7 @@ from tailgauge.service.latency.deployment_traffic import (
     TAIL_RATIO_LATENCIES,
     build_summary_detail,
     load_deployment_traffic,
+    load_engine_traffic,
 )
 from tailgauge.service.latency.tail_split import add_tail_splits, group_findings_by_replica
 from tailgauge.store.db.database import Database
@@ -37,6 +39,7 @@ from tailgauge.store.diagnosis import window_rollups
 from tailgauge.store.diagnosis.incidents import load_all_findings
 from tailgauge.store.diagnosis.notes import load_notes
 from tailgauge.store.diagnosis.windows import load_window_sample
+from tailgauge.store.latency.engine_queries import load_engine_activity
 from tailgauge.store.slo.policies import load_policy_history
 from tailgauge.store.telemetry.dimensions import find_cohort_ids, load_cohorts, load_replicas
 from tailgauge.store.telemetry.rollup_queries import (
@@ -86,12 +89,23 @@ def load_selection(
     if not replicas:
         raise NotFoundError(f"no deployment is called “{name}”")
     activity = load_activity_coarsely(connection, time_range)
-    active_replicas = [replica for replica in replicas if replica.id in activity]
+    active_ids = {*activity, *load_engine_activity(connection, time_range)}
+    active_replicas = [replica for replica in replicas if replica.id in active_ids]
     active_replicas.sort(key=lambda replica: replica.label)
     matching_replicas = [replica for replica in replicas if filters.replica in (None, replica.label)]
     cohort_ids = find_cohort_ids(connection, filters.model, filters.tenant)
 
-    replicas_by_deployment = {name: [replica for replica in active_replicas if replica in matching_replicas]}
+    replicas_by_deployment = {
+        name: [
+            replica for replica in active_replicas if replica in matching_replicas and replica.id in activity
+        ]
+    }
+    engines_by_name = {}
+    if filters.tenant is None:  # An engine's metrics know no tenants.
+        is_matching = set(matching_replicas).__contains__
+        engines_by_name = load_engine_traffic(
+            connection, time_range, is_matching, filters.model, max_windows, pool_replicas
+        )
     detail = build_summary_detail(replicas_by_deployment) if pool_replicas else RollupDetail()
     charted_metric = filters.metric or LatencyMetric.TPOT
     detail = detail._replace(stepped_latencies={*TAIL_RATIO_LATENCIES, charted_metric.column})
@@ -103,6 +117,7 @@ def load_selection(
         cohort_ids,
         max_windows=max_windows,
         detail=detail,
+        engines_by_name=engines_by_name,
     )
     return DeploymentSelection(
         active_replicas=active_replicas,
@@ -164,9 +179,9 @@ def _load_latencies(
     traffic = selection.traffic
     if not traffic:
         return None
-    replica_ids = [replica.id for replica in traffic.replicas]
+    replica_ids = [replica.id for replica in traffic.all_replicas]
     coverage_by_replica = window_rollups.load_coverage(connection, replica_ids, time_range)
-    coverage = DiagnosisCoverage.sum_for_replicas(traffic.replicas, coverage_by_replica)
+    coverage = DiagnosisCoverage.sum_for_replicas(traffic.all_replicas, coverage_by_replica)
     summary = summarize_deployment(traffic, coverage, latencies.MAX_CHART_WINDOWS)
     # The tail is split by analysis windows, which cover all tenants and models together.
     if selection.request_filter.cohort_ids is None:
@@ -174,16 +189,17 @@ def _load_latencies(
 
     policy = load_policy_history(connection).get_policy_at(time_range.end_us)
     verdict_metric = LatencyMetric(summary.jitter.basis)
+    if summary.breaching_engine_gaps and summary.jitter.verdict is not Verdict.BREACHED:
+        verdict_metric = LatencyMetric.TOKEN_GAP
     metric = filters.metric or verdict_metric
-    leading_view = traffic.narrow_to_primary_view(metric.column)
     bands = []
-    if percentiles := getattr(summary, metric.column):
-        bands = latencies.build_bands(leading_view, metric, percentiles.count, metric is verdict_metric)
+    if percentiles := summary.get_latency(metric):
+        bands = latencies.build_bands(traffic, metric, percentiles.count, metric is verdict_metric)
     tails_by_window = {(window.start, window.end): window.tail for window in summary.windows}
     for band in bands:
         if band.verdict:
             band.verdict = apply_objective_rules(band.verdict, verdict_metric, policy)
-            band.tail = tails_by_window.get((band.start, band.end))
+            band.tail = None if band.longest_seconds is None else tails_by_window.get((band.start, band.end))
 
     by_concurrency, concurrency_finding = _load_concurrency(connection, traffic, time_range, findings)
     return DeploymentLatencies(
@@ -191,7 +207,7 @@ def _load_latencies(
         is_silent=is_silent(summary, to_datetime(min(time_range.end_us, now_us))),
         metric=metric,
         bands=bands,
-        heatmap=latencies.build_heatmap(leading_view, metric, time_range),
+        heatmap=latencies.build_heatmap(traffic, metric, time_range) if bands else None,
         failures=failures.build_failure_track(traffic, time_range) if summary.errors else None,
         failing_ratio=failures.measure_failing_ratio(traffic) if summary.errors else None,
         by_concurrency=by_concurrency,
@@ -205,7 +221,7 @@ def _load_concurrency(
     time_range: TimeRange,
     findings: Sequence[tuple[int, Finding]],
 ) -> tuple[list[ConcurrencyLevel], str]:
-    replica_ids = [replica.id for replica in traffic.replicas]
+    replica_ids = [replica.id for replica in traffic.all_replicas]
     active_range = traffic.end_time_range.widen(MINUTE_US).clip_to(time_range)
     window_count = len(replica_ids) * active_range.length_us / WINDOW_US
     stride = max(math.ceil(window_count / _MAX_WINDOWS_SAMPLED), 1)

@@ -9,13 +9,18 @@ from tailgauge.analysis.pages.failures import measure_failing_ratio
 from tailgauge.analysis.pages.fleet import FleetData, build_fleet_page
 from tailgauge.analysis.pages.latencies import MAX_SPARKLINE_WINDOWS
 from tailgauge.analysis.pages.tail_verdicts import align_with_objective
+from tailgauge.model.latency.engine_rollups import NO_ENGINES, EngineTraffic
 from tailgauge.model.latency.summary import DiagnosisCoverage
 from tailgauge.model.pages.fleet import MAX_INCIDENTS_LISTED, FleetPage
 from tailgauge.model.slo.status import SloStatuses
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import DAY_US, MINUTE_US, TimeRange, to_datetime
 from tailgauge.service.diagnosis.rollouts import load_rollouts
-from tailgauge.service.latency.deployment_traffic import load_deployment_traffic, load_replicas_by_deployment
+from tailgauge.service.latency.deployment_traffic import (
+    load_deployment_traffic,
+    load_engine_traffic,
+    load_replicas_by_deployment,
+)
 from tailgauge.service.telemetry.deployment_catalog import load_known_deployments
 from tailgauge.store.alerting.alerts import load_alerts
 from tailgauge.store.db.database import Database
@@ -54,7 +59,13 @@ def load_fleet_page(
             for name, replicas in load_replicas_by_deployment(connection, activity).items()
             if name in names
         }
-        active_ids = [replica.id for replicas in active_replicas.values() for replica in replicas]
+        engines_by_name = load_engine_traffic(
+            connection,
+            time_range,
+            lambda replica: replica.deployment in names,
+            max_windows=MAX_SPARKLINE_WINDOWS,
+            pool_replicas=False,
+        )
         all_traffic = load_deployment_traffic(
             connection,
             active_replicas,
@@ -62,7 +73,10 @@ def load_fleet_page(
             time_range,
             max_exact_requests=_MAX_EXACT_REQUESTS,
             max_windows=MAX_SPARKLINE_WINDOWS,
+            engines_by_name=engines_by_name,
         )
+        all_active = [*active_replicas.values(), *(engines.replicas for engines in engines_by_name.values())]
+        active_ids = list({replica.id for replicas in all_active for replica in replicas})
         coverage_by_replica = load_coverage(connection, active_ids, time_range)
         rollouts = load_rollouts(connection, chain(*active_replicas.values()), time_range)
         # A stalled replica ends no request but can have an incident, so this includes inactive replicas.
@@ -78,7 +92,7 @@ def load_fleet_page(
 
     summaries = {}
     for traffic in all_traffic:
-        coverage = DiagnosisCoverage.sum_for_replicas(traffic.replicas, coverage_by_replica)
+        coverage = DiagnosisCoverage.sum_for_replicas(traffic.all_replicas, coverage_by_replica)
         summary = summarize_deployment(traffic, coverage, MAX_SPARKLINE_WINDOWS)
         summaries[traffic.name] = align_with_objective(summary, policy)
     fleet = FleetData(
@@ -87,8 +101,14 @@ def load_fleet_page(
         summaries=summaries,
         failing_ratios={traffic.name: measure_failing_ratio(traffic) for traffic in all_traffic},
         last_samples={
-            name: _find_last_samples(replicas, activity, last_sample_us_by_node, end_us)
-            for name, replicas in active_replicas.items()
+            name: _find_last_samples(
+                active_replicas.get(name, []),
+                engines_by_name.get(name, NO_ENGINES),
+                activity,
+                last_sample_us_by_node,
+                end_us,
+            )
+            for name in {*active_replicas, *engines_by_name}
         },
         incidents=incidents,
         ended_incident_counts=ended_incident_counts,
@@ -102,17 +122,22 @@ def load_fleet_page(
 
 def _find_last_samples(
     replicas: Sequence[Replica],
+    engines: EngineTraffic,
     activity: Mapping[int, ReplicaActivity],
     last_sample_us_by_node: Mapping[str, int],
     end_us: int,
 ) -> dict[str, datetime]:
     """Returns when each node that still serves a deployment sent its last sample, up to `end_us`."""
-    last_request_us = max(activity[replica.id].last_end_unix_us for replica in replicas)
-    cutoff_us = min(last_request_us, end_us) - _REPLICA_GONE_AFTER_US
+    last_requests_us = {replica.id: activity[replica.id].last_end_unix_us for replica in replicas}
+    for rollup in engines.untraced:
+        last_requests_us[rollup.replica_id] = max(
+            last_requests_us.get(rollup.replica_id, 0), rollup.last_end_unix_us
+        )
+    cutoff_us = min(max(last_requests_us.values(), default=0), end_us) - _REPLICA_GONE_AFTER_US
     return {
         replica.node: to_datetime(min(last_sample_us_by_node[replica.node], end_us))
-        for replica in replicas
+        for replica in (*replicas, *engines.replicas)
         if replica.node
         and replica.node in last_sample_us_by_node
-        and activity[replica.id].last_end_unix_us > cutoff_us
+        and last_requests_us.get(replica.id, 0) > max(cutoff_us, 0)
     }

@@ -22,6 +22,7 @@ from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, TimeRange, floor
 from tailgauge.model.units import format_count
 from tailgauge.store.db.database import Database
 from tailgauge.store.diagnosis.incidents import load_all_findings
+from tailgauge.store.latency.engine_queries import load_engine_activity
 from tailgauge.store.retention.expiry import load_expired_ranges
 from tailgauge.store.slo import count_queue
 from tailgauge.store.telemetry.dimensions import load_replicas
@@ -133,15 +134,20 @@ def _load_nodes(
 
 def _load_serving_replicas(connection: sa.Connection, latest_range: TimeRange) -> list[Replica]:
     moment_us = latest_range.end_us
-    activity_by_replica = load_activity(connection, latest_range.widen(_SERVING_MARGIN_US))
+    nearby = latest_range.widen(_SERVING_MARGIN_US)
+    activities = [
+        *load_activity(connection, nearby).items(),
+        *load_engine_activity(connection, nearby).items(),
+    ]
     replicas = load_replicas(connection)
     # Activity is stored by the hour, so it includes replicas that had already ended or not yet begun.
-    return [
+    serving = [
         replicas[replica_id]
-        for replica_id, activity in activity_by_replica.items()
+        for replica_id, activity in activities
         if activity.last_end_unix_us > moment_us - _SERVING_MARGIN_US
         and activity.first_end_unix_us < moment_us + _SERVING_MARGIN_US
     ]
+    return list(dict.fromkeys(serving))
 
 
 def _load_stored_flags(

@@ -36,6 +36,7 @@ from tailgauge.store.db.database import Database
 from tailgauge.store.diagnosis import notes
 from tailgauge.store.diagnosis.incidents import load_all_findings
 from tailgauge.store.diagnosis.window_rollups import load_levels
+from tailgauge.store.latency.engine_queries import load_engine_rollups
 from tailgauge.store.retention.expiry import has_expired_samples
 from tailgauge.store.telemetry.dimensions import load_replicas
 from tailgauge.store.telemetry.requests import load_gap_spans, load_named_requests
@@ -95,6 +96,7 @@ def load_incident_page(database: Database, link: IncidentLink, now_us: int) -> I
             related_incidents=_load_related_incidents(connection, finding),
             worst_metric=_choose_metric(incident),
             worst_requests=_load_worst_requests(connection, replica, finding),
+            has_spans=_has_spans(connection, replica, period),
             alerts=incident_alerts,
             silence_match=_choose_silence_match(incident, incident_alerts),
             silences=_load_covering_silences(connection, incident, incident_alerts, now_us),
@@ -239,6 +241,17 @@ def _find_replicas_that_saw_failures(
     return replicas
 
 
+def _has_spans(connection: sa.Connection, replica: Replica, period: TimeRange) -> bool:
+    """Whether the replica's spans had begun by the end of a period, and had not stopped long before it."""
+    activity = load_activity(connection, period.widen(LINK_MARGIN_US)).get(replica.id)
+    if not activity:
+        return False
+    return (
+        activity.first_end_unix_us < period.end_us
+        and activity.last_end_unix_us > period.start_us - LINK_MARGIN_US
+    )
+
+
 def _load_gap_heatmap(connection: sa.Connection, replica: Replica, time_range: TimeRange) -> Heatmap | None:
     if time_range.length_us > counters.MAX_SAMPLED_RANGE_US:
         return None
@@ -269,6 +282,11 @@ def _load_tracks(
         else:
             requests = load_named_requests(connection, replica.id, time_range, with_ids=False)
             outage_tracks = failures.build_outage_tracks(requests, steps)
+            minutes = load_engine_rollups(connection, [replica], time_range, MINUTE_US)
+            if any(minute.errors and not minute.is_traced for minute in minutes) or (
+                minutes and requests.empty
+            ):
+                outage_tracks = failures.build_engine_outage_tracks(minutes, time_range)
         tracks = [*outage_tracks, *tracks]
         if not incident.node:  # A tap or a gateway knows of no GPU, so every counter would be empty.
             return [tracks[0], *(track for track in tracks[1:] if track.lines)]

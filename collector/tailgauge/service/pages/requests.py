@@ -6,6 +6,8 @@ An engine, a gateway and a client can each send a span for the same request. Wha
 
 from collections.abc import Sequence
 
+import sqlalchemy as sa
+
 from tailgauge.alerts.links import DashboardLinks
 from tailgauge.analysis.latency.request_explanation import ExplainedRequest, merge_request_views
 from tailgauge.analysis.pages import counters, panels
@@ -24,7 +26,8 @@ from tailgauge.model.pages.tracks import Track
 from tailgauge.model.retention import SAMPLES_EXPIRED_MESSAGE, DataKind, describe_expiry
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.times import PLAUSIBLE_TIMES, SECOND_US, TimeRange, to_datetime, to_unix_us
-from tailgauge.service.latency.deployment_traffic import load_replicas_by_deployment
+from tailgauge.model.units import format_count
+from tailgauge.service.latency.deployment_traffic import load_engine_traffic, load_replicas_by_deployment
 from tailgauge.service.latency.request_lookup import RequestLookup, look_up_requests
 from tailgauge.store.db.database import Database
 from tailgauge.store.retention.expiry import load_expired_by_owner, load_expired_ranges
@@ -82,13 +85,34 @@ def load_slowest_page(
             for latency in failure_metrics
         ]
         expired_ranges = load_expired_ranges(connection, DataKind.REQUESTS, time_range, replicas)
+        untraced_names = _load_untraced_deployments(connection, deployment, time_range)
 
     candidates = [row for frame in frames for row in build_request_rows(frame, replicas)]
     rows = sort_slowest_first(candidates, metric)[:_MAX_SLOWEST_REQUESTS]
     expiry_note = describe_expiry(DataKind.REQUESTS, expired_ranges)
     if expiry_note and not rows:  # It would be wrong to say that no request ended in the range.
         return SlowestRequests(headline=expiry_note, requests=[])
-    return SlowestRequests(headline=f"{describe_slowest(rows, metric)} {expiry_note}".strip(), requests=rows)
+    sentences = [describe_slowest(rows, metric) if rows or not untraced_names else "", expiry_note]
+    if untraced_names:
+        subject = (
+            untraced_names[0] if len(untraced_names) == 1 else format_count(len(untraced_names), "deployment")
+        )
+        sentences.append(f"Listing a request needs its span, and {subject} served requests without spans.")
+    return SlowestRequests(headline=" ".join(filter(None, sentences)), requests=rows)
+
+
+def _load_untraced_deployments(
+    connection: sa.Connection, only_name: str | None, time_range: TimeRange
+) -> list[str]:
+    """Returns the deployments that had requests in the range which only their metrics counted."""
+    engines_by_name = load_engine_traffic(
+        connection, time_range, lambda replica: only_name in (None, replica.deployment), max_windows=1
+    )
+    return [
+        name
+        for name, engines in engines_by_name.items()
+        if any(rollup.requests for rollup in engines.untraced)
+    ]
 
 
 def load_request_page(
