@@ -8,6 +8,8 @@ from tailgauge.model.telemetry.samples import Series, SeriesKey, merge_series
 from tailgauge.service.prometheus.client import PrometheusClient
 from tailgauge.service.prometheus.history import HistoryReader
 
+_MAX_UNMERGED_RATIO = 0.15
+
 
 class History(NamedTuple):
     """All that a Prometheus has about the engines in a range."""
@@ -24,9 +26,16 @@ def read_history(request: PrometheusRequest) -> History:
         reader = HistoryReader(client)
         for page in read_with_progress(reader, request.time_range, stands_alone=True):
             for part in page.series:
-                parts_by_key.setdefault(part.key, []).append(part)
+                _append(parts_by_key.setdefault(part.key, []), part)
         reader.require_engines()
         warnings = reader.describe()
     # Each series' parts are let go as it is merged, so that no more than one series is in memory twice.
     all_series = [series for key in list(parts_by_key) for series in merge_series(parts_by_key.pop(key))]
     return History(all_series, warnings, reader.describe_exporters())
+
+
+def _append(parts: list[Series], part: Series) -> None:
+    """Adds a part of a series. Parts are merged as they come, so that later ones can reuse their memory."""
+    parts.append(part)
+    if sum(len(later.samples) for later in parts[1:]) > _MAX_UNMERGED_RATIO * len(parts[0].samples):
+        parts[:] = merge_series(parts)

@@ -83,7 +83,7 @@ def count_histograms(
 ) -> dict[HistogramKey, HistogramCounts]:
     """Returns what each histogram gained up to each of these scrapes, from the one of them before."""
     scalars = scrapes.scalars
-    bucket_rows = [row._replace(position=len(scalars.rows) + row.position) for row in buckets.rows]
+    bucket_rows = [Row(row.name, row.labels, len(scalars.rows) + row.position) for row in buckets.rows]
     table = Table(scalars.rows + bucket_rows, np.vstack([scalars.values, buckets.values]))
     runs_by_key: dict[HistogramKey, list[_Run]] = {}
     for rows, run_columns in table.group_by_layout(columns):

@@ -23,6 +23,8 @@ class RawSeries:
 
     def clip_to(self, start_ms: int, end_ms: int) -> "RawSeries":
         """Returns the series with only the samples after `start_ms` and up to `end_ms`, which may be none."""
+        if len(self.values) and start_ms < self.time_unix_ms[0] and self.time_unix_ms[-1] <= end_ms:
+            return self
         first, last = np.searchsorted(self.time_unix_ms, [start_ms, end_ms], side="right")
         return replace(self, time_unix_ms=self.time_unix_ms[first:last], values=self.values[first:last])
 

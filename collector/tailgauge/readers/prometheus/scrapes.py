@@ -87,21 +87,20 @@ class Scrapes:
         rows: dict[tuple[str, frozenset[tuple[str, str]]], Row] = {}
         placed_series = []
         for source_index, all_series in enumerate(series_by_source):
-            columns = np.flatnonzero(self.source_indexes == source_index)
-            for series in all_series if len(columns) else ():
+            for series in all_series if source_index in self.source_indexes else ():
                 key = (series.name, frozenset(series.labels.items()))
                 row = rows.setdefault(key, Row(series.name, series.labels, len(rows)))
-                placed_series.append((row.position, columns, series))
+                placed_series.append((row.position, source_index, series))
 
         values = np.full((len(rows), len(self)), np.nan)
-        for position, columns, series in placed_series:
-            if len(columns) == len(self) and np.array_equal(series.time_unix_ms, self.time_unix_ms):
+        for position, source_index, series in placed_series:
+            if len(self.sources) == 1 and np.array_equal(series.time_unix_ms, self.time_unix_ms):
                 np.fmax(values[position], series.values, out=values[position])
                 continue
-            times_ms = self.time_unix_ms[columns]
-            indexes = np.minimum(np.searchsorted(times_ms, series.time_unix_ms), len(columns) - 1)
-            is_at_scrape = times_ms[indexes] == series.time_unix_ms
-            matched = columns[indexes[is_at_scrape]]
+            columns = np.minimum(self.time_unix_ms.searchsorted(series.time_unix_ms), len(self) - 1)
+            is_at_scrape = self.time_unix_ms[columns] == series.time_unix_ms
+            is_at_scrape &= self.source_indexes[columns] == source_index
+            matched = columns[is_at_scrape]
             # Where a bucket's label changes its spelling, the later of the two series has the higher count.
             values[position, matched] = np.fmax(values[position, matched], series.values[is_at_scrape])
         values[np.isinf(values)] = np.nan

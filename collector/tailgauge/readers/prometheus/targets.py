@@ -1,10 +1,9 @@
 """Sorts engines' raw series by scrape target, and separates the target's labels from each series' own."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -32,6 +31,8 @@ _OWN_LABELS = {
 _TARGET_LABELS = {"cluster", "namespace", "pod", "node"}
 
 Address = tuple[str, str]  # The labels `job` and `instance`.
+
+_normalize_name = lru_cache(maxsize=1024)(normalize_series_name)
 
 
 @dataclass(eq=False)
@@ -69,8 +70,10 @@ class Target:
 
     def owns(self, series: RawSeries) -> bool:
         """Whether a series, with all of its labels, is from this target."""
-        return series.labels.get(_MODEL_LABEL, self.model) == self.model and all(
-            series.labels.get(label) == self.labels.get(label) for label in self.label_names
+        return (
+            self.labels.items() <= series.labels.items()
+            and len(self.label_names.intersection(series.labels)) == len(self.labels)
+            and series.labels.get(_MODEL_LABEL, self.model) == self.model
         )
 
 
@@ -81,8 +84,8 @@ def find_targets(all_series: Iterable[RawSeries]) -> list[Target]:
     for series in all_series:
         if series.name == UP_SERIES:
             ups_by_address.setdefault(_get_address(series.labels), []).append(series)
-        elif (name := normalize_series_name(series.name)) in SCALAR_NAMES:
-            scalars_by_address.setdefault(_get_address(series.labels), []).append(replace(series, name=name))
+        elif _normalize_name(series.name) in SCALAR_NAMES:
+            scalars_by_address.setdefault(_get_address(series.labels), []).append(series)
 
     targets = []
     for address, scalars in scalars_by_address.items():
@@ -101,7 +104,7 @@ def add_buckets(targets: Sequence[Target], all_series: Iterable[RawSeries], step
     for target in targets:
         targets_by_address.setdefault(target.address, []).append(target)
     for series in all_series:
-        if normalize_series_name(series.name) in BUCKET_NAMES:
+        if _normalize_name(series.name) in BUCKET_NAMES:
             for target in targets_by_address.get(_get_address(series.labels), ()):
                 if target.owns(series):
                     own = _keep_own_labels(series, target.label_names)
@@ -111,7 +114,7 @@ def add_buckets(targets: Sequence[Target], all_series: Iterable[RawSeries], step
 def _move_to_scrapes(series: RawSeries, target: Target, step_ms: int) -> RawSeries:
     times_ms = target.find_last_scrapes_ms(series.time_unix_ms)
     is_in_step = times_ms > series.time_unix_ms - step_ms
-    return replace(series, time_unix_ms=times_ms[is_in_step], values=series.values[is_in_step])
+    return RawSeries(series.name, series.labels, times_ms[is_in_step], series.values[is_in_step])
 
 
 def _get_address(labels: Mapping[str, str]) -> Address:
@@ -160,10 +163,17 @@ def _keep_times_of_model(
 
 def _keep_own_labels(series: RawSeries, target_label_names: frozenset[str]) -> RawSeries:
     labels = {label: value for label, value in series.labels.items() if label not in target_label_names}
-    with suppress(KeyError, ValueError):
-        edge = float(labels["le"])  # Prometheus 3 stores "1" as "1.0".
-        labels["le"] = repr(edge) if edge < math.inf else "+Inf"
-    return replace(series, name=normalize_series_name(series.name), labels=labels)
+    if "le" in labels:
+        labels["le"] = _normalize_edge(labels["le"])
+    return RawSeries(_normalize_name(series.name), labels, series.time_unix_ms, series.values)
+
+
+@lru_cache(maxsize=1024)
+def _normalize_edge(text: str) -> str:
+    """Returns one spelling of a bucket's edge. Prometheus 3 stores "1" as "1.0"."""
+    with suppress(ValueError):
+        return repr(float(text))
+    return text
 
 
 def _find_up(target: Target, ups: Iterable[RawSeries]) -> RawSeries | None:

@@ -4,6 +4,7 @@ It waits when the server asks it to, and asks for less at once when the server f
 query either returns all of its data or raises a `TailgaugeError` of one line, which holds no secret.
 """
 
+import io
 import json
 import re
 import threading
@@ -248,14 +249,12 @@ def _read_in_parts(
 
 def _read_body(response: httpx2.Response, max_bytes: int) -> bytes:
     """Returns the body, or only its beginning once that is longer than `max_bytes`."""
-    chunks = []
-    size_bytes = 0
+    body = io.BytesIO()
     for chunk in response.iter_bytes():
-        chunks.append(chunk)
-        size_bytes += len(chunk)
-        if size_bytes > max_bytes:
+        body.write(chunk)
+        if body.tell() > max_bytes:
             break
-    return b"".join(chunks)
+    return body.getvalue()
 
 
 def _read_retry_after_seconds(response: httpx2.Response) -> float | None:
