@@ -6,13 +6,15 @@
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import pandas as pd
 
 from tailgauge.analysis.correlation.tap_gaps import add_tap_gaps, list_taps_in_front, match_tap_gaps
 from tailgauge.analysis.diagnosis.analyzer import ReplicaAnalyzer, ReplicaDiagnosis, make_no_requests
+from tailgauge.analysis.diagnosis.baseline.rollouts import find_rollouts, list_engine_records
 from tailgauge.analysis.diagnosis.incidents.groups import group_incidents
-from tailgauge.analysis.diagnosis.incidents.request_failures import find_deployment_failures
+from tailgauge.analysis.diagnosis.incidents.request_failures import ReplicaFinding, find_deployment_failures
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries, infer_node, is_current_replica
 from tailgauge.analysis.diagnosis.replica.ownership import divide_engine_time
 from tailgauge.analysis.diagnosis.replica.worker_nodes import find_worker_nodes
@@ -51,12 +53,23 @@ class DiagnosedReplica:
     siblings: list[SiblingReplica] = field(default_factory=list)  # The replicas that it was compared with.
 
 
+class RecordingObserver(Protocol):
+    """Is shown the details behind a summary, which are too large to keep."""
+
+    def add_replica(self, diagnosed: DiagnosedReplica) -> None:
+        """Is called once for each replica, with its final findings."""
+
+    def add_deployment(self, traffic: DeploymentTraffic, summary: DeploymentSummary) -> None:
+        """Is called once for each deployment, after its replicas."""
+
+
 def analyze_recording(
     requests: RequestSet,
     series: Sequence[Series],
     skips: Sequence[Skip],
     manifest: BundleManifest | None = None,
     ratio_limit: float = TAIL_RATIO_LIMIT,
+    observer: RecordingObserver | None = None,
 ) -> FleetSummary:
     """Returns each deployment's percentiles and tail-ratio verdict, and all incidents and redeploys.
 
@@ -68,11 +81,15 @@ def analyze_recording(
         engines = [
             engine for engine in engines if requests.frame.empty and engine.replica == manifest.replica
         ]
-    deployments = [
-        _summarize_with_diagnosis(traffic, replicas_by_deployment.get(traffic.name, []))
-        for traffic in split_by_deployment(requests, ratio_limit, engines)
-    ]
     all_replicas = [diagnosed for replicas in replicas_by_deployment.values() for diagnosed in replicas]
+    if observer:
+        for diagnosed in all_replicas:
+            observer.add_replica(diagnosed)
+    deployments = []
+    for traffic in split_by_deployment(requests, ratio_limit, engines):
+        deployments.append(_summarize_with_diagnosis(traffic, replicas_by_deployment.get(traffic.name, [])))
+        if observer:
+            observer.add_deployment(traffic, deployments[-1])
 
     redeploys = [
         baseline.redeploy
@@ -84,6 +101,7 @@ def analyze_recording(
         deployments=deployments,
         incidents=_collect_incidents(all_replicas),
         redeploys=sorted(redeploys, key=lambda redeploy: redeploy.at),
+        rollouts=find_rollouts(list_engine_records(series), redeploys),
         skipped=Counter(skip.reason for skip in skips),
     )
 
@@ -289,6 +307,11 @@ def _merge_failure_incidents(replicas: Sequence[DiagnosedReplica]) -> None:
     deployment_failures = find_deployment_failures(
         {replica: diagnosed.requests for replica, diagnosed in by_replica.items()},
         {replica: diagnosed.analyzer.node for replica, diagnosed in by_replica.items()},
+        [
+            ReplicaFinding(replica, finding)
+            for replica, diagnosed in by_replica.items()
+            for finding in diagnosed.analyzer.find_counted_failures()
+        ],
     )
     for diagnosed in replicas:
         findings = [
