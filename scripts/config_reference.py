@@ -28,6 +28,7 @@ from tailgauge.config.tables.maintenance import MaintenanceTable, SingleWindowTa
 from tailgauge.config.tables.metrics import MetricsTable
 from tailgauge.config.tables.objective_kinds import KEYS_BY_KIND
 from tailgauge.config.tables.objectives import ObjectiveTable
+from tailgauge.config.tables.prometheus import PrometheusTable
 from tailgauge.config.tables.retention import RetentionTable
 from tailgauge.config.tables.server import ServerTable
 from tailgauge.config.tables.sla import CostsTable, ReportsTable, SlaTable
@@ -93,6 +94,7 @@ def _list_blocks() -> Iterator[str]:
     yield _INTRODUCTION
     yield _render_model("## `[server]`", ServerTable)
     yield _SERVER_EXAMPLE
+    yield _render_model("## `[[prometheus]]`", PrometheusTable)
     yield _render_model("## `[sla]`", SlaTable)
 
     yield _render_model("## `[[objective]]`", ObjectiveTable)

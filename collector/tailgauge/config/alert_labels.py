@@ -27,6 +27,7 @@ _DEFAULT_EXTRA_LABELS = ("deployment", "node")
 _EXTRA_LABELS = {
     **dict.fromkeys(OBJECTIVE_ALERTS, ("objective", "deployment", "model", "tenant")),
     AlertName.SILENT_DEPLOYMENT: ("deployment",),
+    AlertName.PROMETHEUS_ERROR: (),
     AlertName.CONFIG_ERROR: (),
     AlertName.WEEKLY_REPORT: ("tenant",),
 }

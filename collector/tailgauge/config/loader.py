@@ -15,12 +15,13 @@ from tailgauge.config.table import (
     select_model,
     validate_file,
 )
-from tailgauge.config.tables import destinations, maintenance, objectives
+from tailgauge.config.tables import destinations, maintenance, objectives, prometheus
 from tailgauge.config.tables.alerting import AlertsTable, HeartbeatTable, RouteTable
 from tailgauge.config.tables.destinations import DestinationTable
 from tailgauge.config.tables.maintenance import MaintenanceTable
 from tailgauge.config.tables.metrics import MetricsTable
 from tailgauge.config.tables.objectives import ObjectiveTable
+from tailgauge.config.tables.prometheus import PrometheusTable
 from tailgauge.config.tables.retention import RetentionTable
 from tailgauge.config.tables.server import ServerSettings, ServerTable
 from tailgauge.config.tables.sla import CostsTable, ReportsTable, SlaTable, find_zone
@@ -34,6 +35,7 @@ class ConfigFile(ConfigTable):
 
     # An absent table is validated as an empty one, which gives each of its keys the default.
     server: ServerTable = Field(default={}, validate_default=True)
+    prometheus_tables: list[PrometheusTable] = Field(default=[], alias="prometheus")
     sla: SlaTable = Field(default={}, validate_default=True)
     objective_tables: list[Annotated[ObjectiveTable, select_model(objectives.choose_model)]] = Field(
         default=[], alias="objective"
@@ -55,6 +57,7 @@ class ConfigFile(ConfigTable):
     @classmethod
     def check_raw_table(cls, table: RawTable, context: FileContext) -> Iterator[LocatedError]:
         yield from objectives.find_duplicate_names(table, context.lines)
+        yield from prometheus.find_duplicate_names(table, context.lines)
         yield from destinations.find_duplicate_names(table, context.lines)
 
     @classmethod
@@ -77,6 +80,7 @@ class ConfigFile(ConfigTable):
             alert_policy=self.alerts.to_policy(),
             destinations=tuple(destination.to_destination() for destination in self.destination_tables),
             routes=tuple(route.to_route() for route in self.route_tables),
+            prometheus_servers=tuple(server.to_followed() for server in self.prometheus_tables),
             heartbeat=self.heartbeat.to_heartbeat() if self.heartbeat else None,
             report_schedule=self.reports.to_schedule(),
             retention_days=self.retention.to_days(),

@@ -37,7 +37,7 @@ def secret(parse: Callable[[str], str]) -> ValueFormat:
     """The format of a secret. `parse` checks the text that was read, and returns the form to keep."""
 
     def validate(value: object, info: ValidationInfo) -> SecretStr:
-        return _read_secret(value, info, parse)
+        return read_secret(value, info, parse)
 
     return ValueFormat("a secret", validate)
 
@@ -53,7 +53,7 @@ def http_url(is_secret: bool = False, normalize: Callable[[str], str] = str) -> 
     def validate(value: object, info: ValidationInfo) -> SecretStr:
         has_credential = isinstance(value, str) and contains_credential(value)
         if is_secret or has_credential or isinstance(value, dict):
-            return _read_secret(value, info, parse)
+            return read_secret(value, info, parse)
         return SecretStr(parse(value))
 
     return ValueFormat("a secret" if is_secret else "a URL, or a secret that holds one", validate)
@@ -89,7 +89,8 @@ class _SecretReference(ConfigTable):
             yield LocatedError((), MissingKeyError(("env", "file"), f"Write it as {_SECRET_FORMS}"))
 
 
-def _read_secret(value: object, info: ValidationInfo, parse: Callable[[str], str]) -> SecretStr:
+def read_secret(value: object, info: ValidationInfo, parse: Callable[[str], str]) -> SecretStr:
+    """Returns the secret that a table such as `{ env = "NAME" }` refers to."""
     if not isinstance(value, dict):
         raise InvalidValueError(
             "is a secret, so it may not be written in this file", f"Write {info.field_name} = {_SECRET_FORMS}"

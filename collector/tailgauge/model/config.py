@@ -6,11 +6,13 @@ docs/reference/config.md describes what each setting does.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
 from tailgauge.model.alerting.alerts import AlertName, Severity
-from tailgauge.model.names import clean_name
+from tailgauge.model.names import clean_name, make_stable_id
+from tailgauge.model.prometheus import PrometheusSource
 from tailgauge.model.retention import DataKind
 from tailgauge.model.slo.objectives import SloPolicy
 from tailgauge.model.times import SECOND_US
@@ -29,13 +31,14 @@ DEFAULT_SEVERITIES: Mapping[AlertName, Severity | None] = {
     AlertName.OTHER_INCIDENT: None,
     AlertName.SILENT_AGENT: Severity.WARNING,
     AlertName.SILENT_DEPLOYMENT: Severity.CRITICAL,
+    AlertName.PROMETHEUS_ERROR: Severity.WARNING,
     AlertName.CONFIG_ERROR: Severity.WARNING,
 }
 
 # Requests outlast a calendar month, so that its report can be made again under changed objectives.
 DEFAULT_RETENTION_DAYS = {DataKind.REQUESTS: 35, DataKind.SAMPLES: 14, DataKind.ROLLUPS: 400}
 
-FOLLOW_INTERVAL_US = 10 * SECOND_US  # The rest between two readings of a Prometheus that is followed.
+FOLLOW_INTERVAL_US = 30 * SECOND_US  # The time between two readings of a Prometheus that is followed.
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,31 @@ class ReportSchedule:
 
 
 @dataclass(frozen=True)
+class FollowedPrometheus:
+    """One `[[prometheus]]`: a server that the collector keeps reading."""
+
+    name: str
+    source: PrometheusSource
+    since_seconds: float = 3600  # That is enough to learn a baseline from.
+    delay_seconds: float = 60  # cAdvisor dates its samples up to 30 s before they are scraped.
+
+    @property
+    def delay_us(self) -> int:
+        return round(self.delay_seconds * SECOND_US)
+
+    @property
+    def safe_url(self) -> str:
+        """The URL without any user, password or query, which is safe to show."""
+        parts = urlsplit(self.source.url)
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    @property
+    def digest(self) -> int:
+        """A hash of the settings that choose what is read. When it changes, reading starts from `since`."""
+        return make_stable_id(self.safe_url, self.source.selector, self.source.deployment, self.since_seconds)
+
+
+@dataclass(frozen=True)
 class CollectorConfig:
     """Everything in the config file that can change while the collector runs."""
 
@@ -118,6 +146,7 @@ class CollectorConfig:
     alert_policy: AlertPolicy = field(default_factory=AlertPolicy)
     destinations: tuple[Destination, ...] = ()
     routes: tuple[AlertRoute, ...] = ()  # If there are none, `alerts.routing` supplies default routes.
+    prometheus_servers: tuple[FollowedPrometheus, ...] = ()
     heartbeat: HeartbeatConfig | None = None
     report_schedule: ReportSchedule = ReportSchedule()
     max_metric_tenants: int = 50  # How many pairs of deployment and tenant the request metrics name.

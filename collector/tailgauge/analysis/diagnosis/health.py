@@ -33,10 +33,11 @@ class RecentReplicaData(NamedTuple):
     """What is known about one replica right now."""
 
     replica: Replica
-    windows: pd.DataFrame  # Those of the last `HEALTH_LOOKBACK_US`, in order.
+    windows: pd.DataFrame  # Those of the last `HEALTH_LOOKBACK_US` and of its delay, in order.
     open_incidents: Sequence[Incident]
     is_learning: bool
     failing: FailureStatus | None = None
+    delay_us: int = 0  # How much later than an agent's its data may arrive, as from a Prometheus.
 
 
 def evaluate_health(replicas: Sequence[RecentReplicaData], now_us: int) -> list[ReplicaHealth]:
@@ -147,7 +148,7 @@ def _evaluate_without_incident(
     windows = recent.windows
     if windows.empty:
         return "unknown", "Nothing has been heard of it for a minute."
-    if _get_end_us(windows) < now_us - MAX_DATA_AGE_US:
+    if _get_end_us(windows) < now_us - MAX_DATA_AGE_US - recent.delay_us:
         return "unknown", "Nothing has been heard of it lately. It may be idle, or stalled."
     if recent.is_learning:
         return "learning", "It has no baseline yet."

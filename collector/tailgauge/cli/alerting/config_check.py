@@ -10,7 +10,7 @@ from tailgauge.config.loader import load_config
 from tailgauge.config.tables.maintenance import WEEKDAYS
 from tailgauge.config.warnings import find_config_warnings
 from tailgauge.destinations.registry import DESTINATION_KINDS
-from tailgauge.model.config import AlertRoute, CollectorConfig
+from tailgauge.model.config import AlertRoute, CollectorConfig, FollowedPrometheus
 from tailgauge.model.slo.objectives import WILDCARD, MaintenanceEntry, Objective
 from tailgauge.model.units import format_number, format_percent
 from tailgauge_agent.shared.errors import EXIT_BAD_INPUT
@@ -28,6 +28,7 @@ def run_check(path: Path, with_secrets: bool) -> int:
     policy = config.slo_policy
     zone = ZoneInfo(policy.zone)
     sections = {
+        "Prometheus": [_describe_server(server) for server in config.prometheus_servers],
         "Objectives": [line for objective in policy.objectives for line in _describe_objective(objective)],
         f"Maintenance, in {policy.zone}": [_describe_window(window, zone) for window in policy.maintenance],
         "Destinations": [f"{destination.name}: {destination.kind}" for destination in config.destinations],
@@ -41,6 +42,12 @@ def run_check(path: Path, with_secrets: bool) -> int:
             print(title, *lines, sep="\n  ", end="\n\n")
     print("The file is valid." if with_secrets else "The file is valid. Its secrets were not read.")
     return 0
+
+
+def _describe_server(server: FollowedPrometheus) -> str:
+    engines = f"the engines with {server.source.selector}" if server.source.selector else "all engines"
+    since, delay = map(_format_exact_duration, (server.since_seconds, server.delay_seconds))
+    return f"{server.name}: {engines}, from {since} back, and then {delay} behind the present."
 
 
 def _describe_objective(objective: Objective) -> Iterator[str]:
@@ -123,7 +130,7 @@ def _describe_retention(config: CollectorConfig) -> Iterator[str]:
 
 def _format_exact_duration(seconds: float) -> str:
     """Uses the largest unit that needs no rounding, so that the user sees the value that they wrote."""
-    for unit_seconds, unit in ((3600, "h"), (60, "min")):
+    for unit_seconds, unit in ((86_400, "d"), (3600, "h"), (60, "min")):
         if seconds and not seconds % unit_seconds:
             return f"{format_number(seconds / unit_seconds)} {unit}"
     return f"{format_number(seconds)} s"

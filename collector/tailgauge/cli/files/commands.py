@@ -141,4 +141,4 @@ def import_(
     access = (prometheus_token_file, prometheus_user, prometheus_ca_file, prometheus_header)
     request = parse_prometheus_flags(prometheus, last, from_, to, selector, *access, deployment)
     require_input(files, request is not None)
-    run_import(files or [], options, url)
+    run_import(files or [], options, url, request)

@@ -13,9 +13,11 @@ import numpy as np
 from tailgauge.client import CollectorClient
 from tailgauge.model.arrays import Ints
 from tailgauge.model.retention import MAX_HOLD_DAYS_PER_REQUEST, HoldsReply, NewHold, NewHolds
+from tailgauge.model.telemetry.renames import is_from_prometheus
 from tailgauge.model.telemetry.requests import RequestSet
 from tailgauge.model.times import DAY_US, MINUTE_US, TimeRange, get_plausible_times, to_datetime
 from tailgauge.readers.sample_batches import SampleBatchReader
+from tailgauge.store.telemetry.sample_chunks import SCRAPED_CHUNK_MS
 
 _HeldKind = Literal["requests", "samples"]
 _DayKey = tuple[_HeldKind, str, int]  # The kind of data, its deployment or node, and the day since 1970.
@@ -51,9 +53,12 @@ class ImportHolds:
         """Holds the batch's node over the time of its samples."""
         reader = SampleBatchReader(get_plausible_times(time.time_ns() // 1000))
         reader.read(batch)
-        times_by_node = [
-            (series.key.node, series.samples.time_unix_ms * 1000) for series in reader.build_series()
-        ]
+        times_by_node = []
+        for series in reader.build_series():
+            times_ms = series.samples.time_unix_ms
+            times_by_node.append((series.key.node, times_ms * 1000))
+            if is_from_prometheus(series):  # A hold keeps a chunk only if it covers the chunk's start.
+                times_by_node.append((series.key.node, (times_ms - times_ms % SCRAPED_CHUNK_MS) * 1000))
         self._hold("samples", times_by_node)
 
     def _hold(self, kind: _HeldKind, times_by_name: Iterable[tuple[str, Ints]]) -> None:

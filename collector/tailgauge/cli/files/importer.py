@@ -1,4 +1,4 @@
-"""Carries out `tailgauge import`: it reads files and sends their spans and samples to a collector.
+"""Carries out `tailgauge import`: it sends what files or a Prometheus hold to a collector.
 
 It uses the same routes as an agent does. The collector ignores what it already has, so a repeat is harmless.
 For a benchmark run or a GPU log, it first asks the collector whether an earlier import had the same one.
@@ -16,17 +16,22 @@ from typing import NamedTuple
 from tailgauge.cli.files.analyze import print_warnings
 from tailgauge.cli.files.import_holds import ImportHolds
 from tailgauge.cli.files.output import print_tables
+from tailgauge.cli.prometheus.progress import read_with_progress
+from tailgauge.cli.prometheus.source import PrometheusRequest
 from tailgauge.client import CollectorClient
 from tailgauge.model.benchmarks.nccl import NcclTest
 from tailgauge.model.telemetry.skips import Skip
 from tailgauge.model.telemetry.tables import TableColumns
-from tailgauge.model.times import get_plausible_times
+from tailgauge.model.times import SECOND_US, floor_to, format_rfc3339, get_plausible_times, to_datetime
 from tailgauge.readers.bundles import is_bundle
 from tailgauge.readers.files import read_file
 from tailgauge.readers.input_file import FileOptions
 from tailgauge.readers.otlp.span_reader import SpanReader
 from tailgauge.readers.payloads import Payload, ReaderWarning, SampleBatchPayload, describe_problems
+from tailgauge.readers.prometheus.batches import build_batches
 from tailgauge.readers.run_registry import RunRegistry
+from tailgauge.service.prometheus.client import PrometheusClient
+from tailgauge.service.prometheus.history import HistoryReader
 from tailgauge_agent.shared.errors import TailgaugeError
 from tailgauge_agent.shared.otlp.messages import Export
 from tailgauge_agent.shared.spans.redactor import redact_export
@@ -55,8 +60,10 @@ class _FileToImport(NamedTuple):
     payloads: Iterable[Payload]
 
 
-def run_import(paths: Sequence[Path], options: FileOptions, url: str) -> None:
-    """Sends the files to the collector at `url`, prints what each held, and waits for the analysis."""
+def run_import(
+    paths: Sequence[Path], options: FileOptions, url: str, prometheus: PrometheusRequest | None = None
+) -> None:
+    """Sends files and a Prometheus's history to the collector at `url`, and waits for the analysis."""
     with closing(CollectorClient(url)) as client:
         # Every file is opened first, so that a bad one is found before anything is sent.
         registry = RunRegistry(client.claim_run)
@@ -68,10 +75,40 @@ def run_import(paths: Sequence[Path], options: FileOptions, url: str) -> None:
             print_warnings(dict.fromkeys(totals.problems))
             print_tables(totals.tables)
             print(f"{file.path}: {_describe_totals(totals)}")
+        if prometheus:
+            _import_prometheus(client, prometheus)
         if client.wait_for_analysis(_ANALYSIS_WAIT_SECONDS):
             print(f"Imported into {client.url} and analyzed.")
         else:
             print(f"Imported into {client.url}; the analysis is still running.")
+
+
+def _import_prometheus(client: CollectorClient, request: PrometheusRequest) -> None:
+    """Sends a Prometheus's history, the oldest first. If that is interrupted, it says how far it got."""
+    client.get_token_holder()  # A collector that is away should not cost Prometheus any work.
+    holds = ImportHolds(client)
+    totals = ImportTotals()
+    sent_until_us = None
+    with PrometheusClient(request.source) as server:
+        reader = HistoryReader(server)
+        try:
+            for page in read_with_progress(reader, request.time_range):
+                sent = send_payloads(client, map(SampleBatchPayload, build_batches(page.series)), holds)
+                totals.samples += sent.samples
+                totals.problems += sent.problems
+                sent_until_us = page.time_range.end_us
+        except (TailgaugeError, KeyboardInterrupt) as error:
+            if not totals.samples or not sent_until_us:
+                raise
+            until = format_rfc3339(to_datetime(floor_to(sent_until_us, SECOND_US)))
+            progress = f"everything up to {until} is imported; run it again, or go on with --from {until}"
+            if isinstance(error, KeyboardInterrupt):
+                print_warnings([f"interrupted; {progress}"])
+                raise
+            raise TailgaugeError(f"{error}; {progress}") from None
+        reader.require_engines()
+        print_warnings(dict.fromkeys([*reader.describe(), *totals.problems]))
+        print(*reader.describe_exporters(), f"{server.url}: {_describe_totals(totals)}", sep="\n")
 
 
 def _open_file(

@@ -51,7 +51,7 @@ class RetentionTable(ConfigTable):
     )
     samples: Annotated[float, _whole_days(DataKind.SAMPLES)] = Field(
         default=DEFAULT_RETENTION_DAYS[DataKind.SAMPLES],
-        description="How long the agents' GPU, process, host and engine samples are kept.",
+        description="How long GPU, process, host and engine samples are kept.",
     )
     rollups: Annotated[float, _whole_days(DataKind.ROLLUPS)] = Field(
         default=DEFAULT_RETENTION_DAYS[DataKind.ROLLUPS],

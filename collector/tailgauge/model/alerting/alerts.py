@@ -67,6 +67,7 @@ class AlertName(StrEnum):
     OTHER_INCIDENT = "other_incident"
     SILENT_AGENT = "silent_agent"
     SILENT_DEPLOYMENT = "silent_deployment"
+    PROMETHEUS_ERROR = "prometheus_error"
     CONFIG_ERROR = "config_error"
     WEEKLY_REPORT = "weekly_report"  # A report's announcement is not an alert, but it is routed like one.
     TRIAL = "trial"  # What `tailgauge alerts test` sends.

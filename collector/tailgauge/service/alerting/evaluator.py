@@ -14,6 +14,7 @@ from tailgauge.alerts.links import DashboardLinks
 from tailgauge.alerts.messages import build_message
 from tailgauge.alerts.routing import route_alert
 from tailgauge.alerts.rules.incident import INCIDENT_ALERTS, RECENT_INCIDENT_US
+from tailgauge.alerts.rules.prometheus_error import evaluate_source
 from tailgauge.alerts.rules.silent_sender import SILENT_SENDER_ALERTS
 from tailgauge.model.alerting.alerts import OBJECTIVE_ALERTS, AlertContent, AlertName
 from tailgauge.model.alerting.state import AlertCondition, TrackedAlert, build_alert_key
@@ -23,6 +24,7 @@ from tailgauge.service.alerting.incident_check import find_incident_conditions
 from tailgauge.service.alerting.last_seen import LastSeenTracker
 from tailgauge.service.alerting.objective_check import find_objective_conditions
 from tailgauge.service.alerting.sender_check import find_silent_sender_conditions
+from tailgauge.service.prometheus.status import load_source_statuses
 from tailgauge.service.runtime.live_config import LiveConfig
 from tailgauge.store.alerting import alerts, outbox
 from tailgauge.store.db.database import Database, take_lock
@@ -103,6 +105,16 @@ class AlertEvaluator:
             resolution=None if reload_error else "The config file is in order again.",
         )
         self._apply_conditions([AlertName.CONFIG_ERROR], [condition], now_us)
+
+    def check_prometheus_servers(self, now_us: int) -> None:
+        """Alerts for each `[[prometheus]]` that cannot be read."""
+        config = self._config.current
+        with self._database.snapshot() as connection:
+            statuses = load_source_statuses(connection, config, now_us)
+        conditions = [
+            evaluate_source(status, config.alert_policy, self._links, now_us) for status in statuses
+        ]
+        self._apply_conditions([AlertName.PROMETHEUS_ERROR], conditions, now_us)
 
     def _apply_conditions(
         self, names: Iterable[AlertName], conditions: Sequence[AlertCondition], now_us: int

@@ -20,6 +20,7 @@ from tailgauge.service.diagnosis.routes import build_diagnosis_router
 from tailgauge.service.diagnosis.worker import AnalysisWorker
 from tailgauge.service.latency.routes import build_latency_router
 from tailgauge.service.pages.routes import build_page_routes
+from tailgauge.service.prometheus.routes import build_prometheus_router
 from tailgauge.service.retention.routes import build_retention_router
 from tailgauge.service.runtime.jobs import BackgroundJobs
 from tailgauge.service.runtime.metrics import CollectorMetrics
@@ -69,6 +70,7 @@ def build_app(
     app.include_router(build_sla_router(database, jobs))
     app.include_router(build_page_routes(database, jobs))
     app.include_router(build_retention_router(database, jobs))
+    app.include_router(build_prometheus_router(database, jobs))
     app.include_router(build_run_router(database))
     app.include_router(build_session_routes(database))
     app.include_router(build_latency_router(database))

@@ -22,7 +22,7 @@ class EngineTime(NamedTuple):
     """The part of an engine's metrics that belongs to one replica."""
 
     metrics_range: TimeRange  # As `ReplicaAnalyzer` takes it.
-    sampled_range: TimeRange  # From the first sample in that range to the last.
+    sampled_range: TimeRange  # From the first sample in that range to the last. It may be empty.
     interval_us: int  # The longest time between two scrapes, of the agent's or Prometheus's.
     delay_us: int  # How much older than an agent's its latest sample may be while all is well.
 
@@ -47,8 +47,8 @@ def assign_engine_times(
             owned = series_by_engine.get(owner) or _select_filed_under(owner, group)
             replica = owner if owner in lifetimes else replicas[owned[0].filing.replica_id]
             sampled = [filed for filed in owned if filed.outline.time_range.widen(1).overlaps(metrics_range)]
-            if replica.is_diagnosed and sampled:
-                time = _describe_time(sampled, metrics_range, prometheus_delay_us)
+            if replica.is_diagnosed:
+                time = _describe_time(sampled or owned, metrics_range, prometheus_delay_us)
                 times[replica] = _combine(times.get(replica, time), time)
     return times
 

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 # reader who does not trust ours, until this long after it.
 _CONTEXT_BEFORE_US = 8 * MINUTE_US
 _CONTEXT_AFTER_US = 3 * MINUTE_US
+_MIN_SCRAPES_BEFORE = 20  # Rare scrapes need longer to teach a baseline.
 # Evidence is saved once its incident has not been revised for this long.
 _MIN_UNCHANGED_US = MINUTE_US
 _MAX_SAVED_PER_PASS = 2
@@ -104,9 +105,14 @@ def _build_from_raw_rows(
         return None
 
     loader = ReplicaLoader(connection, wanted_range)
-    loaded = loader.load(connection, loader.replicas[replica_id], wanted_range, with_ids=True)
+    replica = loader.replicas[replica_id]
+    earliest_us = min(wanted_range.start_us, start_us - _MIN_SCRAPES_BEFORE * loader.get_interval_us(replica))
+    loaded = loader.load(connection, replica, TimeRange(earliest_us, wanted_range.end_us), with_ids=True)
     segment_ranges = [data.segment.time_range for data in loaded.analyzer.segments]
-    if not segment_ranges or (loaded.requests.empty and finding.incident.requests):
+    has_lost_requests = (
+        loaded.requests.empty and finding.incident.requests and replica not in loader.engine_times
+    )
+    if not segment_ranges or has_lost_requests:
         return None
     covered_range = TimeRange(segment_ranges[0].start_us, segment_ranges[-1].end_us)
     return build_bundle(

@@ -21,7 +21,7 @@ from tailgauge.model.correlation.views import DiagnosisDepth, choose_diagnosis_d
 from tailgauge.model.diagnosis.baselines import Baseline
 from tailgauge.model.diagnosis.bundles import SiblingReplica
 from tailgauge.model.diagnosis.windows import WINDOW_US
-from tailgauge.model.telemetry.replicas import Replica
+from tailgauge.model.telemetry.replicas import Replica, Vantage
 from tailgauge.model.telemetry.requests import GapSpan
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import DAY_US, MINUTE_US, PLAUSIBLE_TIMES, TimeRange
@@ -80,6 +80,7 @@ class ReplicaLoader:
         self.lifetimes = self.span_lifetimes | {
             replica: time.sampled_range.extend_to(self.span_lifetimes.get(replica, time.sampled_range))
             for replica, time in self.engine_times.items()
+            if time.sampled_range.length_us
         }
         self._sibling_baselines: dict[Replica, list[Baseline]] = {}
 
@@ -87,7 +88,7 @@ class ReplicaLoader:
         """Whether no other replica has taken this one's place."""
         if replica in self.span_lifetimes:
             return is_current_replica(replica, self._last_request_us_by_deployment[replica.deployment])
-        if replica not in self.engine_times:
+        if replica not in self.lifetimes:
             return True
         # A new pod on the same GPU is another replica with the same label.
         is_latest = (
@@ -100,6 +101,18 @@ class ReplicaLoader:
         return choose_diagnosis_depth(
             replica, self.span_lifetimes if replica in self.engine_times else self.lifetimes
         )
+
+    def list_engines_before(self, view: Replica) -> list[Replica]:
+        """Return the untraced engines whose metrics are this tap's or gateway's since its first span."""
+        if view.vantage is Vantage.ENGINE or view not in self.engine_times:
+            return []
+        return [
+            replica
+            for replica, time in self.engine_times.items()
+            if replica.deployment == view.deployment
+            and replica not in self.span_lifetimes
+            and time.metrics_range.end_us == self.engine_times[view].metrics_range.start_us
+        ]
 
     def get_delay_us(self, replica: Replica) -> int:
         """Return how much later than an agent's the replica's data may arrive while all is well."""

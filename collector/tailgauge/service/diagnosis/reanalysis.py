@@ -29,6 +29,7 @@ from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.diagnosis import baselines, incidents
 from tailgauge.store.diagnosis.windows import prepare_window_partitions, save_windows
 from tailgauge.store.telemetry.dimensions import load_replicas_by_id
+from tailgauge.store.telemetry.replica_merges import hand_over_diagnosis
 from tailgauge.store.telemetry.requests import count_affected_requests
 
 # Results this close to new data may change.
@@ -36,6 +37,8 @@ _REVISABLE_MARGIN_US = 4 * MINUTE_US
 # This much context is loaded on each side, or more if the baseline is to be learned.
 _CONTEXT_US = 4 * MINUTE_US
 _LEARNING_CONTEXT_US = 25 * MINUTE_US
+# A cause shows against the usual readings before it, so with rare scrapes the context has at least this many.
+_CONTEXT_SCRAPES = 16
 # An incident's start can move by this much between analyses, and with it the start of the data.
 _MAX_START_DRIFT_US = 15 * SECOND_US
 
@@ -59,6 +62,10 @@ def reanalyze_replica(
     is_behind: bool = False,
 ) -> None:
     """Do one analysis job. `is_behind` says that many other replicas are waiting."""
+    for engine in loader.list_engines_before(replica):
+        with database.transaction() as connection:
+            hand_over_diagnosis(connection, engine.id, replica.id, loader.span_lifetimes[replica].start_us)
+
     revisable_range = changed_range.widen(_REVISABLE_MARGIN_US).align_outward(MINUTE_US)
     with database.snapshot() as connection:
         # This is also true for a replica that has no baseline yet.
@@ -68,7 +75,8 @@ def reanalyze_replica(
         )
         nearby_findings = _load_stored_findings(connection, revisable_range, replica)
         diagnosed_range = extend_to_incident_starts(revisable_range, nearby_findings.values())
-        loaded_range = diagnosed_range.widen(_LEARNING_CONTEXT_US if may_learn else _CONTEXT_US)
+        context_us = max(_CONTEXT_US, _CONTEXT_SCRAPES * loader.get_interval_us(replica))
+        loaded_range = diagnosed_range.widen(max(context_us, _LEARNING_CONTEXT_US if may_learn else 0))
         stored_findings = list(_load_stored_findings(connection, loaded_range, replica).values())
         loaded = loader.load(connection, replica, loaded_range)
     revise_failure_incidents(database, loader, loaded, revisable_range, now_us)
@@ -92,8 +100,9 @@ def reanalyze_replica(
     windows = diagnosis.windows[
         diagnosis.windows["start_unix_us"].between(*revisable_range, inclusive="left")
     ]
+    drift_us = max(_MAX_START_DRIFT_US, loader.get_interval_us(replica))
     evaluated_ranges = [
-        TimeRange(max(start_us - _MAX_START_DRIFT_US, diagnosed_range.start_us), end_us)
+        TimeRange(max(start_us - drift_us, diagnosed_range.start_us), end_us)
         for start_us, end_us in diagnosis.evaluated_ranges
     ]
     scope = RevisionScope(revisable_range, evaluated_ranges, had_samples=bool(loaded.series))
@@ -169,6 +178,7 @@ def _recount_requests(
         return revision
     request_count, tenants = count_affected_requests(connection, replica.id, finding.time_range)
     # The requests of a time without spans are known only from the engine's counters.
-    request_count = max(request_count, finding.incident.requests or 0)
+    if not request_count or request_count < (finding.incident.requests or 0):
+        return revision
     incident = finding.incident.model_copy(update={"requests": request_count, "tenants": tenants})
     return revision._replace(finding=finding._replace(incident=incident))

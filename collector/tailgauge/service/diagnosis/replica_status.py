@@ -43,7 +43,13 @@ def load_health(database: Database, deployment: str | None, label: str | None, n
     with database.snapshot() as connection:
         loader = ReplicaLoader(connection, recent_range)
         _select_replica_ids(loader.replicas, deployment, label)  # Raises an error for an unknown name.
-        windows = load_windows(connection, recent_range)
+        delays_us = {replica.id: loader.get_delay_us(replica) for replica in loader.lifetimes}
+        max_delay_us = max(delays_us.values(), default=0)
+        windows = load_windows(
+            connection, recent_range._replace(start_us=recent_range.start_us - max_delay_us)
+        )
+        delayed_starts_us = windows["start_unix_us"] + windows["replica_id"].map(delays_us).fillna(0)
+        windows = windows[delayed_starts_us >= recent_range.start_us]
         open_incidents = incidents.load_open_incidents(connection)
         failing_replicas = load_failing_replicas(connection, loader, deployment, windows, now_us)
         replicas = _list_active_replicas(loader, deployment, windows, now_us)
@@ -60,6 +66,7 @@ def load_health(database: Database, deployment: str | None, label: str | None, n
             open_incidents.get(replica.id, []),
             replica.id not in ids_with_baseline,
             failing_replicas.get(replica),
+            loader.get_delay_us(replica),
         )
         for replica in sorted(replicas, key=lambda replica: (replica.deployment, replica.label))
     ]

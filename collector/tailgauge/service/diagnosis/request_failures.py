@@ -31,6 +31,7 @@ from tailgauge.service.diagnosis.loader import LoadedReplica, ReplicaLoader
 from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.diagnosis import incidents
 from tailgauge.store.diagnosis.request_failures import count_outcomes
+from tailgauge.store.telemetry.dimensions import load_replicas_by_id
 from tailgauge.store.telemetry.requests import load_named_requests
 
 # This much context is loaded on each side of the range that is diagnosed.
@@ -47,9 +48,10 @@ def revise_failure_incidents(
     database: Database, loader: ReplicaLoader, loaded: LoadedReplica, revisable_range: TimeRange, now_us: int
 ) -> None:
     """Analyze the failures that the loaded replica's source saw around new data, and store the incidents."""
-    if not mark_server_failures(loaded.requests).any():
-        return
     replica = loaded.analyzer.replica
+    has_counted_failures = replica in loader.engine_times and bool(loaded.analyzer.find_counted_failures())
+    if not has_counted_failures and not mark_server_failures(loaded.requests).any():
+        return
     deployment_replicas = {
         other.id: other for other in loader.lifetimes if other.deployment == replica.deployment
     }
@@ -63,22 +65,34 @@ def revise_failure_incidents(
     with database.snapshot() as connection:
         nearby_outages = _load_outages(connection, source_views, revisable_range.widen(context_us))
         is_traffic_light = len(loaded.requests) < _LIGHT_TRAFFIC_REQUESTS
-        if not (nearby_outages or is_traffic_light or find_failure_runs(loaded.requests)):
+        if not (
+            nearby_outages or is_traffic_light or has_counted_failures or find_failure_runs(loaded.requests)
+        ):
             return  # These are only stray errors, so there is no need to load more.
         diagnosed_range = extend_to_incident_starts(
             revisable_range, [outage.finding for outage in nearby_outages]
         )
         loaded_range = diagnosed_range.widen(context_us)
         requests_by_view = _load_requests_by_view(connection, source_views, loaded_range)
+        # The counters are read again, as an incident may have begun before what was loaded.
+        counted = loader.load(connection, replica, loaded_range).analyzer if has_counted_failures else None
         # A sender whose clock is behind must not look silent.
         sender_now_us = now_us - load_clock_lags_us(connection, now_us).get(replica.deployment, 0)
 
     new_outages = find_source_failures(requests_by_view, loaded.analyzer.node)
     if new_outages and _find_last_end_us(requests_by_view) < sender_now_us - MAX_INCIDENT_SILENCE_US:
         new_outages = [ReplicaFinding(view, finding.to_closed()) for view, finding in new_outages]
+    if counted:
+        silence_us = now_us - loader.lifetimes[replica].end_us - loader.get_delay_us(replica)
+        new_outages += [
+            ReplicaFinding(replica, finding.to_closed() if silence_us > MAX_INCIDENT_SILENCE_US else finding)
+            for finding in counted.find_counted_failures()
+        ]
 
     with database.transaction() as connection:
         take_lock(connection, "failures", replica.deployment)
+        if not load_replicas_by_id(connection, {replica.id}):
+            return  # It has been merged into another.
         stored_outages = _load_outages(connection, deployment_replicas, loaded_range)
         stored_by_id = {
             finding.incident.id or 0: finding for view, finding in stored_outages if view.id in source_views
@@ -162,7 +176,8 @@ def _recount_failures(
     outcome_counts = count_outcomes(connection, [view_id], finding.time_range)
     failure_counts = [count for count in outcome_counts if count.is_server_failure]
     changes = {
-        "requests": sum(count.requests for count in failure_counts),
+        # The failures of a time without spans are known only from the engine's counters.
+        "requests": max(sum(count.requests for count in failure_counts), finding.incident.requests or 0),
         "tenants": sorted({count.tenant for count in failure_counts if count.tenant}),
     }
     return finding._replace(incident=finding.incident.model_copy(update=changes))

@@ -17,6 +17,7 @@ from tailgauge.service.alerting.silences import find_config_problems
 from tailgauge.service.diagnosis.replica_status import load_health
 from tailgauge.service.diagnosis.worker import AnalysisWorker
 from tailgauge.service.latency.fleet_summary import load_summary
+from tailgauge.service.prometheus.follower import PrometheusFollower
 from tailgauge.service.retention.enforcement import enforce_retention
 from tailgauge.service.runtime import gauges
 from tailgauge.service.runtime.live_config import LiveConfig
@@ -31,6 +32,7 @@ from tailgauge.service.telemetry.ingest import Ingest
 from tailgauge.store.alerting import alerts, outbox
 from tailgauge.store.correlation import stages
 from tailgauge.store.db.database import Database
+from tailgauge.store.prometheus import sources
 from tailgauge_agent.shared.daemon import run_in_background
 from tailgauge_agent.shared.errors import UnavailableError
 
@@ -43,6 +45,9 @@ _TRAFFIC_WINDOW_US = 5 * MINUTE_US
 _TRAFFIC_GAUGES_LIFETIME_SECONDS = 180
 # With more requests than this in that window, the gauges' percentiles come from histograms, which is cheaper.
 _MAX_EXACT_REQUESTS = 10_000
+
+# How far a Prometheus was read is remembered for this long after it has left the config file.
+_FORGET_SOURCE_AFTER_US = 30 * DAY_US
 
 _Work = Callable[[int], object]  # Takes the current time in µs. See `PeriodicTask`.
 
@@ -77,6 +82,7 @@ class BackgroundJobs:
         self.reporter = SlaReporter(database, self._get_config, self.links)
         self.notifier = Notifier(database, self._get_config, self.links, self.clock_us)
         self._evaluator = AlertEvaluator(database, self.config, ingest.last_seen, self.links)
+        self.follower = PrometheusFollower(database, ingest, self._get_config, self.clock_us)
         self._budget_counter = BackgroundCounter(worker.worker_process)
 
         def every(min_seconds: float, max_seconds: float, name: str, work: _Work) -> PeriodicTask:
@@ -94,6 +100,7 @@ class BackgroundJobs:
         self.tasks = [
             every(2, 2, "checking in", self._check_in),
             every(1, 5, "reloading", self._reload_config),
+            every(2, 2, "following Prometheus", self.follower.start_readings),
             *self._alerting_tasks,
             every(10, 300, "the report schedule", self._on_leader(self.reporter.run_schedule)),
             every(10, 60, "the export of traffic", self._export_traffic),
@@ -118,6 +125,7 @@ class BackgroundJobs:
             with run_in_background("background jobs", self._run_threads):
                 yield
         finally:
+            self.follower.close()
             # If the database is away, the other collectors will notice that this one stops checking in.
             with suppress(UnavailableError):
                 self._worker.membership.leave()
@@ -169,6 +177,8 @@ class BackgroundJobs:
 
     def _check_silent_senders(self, now_us: int) -> None:
         self._evaluator.check_silent_senders(now_us, self._worker.membership.is_leader)
+        if self._worker.membership.is_leader:
+            self._evaluator.check_prometheus_servers(now_us)
 
     def _reload_config(self, now_us: int) -> None:
         self.config.reload(self._database, now_us)
@@ -178,6 +188,7 @@ class BackgroundJobs:
     def _enforce_retention(self, now_us: int) -> None:
         with self._database.transaction() as connection:
             stages.delete_expired_stages(connection, now_us)
+            sources.delete_idle_sources(connection, now_us - _FORGET_SOURCE_AFTER_US)
         self.config.adopt_stored_retention(self._database)
         enforce_retention(self._database, self._get_config(), now_us)
 

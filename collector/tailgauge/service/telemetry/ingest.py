@@ -143,8 +143,11 @@ class Ingest:
             response.partial_success.error_message = "; ".join(problems)
         return batch, response
 
-    def accept_samples(self, batch: object) -> SamplesReply:
-        """Stores a batch of one node's samples, which is given as parsed JSON."""
+    def accept_samples(self, batch: object, is_followed: bool = False) -> SamplesReply:
+        """Stores a batch of one node's samples, which is given as parsed JSON.
+
+        `is_followed` says that it comes from a Prometheus that the collector follows, so more will come.
+        """
         check_series_count(batch)
         reader = SampleBatchReader(get_plausible_times(get_now_us()))
         with self._measure_batch("samples"), take_turns():
@@ -155,7 +158,9 @@ class Ingest:
             if not any(map(is_from_prometheus, node_series)):
                 node_series = self._clock_corrector.correct_samples(node_series)
             stored = self.store_series(node_series)
-        self.last_seen.record_samples(stored.series, self.clock_us())
+        # A Prometheus is read with overlaps, and what was stored before is no sign of life.
+        if stored.new_sample_count or not is_followed:
+            self.last_seen.record_samples(stored.series, self.clock_us(), is_followed)
 
         skips = reader.skips + stored.skips
         self._metrics.samples.labels("rejected").inc(len(reader.skips))

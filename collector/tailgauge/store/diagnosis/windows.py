@@ -21,7 +21,7 @@ from tailgauge.model.diagnosis.windows import (
     list_tail_columns,
 )
 from tailgauge.model.frames import build_typed_frame
-from tailgauge.model.times import DAY_US, SECOND_US, TimeRange, floor_to, to_datetime
+from tailgauge.model.times import DAY_US, HOUR_US, SECOND_US, TimeRange, floor_to, to_datetime
 from tailgauge.store.db import sql, tables
 from tailgauge.store.db.bulk import fetch_aggregates, select_packed_columns, unpack_columns
 from tailgauge.store.db.database import Database, insert_new, upsert
@@ -74,6 +74,20 @@ def delete_windows(connection: sa.Connection, replica_id: int) -> None:
     """Delete all of a replica's windows, with their rollups and digests."""
     for table in _WINDOW_TABLES:
         connection.execute(sa.delete(table).where(table.c.replica_id == replica_id))
+
+
+def delete_windows_since(connection: sa.Connection, replica_id: int, since_us: int) -> None:
+    """Delete a replica's windows from a time on, and take them out of its rollups and digests."""
+    is_later = (_WINDOWS.c.replica_id == replica_id) & (_WINDOWS.c.start_time >= since_us)
+    if not connection.execute(sa.delete(_WINDOWS).where(is_later)).rowcount:
+        return
+    hour = TimeRange(since_us, since_us + 1).align_outward(HOUR_US)
+    for table in (tables.replica_steps, TAIL_DIGESTS):
+        connection.execute(
+            sa.delete(table).where(table.c.replica_id == replica_id, table.c.start_time >= hour.start_us)
+        )
+    roll_up_windows(connection, replica_id, hour)
+    update_tail_digests(connection, replica_id, hour)
 
 
 def load_windows(

@@ -1,6 +1,5 @@
 """Records how far each `[[prometheus]]` source has been read, and lets collectors take turns at it."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -51,7 +50,11 @@ def claim_source(
     A new source begins as `initial`. If this collector dies, its turn ends at `claimed_until_us`.
     """
     is_source = SOURCES.c.name == initial.name
-    connection.execute(sa.delete(SOURCES).where(is_source, SOURCES.c.digest != initial.digest))
+    outdated = sa.delete(SOURCES).where(is_source, SOURCES.c.digest != initial.digest)
+    # New settings may be the fix for an outage that has lasted longer than `since`.
+    for read_until_us in connection.scalars(outdated.returning(SOURCES.c.read_until)):
+        start_us = min(initial.read_from_us, read_until_us)
+        initial = initial._replace(read_from_us=start_us, read_until_us=start_us)
     connection.execute(insert(SOURCES).values(tuple(initial)).on_conflict_do_nothing())
     # A turn that ends later than this one would was given by a clock that has since been set back.
     is_due = (SOURCES.c.next_read_at <= now_us) | (SOURCES.c.next_read_at > 2 * claimed_until_us - now_us)
@@ -67,11 +70,9 @@ def save_progress(connection: sa.Connection, progress: SourceProgress) -> None:
     connection.execute(sa.update(SOURCES).where(is_source).values(values))
 
 
-def delete_idle_sources(connection: sa.Connection, before_us: int, kept_names: Collection[str]) -> None:
-    """Forgets the sources that no collector has tried to read since a time, apart from these."""
-    connection.execute(
-        sa.delete(SOURCES).where(SOURCES.c.next_read_at < before_us, SOURCES.c.name.not_in(kept_names))
-    )
+def delete_idle_sources(connection: sa.Connection, before_us: int) -> None:
+    """Forgets the sources that no collector has tried to read since a time."""
+    connection.execute(sa.delete(SOURCES).where(SOURCES.c.next_read_at < before_us))
 
 
 def load_max_delay_us(connection: sa.Connection) -> int:

@@ -9,6 +9,7 @@ from tailgauge.model.times import MINUTE_US, TimeRange
 from tailgauge.store.db import tables
 from tailgauge.store.db.database import take_lock
 from tailgauge.store.diagnosis import analysis_queue
+from tailgauge.store.diagnosis.windows import delete_windows_since
 
 # A baseline that began less than this long before the first span is not worth keeping. Spans teach more.
 _MIN_KEPT_BASELINE_US = 5 * MINUTE_US
@@ -23,16 +24,13 @@ def merge_replica(
     """
     # These keep out an analysis or a count that would write under the old id.
     take_lock(connection, "count", source.node)
+    take_lock(connection, "failures", source.deployment)
     for replica_id in sorted((source.id, target.id)):
         take_lock(connection, "findings", replica_id)
 
     _delete_repeated_incidents(connection, source.id, target.id)
     if first_span_us:
-        baselines = tables.baselines.c
-        is_young = baselines.since > first_span_us - _MIN_KEPT_BASELINE_US
-        connection.execute(
-            sa.delete(tables.baselines).where(baselines.replica_id == source.id, is_young, ~baselines.pinned)
-        )
+        _delete_young_baselines(connection, source.id, first_span_us)
     # A job gets a new row, since a worker that has claimed the old one is about to delete it.
     queue = tables.analysis_queue
     jobs = connection.execute(sa.delete(queue).where(queue.c.replica_id == source.id).returning(queue))
@@ -52,6 +50,34 @@ def merge_replica(
             first_time=sa.func.least(replicas.first_time, sa.literal(first_us, tables.Instant)),
             last_time=sa.func.greatest(replicas.last_time, sa.literal(last_us, tables.Instant)),
         )
+    )
+
+
+def hand_over_diagnosis(connection: sa.Connection, engine_id: int, view_id: int, first_span_us: int) -> None:
+    """Lets a tap or a gateway go on where the diagnosis of an engine without spans stands.
+
+    The view gets the incidents that last beyond its first span, and the baselines unless it has its own.
+    """
+    for replica_id in sorted((engine_id, view_id)):
+        take_lock(connection, "findings", replica_id)
+    incidents = tables.incidents.c
+    goes_on = (incidents.replica_id == engine_id) & (
+        incidents.is_open | (incidents.seen_until > first_span_us)
+    )
+    connection.execute(sa.update(tables.incidents).where(goes_on).values(replica_id=view_id))
+    delete_windows_since(connection, engine_id, first_span_us)
+
+    baselines = tables.baselines
+    _delete_young_baselines(connection, engine_id, first_span_us)
+    if not connection.scalar(sa.select(sa.exists().where(baselines.c.replica_id == view_id))):
+        _copy_rows(connection, baselines, baselines.c.replica_id == engine_id, view_id)
+
+
+def _delete_young_baselines(connection: sa.Connection, replica_id: int, first_span_us: int) -> None:
+    baselines = tables.baselines.c
+    is_young = baselines.since > first_span_us - _MIN_KEPT_BASELINE_US
+    connection.execute(
+        sa.delete(tables.baselines).where(baselines.replica_id == replica_id, is_young, ~baselines.pinned)
     )
 
 
@@ -75,10 +101,17 @@ def _move_rows(connection: sa.Connection, table: sa.Table, source: Replica, targ
         connection.execute(sa.update(table).where(is_source).values(replica_id=target_id))
         return
     # Citus cannot update the column by which a table is distributed.
-    new_id = sa.literal(target_id, sa.BigInteger)
-    rows = sa.select(*(new_id if column.name == "replica_id" else column for column in table.c))
     if connection.scalar(sa.select(sa.exists().where(is_source))):
-        connection.execute(
-            insert(table).from_select(table.c.keys(), rows.where(is_source)).on_conflict_do_nothing()
-        )
+        _copy_rows(connection, table, is_source, target_id)
         connection.execute(sa.delete(table).where(is_source))
+
+
+def _copy_rows(
+    connection: sa.Connection, table: sa.Table, condition: sa.ColumnElement[bool], replica_id: int
+) -> None:
+    """Copies rows to another replica, except for those whose key it already has."""
+    new_id = sa.literal(replica_id, sa.BigInteger)
+    rows = sa.select(*(new_id if column.name == "replica_id" else column for column in table.c)).where(
+        condition
+    )
+    connection.execute(insert(table).from_select(table.c.keys(), rows).on_conflict_do_nothing())
