@@ -81,7 +81,7 @@ def describe_tail_verdict(deployment: DeploymentSummary) -> str:
     """Explains a deployment's verdict: its tail ratio against the limit, and any failed requests."""
     failures = _describe_failures(deployment)
     gaps = deployment.breaching_engine_gaps
-    if gaps and deployment.jitter.verdict is not Verdict.BREACHED:
+    if gaps:
         sentences = [_describe_bounded_ratio(gaps, "token gaps", deployment.jitter.limit)]
         if deployment.jitter.p99_over_p50:
             ratio = format_ratio(deployment.jitter.p99_over_p50, deployment.jitter.limit)
@@ -220,6 +220,16 @@ def list_blind_spots(deployment: DeploymentSummary) -> list[str]:
     if coverage.shared_gpu_seconds >= MIN_FULL_COVERAGE_RATIO * total_seconds:
         blind_spots.append("its GPU is nearly always shared, and a steady cost of that cannot be seen")
     return blind_spots
+
+
+def describe_request_count(view: ViewSummary) -> str:
+    """Returns a phrase such as "1,200 requests". An engine may count none even though it serves some."""
+    is_from_metrics = isinstance(view, DeploymentSummary) and view.counted_from == "metrics"
+    return (
+        "no request counted"
+        if is_from_metrics and not view.requests
+        else format_count(view.requests, "request")
+    )
 
 
 def describe_latency_source(deployment: DeploymentSummary) -> str:

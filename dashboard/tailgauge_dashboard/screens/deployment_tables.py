@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tailgauge.charts.latency import find_sparkline_top_seconds, make_sparkline_url
-from tailgauge.model.captions import describe_latency_source
+from tailgauge.model.captions import describe_latency_source, describe_request_count
 from tailgauge.model.latency.captions import PERCENTILE_NAMES, PercentileName, format_mean, format_percentile
 from tailgauge.model.latency.summary import DeploymentSummary, Latency, ViewSummary
 from tailgauge.model.pages.deployment import DeploymentLatencies, ReplicaRow
@@ -11,7 +11,7 @@ from tailgauge.model.units import UNKNOWN, format_count, format_seconds
 from tailgauge_dashboard.components.context import PageContext
 from tailgauge_dashboard.components.figures import render_sparkline
 from tailgauge_dashboard.components.latency_records import build_latency_record
-from tailgauge_dashboard.components.markup import Html, link, muted, tag
+from tailgauge_dashboard.components.markup import Html, capitalize, link, muted, tag
 from tailgauge_dashboard.components.tables import (
     CsvRecord,
     HtmlColumn,
@@ -115,7 +115,7 @@ def render_percentile_table(summary: DeploymentSummary) -> list[Html]:
 
 
 def _describe_basis(summary: DeploymentSummary) -> str:
-    requests = format_count(summary.requests, "request")
+    requests = capitalize(describe_request_count(summary))
     source = describe_latency_source(summary)
     if summary.counted_from != "spans":
         failures = "Its engines count no failures" if summary.errors is None else f"{summary.errors:,} failed"

@@ -3,8 +3,9 @@
 from datetime import timedelta
 
 from tailgauge.charts.latency import find_sparkline_top_seconds, make_sparkline_url
-from tailgauge.model.captions import list_blind_spots
+from tailgauge.model.captions import describe_request_count, list_blind_spots
 from tailgauge.model.latency.captions import PercentileName, format_mean, format_percentile, format_tail_ratio
+from tailgauge.model.latency.summary import Latency
 from tailgauge.model.pages.fleet import FleetPage, FleetRow
 from tailgauge.model.slo.captions import describe_staleness
 from tailgauge.model.units import UNKNOWN, format_count, format_seconds
@@ -108,7 +109,7 @@ def draw_deployment_table(fleet: FleetPage, context: PageContext) -> None:
     else:
         budget_state = "still being worked out"
         staleness = ""
-    has_bounds = any(row.summary and row.summary.jitter.p99_over_p50_bounds for row in fleet.rows)
+    has_bounds = any(format_mean(_get_deciding_latency(row)) for row in fleet.rows)
     bounds_note = " A range is the bucket of an engine's histogram in which one lies." if has_bounds else ""
     footnote = muted(
         "Where token gaps are not recorded, the figures are of TPOT, each request's mean gap. It can"
@@ -123,7 +124,7 @@ def _render_name(row: FleetRow, context: PageContext) -> Html:
     parameters: dict[str, str | None] = {"name": deployment.name}
     traffic = ""
     if row.summary:
-        traffic = format_count(row.summary.requests, "request")
+        traffic = describe_request_count(row.summary)
         if row.summary.errors:
             traffic += f", {row.summary.errors:,} failed"
         if row.summary.counted_from != "spans":
@@ -142,7 +143,7 @@ def _render_verdict(row: FleetRow) -> Html:
     has_incident = bool(row.open_incidents or row.ended_incident_counts)
     parts = [
         cards.render_tail_ratio_badge(row.summary, row.is_silent, has_incident),
-        muted("on token gaps" if row.summary.breaching_engine_gaps else f"on {row.summary.jitter.label}"),
+        muted(f"on {row.summary.deciding_jitter.label}"),
     ]
     slo = row.tail_ratio_slo
     if slo and slo.budget and slo.verdict is not row.summary.verdict:
@@ -152,15 +153,19 @@ def _render_verdict(row: FleetRow) -> Html:
 
 def _render_percentile(row: FleetRow, name: PercentileName) -> Html:
     """Returns a percentile of the latency that the tail ratio is evaluated on, and below P50 any mean."""
-    latency = row.summary.jitter_latency if row.summary else None
+    latency = _get_deciding_latency(row)
     mean = format_mean(latency) if name == "p50" else ""
     return tag("div", format_percentile(latency, name), muted(f"mean {mean}") if mean else "")
+
+
+def _get_deciding_latency(row: FleetRow) -> Latency | None:
+    return (row.summary.breaching_engine_gaps or row.summary.jitter_latency) if row.summary else None
 
 
 def _render_ratio(row: FleetRow) -> str:
     if not row.summary:
         return UNKNOWN
-    jitter = row.summary.jitter
+    jitter = row.summary.deciding_jitter
     return tag("div", format_tail_ratio(jitter), muted(f"limit {jitter.limit:g}"))
 
 
@@ -172,6 +177,8 @@ def _render_trend(row: FleetRow, context: PageContext) -> str:
     description = (
         f"On a scale up to {peak}" if row.summary.jitter.p99_over_p50_bounds else f"P99 peaked at {peak}"
     )
+    if row.summary.breaching_engine_gaps:
+        description = f"TPOT: {description}"
     return render_sparkline(make_sparkline_url(windows, context.make_axis()), description)
 
 
@@ -232,14 +239,14 @@ def _render_freshness(row: FleetRow, context: PageContext) -> Html:
 def _to_csv_record(row: FleetRow) -> CsvRecord:
     summary = row.summary
     slo = row.tightest_slo
-    latency = build_latency_record(summary.jitter_latency if summary else None, ("p50", "p99"))
+    latency = build_latency_record(_get_deciding_latency(row), ("p50", "p99"))
     return {
         "deployment": row.deployment.name,
         "verdict": summary.verdict if summary else "no_data",
-        "basis": summary.jitter.basis if summary else None,
+        "basis": summary.deciding_jitter.basis if summary else None,
         "p50_seconds": latency["p50_seconds"],
         "p99_seconds": latency["p99_seconds"],
-        "p99_over_p50": summary.jitter.p99_over_p50 if summary else None,
+        "p99_over_p50": summary.deciding_jitter.p99_over_p50 if summary else None,
         "limit": summary.jitter.limit if summary else None,
         "requests": summary.requests if summary else 0,
         "errors": summary.errors if summary else None,

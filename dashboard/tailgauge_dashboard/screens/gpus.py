@@ -290,7 +290,8 @@ def _render_process_table(node: NodeOverview) -> Html:
 
 def _render_process_name(process: ProcessRow) -> Html:
     culprit_badge = badge("◆ culprit", _CULPRIT_COLOR) if process.is_culprit else ""
-    pid = muted(f"pid {process.pid or 'unknown'}")
+    # Prometheus knows a container, which has no one pid.
+    pid = muted(f"pid {process.pid or 'unknown'}" if process.pid or not process.pod else "container")
     return tag("div", tag("strong", process.name or "unnamed"), " ", culprit_badge, pid)
 
 

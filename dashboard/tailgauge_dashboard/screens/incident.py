@@ -102,7 +102,7 @@ def _draw_incident(page: IncidentPage, requested_id: str, context: PageContext) 
         replacement_notice = notice(f"A later analysis replaced incident {requested_id} with this one.")
     draw(replacement_notice, *_render_finding(page, context))
 
-    axis = TimeAxis(page.start, page.end, page.incident_markers, context.zone)
+    axis = TimeAxis(page.start, page.end, page.incident_markers, context.zone, page.rollouts)
     figures = list(build_track_figures(page.tracks, axis, is_first_main=not page.gap_heatmap))
     if page.gap_heatmap and page.incident.stalls:
         figures.insert(0, build_stall_heatmap_figure(page.gap_heatmap, page.incident.stalls, axis))

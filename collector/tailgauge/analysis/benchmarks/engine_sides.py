@@ -22,7 +22,7 @@ from tailgauge.model.latency.engine_rollups import EngineRollup, add_engine_roll
 from tailgauge.model.latency.summary import DiagnosisCoverage
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.telemetry.histograms import Distribution
-from tailgauge.model.times import SECOND_US
+from tailgauge.model.times import MINUTE_US, SECOND_US, floor_to
 
 
 def build_engine_side(traffic: DeploymentTraffic) -> SideData:
@@ -30,7 +30,8 @@ def build_engine_side(traffic: DeploymentTraffic) -> SideData:
     summary = summarize_deployment(traffic.drop_spans(), DiagnosisCoverage(), max_windows=1)
     rollups = [rollup for rollup in traffic.engines.untraced if rollup.last_traffic_unix_us]
     total = add_engine_rollups(rollups)
-    duration_seconds = (total.last_traffic_unix_us - total.first_end_unix_us) / SECOND_US
+    start_us = floor_to(total.first_end_unix_us - 1, MINUTE_US)  # The first sample covers time too.
+    duration_seconds = min((total.last_traffic_unix_us - start_us) / SECOND_US, total.sampled_seconds)
     finished = total.finished_requests
     side = SideSummary(
         **{name: value for name, value in summary if name in SideSummary.model_fields},

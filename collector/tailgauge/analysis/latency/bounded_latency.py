@@ -71,7 +71,8 @@ class BoundedLatency:
             limit=limit,
             verdict=self.percentiles.evaluate_tail_ratio(limit),
         )
-        has_enough_values = self.percentiles.count >= MIN_VALUES_FOR_VERDICT
+        # vLLM counts the TPOT of a reply of one token as zero, and no edges give a ratio of zeros.
+        has_enough_values = self.percentiles.count >= MIN_VALUES_FOR_VERDICT and self.percentiles.mean > 0
         if jitter.verdict is Verdict.TOO_LITTLE_DATA and has_enough_values and self.histogram.edges_seconds:
             jitter.suggested_edges_seconds = suggest_edges_for_ratio(self.histogram, limit)
             kinds = {rollup.kind for rollup in self.rollups}

@@ -4,14 +4,15 @@ The tail ratio is P99 divided by P50. It is that of the token gaps where those w
 the traffic, and otherwise that of TPOT. Where there are no spans, it is bounded from the engines' histograms.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 from tailgauge.analysis.latency.bounded_latency import BoundedLatency, select_bounded_latency
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic, build_latency_distribution
-from tailgauge.analysis.latency.window_widths import MAX_WINDOWS
-from tailgauge.analysis.latency.window_widths import round_up_window_width_us as round_up_window_width_us
+from tailgauge.analysis.latency.window_widths import MAX_WINDOWS, round_up_window_width_us
 from tailgauge.model.diagnosis.windows import TailBasis
+from tailgauge.model.latency.engine_rollups import EngineTraffic
 from tailgauge.model.latency.summary import (
     MAX_UNTRACED_RATIO,
     CountedFrom,
@@ -63,6 +64,8 @@ def summarize_deployment(
         counted_from = "metrics"
     elif untraced_requests:
         counted_from = "both"
+    if counted_from != "metrics" and primary_view.errors is None:
+        _add_unreported_failures(primary_view, traffic.engines)
     if counted_from != "spans":
         all_errors = [primary_view.errors, *(rollup.errors for rollup in untraced)]
         known_errors = [errors for errors in all_errors if errors is not None]
@@ -90,6 +93,19 @@ def summarize_deployment(
         untraced_requests=untraced_requests,
         bounds=LatencyBounds(**{metric.column: latency.percentiles for metric, latency in bounded.items()}),
     )
+
+
+def _add_unreported_failures(spans: ViewSummary, engines: EngineTraffic) -> None:
+    """Adds the failures that engines counted while their spans, which cannot report any, were arriving.
+
+    It does so only if both count the same requests, so that a sample of spans does not inflate the share.
+    """
+    checked = [rollup for rollup in engines.rollups if rollup.is_traced and rollup.errors is not None]
+    errors = sum(rollup.errors or 0 for rollup in checked)
+    others = sum(rollup.requests - (rollup.aborted_requests or 0) for rollup in checked) - errors
+    if checked and math.isclose(others, spans.requests, rel_tol=MAX_UNTRACED_RATIO):
+        spans.errors = errors
+        spans.requests += errors
 
 
 def _evaluate_jitter(

@@ -49,7 +49,7 @@ _SHARE_DECIMALS = 2
 
 def has_breach(deployment: DeploymentSummary) -> bool:
     """Whether the tail ratio is breached in any period. Only such a tail is split, and only from spans."""
-    if deployment.counted_from == "metrics":
+    if not deployment.jitter_percentiles:
         return False
     verdicts = [deployment.jitter.verdict, *(window.verdict for window in deployment.windows)]
     return Verdict.BREACHED in verdicts
@@ -92,7 +92,11 @@ def compute_tail_splits(
     splitter = _TailSplitter(jitter.basis, _to_columns(windows), findings, _to_columns(reference_windows))
     jitter_windows = _add_window_splits(splitter, deployment.windows)
     overall = deployment.jitter_percentiles
-    if jitter.verdict is Verdict.BREACHED and overall and deployment.is_mostly_traced:
+    if (
+        jitter.verdict is Verdict.BREACHED
+        and overall
+        and (deployment.is_mostly_traced or not jitter.p99_over_p50_bounds)
+    ):
         all_in_one_period = np.zeros(len(splitter.starts_us), np.int64)
         [tail] = splitter.split_periods(all_in_one_period, np.array([overall.p50]), np.array([overall.p99]))
         jitter = jitter.model_copy(update={"tail": tail})

@@ -64,9 +64,8 @@ def measure_failing_ratio(traffic: DeploymentTraffic) -> float | None:
 
 def build_failure_track(traffic: DeploymentTraffic, time_range: TimeRange) -> Track:
     """Builds the deployment page's track of the shares of requests that failed and that were aborted."""
-    finest_step_us = math.lcm(
-        traffic.rollup_step_us, traffic.engines.step_us if traffic.engines.untraced else 1
-    )
+    has_engine_counts = any(rollup.errors or not rollup.is_traced for rollup in traffic.engines.rollups)
+    finest_step_us = math.lcm(traffic.rollup_step_us, traffic.engines.step_us if has_engine_counts else 1)
     step_us = round_up_window_width_us(time_range.length_us / MAX_CHART_WINDOWS, finest_step_us)
     steps = TimeSteps(time_range.align_outward(step_us), step_us)
 
@@ -122,8 +121,13 @@ def _count_outcomes(traffic: DeploymentTraffic, outcomes: tuple[Outcome, ...]) -
         *(outcome in outcomes for outcome, _ in view.rollups),
     ]
     counts = [_OutcomeCounts(np.array(ends_us, np.int64), totals, totals * np.array(is_match, bool))]
-    if untraced := traffic.engines.untraced:
-        counts = [*counts[: traffic.has_users_spans], _count_engine_outcomes(untraced, outcomes)]
+    rollups = traffic.engines.untraced
+    # An engine's spans report no failure, but its metrics do.
+    has_span_failures = view.compute_view_counts("ttft_seconds").errors > 0
+    if not has_span_failures and any(rollup.errors for rollup in traffic.engines.rollups):
+        return _count_engine_outcomes(traffic.engines.rollups, outcomes)
+    if rollups:
+        counts = [*counts[: traffic.has_users_spans], _count_engine_outcomes(rollups, outcomes)]
     return _OutcomeCounts._make(map(np.concatenate, zip(*counts, strict=True)))
 
 

@@ -180,7 +180,7 @@ def _rank_row(
     slo = row.tightest_slo
     breaches_contract = slo and slo.deployment and slo.contractual and slo.verdict is Verdict.BREACHED
     verdict_rank = row.summary.verdict.sort_order if row.summary else 0
-    jitter = row.summary.jitter if row.summary else None
+    jitter = row.summary.deciding_jitter if row.summary else None
     tail_ratio = jitter and (
         jitter.p99_over_p50_bounds.lower if jitter.p99_over_p50_bounds else jitter.p99_over_p50
     )

@@ -15,6 +15,7 @@ from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.samples import Series, SeriesInfo
 from tailgauge.model.times import TimeRange, merge_ranges, to_datetime
 from tailgauge.model.units import format_count
+from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
 
 # A reading is the mean of a series' samples over this long.
 _READING_WINDOW_MS = 10_000
@@ -23,6 +24,8 @@ _MAX_INCIDENTS_PER_NODE = 10
 _UUID_TITLE_CHARACTERS = 12
 
 _ASK_DOCTOR = "`tailgauge-agent doctor` on the node says why."
+_ADD_AGENT = "Prometheus does not have this. Run `tailgauge-agent run` on the node to add it."
+_CHECK_PROMETHEUS = "Check that Prometheus still scrapes the node, and that the collector follows it."
 _NO_AGENT = NodeBlindSpot(
     subject="anything: no agent has reported from it", fix="Run `tailgauge-agent run` on it."
 )
@@ -72,7 +75,7 @@ def build_node_overview(name: str, node: NodeData, time_range: TimeRange, moment
         deployments=sorted(deployments),
         gpus_by_switch=list(tiles_by_switch.values()),
         processes=processes,
-        blind_spots=list(_find_blind_spots(node, len(gpus))),
+        blind_spots=_list_blind_spots(node, len(gpus)),
         incidents=[*current_incidents, *other_incidents][:_MAX_INCIDENTS_PER_NODE],
         incident_count=len(node.incidents),
         culprit_incident=next((incident for incident in current_incidents if incident.culprits), None),
@@ -185,7 +188,9 @@ def _build_tile(
 
 def _name_users(gpu: SeriesInfo, processes: Sequence[ProcessRow], replicas: Sequence[Replica]) -> list[str]:
     """Names who uses a GPU: its processes if they can be seen, else its replicas, else its pods."""
-    process_names = [process.deployment or process.name or f"pid {process.pid}" for process in processes]
+    process_names = [
+        process.deployment or process.name or process.pod or f"pid {process.pid}" for process in processes
+    ]
     replica_names = [replica.deployment for replica in replicas if gpu.key.id in replica.gpus]
     pod_names = gpu.labels.get("pods", "").split()
     return list(dict.fromkeys(process_names or replica_names or pod_names))
@@ -243,6 +248,16 @@ def _build_process_row(
         cpu_cores=max(take_readings("cpu_cores"), default=None),
         is_culprit=any(is_culprit(process_series[0], incident.culprits) for incident in current_incidents),
     )
+
+
+def _list_blind_spots(node: NodeData, known_gpu_count: int) -> list[NodeBlindSpot]:
+    """Lists the blind spots, with fixes that suit a node without an agent if it is one."""
+    blind_spots = list(_find_blind_spots(node, known_gpu_count))
+    sources: Sequence[Series | SeriesInfo] = node.latest_series or node.hardware
+    if not sources or any(source.labels.get(ORIGIN_LABEL) != PROMETHEUS_ORIGIN for source in sources):
+        return blind_spots
+    fix = _ADD_AGENT if node.latest_series else _CHECK_PROMETHEUS
+    return [NodeBlindSpot(subject=spot.subject, fix=fix) for spot in blind_spots]
 
 
 def _find_blind_spots(node: NodeData, known_gpu_count: int) -> Iterator[NodeBlindSpot]:

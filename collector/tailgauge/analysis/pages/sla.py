@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from itertools import pairwise
 
-from tailgauge.analysis.latency.summary import round_up_window_width_us
+from tailgauge.analysis.latency.window_widths import round_up_window_width_us
 from tailgauge.analysis.slo.measurement import SliMeasurer
 from tailgauge.analysis.slo.reader import SliReader
 from tailgauge.model.pages.sla import BurnDown

@@ -10,6 +10,7 @@ from rich.text import Text
 from tailgauge.analysis.benchmarks.run_comparison import compare_runs, extract_level_name
 from tailgauge.analysis.benchmarks.sides import build_side_data
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic, split_by_deployment
+from tailgauge.analysis.latency.recorded_engines import find_recorded_engines
 from tailgauge.cli.exit_codes import EXIT_BREACH, EXIT_TOO_LITTLE_DATA
 from tailgauge.cli.files.analyze import read_recording_with_notes
 from tailgauge.cli.files.output import print_tables
@@ -24,6 +25,7 @@ from tailgauge.model.benchmarks.comparisons import (
     SideData,
 )
 from tailgauge.model.names import clean_name, normalize_name
+from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.telemetry.tables import TableColumns
 from tailgauge.readers.input_file import FileOptions
 from tailgauge.readers.payloads import ReaderWarning
@@ -66,10 +68,10 @@ def _choose_check_exit_code(result: RunComparison) -> int:
 
 def _is_regression(difference: MetricDifference) -> bool:
     """Whether the whole confidence interval is worse than is tolerated. No rise in failures is tolerated."""
-    if not difference.interval:
-        return False
+    if not difference.interval:  # Percentiles from buckets have none, and are worse only by a wide margin.
+        return difference.finding is DifferenceFinding.WORSE
     low, _ = difference.interval
-    is_latency = difference.percentile is not None
+    is_latency = difference.metric in list(LatencyMetric)
     return low > (_MAX_TOLERATED_LATENCY_RATIO if is_latency else 0)
 
 
@@ -86,7 +88,11 @@ def _load_sides(operand: str, url: str, options: FileOptions) -> tuple[list[Side
         return [_load_deployment_side(clean_name(name), clean_name(selector), url)], []
 
     recording, (warnings, tables, _, _) = read_recording_with_notes([Path(name)], options)
-    deployments = _select_deployments(list(split_by_deployment(recording.requests)), selector, name)
+    engines = find_recorded_engines(recording.requests, recording.series)
+    all_traffic = split_by_deployment(recording.requests, engines=engines)
+    deployments = _select_deployments(
+        [traffic for traffic in all_traffic if traffic.has_requests], selector, name
+    )
     sides = [build_side_data(traffic) for traffic in deployments]
     for side_data in sides:
         _attach_warnings(side_data, warnings)
@@ -130,7 +136,7 @@ def _join_names(deployments: Sequence[DeploymentTraffic]) -> str:
 def _attach_warnings(side_data: SideData, warnings: Sequence[ReaderWarning]) -> None:
     """Gives a side its file's warnings, except those about the file's other levels."""
     relevant = [warning for warning in warnings if warning.unsound_deployment in (None, side_data.side.name)]
-    side_data.warnings = [warning.text for warning in relevant]
+    side_data.warnings += [warning.text for warning in relevant]
     side_data.is_unsound = any(warning.unsound_deployment for warning in relevant)
 
 
@@ -143,7 +149,7 @@ def _print_comparison(comparison: SideComparison) -> None:
     number_columns = [Column(title, justify="right") for title in ("A", "B", "B vs A", "95% interval")]
     table = Table("", *number_columns, "B is", box=None)
     for difference in comparison.differences:
-        if difference.a is not None or difference.b is not None:
+        if difference.has_a or difference.has_b:
             finding = Text(
                 difference.finding.replace("_", " "), _FINDING_STYLES.get(difference.finding, "dim")
             )

@@ -9,17 +9,19 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from tailgauge.cli.files.overview import print_cause_table, print_deployment_table, sort_by_harm
+from tailgauge.cli.files.overview import print_cause_table, print_deployment_table
 from tailgauge.cli.terminal import VERDICT_STYLES, make_console, print_indented
 from tailgauge.model.benchmarks.nccl import ROW_TITLES, NcclTest, format_row_cells
 from tailgauge.model.captions import (
     describe_latency_source,
+    describe_request_count,
     describe_tail_verdict,
     label_tail_verdict,
     list_blind_spots,
 )
 from tailgauge.model.diagnosis.captions import describe_incident_period, format_causes, list_incident_facts
 from tailgauge.model.diagnosis.incidents import Incident
+from tailgauge.model.diagnosis.ranking import group_by_cause
 from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.latency.buckets import BoundedPercentiles
 from tailgauge.model.latency.captions import PERCENTILE_NAMES, format_mean, format_percentile
@@ -89,8 +91,9 @@ def print_summary(summary: FleetSummary) -> None:
 def _print_overview(console: Console, summary: FleetSummary) -> None:
     """Prints the causes of all incidents, each deployment in short, and the worst incidents and rollouts."""
     end = max(deployment.last_request for deployment in summary.deployments)
-    if summary.incidents:
-        print_cause_table(console, summary.incidents, end)
+    groups = group_by_cause(summary.incidents, end)
+    if groups:
+        print_cause_table(console, groups)
     if len(summary.deployments) > _MAX_DEPLOYMENTS:
         print_deployment_table(console, summary)
         blind_spots = Counter(spot for each in summary.deployments for spot in list_blind_spots(each))
@@ -104,13 +107,10 @@ def _print_overview(console: Console, summary: FleetSummary) -> None:
             _print_deployment(console, deployment, summary)
             console.print()
 
-    incidents: dict[str, Incident] = {}
-    for incident in sort_by_harm(summary.incidents, end):
-        incidents.setdefault(incident.headline, incident)
-    if incidents:
+    if groups:
         console.print(Text("The worst incident of each main cause", "bold"))
-    for incident in list(incidents.values())[:_MAX_SHOWN_IN_OVERVIEW]:
-        _print_incident(console, incident, with_place=True)
+    for group in groups[:_MAX_SHOWN_IN_OVERVIEW]:
+        _print_incident(console, group.incidents[0], with_place=True)
     rollouts = sorted(summary.rollouts, key=lambda rollout: (rollout.regression, rollout.at), reverse=True)
     for rollout in rollouts[:_MAX_SHOWN_IN_OVERVIEW]:
         _print_rollout(console, rollout)
@@ -142,7 +142,7 @@ def _describe_view(view: ViewSummary) -> str:
     source = f" ({view.source})" if view.source else ""
     is_from_metrics = isinstance(view, DeploymentSummary) and view.counted_from == "metrics"
     place = "by the engine's metrics" if is_from_metrics else f"at the {view.vantage}{source}"
-    return f"{format_count(view.requests, 'request')}, {errors}, {place}"
+    return f"{describe_request_count(view)}, {errors}, {place}"
 
 
 def _print_latency_table(console: Console, view: ViewSummary) -> None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from datetime import datetime
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -10,8 +9,7 @@ from rich.text import Text
 
 from tailgauge.cli.terminal import VERDICT_STYLES, print_indented
 from tailgauge.model.captions import label_verdict
-from tailgauge.model.diagnosis.captions import format_harm
-from tailgauge.model.diagnosis.incidents import Incident, Symptom
+from tailgauge.model.diagnosis.ranking import CauseGroup
 from tailgauge.model.latency.captions import format_percentile
 from tailgauge.model.latency.summary import FleetSummary
 from tailgauge.model.slo.objectives import LatencyMetric
@@ -51,41 +49,16 @@ def print_deployment_table(console: Console, summary: FleetSummary) -> None:
     console.print()
 
 
-def print_cause_table(console: Console, incidents: Sequence[Incident], end: datetime) -> None:
-    """Prints the incidents' causes and culprits, those that did the most harm first."""
-    groups: dict[str, list[Incident]] = {}
-    for incident in sort_by_harm(incidents, end):
-        groups.setdefault(incident.headline, []).append(incident)
+def print_cause_table(console: Console, groups: Sequence[CauseGroup]) -> None:
+    """Prints a row for each cause and culprit, in the given order."""
     table = Table(Column("cause", overflow="fold"), box=None, pad_edge=False)
     for heading in ("incidents", "replicas", "in all", "worst"):
         table.add_column(heading, justify="right")
-    for headline, group in list(groups.items())[:_MAX_CAUSE_ROWS]:
-        worst = max(group, key=lambda incident: incident.slowdown or 0)
-        table.add_row(
-            headline,
-            f"{len(group):,}",
-            f"{len({incident.place for incident in group}):,}",
-            format_duration(sum(_measure_seconds(incident, end) for incident in group)),
-            "outage" if worst.symptom is Symptom.OUTAGE else format_harm(worst.slowdown, worst.stalls),
-        )
-    console.print(Text(format_count(len(incidents), "incident"), "bold"))
+    for group in groups[:_MAX_CAUSE_ROWS]:
+        counts = (f"{len(group.incidents):,}", f"{group.replica_count:,}")
+        table.add_row(group.headline, *counts, format_duration(group.seconds), group.worst_label)
+    console.print(Text(format_count(sum(len(group.incidents) for group in groups), "incident"), "bold"))
     print_indented(console, table)
-    if others := list(groups.values())[_MAX_CAUSE_ROWS:]:
-        print_indented(console, f"And {sum(map(len, others)):,} more, with other causes or culprits.")
+    if other_count := sum(len(group.incidents) for group in groups[_MAX_CAUSE_ROWS:]):
+        print_indented(console, f"And {other_count:,} more, with other causes or culprits.")
     console.print()
-
-
-def sort_by_harm(incidents: Sequence[Incident], end: datetime) -> list[Incident]:
-    """Puts outages first and a replica's own causes last, and otherwise goes by the time that was lost."""
-
-    def rank(incident: Incident) -> tuple[bool, bool, float]:
-        lost_ratio = 1 - 1 / incident.slowdown if incident.slowdown else 1
-        is_outage = incident.symptom is Symptom.OUTAGE
-        return not is_outage, incident.is_own and not is_outage, -lost_ratio * _measure_seconds(incident, end)
-
-    return sorted(incidents, key=rank)
-
-
-def _measure_seconds(incident: Incident, end: datetime) -> float:
-    """Returns how long an incident lasted. One that is still open has lasted until `end`."""
-    return max(((incident.end or end) - incident.start).total_seconds(), 0)

@@ -189,10 +189,24 @@ class DeploymentSummary(ViewSummary):
 
     @property
     def breaching_engine_gaps(self) -> BoundedPercentiles | None:
-        """The engines' token gaps, if the tail ratio is that of TPOT and they surely breach its limit."""
+        """The engines' token gaps, if they surely breach the limit and the tail ratio of TPOT does not."""
         gaps = self.bounds.token_gap_seconds
         is_breached = gaps and gaps.evaluate_tail_ratio(self.jitter.limit) is Verdict.BREACHED
-        return gaps if is_breached and self.jitter.basis == "tpot" else None
+        is_hidden = self.jitter.basis == "tpot" and self.jitter.verdict is not Verdict.BREACHED
+        return gaps if is_breached and is_hidden else None
+
+    @property
+    def deciding_jitter(self) -> Jitter:
+        """The tail ratio on which the verdict rests, which is `jitter` unless the gaps overrule it."""
+        if not (gaps := self.breaching_engine_gaps):
+            return self.jitter
+        return Jitter(
+            basis="token_gap",
+            p99_over_p50=None,
+            p99_over_p50_bounds=gaps.tail_ratio,
+            limit=self.jitter.limit,
+            verdict=Verdict.BREACHED,
+        )
 
     @property
     def verdict(self) -> Verdict:
@@ -226,9 +240,13 @@ class DeploymentSummary(ViewSummary):
 
     @property
     def worst_window(self) -> JitterWindow | None:
-        """The breached window whose ratio is the highest, or is surely the highest."""
+        """The breached window with the highest ratio. Among those with the same bounds, the mean decides."""
         breached_windows = [window for window in self.windows if window.verdict is Verdict.BREACHED]
-        return max(breached_windows, key=lambda window: window.min_p99_over_p50, default=None)
+        return max(
+            breached_windows,
+            key=lambda window: (window.min_p99_over_p50, window.bounds.mean if window.bounds else 0),
+            default=None,
+        )
 
 
 class FleetSummary(BaseModel):

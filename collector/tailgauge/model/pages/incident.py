@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from tailgauge.model.alerting.alerts import Alert, Silence
 from tailgauge.model.diagnosis.incidents import Incident, IncidentMarker
 from tailgauge.model.diagnosis.notes import Note
+from tailgauge.model.diagnosis.rollouts import Rollout
 from tailgauge.model.pages.deployment import Heatmap
 from tailgauge.model.pages.requests import RequestRow
 from tailgauge.model.pages.tracks import Track
@@ -25,6 +26,7 @@ class IncidentPage(BaseModel):
     gap_heatmap: Heatmap | None  # The replica's token gaps, if the symptom is jitter. It goes first.
     tracks: list[Track]
     incident_markers: list[IncidentMarker]  # The replica's incidents in that period, including this one.
+    rollouts: list[Rollout] = []  # Those that reached the replica in that period.
     related_incidents: list[Incident]  # Those that the same neighbor caused on other replicas.
     worst_metric: LatencyMetric  # The latency by which the worst requests were chosen.
     worst_requests: list[RequestRow]

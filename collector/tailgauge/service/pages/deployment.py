@@ -23,7 +23,6 @@ from tailgauge.model.pages.deployment import (
 )
 from tailgauge.model.pages.fleet import MAX_INCIDENTS_LISTED
 from tailgauge.model.slo.objectives import LatencyMetric
-from tailgauge.model.slo.status import Verdict
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import MINUTE_US, TimeRange, to_datetime
 from tailgauge.service.diagnosis.rollouts import load_rollouts
@@ -188,9 +187,8 @@ def _load_latencies(
         summary = add_tail_splits(connection, summary, replica_ids, time_range, findings)
 
     policy = load_policy_history(connection).get_policy_at(time_range.end_us)
-    verdict_metric = LatencyMetric(summary.jitter.basis)
-    if summary.breaching_engine_gaps and summary.jitter.verdict is not Verdict.BREACHED:
-        verdict_metric = LatencyMetric.TOKEN_GAP
+    aligned_summary = align_with_objective(summary, policy)
+    verdict_metric = LatencyMetric(aligned_summary.deciding_jitter.basis)
     metric = filters.metric or verdict_metric
     bands = []
     if percentiles := summary.get_latency(metric):
@@ -203,7 +201,7 @@ def _load_latencies(
 
     by_concurrency, concurrency_finding = _load_concurrency(connection, traffic, time_range, findings)
     return DeploymentLatencies(
-        summary=align_with_objective(summary, policy),
+        summary=aligned_summary,
         is_silent=is_silent(summary, to_datetime(min(time_range.end_us, now_us))),
         metric=metric,
         bands=bands,

@@ -1,7 +1,7 @@
 """Loads the GPU page, which shows the nodes at one moment and their incidents and faults over a range."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import sqlalchemy as sa
 
@@ -16,6 +16,7 @@ from tailgauge.model.pages.gpus import GpusPage, NodeOverview
 from tailgauge.model.pages.tracks import Track
 from tailgauge.model.retention import DataKind, describe_expiry
 from tailgauge.model.telemetry.gpu_flags import GpuFlag, GpuFlagExtent
+from tailgauge.model.telemetry.renames import is_from_prometheus
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, TimeRange, floor_to, to_datetime
@@ -34,6 +35,9 @@ from tailgauge_agent.shared.errors import NotFoundError
 
 # Samples up to this old count as the state at the moment. dcgm-exporter refreshes only every 30 s.
 _MAX_SAMPLE_AGE_US = 40 * SECOND_US
+# Scrapes from Prometheus count up to this age. Those of a node's exporters are at most the interval apart.
+_MAX_SCRAPE_AGE_US = 5 * MINUTE_US
+_MAX_SCRAPE_INTERVAL_US = 70 * SECOND_US
 # A replica counts as serving at the moment if it has requests within this time of it.
 _SERVING_MARGIN_US = 10 * MINUTE_US
 # How many hours of one GPU's raw samples a page may read, to find out exactly when a flag was raised.
@@ -126,10 +130,28 @@ def _load_nodes(
         latest_series = series.clip_to(latest_range)
         if len(latest_series.samples):
             all_nodes[series.key.node].latest_series.append(latest_series)
+    _add_scraped_series(connection, nodes, moment_us)
     flags = [*_load_stored_flags(connection, time_range, only_node), *find_gpu_flags(recent_series)]
     for flag in clip_gpu_flags(flags, time_range):
         all_nodes[flag.node].flags.append(flag)
     return nodes
+
+
+def _add_scraped_series(connection: sa.Connection, nodes: Mapping[str, NodeData], moment_us: int) -> None:
+    """Gives each node that no agent reports from its last scrapes in Prometheus, which arrive later."""
+    names = [name for name, node in nodes.items() if all(map(is_from_prometheus, node.latest_series))]
+    search_range = TimeRange(moment_us - _MAX_SCRAPE_AGE_US, moment_us)
+    scraped_by_node: dict[str, list[Series]] = {}
+    for series in load_samples_for_nodes(connection, names, search_range) if names else []:
+        recent = series.clip_to(search_range)
+        if is_from_prometheus(recent) and len(recent.samples):
+            scraped_by_node.setdefault(series.key.node, []).append(recent)
+    for name, scraped in scraped_by_node.items():
+        last_us = max(series.time_range.end_us for series in scraped)
+        latest = (
+            series.clip_to(TimeRange(last_us - _MAX_SCRAPE_INTERVAL_US, moment_us)) for series in scraped
+        )
+        nodes[name].latest_series = [series for series in latest if len(series.samples)]
 
 
 def _load_serving_replicas(connection: sa.Connection, latest_range: TimeRange) -> list[Replica]:

@@ -29,6 +29,7 @@ from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import MINUTE_US, SECOND_US, TimeRange, to_datetime, to_unix_us
 from tailgauge.service.diagnosis.incident_lookup import look_up_incident
 from tailgauge.service.diagnosis.loader import ReplicaLoader
+from tailgauge.service.diagnosis.rollouts import load_rollouts
 from tailgauge.service.latency.deployment_traffic import load_replicas_by_deployment
 from tailgauge.service.pages.deployment import choose_window_steps
 from tailgauge.store.alerting import alerts
@@ -93,6 +94,7 @@ def load_incident_page(database: Database, link: IncidentLink, now_us: int) -> I
             gap_heatmap=gap_heatmap,
             tracks=_load_tracks(connection, replica, incident, time_range, gap_heatmap is not None),
             incident_markers=[IncidentMarker.from_incident(other.incident) for _, other in replica_findings],
+            rollouts=load_rollouts(connection, [replica], time_range),
             related_incidents=_load_related_incidents(connection, finding),
             worst_metric=_choose_metric(incident),
             worst_requests=_load_worst_requests(connection, replica, finding),

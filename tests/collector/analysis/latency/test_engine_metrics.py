@@ -5,14 +5,17 @@ import base64
 import numpy as np
 import pytest
 
+from tailgauge.analysis.recording import analyze_recording
 from tailgauge.cli.exit_codes import choose_exit_code
+from tailgauge.cli.files.analyze import read_recording
 from tailgauge.model.captions import describe_tail_verdict, label_tail_verdict
 from tailgauge.model.latency.captions import format_percentile
 from tailgauge.model.telemetry.histograms import build_histogram
+from tailgauge.readers.input_file import FileOptions
 from tailgauge_agent.shared import protocol
 from tests.support.counted_requests import CountedEngine, make_calls
 from tests.support.counted_requests import summarize_counted as summarize
-from tests.support.payloads import export, other_span
+from tests.support.payloads import export, other_span, write_lines
 
 GATEWAY = {"host.name": "edge-1", protocol.VANTAGE_KEY: "gateway", protocol.SOURCE_KEY: "envoy"}
 
@@ -187,3 +190,33 @@ def test_a_few_spans_cannot_meet_the_limit_for_requests_of_which_only_the_mean_i
 
     assert deployment.verdict == "too_little_data"
     assert "That leaves out 960 requests without spans." in describe_tail_verdict(deployment)
+
+
+@pytest.mark.parametrize(("sampled_ratio", "errors"), [(1, 120), (0.1, None)])
+def test_spans_that_cannot_report_failures_do_not_hide_those_that_the_engine_counted(sampled_ratio, errors):
+    succeeding = CountedEngine(requests_per_second=1.8)
+
+    deployment = summarize(
+        [CountedEngine(failing_ratio=0.1)], succeeding.make_spans(sampled_ratio=sampled_ratio)
+    )
+
+    assert (deployment.counted_from, deployment.errors) == ("spans", errors)
+    assert deployment.verdict == ("breached" if errors else "met")
+
+
+def test_an_agent_wins_over_a_prometheus_that_reports_the_same_engine(tmp_path):
+    watched = CountedEngine(labels={"pod": "chat-0"})
+    scraped = CountedEngine(
+        scrape_seconds=30, labels={"pod": "chat-0", "replica": "chat-0", "origin": "prometheus"}
+    )
+    scrapes = scraped.make_samples()
+    for entry in scrapes["series"]:
+        entry["id"] = entry["id"].replace("1:1", "10.0.0.7:8000")
+    paths = [
+        write_lines(tmp_path / "a.jsonl", [watched.make_samples(300)]),
+        write_lines(tmp_path / "b.jsonl", [scrapes]),
+    ]
+
+    [deployment] = analyze_recording(*read_recording(paths, FileOptions())).deployments
+
+    assert (deployment.requests, deployment.bounds.ttft_seconds.count) == (1200, 1200)
