@@ -26,12 +26,14 @@ from tailgauge_agent.shared.errors import TailgaugeError, UnavailableError
 _RETRY_DELAYS_SECONDS = (0.5, 1, 2)
 _MAX_RATE_LIMITED_TRIES = 8
 _MAX_RETRY_AFTER_SECONDS = 120  # A server that wants a longer pause has given up for now.
-_MAX_TIMEOUTS_IN_A_ROW = 3  # After these, a smaller query is not the cure.
+_MAX_TIMEOUTS_IN_A_ROW = 4  # After these, a smaller query is not the cure.
 _MAX_REPLY_BYTES = 96 * 2**20  # About four million samples. It bounds the memory that parsing takes.
 _MAX_ERROR_BYTES = 4096
 # GET works with read-only access through any proxy, but proxies limit the length of a URL.
 _MAX_GET_CHARACTERS = 2500
 _MIN_RAW_RANGE_MS = 15_000
+_MAX_RANGE_MS = 7 * 86_400_000  # Longer than any query.
+_LENGTH_GROWTH = 1.05  # Shortened queries slowly grow again, since the server may have been only busy.
 # How Prometheus, Thanos, Mimir and VictoriaMetrics word their limits on the size of one query.
 _TOO_LARGE = re.compile(
     r"too many (samples|chunks|points)|exceeded.*(limit|maximum)|limit.*(exceeded|violated)|exceeds"
@@ -67,6 +69,7 @@ class PrometheusClient:
         self._is_closed = threading.Event()
         self._has_answered = False
         self._timeouts_in_a_row = 0
+        self._max_lengths_ms: dict[str, float] = {}  # For the metrics of each query that was too large.
         self._paused_until_seconds = 0.0  # On the monotonic clock.
 
     def __enter__(self) -> Self:
@@ -93,7 +96,7 @@ class PrometheusClient:
             all_series = self.query(f"{selector}[{seconds}s]", part_end_ms)
             return [series.clip_to(part_start_ms, part_end_ms) for series in all_series]
 
-        return merge_raw_series(_read_in_parts(read_part, start_ms, end_ms, _MIN_RAW_RANGE_MS))
+        return self._read_in_parts(selector, read_part, start_ms, end_ms, _MIN_RAW_RANGE_MS)
 
     def read_steps(self, promql: str, start_ms: int, end_ms: int, step_ms: int) -> list[RawSeries]:
         """Evaluates a query at each multiple of the step that is after `start_ms` and up to `end_ms`."""
@@ -109,7 +112,32 @@ class PrometheusClient:
 
         start_ms -= start_ms % step_ms
         end_ms -= end_ms % step_ms
-        return merge_raw_series(_read_in_parts(read_part, start_ms, end_ms, step_ms))
+        return self._read_in_parts(promql, read_part, start_ms, end_ms, step_ms)
+
+    def _read_in_parts(
+        self,
+        promql: str,
+        read_part: Callable[[int, int], list[RawSeries]],
+        start_ms: int,
+        end_ms: int,
+        unit_ms: int,
+    ) -> list[RawSeries]:
+        """Reads a range at once if the server can, and otherwise in parts that are multiples of the unit."""
+        names = promql.partition('",')[0]  # The other matchers change as pods come and go.
+        parts = []
+        while start_ms < end_ms:
+            max_length_ms = self._max_lengths_ms.get(names, end_ms - start_ms + unit_ms)
+            length_ms = min(max(int(max_length_ms // unit_ms), 1) * unit_ms, end_ms - start_ms)
+            try:
+                parts += read_part(start_ms, start_ms + length_ms)
+                start_ms += length_ms
+            except QueryTooLargeError:
+                if length_ms <= unit_ms:
+                    raise
+                self._max_lengths_ms[names] = length_ms / 2
+        if names in self._max_lengths_ms:
+            self._max_lengths_ms[names] = min(self._max_lengths_ms[names] * _LENGTH_GROWTH, _MAX_RANGE_MS)
+        return merge_raw_series(parts)
 
     def _send(self, route: str, parameters: dict[str, str]) -> list[RawSeries]:
         """Sends a query, and again after a pause if it fails in a way that may pass."""
@@ -186,6 +214,8 @@ class PrometheusClient:
     def _build_timeout_error(self, reason: str) -> TailgaugeError:
         self._timeouts_in_a_row += 1
         message = f"Prometheus at {self.url} gave up on a query ({reason})"
+        if self._timeouts_in_a_row == 1:
+            return _RetryableError(message)
         is_final = self._timeouts_in_a_row >= _MAX_TIMEOUTS_IN_A_ROW
         return UnavailableError(message) if is_final else QueryTooLargeError(message)
 
@@ -227,24 +257,6 @@ class PrometheusClient:
         for secret in filter(None, secrets):
             reason = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", reason)
         return "" if reason.startswith("<") else clean_name(" ".join(reason.split()))
-
-
-def _read_in_parts(
-    read_part: Callable[[int, int], list[RawSeries]], start_ms: int, end_ms: int, unit_ms: int
-) -> list[RawSeries]:
-    """Reads a range at once if the server can, and otherwise in parts that are multiples of the unit."""
-    parts = []
-    length_ms = end_ms - start_ms
-    while start_ms < end_ms:
-        part_end_ms = min(start_ms + length_ms, end_ms)
-        try:
-            parts += read_part(start_ms, part_end_ms)
-            start_ms = part_end_ms
-        except QueryTooLargeError:
-            if part_end_ms - start_ms <= unit_ms:
-                raise
-            length_ms = max((part_end_ms - start_ms) // (2 * unit_ms), 1) * unit_ms
-    return parts
 
 
 def _read_body(response: httpx2.Response, max_bytes: int) -> bytes:

@@ -5,12 +5,16 @@ sample, that is the end of its step. Each page also fetches the scrapes before i
 same samples in whichever pages it is read. At most two queries run at a time.
 """
 
+import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from tailgauge.model.telemetry.samples import Series
-from tailgauge.model.times import TimeRange, format_rfc3339, to_datetime
+from tailgauge.model.times import TimeRange, format_rfc3339, merge_ranges, subtract_ranges, to_datetime
 from tailgauge.readers.prometheus.exporters import ExporterJoiner
 from tailgauge.readers.prometheus.histograms import STORED_STEP_MS, HistogramSteps, choose_histogram_steps
 from tailgauge.readers.prometheus.notes import SOUGHT_SERIES, EngineNotes
@@ -27,6 +31,7 @@ _MIN_PAGE_MS = 300_000  # Pages end at its multiples, which are also those of ev
 _FIRST_PAGE_MS = 1_800_000
 _MAX_PAGE_MS = 12 * 3_600_000
 _MAX_PAGE_GROWTH = 4
+_MAX_GAP_US = MAX_GAP_MS * 1000
 
 
 class Page(NamedTuple):
@@ -56,7 +61,7 @@ class HistoryReader:
         self._notes = EngineNotes()
         self._max_page_ms = _MAX_PAGE_MS
         self._read_range: TimeRange | None = None
-        self._engine_range: TimeRange | None = None  # From the engines' first sample to their last.
+        self._engine_ranges: list[TimeRange] = []  # When any engine had samples.
 
     def read(self, time_range: TimeRange, stands_alone: bool = False) -> Iterator[Page]:
         """Yields the pages of a range in order. It raises a `TailgaugeError` rather than leave anything out.
@@ -66,40 +71,35 @@ class HistoryReader:
         """
         start_ms, end_ms = time_range.start_us // 1000, time_range.end_us // 1000
         steps = choose_histogram_steps(start_ms, end_ms) if stands_alone else HistogramSteps(STORED_STEP_MS)
-        executor = ThreadPoolExecutor(1, "prometheus")
 
         def start_page(page_start_ms: int, length_ms: int) -> _PendingPage | None:
             if page_start_ms >= end_ms:
                 return None
             page_end_ms = _choose_page_end_ms(page_start_ms, min(length_ms, self._max_page_ms), end_ms)
-            fetch_from_ms = _find_lookback_start_ms(page_start_ms, steps)
-            targets = executor.submit(self._queries.fetch_targets, fetch_from_ms, page_end_ms)
+            targets = self._start_fetching(_find_lookback_start_ms(page_start_ms, steps), page_end_ms)
             return _PendingPage(page_start_ms, page_end_ms, targets)
 
-        try:
-            pending = start_page(start_ms, _FIRST_PAGE_MS)
-            while pending:
-                targets = pending.targets.result()
-                length_ms = pending.end_ms - pending.start_ms
-                following = start_page(pending.end_ms, _choose_page_length_ms(targets, length_ms))
-                try:
-                    all_series = self._convert(targets, steps, pending.start_ms, pending.end_ms)
-                except QueryTooLargeError:
-                    if length_ms <= _MIN_PAGE_MS:
-                        raise
-                    self._max_page_ms = length_ms // 2
-                    pending = start_page(pending.start_ms, self._max_page_ms)
-                    continue
-                page = Page(TimeRange(pending.start_ms * 1000, pending.end_ms * 1000), all_series)
-                self._remember(page)
-                yield page
-                pending = following
-        finally:
-            executor.shutdown(wait=False, cancel_futures=True)
+        pending = start_page(start_ms, _FIRST_PAGE_MS)
+        while pending:
+            targets = pending.targets.result()
+            length_ms = pending.end_ms - pending.start_ms
+            following = start_page(pending.end_ms, _choose_page_length_ms(targets, length_ms))
+            try:
+                all_series = self._convert(targets, steps, pending.start_ms, pending.end_ms)
+            except QueryTooLargeError:
+                if length_ms <= _MIN_PAGE_MS:
+                    raise
+                self._max_page_ms = length_ms // 2
+                pending = start_page(pending.start_ms, self._max_page_ms)
+                continue
+            page = Page(TimeRange(pending.start_ms * 1000, pending.end_ms * 1000), all_series)
+            self._remember(page)
+            pending = following
+            yield page
 
     def require_engines(self) -> None:
         """Raises `NoEnginesError` unless something that was read had an engine's samples."""
-        if self._engine_range:
+        if self._engine_ranges:
             return
         if notes := self._notes.describe():
             raise NoEnginesError(notes[0])
@@ -115,20 +115,41 @@ class HistoryReader:
     def describe(self) -> list[str]:
         """Returns warnings about what was read, such as that it covers only a part of the range."""
         notes = self._notes.describe()
-        if not self._read_range or not self._engine_range:
+        if not self._read_range or not self._engine_ranges:
             return notes
-        missing_before, missing_after = self._read_range.split_around(self._engine_range)
-        if max(missing_before.length_us, missing_after.length_us) > MAX_GAP_MS * 1000:
-            note = f"the engines' series cover only a part of the range, {_format_period(self._engine_range)}"
-            earlier_ms = self._engine_range.start_us // 1000 - MAX_GAP_MS
-            if missing_before.length_us > MAX_GAP_MS * 1000 and not self._has_history_at(earlier_ms):
+        first, last = self._engine_ranges[0], self._engine_ranges[-1]
+        extent = TimeRange(first.start_us, last.end_us)
+        before, after = (part.length_us > _MAX_GAP_US for part in self._read_range.split_around(extent))
+        if before or after:
+            note = f"the engines' series cover only a part of the range, {_format_period(extent)}"
+            if before and not self._has_history_at(first.start_us // 1000 - MAX_GAP_MS):
                 note += "; the server's history goes back no further, so check its retention"
-            notes.insert(0, note)
+            notes.append(note)
+        if gaps := subtract_ranges(extent, self._engine_ranges):
+            longest = max(gaps, key=lambda gap: gap.length_us)
+            others = f", or in {len(gaps) - 1} more of such gaps" if len(gaps) > 1 else ""
+            notes.append(
+                f"no engine has samples {_format_period(longest)}{others}, so that time is not judged"
+            )
         return notes
 
     def describe_exporters(self) -> list[str]:
         """Returns sentences that say which exporters were joined to the engines."""
         return self._joiner.describe()
+
+    def _start_fetching(self, start_ms: int, end_ms: int) -> Future[list[Target]]:
+        """Fetches a page's targets in the background, while the page before is converted."""
+        targets: Future[list[Target]] = Future()
+
+        def fetch() -> None:
+            try:
+                targets.set_result(self._queries.fetch_targets(start_ms, end_ms))
+            except Exception as error:
+                targets.set_exception(error)
+
+        # An executor's thread would keep a command that fails or is interrupted waiting for the server.
+        threading.Thread(target=fetch, name="prometheus", daemon=True).start()
+        return targets
 
     def _has_history_at(self, time_ms: int) -> bool:
         return bool(self._client.query(f"count({UP_SERIES})", time_ms))
@@ -154,9 +175,15 @@ class HistoryReader:
 
     def _remember(self, page: Page) -> None:
         self._read_range = _extend(self._read_range, page.time_range)
+        ranges = list(self._engine_ranges)
         for series in page.series:
             if series.key.scope == "engine":
-                self._engine_range = _extend(self._engine_range, series.time_range)
+                ends_us = series.samples.time_unix_ms * 1000
+                starts_us = ends_us - series.samples.interval_ms * 1000
+                firsts = np.flatnonzero(starts_us[1:] - ends_us[:-1] > _MAX_GAP_US) + 1
+                bounds = pairwise([0, *firsts, len(ends_us)])
+                ranges += [TimeRange(int(starts_us[first]), int(ends_us[end - 1])) for first, end in bounds]
+        self._engine_ranges = merge_ranges(ranges, _MAX_GAP_US)
 
 
 def _find_lookback_start_ms(page_start_ms: int, steps: HistogramSteps) -> int:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import ssl
 from base64 import b64encode
 
@@ -114,7 +115,19 @@ def test_a_server_that_keeps_timing_out_is_not_asked_for_ever_smaller_parts():
     ):
         client.read_raw("up", 0, 86_400_000)
 
-    assert len(requests) == 3
+    assert len(requests) == 4
+
+
+def test_a_query_that_was_too_large_is_not_sent_again_for_the_next_range():
+    def respond(request):
+        is_short = int(re.search(r"%5B(\d+)s", request.path)[1]) <= 1000
+        return Response() if is_short else make_error(422, "query processing would load too many samples")
+
+    with serving_responses(respond) as (url, requests), PrometheusClient(PrometheusSource(url)) as client:
+        client.read_raw("up", 0, 3_600_000)
+        assert len(requests) == 2 + 4
+        client.read_raw("up", 3_600_000, 7_200_000)
+        assert len(requests) == 2 + 4 + 4
 
 
 @pytest.mark.parametrize("suffix", ["", "/", "/api/v1", "/api/v1/query?query=up", "/graph?g0.expr=up#x"])

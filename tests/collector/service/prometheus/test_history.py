@@ -12,6 +12,7 @@ from tailgauge.service.prometheus.history import HistoryReader, NoEnginesError
 from tests.support.prometheus import running_prometheus
 from tests.support.scraped_engines import (
     START_MS,
+    ScrapedEngine,
     convert,
     count_totals,
     list_values,
@@ -98,6 +99,18 @@ def test_no_engines_is_an_error_that_says_what_was_sought(url):
         NoEnginesError, match=r'vllm:num_requests_running.* from 2026-.* with pod="typo"; check'
     ):
         read(url, START_MS, END_MS, selector='pod="typo"')
+
+
+@pytest.mark.long
+def test_a_gap_in_the_history_and_dropped_buckets_are_noted(tmp_path):
+    engine = ScrapedEngine().run(20).run(80, up=None).run(20)
+    without_buckets = [series for series in engine.series if "le" not in series.labels]
+
+    with running_prometheus(tmp_path, without_buckets) as url:
+        _, notes = read(url, START_MS, engine.time_ms)
+
+    assert "no buckets of latency histograms for llama" in notes[0]
+    assert "no engine has samples from 2026-09-21T14:20:00Z to 2026-09-21T14:40:15Z" in notes[1]
 
 
 def test_a_history_that_is_shorter_than_the_range_is_noted(url):
