@@ -12,6 +12,7 @@ _MATCHER = re.compile(
     re.ASCII,
 )
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*:[ \t]*([ -~]+)", re.ASCII)
+_SECRET_HEADER = re.compile(r"auth|token|secret|key|cookie|password", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ def parse_selector(text: str) -> tuple[str, ...]:
         matchers.append(label + operator + (value if value[0] in "\"'`" else f"`{value}`"))
         rest = rest[match.end() :]
     return tuple(matchers)
+
+
+def is_secret_header(name: str) -> bool:
+    """Whether a header's name suggests that its value is a credential."""
+    return bool(_SECRET_HEADER.search(name))
 
 
 def parse_header(text: str) -> tuple[str, str]:

@@ -24,14 +24,13 @@ from tailgauge.config.toml_lines import TomlLines
 from tailgauge.config.values import Flag, Name, ValueFormat, contains_credential, duration, parse_name
 from tailgauge.model.config import FollowedPrometheus
 from tailgauge.model.config_errors import InvalidValueError
-from tailgauge.model.prometheus import PrometheusSource, parse_header, parse_selector
+from tailgauge.model.prometheus import PrometheusSource, is_secret_header, parse_header, parse_selector
 from tailgauge_agent.shared.credentials import is_encrypted_elsewhere
 from tailgauge_agent.shared.errors import TailgaugeError
 from tailgauge_agent.shared.files import resolve_config_path
 from tailgauge_agent.shared.http_client import require_encryption
 
 _DEFAULT_NAME = "prometheus"
-_SECRET_HEADER = re.compile(r"auth|token|secret|key|cookie|password", re.IGNORECASE)
 
 
 def _parse_selector(value: object) -> str:
@@ -78,7 +77,7 @@ def _parse_headers(value: object, info: ValidationInfo) -> dict[str, SecretStr]:
             headers[name] = read_secret(written, info, str)
         elif not isinstance(written, str):
             raise InvalidValueError("has a value that is not text", "Put it in quotes")
-        elif _SECRET_HEADER.search(name) or contains_credential(written):
+        elif is_secret_header(name) or contains_credential(written):
             raise InvalidValueError(
                 "has a secret, which may not be written in this file", 'Give that header as { env = "NAME" }'
             )
@@ -153,7 +152,7 @@ class PrometheusTable(ConfigTable):
     def _check_credentials_are_encrypted(cls, is_encrypted: bool, info: ValidationInfo) -> bool:
         url = info.data["url"].get_secret_value() if "url" in info.data else ""
         has_credentials = contains_credential(url) or any(
-            map(_SECRET_HEADER.search, info.data.get("headers", ()))
+            map(is_secret_header, info.data.get("headers", ()))
         )
         if url.startswith("http") and (has_credentials or info.data.get("token") or info.data.get("user")):
             try:

@@ -56,7 +56,7 @@ def convert_saved_replies(payloads: Iterable[FilePayload], deployment: str | Non
     for subject in bad_lines:
         if any(subject.startswith((f"{reply.file_name} ", f"{reply.file_name}:")) for reply in replies):
             raise TailgaugeError(
-                f"{subject}; the file's other replies of Prometheus are only a part of the data"
+                f"{subject}; a reply of Prometheus may be missing there, so save it again or remove that"
             )
     if replies:
         yield from _convert(replies, deployment)

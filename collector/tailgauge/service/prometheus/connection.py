@@ -7,7 +7,7 @@ from pathlib import Path
 
 import httpx2
 
-from tailgauge.model.prometheus import PrometheusSource
+from tailgauge.model.prometheus import PrometheusSource, is_secret_header
 from tailgauge_agent.shared.credentials import Credentials
 from tailgauge_agent.shared.errors import TailgaugeError
 from tailgauge_agent.shared.http_client import (
@@ -22,7 +22,6 @@ from tailgauge_agent.shared.text import decode_text
 _TIMEOUT = httpx2.Timeout(60, connect=10)
 # People paste the address of the API, or of a page of Prometheus's or VictoriaMetrics' own.
 _PAGE_PATH = re.compile(r"(/api/v1(/query(_range)?)?|/graph|/query|/targets|/vmui)?/*$")
-_SECRET_HEADER = re.compile(r"auth|token|secret|key|cookie|password", re.IGNORECASE)
 _TOKEN = re.compile(r"(?i:bearer +)?([!-~]+)")
 _MAX_SECRET_FILE_BYTES = 2**16  # A token of a cloud's identity service can have several thousand.
 
@@ -39,7 +38,7 @@ def create_session(source: PrometheusSource) -> httpx2.Client:
         )
     url = httpx2.URL(source.url.strip())
     auth = _choose_auth(source, url)
-    if auth or any(_SECRET_HEADER.search(name) for name, _ in source.headers):
+    if auth or any(is_secret_header(name) for name, _ in source.headers):
         require_encryption(str(url), source.encrypted_elsewhere)
 
     is_local = is_loopback_url(str(url))

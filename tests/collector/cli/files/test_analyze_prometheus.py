@@ -176,7 +176,7 @@ REPLY = format_reply(ScrapedEngine().run(9).series)
     ("content", "words"),
     [
         (REPLY[:-2000], "cut off"),
-        (REPLY + b"\n" + REPLY[:-2000], "only a part of the data"),
+        (REPLY + b"\n" + REPLY[:-2000], "may be missing there"),
         (REPLY[:-1] + b',"isPartial":true}', "is partial"),
         (
             REPLY + b'\n{"status":"error","errorType":"timeout","error":"timed out"}',
