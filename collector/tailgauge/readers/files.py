@@ -67,7 +67,7 @@ def read_files(paths: Sequence[Path], options: FileOptions = _NO_OPTIONS) -> Ite
     """Yields everything in the files. Their runs stay apart, and a copy of one gives duplicates."""
     registry = RunRegistry()
     payloads = chain.from_iterable(_read_path(path, options, registry, paths) for path in paths)
-    return convert_saved_replies(payloads, options.deployment)
+    return convert_saved_replies(payloads, options.deployment, stands_alone=True)
 
 
 def read_file(

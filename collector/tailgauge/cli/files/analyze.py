@@ -12,7 +12,7 @@ from tailgauge.analysis.recording import analyze_recording
 from tailgauge.analysis.slo.in_memory import evaluate_slos_in_memory
 from tailgauge.cli.exit_codes import EXIT_TOO_LITTLE_DATA, choose_exit_code, choose_slo_exit_code
 from tailgauge.cli.files.output import print_gpus, print_nccl_tests, print_summary, print_tables
-from tailgauge.cli.prometheus.recording import History, read_history
+from tailgauge.cli.prometheus.recording import History, add_saved_series, read_history
 from tailgauge.cli.prometheus.source import PrometheusRequest
 from tailgauge.cli.slo.status import print_slo_statuses
 from tailgauge.cli.terminal import make_console
@@ -23,7 +23,7 @@ from tailgauge.model.slo.objectives import SloPolicy
 from tailgauge.model.telemetry.origins import merge_origins
 from tailgauge.model.telemetry.renames import is_from_prometheus
 from tailgauge.model.telemetry.requests import RequestSet
-from tailgauge.model.telemetry.samples import Series, merge_series
+from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.telemetry.skips import Skip
 from tailgauge.model.telemetry.tables import TableColumns
 from tailgauge.readers.bundles import is_bundle, read_bundle
@@ -139,8 +139,7 @@ def read_recording_with_notes(
     print_warnings(warning_texts)
     agent_series = [series for series in contents.series if not is_from_prometheus(series)]
     requests, series = correct_recording(contents.requests, agent_series)
-    # A saved reply may be from the same server.
-    prometheus_series = merge_series([*history.series, *filter(is_from_prometheus, contents.series)])
+    prometheus_series = add_saved_series(history.series, filter(is_from_prometheus, contents.series))
     series = merge_origins([*series, *prometheus_series], list(requests.replicas.values()))
     warnings = [warnings_by_text.get(text, ReaderWarning(text)) for text in warning_texts]
     notes = ReadingNotes(warnings, tables, list(nccl_tests.values()), history.exporter_notes)

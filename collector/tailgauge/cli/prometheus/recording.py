@@ -1,5 +1,7 @@
 """Reads a range of a Prometheus's history into memory, for `analyze`."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from tailgauge.cli.prometheus.progress import read_with_progress
@@ -32,6 +34,21 @@ def read_history(request: PrometheusRequest) -> History:
     # Each series' parts are let go as it is merged, so that no more than one series is in memory twice.
     all_series = [series for key in list(parts_by_key) for series in merge_series(parts_by_key.pop(key))]
     return History(all_series, warnings, reader.describe_exporters())
+
+
+def add_saved_series(from_server: list[Series], saved: Iterable[Series]) -> list[Series]:
+    """Adds the series of saved replies, without the times for which the server has given the same series."""
+    ranges_by_key = {series.key: series.time_range for series in from_server}
+    parts = list(from_server)
+    for series in saved:
+        if covered := ranges_by_key.get(series.key):
+            ends_us = series.samples.time_unix_ms * 1000
+            starts_us = ends_us - series.samples.interval_ms * 1000
+            is_new = (ends_us <= covered.start_us) | (starts_us >= covered.end_us)
+            parts += [replace(series, samples=series.samples[is_new])] if is_new.any() else []
+        else:
+            parts.append(series)
+    return merge_series(parts)
 
 
 def _append(parts: list[Series], part: Series) -> None:

@@ -151,9 +151,7 @@ class PrometheusTable(ConfigTable):
     @classmethod
     def _check_credentials_are_encrypted(cls, is_encrypted: bool, info: ValidationInfo) -> bool:
         url = info.data["url"].get_secret_value() if "url" in info.data else ""
-        has_credentials = contains_credential(url) or any(
-            map(is_secret_header, info.data.get("headers", ()))
-        )
+        has_credentials = contains_credential(url) or any(map(is_secret_header, info.data.get("headers", ())))
         if url.startswith("http") and (has_credentials or info.data.get("token") or info.data.get("user")):
             try:
                 require_encryption(url, is_encrypted or is_encrypted_elsewhere())

@@ -19,7 +19,7 @@ from tailgauge.readers.payloads import (
 )
 from tailgauge.readers.prometheus.batches import build_batches
 from tailgauge.readers.prometheus.exporters import ExporterJoiner
-from tailgauge.readers.prometheus.histograms import choose_histogram_steps
+from tailgauge.readers.prometheus.histograms import STORED_STEP_MS, choose_histogram_steps
 from tailgauge.readers.prometheus.notes import SOUGHT_SERIES, EngineNotes
 from tailgauge.readers.prometheus.pages import EnginePage, describe_targets
 from tailgauge.readers.prometheus.raw_series import merge_raw_series
@@ -42,8 +42,14 @@ _STEADY_RATIO = 0.1  # The batch is steady if it changes by no more than this sh
 _MIN_UNEVEN_RATIO = 0.2
 
 
-def convert_saved_replies(payloads: Iterable[FilePayload], deployment: str | None) -> Iterator[Payload]:
-    """Passes the payloads on, but gives the samples in all the `SavedReply`s last, in their place."""
+def convert_saved_replies(
+    payloads: Iterable[FilePayload], deployment: str | None, stands_alone: bool = False
+) -> Iterator[Payload]:
+    """Passes the payloads on, but gives the samples in all the `SavedReply`s last, in their place.
+
+    Unless the result `stands_alone`, it has the steps of the samples that a collector reads from a server. So
+    it adds nothing to a collector that has those.
+    """
     replies = []
     bad_lines = []
     for payload in payloads:
@@ -59,10 +65,10 @@ def convert_saved_replies(payloads: Iterable[FilePayload], deployment: str | Non
                 f"{subject}; a reply of Prometheus may be missing there, so save it again or remove that"
             )
     if replies:
-        yield from _convert(replies, deployment)
+        yield from _convert(replies, deployment, stands_alone)
 
 
-def _convert(replies: Sequence[SavedReply], deployment: str | None) -> Iterator[Payload]:
+def _convert(replies: Sequence[SavedReply], deployment: str | None, stands_alone: bool) -> Iterator[Payload]:
     name, *other_names = dict.fromkeys(reply.file_name for reply in replies)
     name = f"{name} (with {len(other_names)} more)" if other_names else name
     all_series = merge_raw_series(series for reply in replies for series in reply.series)
@@ -89,7 +95,10 @@ def _convert(replies: Sequence[SavedReply], deployment: str | None) -> Iterator[
     add_buckets(targets, all_series)
     joiner = ExporterJoiner()
     joined = joiner.join(describe_targets(targets), all_series, start_ms, end_ms)
-    page = EnginePage(targets, joined, choose_histogram_steps(start_ms, end_ms), start_ms, end_ms)
+    steps = choose_histogram_steps(start_ms, end_ms)
+    if not stands_alone:
+        steps = steps._replace(step_ms=STORED_STEP_MS)
+    page = EnginePage(targets, joined, steps, start_ms, end_ms)
     page_series = page.build_series(deployment)
     notes = EngineNotes()
     notes.add_page(page_series, page.mixed_targets)

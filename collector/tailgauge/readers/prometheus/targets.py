@@ -78,7 +78,11 @@ class Target:
 
 
 def find_targets(all_series: Iterable[RawSeries]) -> list[Target]:
-    """Returns the engines' targets, with their scalar series and their `up`. Other series are ignored."""
+    """Returns the engines' targets, with their scalar series and their `up`.
+
+    Where several are one engine's, the one to prefer comes first. A bucket shows that its job keeps buckets.
+    """
+    jobs_with_buckets = set()
     scalars_by_address: dict[Address, list[RawSeries]] = {}
     ups_by_address: dict[Address, list[RawSeries]] = {}
     for series in all_series:
@@ -86,13 +90,17 @@ def find_targets(all_series: Iterable[RawSeries]) -> list[Target]:
             ups_by_address.setdefault(_get_address(series.labels), []).append(series)
         elif _normalize_name(series.name) in SCALAR_NAMES:
             scalars_by_address.setdefault(_get_address(series.labels), []).append(series)
+        elif _normalize_name(series.name) in BUCKET_NAMES:
+            jobs_with_buckets.add(series.labels.get("job"))
 
     targets = []
     for address, scalars in scalars_by_address.items():
         for target in _split_address(scalars):
             target.up = _find_up(target, ups_by_address.get(address, ()))
             targets.append(target)
-    return sorted(targets, key=_rank_target)
+    return sorted(
+        targets, key=lambda target: _rank_target(target, target.labels.get("job") in jobs_with_buckets)
+    )
 
 
 def add_buckets(targets: Sequence[Target], all_series: Iterable[RawSeries], step_ms: int = 0) -> None:
@@ -185,6 +193,7 @@ def _find_up(target: Target, ups: Iterable[RawSeries]) -> RawSeries | None:
     return matching[0] if matching else None
 
 
-def _rank_target(target: Target) -> tuple[object, ...]:
+def _rank_target(target: Target, has_buckets: bool) -> tuple[object, ...]:
     """Returns a sort key that does not depend on the range read. Targets that say the most come first."""
-    return -len(target.labels), list(target.labels.items()), target.model or ""
+    has_sums = any(series.name.endswith("_sum") for series in target.scalars)
+    return not has_buckets, not has_sums, -len(target.labels), list(target.labels.items()), target.model or ""

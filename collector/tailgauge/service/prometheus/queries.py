@@ -21,6 +21,7 @@ from tailgauge_agent.shared.engines.registry import ALL_SERIES
 from tailgauge_agent.shared.engines.series import GAP_BUCKETS
 
 _PREFIXED_NAME = re.compile(r"(\w+):(\w+)")
+_TTFT_BUCKETS = [f"{name}_bucket" for name in ALL_SERIES.ttft_histograms]
 
 
 class EngineQueries:
@@ -34,6 +35,10 @@ class EngineQueries:
         """Returns the targets in a range without their buckets, and those that were down at its start."""
         all_series = self._client.read_raw(self._select(SCALAR_NAMES), start_ms, end_ms)
         all_series += self._fetch_up(all_series, start_ms, end_ms)
+        if len({series.labels.get("job") for series in all_series}) > 1:
+            # Two jobs may scrape one engine, and only one of them keep its buckets.
+            selector = self._select(_TTFT_BUCKETS, 'le="+Inf"')
+            all_series += self._client.query(f"last_over_time({selector}[{end_ms - start_ms}ms])", end_ms)
         last_scrapes = self._fetch_last_scrapes_of_down_engines(start_ms)
         if last_scrapes:
             all_series += last_scrapes

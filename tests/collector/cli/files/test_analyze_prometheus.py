@@ -74,12 +74,11 @@ def test_the_burst_is_own_load_and_the_neighbor_is_not(url, saved_summary):
     assert [deployment["requests"] for deployment in summary["deployments"]] == [183]
 
 
-def test_a_server_and_its_saved_reply_together_count_once(url):
-    [deployment] = analyze_json(CAPTURE, f"--prometheus={url}", "--from=2026-12-31T03:44:00Z", RANGE[1])[
-        "deployments"
-    ]
+@pytest.mark.parametrize("last", ["10m", "4h"])
+def test_a_server_and_its_saved_reply_together_count_once(url, last):
+    result = analyze("--json", CAPTURE, f"--prometheus={url}", f"--last={last}", RANGE[1])
 
-    assert deployment["requests"] == 183
+    assert [deployment["requests"] for deployment in json.loads(result.stdout)["deployments"]] == [183]
 
 
 @pytest.mark.long

@@ -6,10 +6,12 @@ import pytest
 
 from tailgauge.model.prometheus import PrometheusSource
 from tailgauge.model.times import TimeRange
+from tailgauge.readers.files import read_file
 from tailgauge.readers.prometheus import histograms
+from tailgauge.readers.recordings import gather_payloads
 from tailgauge.service.prometheus.client import PrometheusClient
 from tailgauge.service.prometheus.history import HistoryReader, NoEnginesError
-from tests.support.prometheus import running_prometheus
+from tests.support.prometheus import format_reply, running_prometheus
 from tests.support.scraped_engines import (
     START_MS,
     ScrapedEngine,
@@ -17,6 +19,7 @@ from tests.support.scraped_engines import (
     count_totals,
     list_values,
     make_eventful_fleet,
+    relabel,
     select_scope,
 )
 
@@ -111,6 +114,25 @@ def test_a_gap_in_the_history_and_dropped_buckets_are_noted(tmp_path):
 
     assert "no buckets of latency histograms for llama" in notes[0]
     assert "no engine has samples from 2026-09-21T14:20:00Z to 2026-09-21T14:40:15Z" in notes[1]
+
+
+@pytest.mark.long
+def test_of_two_jobs_the_one_that_keeps_buckets_counts(tmp_path):
+    engine = ScrapedEngine().start().run(18)
+    without_buckets = relabel([series for series in engine.series if "le" not in series.labels], job="a")
+
+    with running_prometheus(tmp_path, engine.series + without_buckets) as url:
+        all_series, _ = read(url, START_MS, START_MS + 300_000)
+
+    assert count_totals(all_series) == pytest.approx(engine.totals)
+
+
+def test_a_saved_reply_is_imported_as_the_samples_that_its_server_gives(url, fleet, tmp_path):
+    (tmp_path / "reply.json").write_bytes(format_reply(fleet[0]))
+
+    saved = gather_payloads(read_file(tmp_path / "reply.json")).series
+
+    assert list_values(saved) == pytest.approx(list_values(read(url, START_MS, END_MS)[0]))
 
 
 def test_a_history_that_is_shorter_than_the_range_is_noted(url):
