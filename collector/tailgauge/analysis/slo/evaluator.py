@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from tailgauge.analysis.slo.engine_metrics import BucketLatencies
 from tailgauge.analysis.slo.measurement import SliMeasurement, SliMeasurer
 from tailgauge.analysis.slo.missing.estimate import NO_MISSING_DATA, MissingData, MissingDataEstimator
 from tailgauge.analysis.slo.missing.unmonitored import get_lookback_range
@@ -23,7 +24,7 @@ from tailgauge.analysis.slo.verdicts import ReasonedVerdict, compute_allowed_bad
 from tailgauge.model.calendars import to_local_datetime
 from tailgauge.model.slo.history import ObjectiveVersion
 from tailgauge.model.slo.objectives import WILDCARD, Objective, ObjectiveKind
-from tailgauge.model.slo.status import ErrorBudget, ObservedUnit, SloStatus, SloSubject, SpanCoverage, Verdict
+from tailgauge.model.slo.status import ErrorBudget, ObservedBounds, ObservedUnit, SloStatus, SloSubject, SpanCoverage, Verdict
 from tailgauge.model.times import SECOND_US, TimeRange, merge_ranges
 from tailgauge.model.units import format_percent
 
@@ -44,6 +45,15 @@ class _ObservedValue(NamedTuple):
     value: float | None = None
     limit: float | None = None
     unit: ObservedUnit | None = None
+    bounds: ObservedBounds | None = None  # Set in place of `value` if only these are known.
+
+
+class _Attainment(NamedTuple):
+    """The share of good requests with its confidence interval, or else its bounds."""
+
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    bounds: tuple[float, float] | None = None
 
 
 class SloEvaluator:
@@ -95,6 +105,7 @@ class SloEvaluator:
                 *self._reader.read_usage(time_range),
                 *self._reader.count_served_by_deployment(time_range),
                 *self._reader.count_served_by_deployment(earlier or time_range),
+                *self._reader.count_untraced_by_deployment(earlier or time_range),
             }
             subjects.update(SloSubject(deployment) for deployment in deployments)
 
@@ -111,7 +122,7 @@ class SloEvaluator:
         evaluation = self._run_evaluation(version, subject, time_range)
         measurement = evaluation.measurement
         observed = self._compute_observed_value(version, subject, time_range, measurement)
-        attainment_ratio, attainment_interval = _compute_attainment(objective, evaluation)
+        attainment = _compute_attainment(objective, evaluation)
         zone = self._reader.history.zone
         return SloStatus(
             objective=objective.name,
@@ -137,9 +148,13 @@ class SloEvaluator:
             errors=measurement.counts.errors,
             unmeasured=measurement.counts.unmeasured,
             target_ratio=objective.target_ratio,
-            attainment_ratio=attainment_ratio,
-            attainment_interval=attainment_interval,
+            attainment_ratio=attainment.ratio,
+            attainment_interval=attainment.interval,
+            undecided=measurement.undecided,
+            attainment_bounds=attainment.bounds,
+            requests_from_metrics=sum(engine.requests for engine in measurement.engines),
             observed=observed.value,
+            observed_bounds=observed.bounds,
             limit=observed.limit,
             unit=observed.unit,
             threshold_seconds=measurement.threshold_seconds,
@@ -154,6 +169,11 @@ class SloEvaluator:
         allowed = compute_allowed_bad(version.objective, measurement.total)
         # If only missing data stands in the way of "met", what is left is still known as an upper bound.
         is_known = evaluation.result.verdict is not Verdict.TOO_LITTLE_DATA or evaluation.is_in_doubt
+        left_ratio = left_bounds = None
+        if is_known and allowed:
+            left_ratio = 1 - measurement.bad / allowed
+            if measurement.undecided:
+                left_ratio, left_bounds = None, (left_ratio - measurement.undecided / allowed, left_ratio)
         return ErrorBudget(
             period=version.objective.period_label,
             start=to_local_datetime(budget_range.start_us, history.zone),
@@ -161,7 +181,9 @@ class SloEvaluator:
             total=measurement.total,
             bad=measurement.bad,
             allowed=allowed,
-            left_ratio=1 - measurement.bad / allowed if is_known and allowed else None,
+            left_ratio=left_ratio,
+            undecided=measurement.undecided,
+            left_bounds=left_bounds,
             is_upper_bound=evaluation.is_in_doubt,
         )
 
@@ -190,7 +212,7 @@ class SloEvaluator:
 
     def redact_coverage(self, coverage: SpanCoverage) -> SpanCoverage:
         """Returns a copy that, for a tenant, lacks the counts that include other tenants' requests."""
-        hidden_fields = {"spans": None, "finished": None, "lost": None} if self._only_tenant else {}
+        hidden_fields = dict.fromkeys(["spans", "finished", "lost", "from_metrics"]) if self._only_tenant else {}
         return coverage.model_copy(update=hidden_fields)
 
     def add_monitored_time(
@@ -255,6 +277,11 @@ class SloEvaluator:
         missing_data = self.estimate_missing_data(version, subject, time_range)
 
         seen_result = evaluate_measurement(objective, measurement)
+        obstacle = self._measurer.get_metrics_obstacle(objective)
+        if obstacle and not measurement.views and self._measurer.list_engines(version, subject, time_range):
+            seen_result = seen_result._replace(
+                reason=f"It cannot be judged from the engine's metrics, which {obstacle}, and no span was seen for it."
+            )
         for_tenant = self._only_tenant is not None
         result = allow_for_missing_data(
             objective, measurement, seen_result, missing_data, history.zone, for_tenant
@@ -303,8 +330,14 @@ class SloEvaluator:
         deployments.update(self._get_poorly_covered_by_subject(version, time_range).get(subject, ()))
         if subject == SloSubject() and not self._only_tenant:
             deployments.update(self._reader.read_usage(time_range))
+        # A deployment that has only metrics for the subject loses no spans. If those cannot judge the
+        # objective, its requests count as missing data.
+        deployments -= self._reader.count_untraced_by_deployment(time_range).keys() - measurement.views.keys()
+        with_metrics = {engine.replica.deployment for engine in measurement.engines}
         coverages = [
-            self._reader.compute_coverage(time_range, deployment, measurement.views.get(deployment))
+            self._reader.compute_coverage(
+                time_range, deployment, measurement.views.get(deployment), deployment in with_metrics
+            )
             for deployment in sorted(deployments)
         ]
         return min(
@@ -324,13 +357,22 @@ class SloEvaluator:
         objective = version.objective
         counts = measurement.counts
         if objective.kind is ObjectiveKind.TAIL_RATIO:
-            return _ObservedValue(measurement.tail_ratio, objective.ratio_limit, "times")
+            ratio = measurement.tail_ratio_bounds
+            bounds = (ratio.lower, ratio.upper) if ratio else None
+            return _ObservedValue(measurement.tail_ratio, objective.ratio_limit, "times", bounds)
+        if objective.kind is ObjectiveKind.GOODPUT and measurement.undecided:
+            length_seconds = time_range.length_us / SECOND_US
+            bounds = (counts.good / length_seconds, (counts.good + measurement.undecided) / length_seconds)
+            return _ObservedValue(None, None, "requests_per_second", bounds)
         if objective.kind is ObjectiveKind.GOODPUT:
             good_per_second = counts.good * SECOND_US / time_range.length_us if measurement.total else None
             return _ObservedValue(good_per_second, None, "requests_per_second")
         metric = objective.metric
         if metric is None:  # Availability has no figure besides its attainment.
             return _ObservedValue()
+        if measurement.engines:
+            buckets = self._measurer.get_bucket_latencies(version, subject, time_range, metric)
+            return _bound_observed_latency(objective, objective.limits_seconds[metric], buckets)
 
         latencies = self._measurer.get_distribution(version, subject, time_range, metric)
         seconds = (
@@ -347,19 +389,32 @@ class SloEvaluator:
         return _ObservedValue(seconds, limit_seconds, "seconds")
 
 
-def _compute_attainment(
-    objective: Objective, evaluation: _SloEvaluation
-) -> tuple[float | None, tuple[float, float] | None]:
-    """Returns the share of good requests and its interval, or None twice if they would mislead."""
+def _bound_observed_latency(
+    objective: Objective, limit_seconds: float, latencies: BucketLatencies
+) -> _ObservedValue:
+    """Returns the bounds that buckets put on the objective's percentile, or on its speed."""
+    seconds = latencies.bound_percentile(objective.target_ratio) if latencies.value_count else None
+    if objective.kind is not ObjectiveKind.TOKENS_PER_SECOND:
+        return _ObservedValue(None, limit_seconds, "seconds", (seconds.lower, seconds.upper) if seconds else None)
+    speeds = None
+    if seconds:
+        speeds = (1 / seconds.upper if seconds.upper else 0, 1 / seconds.lower if seconds.lower else None)
+    return _ObservedValue(None, round(1 / limit_seconds, 9), "tokens_per_second", speeds)
+
+
+def _compute_attainment(objective: Objective, evaluation: _SloEvaluation) -> _Attainment:
+    """Returns the share of good requests, or nothing if it would mislead."""
     measurement = evaluation.measurement
     is_meaningful = evaluation.result.verdict is Verdict.BREACHED or can_show_met(objective, measurement)
-    if not measurement.total or measurement.undecided > measurement.total or not is_meaningful:
-        return None, None
+    if not measurement.total or not is_meaningful:
+        return _Attainment()
     # If most requests lack the metric, the best case is given, as it is in the verdict's reason.
     assumed_good = measurement.counts.unmeasured if is_mostly_unmeasured(measurement) else 0
     good = measurement.counts.good + assumed_good
     total = measurement.total + assumed_good
-    return good / total, compute_binomial_interval(good, total)
+    if measurement.undecided:
+        return _Attainment(bounds=(good / total, (good + measurement.undecided) / total))
+    return _Attainment(good / total, compute_binomial_interval(good, total))
 
 
 def _is_below(coverage: SpanCoverage, min_ratio: float) -> bool:

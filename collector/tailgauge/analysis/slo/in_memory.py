@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.diagnosis.replica.node_series import find_possible_nodes
+from tailgauge.analysis.latency.recorded_engines import RecordedEngine, find_recorded_engines
 from tailgauge.analysis.slo.evaluator import SloEvaluator
 from tailgauge.analysis.slo.reader import SliReader
 from tailgauge.analysis.slo.sli_counts import build_sli_labels, count_by_minute
@@ -15,11 +16,14 @@ from tailgauge.analysis.slo.usage import SpanTotalsByMinute, compute_usage_by_mi
 from tailgauge.model.slo.activity import (
     ENGINE_COUNTS_DTYPE,
     ENGINE_USAGE_FIELDS,
+    NO_ACTIVITY,
     SPAN_COUNTS_DTYPE,
     TENANT_COUNTS_DTYPE,
+    UNTRACED_COUNTS_DTYPE,
     CountRows,
     DeploymentActivity,
 )
+from tailgauge.model.slo.engine_totals import EngineTotals
 from tailgauge.model.slo.history import PolicyChange, PolicyHistory
 from tailgauge.model.slo.objectives import LatencyMetric, Objective, SloPolicy
 from tailgauge.model.slo.sli import CohortTotals, DeploymentUsage, LabeledCounts
@@ -32,18 +36,21 @@ from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.telemetry.skips import RequestLoss, Skip, apply_joins_to_losses
 from tailgauge.model.times import DAY_US, MINUTE_US, PLAUSIBLE_TIMES, TimeRange, merge_ranges
 
+_USAGE_DTYPE = np.dtype([("start_us", "i8"), *((name, "f8") for name in DeploymentUsage._fields)])
+
 
 def evaluate_slos_in_memory(
     policy: SloPolicy, requests: RequestSet, series: Sequence[Series], skips: Sequence[Skip] = ()
 ) -> list[SloStatus]:
     """Returns the status of each objective and subject, from the first request's minute to the last one's."""
+    source = InMemorySliSource(policy.objectives, requests, series, skips)
     ends_us = requests.frame["end_unix_us"].tolist()
     ends_us += [gap_span.end_unix_us for gap_span in requests.gap_spans]
+    ends_us += source.list_untraced_ends_us()
     if not ends_us:
         return []
     time_range = TimeRange(min(ends_us), max(ends_us) + 1).align_outward(MINUTE_US)
     history = PolicyHistory([PolicyChange(1, PLAUSIBLE_TIMES.start_us, policy)])
-    source = InMemorySliSource(policy.objectives, requests, series, skips)
     evaluator = SloEvaluator(SliReader(source, history, time_range))
     return [
         evaluator.evaluate(version, subject, time_range)
@@ -69,9 +76,32 @@ class InMemorySliSource:
         self._objectives = objectives
         self._requests = requests
         self._skips = skips
-        self._usage_by_minute: list[tuple[int, str, DeploymentUsage]] = []
+        with_roles = {replica.deployment for replica in requests.replicas.values() if replica.role}
+        self._engines = [
+            engine
+            for engine in find_recorded_engines(requests, series)
+            if engine.replica.deployment not in with_roles
+        ]
+        # A week of a large fleet has too many minutes to keep each as an object.
+        usage_parts: dict[str, list[CountRows]] = {}
         for node in {node_series.key.node for node_series in series}:
-            self._usage_by_minute += self._compute_node_usage(node, series)
+            rows_by_deployment: dict[str, list[tuple[float, ...]]] = {}
+            for start_us, deployment, usage in self._compute_node_usage(node, series):
+                rows_by_deployment.setdefault(deployment, []).append((start_us, *usage))
+            for deployment, rows in rows_by_deployment.items():
+                usage_parts.setdefault(deployment, []).append(np.array(rows, _USAGE_DTYPE))
+        self._usage_by_minute = {deployment: np.concatenate(parts) for deployment, parts in usage_parts.items()}
+
+    def list_untraced_ends_us(self) -> list[int]:
+        """Returns the first and the last minute in which metrics stand in for each deployment's spans."""
+        reader = SliReader(self, PolicyHistory([]), PLAUSIBLE_TIMES)
+        counted = reader.count_untraced_by_deployment(PLAUSIBLE_TIMES)
+        return [
+            end_us
+            for deployment, lifetime in self.load_untraced_lifetimes().items()
+            if deployment in counted
+            for end_us in (lifetime.start_us, lifetime.end_us - 1)
+        ]
 
     def load_cohort_totals(self, time_range: TimeRange, metric: LatencyMetric | None) -> list[CohortTotals]:
         """Sums the requests by replica and cohort, and adds an entry for each span of token gaps."""
@@ -128,14 +158,32 @@ class InMemorySliSource:
         return counts_by_rule
 
     def load_usage(self, time_range: TimeRange) -> dict[str, DeploymentUsage]:
-        totals: dict[str, DeploymentUsage] = {}
-        for start_us, deployment, usage in self._usage_by_minute:
-            if time_range.start_us <= start_us < time_range.end_us:
-                totals[deployment] = usage.add(totals.get(deployment, DeploymentUsage()))
+        totals = {}
+        for deployment, minutes in self._usage_by_minute.items():
+            rows = _select_rows(minutes, time_range)
+            if len(rows):
+                totals[deployment] = DeploymentUsage._make(float(rows[name].sum()) for name in DeploymentUsage._fields)
         return totals
 
+    def load_engine_totals(self, time_range: TimeRange) -> list[EngineTotals]:
+        return [
+            EngineTotals(engine.replica, rollup)
+            for engine in self._engines
+            for rollup in engine.roll_up(PLAUSIBLE_TIMES.end_us, time_range)
+        ]
+
+    def load_untraced_lifetimes(self) -> dict[str, TimeRange]:
+        return {
+            deployment: TimeRange(int(rows["start_us"].min()), int(rows["start_us"].max()) + MINUTE_US)
+            for deployment, rows in self._untraced_by_minute.items()
+            if len(rows)
+        }
+
     def load_losses(self, time_range: TimeRange) -> list[RequestLoss]:
-        first_us = min(lifetime.start_us for lifetime in self.load_lifetimes().values())
+        if not any(skip.loss for skip in self._skips):
+            return []
+        lifetimes = [*self.load_lifetimes().values(), *self.load_untraced_lifetimes().values()]
+        first_us = min(lifetime.start_us for lifetime in lifetimes)
         # An agent's report of a loss may be in the files several times, and must count once.
         skips_by_report = {skip.loss.report_id: skip for skip in self._skips if skip.loss}
         losses = []
@@ -166,18 +214,15 @@ class InMemorySliSource:
             whole_range, deployments, SPAN_COUNTS_DTYPE
         ).items():
             span_rows[deployment][view] = rows
-        engine_rows: dict[str, list[tuple[float, ...]]] = {deployment: [] for deployment in deployments}
-        for start_us, deployment, usage in self._usage_by_minute:
-            if deployment in engine_rows and whole_range.start_us <= start_us < whole_range.end_us:
-                engine_rows[deployment].append(
-                    (start_us, *(getattr(usage, name) for name in ENGINE_USAGE_FIELDS))
-                )
-        return {
-            deployment: DeploymentActivity(
-                span_rows[deployment], np.array(engine_rows[deployment], ENGINE_COUNTS_DTYPE)
+        activity = {}
+        for deployment in deployments:
+            usage = _select_rows(self._usage_by_minute.get(deployment, np.zeros(0, _USAGE_DTYPE)), whole_range)
+            activity[deployment] = DeploymentActivity(
+                span_rows[deployment],
+                usage[["start_us", *ENGINE_USAGE_FIELDS]].astype(ENGINE_COUNTS_DTYPE),
+                _select_rows(self._untraced_by_minute.get(deployment, NO_ACTIVITY.untraced), whole_range),
             )
-            for deployment in deployments
-        }
+        return activity
 
     def load_tenant_counts(
         self, time_range: TimeRange, step_us: int, deployments: Collection[str]
@@ -239,6 +284,14 @@ class InMemorySliSource:
         columns = ["start_us", "requests", "failed", "has_tenant"]
         return {key: pd.DataFrame(rows, columns=columns) for key, rows in rows_by_view.items()}
 
+    @cached_property
+    def _untraced_by_minute(self) -> dict[str, CountRows]:
+        """The requests that only metrics report, in each minute that has any, by deployment."""
+        parts: dict[str, list[CountRows]] = {}
+        for engine in self._engines:
+            parts.setdefault(engine.replica.deployment, []).append(_count_untraced_by_minute(engine))
+        return {deployment: np.concatenate(rows) for deployment, rows in parts.items()}
+
     def _compute_node_usage(
         self, node: str, all_series: Sequence[Series]
     ) -> Iterator[tuple[int, str, DeploymentUsage]]:
@@ -273,6 +326,19 @@ class InMemorySliSource:
                 )
                 span_totals[replica] = totals.share_among(len(nodes))
         return span_totals
+
+
+def _select_rows(rows: CountRows, time_range: TimeRange) -> CountRows:
+    return rows[(rows["start_us"] >= time_range.start_us) & (rows["start_us"] < time_range.end_us)]
+
+
+def _count_untraced_by_minute(engine: RecordedEngine) -> CountRows:
+    finished = engine.minutes.finished
+    refused = np.nan_to_num(engine.minutes.amounts["refused_requests"])
+    rows = np.zeros(len(finished.starts_us), UNTRACED_COUNTS_DTYPE)
+    rows["start_us"] = finished.starts_us
+    rows["requests"] = ((np.nan_to_num(finished.requests) + refused) * engine.coverage.untraced_ratios).round()
+    return rows[rows["requests"] > 0]
 
 
 def _collect_latencies(rows: pd.DataFrame, metric: LatencyMetric | None) -> LatencyValues:

@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 
+from tailgauge.model.latency.engine_rollups import EngineRollup, add_engine_rollups
 from tailgauge.model.slo.activity import CountRows, DeploymentActivity
+from tailgauge.model.slo.engine_totals import EngineTotals
 from tailgauge.model.slo.history import PolicyHistory
 from tailgauge.model.slo.objectives import MAX_ROLLING_DAYS, LatencyMetric
 from tailgauge.model.slo.sli import CohortTotals, DeploymentUsage, LabeledCounts, SliSource
 from tailgauge.model.slo.status import SpanCoverage
 from tailgauge.model.telemetry.histograms import Distribution
-from tailgauge.model.telemetry.replicas import Vantage, Viewpoint
+from tailgauge.model.telemetry.replicas import Replica, Vantage, Viewpoint
 from tailgauge.model.telemetry.skips import RequestLoss
 from tailgauge.model.times import DAY_US, TimeRange
 
@@ -21,6 +23,9 @@ from tailgauge.model.times import DAY_US, TimeRange
 # be in one minute for the engine and in the next by its span, and in a small count such requests would
 # decide.
 _MIN_FINISHED_REQUESTS = 20
+# Requests from metrics count at the end of their scrape, and the engine's usage is spread over its interval.
+# So the two can differ by the traffic of this long.
+_MAX_SCRAPE_SECONDS = 60
 
 
 class CachedSliSource:
@@ -30,6 +35,8 @@ class CachedSliSource:
         self.load_cohort_totals = cache(source.load_cohort_totals)
         self.load_exact_cohort_totals = cache(source.load_exact_cohort_totals)
         self.load_sli_counts = cache(source.load_sli_counts)
+        self.load_engine_totals = cache(source.load_engine_totals)
+        self.load_untraced_lifetimes = cache(source.load_untraced_lifetimes)
         self.load_usage = cache(source.load_usage)
         self.load_losses = cache(source.load_losses)
         self.load_lifetimes = cache(source.load_lifetimes)
@@ -82,6 +89,9 @@ class SliReader:
         self.find_poorly_covered = cache(self._find_poorly_covered)
         self.count_served_by_view = cache(self._count_served_by_view)
         self.count_served_by_deployment = cache(self._count_served_by_deployment)
+        self.read_engine_totals = cache(self._read_engine_totals)
+        self.read_untraced_totals = cache(self._read_untraced_totals)
+        self.count_untraced_by_deployment = cache(self._count_untraced_by_deployment)
         self._get_deployments_in_maintenance = cache(self._find_deployments_in_maintenance)
 
     def get_enclosing_range(self, time_range: TimeRange) -> TimeRange:
@@ -137,6 +147,40 @@ class SliReader:
             if loss.deployment not in excluded
         ]
 
+    def _read_engine_totals(self, time_range: TimeRange, with_maintenance: bool = False) -> list[EngineTotals]:
+        """Returns one entry for each replica and model, and another for the part that spans report too."""
+        groups: dict[tuple[Replica, str | None, bool], list[EngineRollup]] = {}
+        for piece, excluded in self._split_into_pieces(time_range, with_maintenance):
+            for replica, rollup in self._cached_source.load_engine_totals(piece):
+                if replica.deployment not in excluded:
+                    groups.setdefault((replica, rollup.model, rollup.is_traced), []).append(rollup)
+        return [EngineTotals(key[0], add_engine_rollups(rollups)) for key, rollups in groups.items()]
+
+    def _read_untraced_totals(
+        self, time_range: TimeRange, with_maintenance: bool = False
+    ) -> list[EngineTotals]:
+        """Returns the traffic that only engines' metrics report.
+
+        Metrics without any histogram cannot stand in for a deployment's spans. Its requests are then missing.
+        """
+        engines = [
+            engine
+            for engine in self.read_engine_totals(time_range, with_maintenance)
+            if not engine.rollup.is_traced and engine.rollup.has_traffic
+        ]
+        without_buckets = {engine.replica.deployment for engine in engines}
+        without_buckets -= {engine.replica.deployment for engine in engines if engine.has_buckets}
+        if without_buckets:
+            without_buckets &= {deployment for deployment, _ in self._cached_source.load_lifetimes()}
+        return [engine for engine in engines if engine.replica.deployment not in without_buckets]
+
+    def _count_untraced_by_deployment(self, time_range: TimeRange) -> Counter[str]:
+        """Counts the requests that each deployment's engines finished and only their metrics report."""
+        finished: Counter[str] = Counter()
+        for engine in self.read_untraced_totals(time_range):
+            finished[engine.replica.deployment] += engine.rollup.finished_requests
+        return finished
+
     def _count_served_by_deployment(self, time_range: TimeRange) -> dict[str, int]:
         """Counts each deployment's served requests, in the view that saw the most."""
         return {
@@ -158,9 +202,12 @@ class SliReader:
         return served
 
     def _compute_coverage(
-        self, time_range: TimeRange, deployment: str, view: Viewpoint | None = None
+        self, time_range: TimeRange, deployment: str, view: Viewpoint | None = None, with_metrics: bool = False
     ) -> SpanCoverage:
-        """Compares the spans of a view, by default the fullest one, with the engine's count of requests."""
+        """Compares the spans of a view, by default the fullest one, with the engine's count of requests.
+
+        `with_metrics` counts the requests that only the engine's metrics report as covered too.
+        """
         usage = DeploymentUsage()
         for piece, excluded in self._split_into_pieces(time_range):
             if deployment not in excluded:
@@ -175,14 +222,19 @@ class SliReader:
         )
         spans = round(usage.checked_spans * view_share)
         finished = round(usage.finished_requests)
+        from_metrics = self.count_untraced_by_deployment(time_range)[deployment] if with_metrics else 0
+        covered = spans + from_metrics
+        if from_metrics and finished - covered <= finished * _MAX_SCRAPE_SECONDS / usage.checked_seconds:
+            finished = covered
 
         # In a small count, a few requests on the wrong side of a minute's edge would look like a loss.
-        shortfall = self.history.latest_policy.min_coverage_ratio * finished - spans
+        shortfall = self.history.latest_policy.min_coverage_ratio * finished - covered
         if 0 < shortfall < min(math.sqrt(finished), _MIN_FINISHED_REQUESTS):
             return SpanCoverage()
         return SpanCoverage(
-            ratio=min(spans / finished, 1),
+            ratio=min(covered / finished, 1),
             spans=spans,
+            from_metrics=from_metrics,
             finished=finished,
             checked_ratio=min(usage.checked_spans / served, 1) if served else None,
         )

@@ -14,7 +14,7 @@ from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.slo.sli import DeploymentUsage
 from tailgauge.model.telemetry.ranks import merge_ranks
-from tailgauge.model.telemetry.replicas import Replica, Viewpoint
+from tailgauge.model.telemetry.replicas import Replica, Viewpoint, make_engine_replica
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import MINUTE_US, SECOND_US, TimeRange
 
@@ -84,16 +84,21 @@ def _assign_to_deployments(
 ) -> tuple[dict[str, list[Series]], dict[str, list[Series]]]:
     """Returns the series of each deployment's engines, and those of its GPUs.
 
-    The replicas that sent spans claim their series first. What is left goes by its `deployment` label, so
-    that a deployment whose spans are all lost is still noticed.
+    The replicas that sent spans claim their series first. What is left goes by its engine's pod or by its
+    `deployment` label, so that a deployment without spans has its usage too.
     """
     labeled_deployments = {
         series.labels["deployment"] for series in node_series if "deployment" in series.labels
     }
+    engine_replicas = dict.fromkeys(
+        make_engine_replica(series.key.node, series.labels)
+        for series in node_series
+        if series.key.scope == "engine" and "deployment" in series.labels
+    )
     engines: dict[str, list[Series]] = {}
     gpus: dict[str, list[Series]] = {}
     claimed: set[Series] = set()
-    for replica in [*replicas, *map(Replica, sorted(labeled_deployments))]:
+    for replica in [*replicas, *engine_replicas, *map(Replica, sorted(labeled_deployments))]:
         has_spans = replica in replicas
         matches = ReplicaSeries(replica, node_series)
         for assigned, candidates in ((engines, matches.engines), (gpus, matches.gpus)):

@@ -4,12 +4,15 @@ Good counts are not always enough. An engine's spans cannot show availability, f
 show that single token gaps were short. Such data can prove a breach, but never that the objective was met.
 """
 
+import math
+
+from tailgauge.analysis.slo.engine_metrics import explain_undecided
 from tailgauge.analysis.slo.measurement import SliMeasurement
 from tailgauge.analysis.slo.verdicts import ReasonedVerdict, compute_allowed_bad, evaluate_counts
 from tailgauge.model.captions import MIN_TOKENS_PER_MULTI_TOKEN_CHUNK
 from tailgauge.model.correlation.views import MIN_GAP_COVERAGE_RATIO
 from tailgauge.model.slo.objectives import LatencyMetric, Objective, ObjectiveKind
-from tailgauge.model.slo.status import Verdict
+from tailgauge.model.slo.status import Verdict, format_attainment_or_bounds
 from tailgauge.model.telemetry.replicas import Vantage
 from tailgauge.model.units import format_attainment, format_count, format_number, format_ratio
 
@@ -21,7 +24,7 @@ _NO_GAPS_REASON = (
 def evaluate_measurement(objective: Objective, measurement: SliMeasurement) -> ReasonedVerdict:
     """Gives the verdict on the requests that were seen. Missing data and coverage are not considered yet."""
     result = _evaluate_by_kind_of_data(objective, measurement)
-    result = _allow_for_undecided(objective, measurement, result)
+    result = _explain_bounds(objective, measurement, result)
     return _allow_for_contradictions(measurement, result)
 
 
@@ -49,6 +52,10 @@ def _is_availability_at_engine(objective: Objective, measurement: SliMeasurement
     return objective.kind is ObjectiveKind.AVAILABILITY and measurement.vantage is Vantage.ENGINE
 
 
+def _misses_failures(measurement: SliMeasurement) -> bool:
+    return any(engine.rollup.unchecked_requests for engine in measurement.engines)
+
+
 def _lacks_token_gaps(objective: Objective, measurement: SliMeasurement) -> bool:
     return objective.metric is LatencyMetric.TOKEN_GAP and measurement.counted != "token gaps"
 
@@ -73,7 +80,7 @@ def _evaluate_by_kind_of_data(objective: Objective, measurement: SliMeasurement)
 def _evaluate_attainment(objective: Objective, measurement: SliMeasurement) -> ReasonedVerdict:
     """Compares the share of good requests with the target, and says how many of the bad ones failed."""
     counts = measurement.counts
-    result = evaluate_counts(objective, counts.good, measurement.total, measurement.counted)
+    result = evaluate_counts(objective, counts.good, measurement.total, measurement.counted, measurement.undecided)
     if counts.errors and objective.kind is not ObjectiveKind.AVAILABILITY:
         return result.add_reason(f"The bad include {format_count(counts.errors, 'request')} that failed.")
     return result
@@ -82,23 +89,36 @@ def _evaluate_attainment(objective: Objective, measurement: SliMeasurement) -> R
 def _evaluate_tail_ratio(objective: Objective, measurement: SliMeasurement) -> ReasonedVerdict:
     """Compares the observed ratio with its limit. Failures can breach it even if the ratio is within."""
     by_counts = _evaluate_attainment(objective, measurement)
-    if by_counts.verdict is Verdict.TOO_LITTLE_DATA or measurement.tail_ratio is None:
+    bounds = _get_tail_ratio_bounds(measurement)
+    if bounds is None or (by_counts.verdict is Verdict.TOO_LITTLE_DATA and not by_counts.bounds_disagree):
         return by_counts
-    ratio = format_ratio(measurement.tail_ratio, objective.ratio_limit)
+    lowest, highest = bounds
+    ratio = " to ".join(dict.fromkeys(format_ratio(bound, objective.ratio_limit) for bound in bounds))
+    if highest == math.inf:
+        ratio = f"at least {format_ratio(lowest, objective.ratio_limit)}"
     reason = (
         f"{objective.percentile_label} of {LatencyMetric(measurement.basis).label} was"
         f" {ratio}× its P{format_number(100 * objective.base_ratio)};"
         f" the limit is {format_number(objective.ratio_limit)}×."
     )
-    if round(measurement.tail_ratio, 9) > objective.ratio_limit:
+    if round(lowest, 9) > objective.ratio_limit and measurement.total >= objective.min_requests:
         return ReasonedVerdict(Verdict.BREACHED, reason)
     if by_counts.verdict is Verdict.BREACHED and measurement.counts.errors:
-        attainment = format_attainment(measurement.counts.good / measurement.total, objective.target_ratio)
+        attainment = format_attainment_or_bounds(None, measurement.attainment_bounds, objective.target_ratio)
         failures = format_count(measurement.counts.errors, "failed request")
         return ReasonedVerdict(
             Verdict.BREACHED, f"{reason} But with {failures}, only {attainment} were good."
         )
+    if round(highest, 9) > objective.ratio_limit or by_counts.bounds_disagree:
+        return ReasonedVerdict(Verdict.TOO_LITTLE_DATA, reason, bounds_disagree=True)
     return ReasonedVerdict(Verdict.MET, reason)
+
+
+def _get_tail_ratio_bounds(measurement: SliMeasurement) -> tuple[float, float] | None:
+    """Returns the least and the most that the ratio can be, which are equal if it is known."""
+    if bounds := measurement.tail_ratio_bounds:
+        return bounds.lower, bounds.upper or math.inf
+    return None if measurement.tail_ratio is None else (measurement.tail_ratio, measurement.tail_ratio)
 
 
 def _evaluate_without_gaps(objective: Objective, measurement: SliMeasurement) -> ReasonedVerdict:
@@ -106,7 +126,7 @@ def _evaluate_without_gaps(objective: Objective, measurement: SliMeasurement) ->
 
     TPOT may still breach a tail ratio, but not a contractual one, since the contract names another metric.
     """
-    if objective.kind is not ObjectiveKind.TAIL_RATIO or measurement.tail_ratio is None:
+    if objective.kind is not ObjectiveKind.TAIL_RATIO or _get_tail_ratio_bounds(measurement) is None:
         return ReasonedVerdict(Verdict.TOO_LITTLE_DATA, _NO_GAPS_REASON)
     by_tpot = _evaluate_tail_ratio(objective, measurement)
     if by_tpot.verdict is Verdict.BREACHED and not objective.contractual:
@@ -133,11 +153,21 @@ def _evaluate_best_case(objective: Objective, measurement: SliMeasurement) -> Re
 
 
 def _evaluate_availability_at_engine(objective: Objective, measurement: SliMeasurement) -> ReasonedVerdict:
-    """Evaluates availability from an engine's spans, which miss most failures and so show only a breach."""
+    """Evaluates availability at an engine, which misses many failures and so can show only a breach."""
     result = _evaluate_attainment(objective, measurement)
     if result.verdict is Verdict.BREACHED:
-        return result.add_reason("The engine's spans miss other failures.")
-    reason = "It rests on the engine's spans, which miss refused and aborted requests."
+        return result.add_reason(
+            f"The engine's {'metrics' if measurement.engines else 'spans'} miss other failures."
+        )
+    if not measurement.engines:
+        reason = "It rests on the engine's spans, which miss refused and aborted requests."
+    elif _misses_failures(measurement):
+        reason = "It rests on the engine's metrics, which do not count failures."
+    else:
+        reason = (
+            "It rests on the engine's metrics, which miss requests that never reached it or whose client"
+            " gave up."
+        )
     if measurement.counts.errors:
         reason += f" Known so far: {format_count(measurement.counts.errors, 'failure')}."
     return ReasonedVerdict(Verdict.TOO_LITTLE_DATA, reason)
@@ -162,22 +192,25 @@ def _allow_for_histogram_limits(
     return result
 
 
-def _allow_for_undecided(
+def _explain_bounds(
     objective: Objective, measurement: SliMeasurement, result: ReasonedVerdict
 ) -> ReasonedVerdict:
-    """Keeps the verdict only if it is the same whether the undecided requests were all good or all slow."""
-    undecided = measurement.undecided
-    if not undecided:
+    """Says why some values are undecided and, if that leaves the verdict open, what would settle it."""
+    if measurement.expired:
+        expired = f"{format_count(measurement.expired, 'request')} expired before this objective could count them"
+        effect = "and their histograms do not settle the verdict"
+        result = result.add_reason(f"{expired}, {effect if result.bounds_disagree else 'which cannot change that'}.")
+    if result.verdict is Verdict.MET and objective.kind is not ObjectiveKind.AVAILABILITY and _misses_failures(measurement):
+        return result.add_reason("The engine counts no failures, so this says nothing about those.")
+    if not result.bounds_disagree or not measurement.engines:
         return result
-    good = measurement.counts.good
-    total = measurement.total + undecided
-    worst_case = evaluate_counts(objective, good, total, measurement.counted)
-    best_case = evaluate_counts(objective, good + undecided, total, measurement.counted)
-    expired = f"{format_count(undecided, 'request')} expired before this objective could count them"
-    if worst_case.verdict is best_case.verdict is result.verdict:
-        return result.add_reason(f"Another {expired}, which cannot change that.")
-    reason = f"{expired}, and their histograms do not settle the verdict."
-    return ReasonedVerdict(Verdict.TOO_LITTLE_DATA, reason)
+    if objective.kind is ObjectiveKind.AVAILABILITY:
+        return result.add_reason("In the time without spans there are only the engine's metrics, which miss failures.")
+    metrics = [LatencyMetric(name) for name in measurement.basis.split("+")]
+    sentences = list(explain_undecided(objective, metrics, measurement.engines))
+    if measurement.has_spans_without_gaps:
+        sentences.insert(0, "The spans record no single token gaps.")
+    return result.add_reason(" ".join(sentences)) if sentences else result
 
 
 def _allow_for_contradictions(measurement: SliMeasurement, result: ReasonedVerdict) -> ReasonedVerdict:

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from tailgauge.model.slo.objectives import Objective
-from tailgauge.model.slo.status import Verdict
-from tailgauge.model.units import format_attainment, format_percent
+from tailgauge.model.slo.status import Verdict, format_attainment_or_bounds
+from tailgauge.model.units import format_percent
 
 # The probability in each tail of a 95% interval.
 _INTERVAL_TAIL_PROBABILITY = 0.025
@@ -16,10 +16,11 @@ class ReasonedVerdict(NamedTuple):
 
     verdict: Verdict
     reason: str
+    bounds_disagree: bool = False  # There is too little data only because some values are undecided.
 
     def add_reason(self, sentence: str) -> "ReasonedVerdict":
         """Returns the same verdict with another sentence at the end of its reason."""
-        return ReasonedVerdict(self.verdict, f"{self.reason} {sentence}")
+        return self._replace(reason=f"{self.reason} {sentence}")
 
 
 def compute_allowed_bad(objective: Objective, total: int) -> float:
@@ -37,20 +38,27 @@ def compute_binomial_interval(good: int, total: int) -> tuple[float, float] | No
     return low, high
 
 
-def evaluate_counts(objective: Objective, good: int, total: int, counted: str) -> ReasonedVerdict:
-    """Gives the verdict that the counts alone support. `counted` is their unit, such as "requests"."""
-    bad = total - good
+def evaluate_counts(
+    objective: Objective, good: int, total: int, counted: str, undecided: int = 0
+) -> ReasonedVerdict:
+    """Gives the verdict that the counts alone support. `counted` is their unit, such as "requests".
+
+    `undecided` of the total may be good or bad. A verdict must hold either way.
+    """
+    bad = total - good - undecided
     target = format_percent(objective.target_ratio)
     if total < objective.min_requests:
         bad_note = f", {bad:,} of them bad" if bad else ""
         reason = f"A verdict needs {objective.min_requests:,} {counted}, and there were {total:,}{bad_note}."
         return ReasonedVerdict(Verdict.TOO_LITTLE_DATA, reason)
 
-    attainment = format_attainment(good / total, objective.target_ratio)
+    attainment = format_attainment_or_bounds(None, (good / total, (good + undecided) / total), objective.target_ratio)
     summary = f"{attainment} of {total:,} {counted} were good, against a target of {target}"
     allowed_bad = compute_allowed_bad(objective, total)
     if bad > allowed_bad:
         return ReasonedVerdict(Verdict.BREACHED, f"{summary}.")
+    if bad + undecided > allowed_bad:
+        return ReasonedVerdict(Verdict.TOO_LITTLE_DATA, f"{summary}.", bounds_disagree=True)
     if allowed_bad < 1:  # For example, 500 good requests cannot show that only one in 1,000 is bad.
         needed = math.ceil(round(1 / (1 - objective.target_ratio), 6))
         reason = f"None of {total:,} {counted} was bad, but it takes {needed:,} to show {target}."

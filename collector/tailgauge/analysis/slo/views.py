@@ -5,7 +5,7 @@ The engine, a gateway and a client may all report the same request. The rule tha
 objectives are evaluated from, for one subject at a time.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Generic, NamedTuple, TypeVar
@@ -18,11 +18,12 @@ from tailgauge.analysis.correlation.contradictions import (
 from tailgauge.analysis.slo.reader import SliReader, count_failures, count_requests, merge_success_latencies
 from tailgauge.analysis.slo.sli_counts import covers_cohort, sum_counts
 from tailgauge.model.correlation.views import ViewCounts, choose_view, compute_gap_coverage
+from tailgauge.model.slo.engine_totals import EngineTotals
 from tailgauge.model.slo.objectives import LatencyMetric, Objective
 from tailgauge.model.slo.sli import CohortTotals, LabeledCounts, SliCounts
 from tailgauge.model.slo.status import SloSubject
 from tailgauge.model.telemetry.histograms import count_values
-from tailgauge.model.telemetry.replicas import Vantage, Viewpoint
+from tailgauge.model.telemetry.replicas import SYNTHETIC_SOURCES, Vantage, Viewpoint
 from tailgauge.model.times import TimeRange
 
 # Either kind of sum that an objective is evaluated from. Both have `labels`.
@@ -32,6 +33,8 @@ ViewsByDeployment = dict[str, Viewpoint]
 _ComparedLimits = tuple[tuple[LatencyMetric, float | None], ...]
 
 _ENGINE_VIEW = Viewpoint(Vantage.ENGINE)
+# A canary or a benchmark is preferred to an engine's metrics only if it sent this share of their requests.
+_MIN_SYNTHETIC_TRAFFIC_RATIO = 0.8
 
 
 class ViewSelection(NamedTuple, Generic[SliEntry]):
@@ -42,6 +45,31 @@ class ViewSelection(NamedTuple, Generic[SliEntry]):
     entries: list[SliEntry]
     # By deployment, a sentence for each view that was rejected because the views behind it contradict it.
     contradictions: dict[str, list[str]]
+    engines: Sequence[EngineTotals] = ()  # What only engines' metrics report. It counts beside `entries`.
+
+    def add_engines(self, engines: Sequence[EngineTotals]) -> "ViewSelection[SliEntry]":
+        """Returns the selection with the traffic that left no spans, which adds to that of any real view.
+
+        A canary's or a benchmark's requests are among those that the engine counts, so just one of the two is
+        kept. A canary's failures always are, since the engine may not have seen them.
+        """
+        untraced: Counter[str] = Counter()
+        for engine in engines:
+            untraced[engine.replica.deployment] += engine.requests
+        views = dict(self.views)
+        entries = self.entries
+        for deployment, requests in list(untraced.items()):
+            if views.setdefault(deployment, _ENGINE_VIEW).source not in SYNTHETIC_SOURCES:
+                continue
+            generated = [entry for entry in entries if entry.labels.deployment == deployment]
+            if _summarize_entries(generated, None).requests >= _MIN_SYNTHETIC_TRAFFIC_RATIO * requests:
+                del untraced[deployment]
+            else:
+                views[deployment] = _ENGINE_VIEW
+                entries = [entry for entry in entries if entry.labels.deployment != deployment]
+                entries += filter_by_outcome(generated, is_failure=True)
+        counted = [engine for engine in engines if engine.replica.deployment in untraced]
+        return ViewSelection(views, entries, self.contradictions, counted)
 
 
 class SliViewSelector:
@@ -182,9 +210,9 @@ def _select_entries(
         if choice.primary == choice.failure_view:
             selection.entries.extend(entries_by_view[choice.primary])
         else:
-            selection.entries.extend(_filter_by_outcome(entries_by_view[choice.primary], is_failure=False))
+            selection.entries.extend(filter_by_outcome(entries_by_view[choice.primary], is_failure=False))
             selection.entries.extend(
-                _filter_by_outcome(entries_by_view[choice.failure_view], is_failure=True)
+                filter_by_outcome(entries_by_view[choice.failure_view], is_failure=True)
             )
     return selection
 
@@ -219,7 +247,7 @@ def _summarize_cohorts(cohorts: Sequence[CohortTotals], metric: LatencyMetric | 
     return ViewCounts(requests, errors, measured / max(requests - errors, 1))
 
 
-def _filter_by_outcome(entries: Sequence[SliEntry], is_failure: bool) -> list[SliEntry]:
+def filter_by_outcome(entries: Sequence[SliEntry], is_failure: bool) -> list[SliEntry]:
     """Returns only the failed requests of the entries, or only the successful ones."""
     filtered: list[SliEntry] = []
     for entry in entries:

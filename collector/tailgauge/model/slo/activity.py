@@ -16,6 +16,7 @@ from tailgauge.model.telemetry.replicas import Viewpoint
 # `start_us` is the start of a minute or an hour. Several rows may share a start, and then they add up.
 SPAN_COUNTS_DTYPE = np.dtype([("start_us", ">i8"), ("requests", ">i8"), ("failed", "?")])
 TENANT_COUNTS_DTYPE = np.dtype([("start_us", ">i8"), ("requests", ">i8"), ("has_tenant", "?")])
+UNTRACED_COUNTS_DTYPE = np.dtype([("start_us", ">i8"), ("requests", ">i8")])
 # The fields of `DeploymentUsage` that are about engines.
 ENGINE_USAGE_FIELDS = (
     "engine_seconds",
@@ -26,7 +27,7 @@ ENGINE_USAGE_FIELDS = (
 )
 ENGINE_COUNTS_DTYPE = np.dtype([("start_us", ">i8"), *((name, ">f8") for name in ENGINE_USAGE_FIELDS)])
 
-CountRows = NDArray[Any]  # An array of one of the three dtypes above.
+CountRows = NDArray[Any]  # An array of one of the four dtypes above.
 
 
 class DeploymentActivity(NamedTuple):
@@ -34,6 +35,8 @@ class DeploymentActivity(NamedTuple):
 
     spans: Mapping[Viewpoint, CountRows]  # For each view, rows of `SPAN_COUNTS_DTYPE`.
     engines: CountRows  # Rows of `ENGINE_COUNTS_DTYPE`, with a row for each node and step.
+    # Rows of `UNTRACED_COUNTS_DTYPE`: the requests that engines' metrics report in the time without spans.
+    untraced: CountRows = np.zeros(0, UNTRACED_COUNTS_DTYPE)
 
 
 NO_ACTIVITY = DeploymentActivity({}, np.zeros(0, ENGINE_COUNTS_DTYPE))

@@ -136,6 +136,17 @@ class Objective(FrozenModel):
         return bool(self.model or self.tenant or self.has_prompt_filter)
 
     @property
+    def metrics_obstacle(self) -> str | None:
+        """Why an engine's metrics cannot judge it, as the end of a sentence about them. None if they can."""
+        if self.tenant:
+            return "do not tell tenants apart"
+        if self.has_prompt_filter:
+            return "do not tell prompt lengths apart"
+        if self.measured_at not in (None, Vantage.ENGINE):
+            return f"are not measured at the {self.measured_at}"
+        return None
+
+    @property
     def rule_id(self) -> int:
         """The key of its stored counts. Objectives that class requests alike share the key and the counts.
 

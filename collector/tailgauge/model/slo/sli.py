@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from tailgauge.model.arrays import Floats
 from tailgauge.model.slo.activity import CountRows, DeploymentActivity
+from tailgauge.model.slo.engine_totals import EngineTotals
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.status import SloSubject
 from tailgauge.model.telemetry.replicas import Vantage, Viewpoint
@@ -115,6 +116,12 @@ class SliSource(Protocol):
 
     def load_sli_counts(self, time_range: TimeRange) -> Mapping[int, Sequence[LabeledCounts]]:
         """Returns the good and bad counts of all objectives, by `Objective.rule_id`."""
+
+    def load_engine_totals(self, time_range: TimeRange) -> Sequence[EngineTotals]:
+        """Returns what each engine counted, with the traced part apart. That part may lack its histograms."""
+
+    def load_untraced_lifetimes(self) -> Mapping[str, TimeRange]:
+        """Returns the time from the first request that only metrics report to the last, by deployment."""
 
     def load_usage(self, time_range: TimeRange) -> Mapping[str, DeploymentUsage]:
         """Returns the usage of each deployment that an agent read."""

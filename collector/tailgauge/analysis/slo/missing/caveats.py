@@ -50,6 +50,7 @@ def list_fleet_caveats(
     counted_cohorts = SliViewSelector(reader).select(all_cohorts, None, time_range, SloSubject()).entries
     return [
         *_describe_requests_without_tenant(reader, all_cohorts, time_range),
+        *_describe_untraced_requests(reader, all_cohorts, time_range),
         *_describe_lost_tenant_labels(reader, estimator, time_range),
         *_describe_requests_without_model(reader, counted_cohorts, time_range),
         *_describe_overflow(counted_cohorts),
@@ -70,6 +71,12 @@ def list_tenant_caveats(
         caveats.append(f"There were requests without a tenant. {warning}")
     elif affected_and_used := sorted(affected.intersection(used_deployments)):
         caveats.append(f"{format_short_list(affected_and_used)} had requests without a tenant. {warning}")
+    untraced = set(reader.count_untraced_by_deployment(time_range))
+    if untraced and not used_deployments:
+        caveats.append(f"There were requests without a span, whose tenant is unknown. {warning}")
+    elif untraced_and_used := sorted(untraced.intersection(used_deployments)):
+        names = format_short_list(untraced_and_used)
+        caveats.append(f"{names} had requests without a span, whose tenant is unknown. {warning}")
 
     tenant_cohorts = [cohort for cohort in all_cohorts if cohort.labels.tenant == tenant]
     selection = SliViewSelector(reader).select(tenant_cohorts, None, time_range, SloSubject(tenant=tenant))
@@ -77,13 +84,29 @@ def list_tenant_caveats(
     return caveats
 
 
+def _uses_tenants(reader: SliReader, cohorts: Sequence[CohortTotals], time_range: TimeRange) -> bool:
+    versions = reader.history.get_versions_during(time_range)
+    has_tenant_objectives = any(version.objective.tenant for version in versions)
+    return has_tenant_objectives or any(cohort.labels.tenant for cohort in cohorts)
+
+
+def _describe_untraced_requests(
+    reader: SliReader, cohorts: Sequence[CohortTotals], time_range: TimeRange
+) -> Iterator[str]:
+    untraced = reader.count_untraced_by_deployment(time_range).most_common()
+    items = [f"{requests:,} in {deployment}" for deployment, requests in untraced if requests]
+    if items and _uses_tenants(reader, cohorts, time_range):
+        yield (
+            "Requests that only an engine's metrics report count toward no tenant's objectives or credits:"
+            f" {format_short_list(items)}."
+        )
+
+
 def _describe_requests_without_tenant(
     reader: SliReader, cohorts: Sequence[CohortTotals], time_range: TimeRange
 ) -> Iterator[str]:
-    versions = reader.history.get_versions_during(time_range)
-    has_tenant_objectives = any(version.objective.tenant for version in versions)
-    if not has_tenant_objectives and not any(cohort.labels.tenant for cohort in cohorts):
-        return  # This fleet does not use tenants at all.
+    if not _uses_tenants(reader, cohorts, time_range):
+        return
     unlabeled_requests = Counter(count_requests_without_tenant(cohorts)).most_common()
     if items := [f"{requests:,} in {deployment}" for deployment, requests in unlabeled_requests if requests]:
         listing = format_short_list(items)

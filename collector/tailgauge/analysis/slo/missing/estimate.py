@@ -1,9 +1,11 @@
 """Estimates how many bad requests an objective's counts may lack for one subject.
 
-Requests can be missing in four ways: they fell in unmonitored time, their spans were lost, they lost their
-tenant label, or they were stored under the overflow name because there were too many distinct names.
+Requests can be missing in several ways: they fell in unmonitored time, their spans were lost, their replica
+was not scraped, only metrics that cannot judge the objective report them, they lost their tenant label, or
+they were stored under the overflow name because there were too many distinct names.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,10 +26,10 @@ from tailgauge.analysis.slo.sli_counts import covers_cohort
 from tailgauge.analysis.slo.views import SliViewSelector
 from tailgauge.model.names import OVERFLOW_NAME
 from tailgauge.model.slo.history import ObjectiveVersion
-from tailgauge.model.slo.objectives import WILDCARD, LatencyMetric, Objective
+from tailgauge.model.slo.objectives import WILDCARD, LatencyMetric, Objective, ObjectiveKind
 from tailgauge.model.slo.sli import CohortTotals
 from tailgauge.model.slo.status import SloSubject
-from tailgauge.model.telemetry.replicas import Viewpoint
+from tailgauge.model.telemetry.replicas import SYNTHETIC_SOURCES, Viewpoint
 from tailgauge.model.telemetry.skips import RequestLoss
 from tailgauge.model.times import TimeRange, merge_ranges
 
@@ -48,6 +50,12 @@ class MissingData:
     lost_requests: int = 0  # Requests that may be the subject's, and whose spans were rejected or lost.
     # The subject's share of the requests outside the gaps that the engine counted, but that left no span.
     spanless_requests: int = 0
+    # The time in which single replicas without spans were not scraped, and their requests outside the gaps.
+    unscraped_seconds: float = 0
+    unscraped_requests: float = 0
+    # Requests that may be the subject's and that only metrics report, and why those cannot judge them.
+    unjudged_requests: int = 0
+    metrics_obstacle: str | None = None
     # Bad requests, or bad token gaps, that may be the subject's but were stored under another name.
     bad_without_tenant: int = 0
     bad_in_overflow: int = 0
@@ -64,6 +72,7 @@ class MissingData:
             units_per_request = measurement.total / max(measurement.requests_by_deployment.total(), 1)
         # The engine has counted the requests whose spans were lost, so these two overlap.
         unseen_requests = self.unmonitored_requests + max(self.lost_requests, self.spanless_requests)
+        unseen_requests += self.unscraped_requests + self.unjudged_requests
         return round(units_per_request * unseen_requests + self.bad_without_tenant + self.bad_in_overflow)
 
 
@@ -100,15 +109,25 @@ class MissingDataEstimator:
         gaps = {}
         unmonitored_requests = 0.0
         spanless_requests = 0.0
+        unscraped_seconds = unscraped_requests = 0.0
+        with_metrics = {engine.replica.deployment for engine in measurement.engines}
         for deployment, view in measurement.views.items():
             gaps[deployment] = self.gap_finder.find_gaps(deployment, view, time_range, is_finished)
             missed = sum(gap.missed_requests for gap in gaps[deployment])
             spanless = max(self.gap_finder.count_spanless_requests(deployment, time_range) - missed, 0)
-            if missed or spanless:
+            untraced = 0
+            unscraped = 0.0
+            if deployment in with_metrics:
+                untraced = self._reader.count_untraced_by_deployment(time_range)[deployment]
+                unscraped_time = self.gap_finder.find_unscraped_time(deployment, time_range)
+                unscraped = max(unscraped_time.missed_requests - missed, 0)
+                unscraped_seconds += unscraped_time.seconds if unscraped else 0
+            if missed or spanless or unscraped:
                 # Those are the whole deployment's. The subject is given its share of the traffic seen.
                 subject_requests = measurement.requests_by_deployment[deployment]
-                served = self._reader.count_served_by_view(time_range)[deployment][view]
-                all_requests = max(served, subject_requests, 1)
+                served = self._reader.count_served_by_view(time_range).get(deployment, Counter())[view]
+                all_requests = max(served + untraced, subject_requests, 1)
+                unscraped_requests += subject_requests * min(unscraped / all_requests, _MAX_MISSED_PER_SEEN)
                 unmonitored_requests += subject_requests * min(missed / all_requests, _MAX_MISSED_PER_SEEN)
                 spanless_requests += subject_requests * spanless / all_requests
 
@@ -133,6 +152,10 @@ class MissingDataEstimator:
             unmonitored_requests=unmonitored_requests,
             lost_requests=self._count_lost(version.objective, full_subject, time_range, measurement),
             spanless_requests=round(spanless_requests),
+            unscraped_seconds=unscraped_seconds,
+            unscraped_requests=unscraped_requests,
+            unjudged_requests=self._count_unjudged(version, subject, time_range, measurement),
+            metrics_obstacle=self._measurer.get_metrics_obstacle(version.objective),
             bad_without_tenant=bad_without_tenant,
             bad_in_overflow=self._count_bad_in_overflow(version, full_subject, time_range, measurement),
         )
@@ -164,7 +187,32 @@ class MissingDataEstimator:
         recent = {deployment for deployment in lifetimes if lifetimes[deployment].overlaps(lookback_range)}
         if not recent:
             return set()
+        recent -= self._reader.count_untraced_by_deployment(time_range).keys()
         return recent - self._reader.count_served_by_deployment(time_range).keys()
+
+    def _count_unjudged(
+        self, version: ObjectiveVersion, subject: SloSubject, time_range: TimeRange, measurement: SliMeasurement
+    ) -> int:
+        """Counts the requests without spans that may be the subject's, if metrics cannot judge the objective."""
+        objective = version.objective
+        engines = self._measurer.list_engines(version, subject, time_range)
+        if not engines or not measurement.views or not self._measurer.get_metrics_obstacle(objective):
+            return 0
+        # Any deployment has prompts of all lengths, but a tenant or a gateway uses only some deployments.
+        may_use_all = not (objective.tenant or self._only_tenant or objective.measured_at)
+        used_lately = self._measurer.find_deployments_used(version, get_lookback_range(time_range))
+        unjudged = 0.0
+        for engine in engines:
+            deployment = engine.replica.deployment
+            view = measurement.views.get(deployment)
+            if view and view.source not in SYNTHETIC_SOURCES:
+                # The subject is given its share of the traffic that left spans.
+                subject_requests = measurement.requests_by_deployment[deployment]
+                served = self._reader.count_served_by_view(time_range).get(deployment, Counter())[view]
+                unjudged += engine.requests * subject_requests / max(served, subject_requests, 1)
+            elif not view and (may_use_all or deployment in used_lately.get(subject, ())):
+                unjudged += engine.requests
+        return math.ceil(unjudged)
 
     def _group_losses_by_tenant(self, time_range: TimeRange) -> dict[str | None, list[RequestLoss]]:
         groups: dict[str | None, list[RequestLoss]] = {}
@@ -336,6 +384,6 @@ def _find_subject_of_loss(objective: Objective, loss: RequestLoss) -> SloSubject
 
 def _get_latency_limits(objective: Objective, measurement: SliMeasurement) -> _LatencyLimits:
     """Returns the objective's limits, or for a tail ratio the threshold that the measurement found."""
-    if measurement.tail_ratio is not None and measurement.threshold_seconds:
+    if objective.kind is ObjectiveKind.TAIL_RATIO and measurement.threshold_seconds:
         return ((LatencyMetric(measurement.basis), measurement.threshold_seconds),)
     return tuple(objective.limits_seconds.items())

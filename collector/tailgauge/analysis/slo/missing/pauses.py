@@ -114,7 +114,7 @@ def classify_hours(hourly: DeploymentActivity, view: Viewpoint, hours: TimeRange
     return HourActivity(
         requests=requests,
         is_complete=is_fully_checked & has_enough_spans & engine_vouches & ~has_failed_canary,
-        is_empty=~has_spans & (sum_by_hour(hourly.engines, "engine_seconds") == 0),
+        is_empty=~has_spans & (requests == 0) & (sum_by_hour(hourly.engines, "engine_seconds") == 0),
     )
 
 
@@ -127,6 +127,7 @@ def count_spanless_by_hour(hourly: DeploymentActivity, hours: TimeRange, min_cov
         # A canary or a benchmark may bypass the tap. The engine still counts its requests.
         if view.source in SYNTHETIC_SOURCES:
             spans += _sum_by_step(rows, "requests", hours, HOUR_US)
+    spans += _sum_by_step(hourly.untraced, "requests", hours, HOUR_US)  # The engine's metrics report those.
     shortfall = finished - spans
     in_transit = finished * _MIN_SHORTFALL_SECONDS / np.clip(checked_seconds, 1, 3600)
     is_significant = shortfall > np.maximum(in_transit, _MIN_SHORTFALL_REQUESTS)
@@ -255,14 +256,20 @@ def _compute_nearby_rates(monitored_requests: Floats, pauses: Ints, abnormal: In
 def _count_view_requests(
     activity: DeploymentActivity, view: Viewpoint, time_range: TimeRange, step_us: int
 ) -> Floats:
-    """Counts the requests in each step, over all sources that `generalize_view` maps to the view."""
+    """Counts the requests in each step, over all sources that `generalize_view` maps to the view.
+
+    The requests that only an engine's metrics report count toward every view of real traffic.
+    """
+    untraced = _sum_by_step(activity.untraced, "requests", time_range, step_us)
+    if view.source in SYNTHETIC_SOURCES:
+        untraced[:] = 0
     parts = [rows for other_view, rows in activity.spans.items() if generalize_view(other_view) == view]
     if not parts:
-        return np.zeros(time_range.length_us // step_us)
+        return untraced
     rows = np.concatenate(parts)
     if not rows["requests"].any():  # An engine may send only token gaps. Each row then stands for a request.
         rows["requests"] = 1
-    return _sum_by_step(rows, "requests", time_range, step_us)
+    return untraced + _sum_by_step(rows, "requests", time_range, step_us)
 
 
 def _sum_by_step(rows: CountRows, column: str, time_range: TimeRange, step_us: int) -> Floats:

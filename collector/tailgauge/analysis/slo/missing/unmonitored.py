@@ -4,7 +4,7 @@
 was expected to serve at all: not during maintenance, not before it existed, and not after it was replaced.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,9 +21,10 @@ from tailgauge.analysis.slo.missing.pauses import (
 )
 from tailgauge.analysis.slo.reader import SliReader
 from tailgauge.model.arrays import Floats
+from tailgauge.model.latency.engine_rollups import EngineRollup
 from tailgauge.model.slo.activity import NO_ACTIVITY, DeploymentActivity
-from tailgauge.model.telemetry.replicas import BENCHMARK_SOURCES, Viewpoint
-from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, TimeRange, merge_ranges, subtract_ranges
+from tailgauge.model.telemetry.replicas import BENCHMARK_SOURCES, SYNTHETIC_SOURCES, Vantage, Viewpoint
+from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, SECOND_US, TimeRange, merge_ranges, subtract_ranges
 
 # A deployment that served a subject this recently is still expected to serve it.
 _LOOKBACK_US = 7 * DAY_US
@@ -37,6 +38,8 @@ _MONITORING_ROLLOUT_US = HOUR_US
 # one's end.
 _MAX_HANDOVER_OVERLAP_US = DAY_US
 _MAX_HANDOVER_DELAY_US = HOUR_US
+# A replica's samples may leave this much uncovered without a scrape having been missed.
+_MAX_UNREMARKED_UNSCRAPED_SECONDS = 10
 # These bound the size of one query for minutes.
 _MAX_DEPLOYMENTS_PER_READ = 16
 _MAX_RANGES_PER_READ = 20
@@ -67,6 +70,13 @@ class MonitoringGap(NamedTuple):
         return self._replace(time_range=part, missed_requests=self.missed_requests * share)
 
 
+class UnscrapedTime(NamedTuple):
+    """How long single replicas had no metrics between two scrapes, summed over the replicas."""
+
+    seconds: float = 0
+    missed_requests: float = 0  # An estimate, from each replica's own traffic.
+
+
 class MonitoringGapFinder:
     """Finds the gaps in monitoring.
 
@@ -76,13 +86,14 @@ class MonitoringGapFinder:
     def __init__(self, reader: SliReader) -> None:
         self._reader = reader
         self.count_spanless_requests = cache(self._count_spanless_requests)
+        self.find_unscraped_time = cache(self._find_unscraped_time)
         self._get_gaps_by_deployment = cache(self._find_gaps_by_deployment)
         self._get_hourly_activity = cache(self._load_hourly_activity)
         self._get_spanless_by_hour = cache(self._count_spanless_by_hour)
 
     @cached_property
     def lifetimes(self) -> dict[str, TimeRange]:
-        """Each deployment's time from its first span to its last, not counting benchmarks."""
+        """Each deployment's time from its first request to its last, not counting benchmarks."""
         return {deployment: _enclose(views.values()) for deployment, views in self._view_lifetimes.items()}
 
     def find_gaps(
@@ -111,8 +122,8 @@ class MonitoringGapFinder:
 
     def _count_spanless_requests(self, deployment: str, time_range: TimeRange) -> float:
         """Counts the requests that the engine finished without a span, in the hours with low coverage."""
-        coverage = self._reader.compute_coverage(time_range, deployment)
-        shortfall = (coverage.finished or 0) - (coverage.spans or 0)
+        coverage = self._reader.compute_coverage(time_range, deployment, with_metrics=True)
+        shortfall = (coverage.finished or 0) - (coverage.spans or 0) - (coverage.from_metrics or 0)
         if shortfall <= 0:
             return 0
         searched = self._reader.get_enclosing_range(time_range)
@@ -123,6 +134,27 @@ class MonitoringGapFinder:
             is_included |= (hour_starts_us < part.end_us) & (hour_starts_us + HOUR_US > part.start_us)
         # The range may hold only a part of an hour, so the range's own shortfall is the upper limit.
         return min(float(spanless_by_hour[is_included].sum()), shortfall)
+
+    def _find_unscraped_time(self, deployment: str, time_range: TimeRange) -> UnscrapedTime:
+        """Finds the time in which a replica without spans was down or not scraped, and came back afterwards.
+
+        The deployment has no gap then, as long as its other replicas report.
+        """
+        rollups_by_replica: dict[int, list[EngineRollup]] = {}
+        for replica, rollup in self._reader.read_engine_totals(time_range):
+            if replica.deployment == deployment:
+                rollups_by_replica.setdefault(replica.id, []).append(rollup)
+        seconds = missed_requests = 0.0
+        for rollups in rollups_by_replica.values():
+            untraced_requests = sum(rollup.requests for rollup in rollups if not rollup.is_traced)
+            sampled_seconds = sum(rollup.sampled_seconds for rollup in rollups)
+            lifetime = _enclose(TimeRange(rollup.first_end_unix_us, rollup.last_end_unix_us) for rollup in rollups)
+            expected_us = sum(part.length_us for part in self._subtract_maintenance(deployment, lifetime))
+            unscraped_seconds = expected_us / SECOND_US - sampled_seconds
+            if untraced_requests and sampled_seconds and unscraped_seconds > _MAX_UNREMARKED_UNSCRAPED_SECONDS:
+                seconds += unscraped_seconds
+                missed_requests += untraced_requests * unscraped_seconds / sampled_seconds
+        return UnscrapedTime(seconds, missed_requests)
 
     def _count_spanless_by_hour(self, deployment: str, searched: TimeRange) -> Floats:
         hourly = self._get_hourly_activity(searched).get(deployment, NO_ACTIVITY)
@@ -146,7 +178,36 @@ class MonitoringGapFinder:
                 views[general_view] = _enclose(
                     [lifetime.align_outward(MINUTE_US), views.get(general_view, lifetime)]
                 )
+        for deployment, lifetime in self._untraced_lifetimes.items():
+            views = lifetimes.setdefault(deployment, {})
+            minutes = lifetime.align_outward(MINUTE_US)
+            for view in {Viewpoint(Vantage.ENGINE), *views}:
+                if view.source not in SYNTHETIC_SOURCES:
+                    views[view] = _enclose([minutes, views.get(view, minutes)])
         return lifetimes
+
+    @cached_property
+    def _untraced_lifetimes(self) -> dict[str, TimeRange]:
+        """The time in which metrics stand in for spans, for the deployments where they have lately done so."""
+        lifetimes = self._reader.source.load_untraced_lifetimes()
+        if not lifetimes:
+            return {}
+        full_range = self._reader.full_range
+        return {
+            engine.replica.deployment: lifetimes[engine.replica.deployment]
+            for time_range in (get_lookback_range(full_range), full_range)
+            for engine in self._reader.read_untraced_totals(time_range, with_maintenance=True)
+            if engine.replica.deployment in lifetimes
+        }
+
+    def _load_activity(
+        self, ranges: Sequence[TimeRange], step_us: int, deployments: Collection[str]
+    ) -> dict[str, DeploymentActivity]:
+        """Loads the activity, without the requests from metrics that cannot stand in for spans."""
+        return {
+            name: activity if name in self._untraced_lifetimes else activity._replace(untraced=NO_ACTIVITY.untraced)
+            for name, activity in self._reader.source.load_activity(ranges, step_us, deployments).items()
+        }
 
     def _load_hourly_activity(self, searched: TimeRange) -> Mapping[str, DeploymentActivity]:
         """Loads the hours of each deployment that existed in the range or in the week before."""
@@ -154,7 +215,7 @@ class MonitoringGapFinder:
         deployments = [name for name, lifetime in self.lifetimes.items() if lifetime.overlaps(recent_range)]
         if not deployments or not searched.length_us:
             return {}
-        return self._reader.source.load_activity([searched.align_outward(HOUR_US)], HOUR_US, deployments)
+        return self._load_activity([searched.align_outward(HOUR_US)], HOUR_US, deployments)
 
     def _find_gaps_by_deployment(
         self, view: Viewpoint, searched: TimeRange
@@ -191,7 +252,7 @@ class MonitoringGapFinder:
             ranges = _merge_for_query(
                 [TimeRange(start_us, start_us + HOUR_US) for start_us in unclear_starts_us]
             )
-            activity_by_minute = self._reader.source.load_activity(ranges, MINUTE_US, unclear_deployments)
+            activity_by_minute = self._load_activity(ranges, MINUTE_US, unclear_deployments)
 
         for deployment, hour_activity in hours_by_deployment.items():
             minutes = classify_minutes(activity_by_minute.get(deployment, NO_ACTIVITY), view, hours)
@@ -263,6 +324,8 @@ class MonitoringGapFinder:
         around_handover = TimeRange(overlap_start_us, handover.end_us).align_outward(HOUR_US)
         for cohort in self._reader.read_cohort_totals(around_handover, None, with_maintenance=True):
             models_by_deployment.setdefault(cohort.labels.deployment, set()).add(cohort.labels.model)
+        for engine in self._reader.read_untraced_totals(around_handover, with_maintenance=True):
+            models_by_deployment.setdefault(engine.replica.deployment, set()).add(engine.rollup.model)
         models = models_by_deployment.get(deployment, set())
         successor_starts_us = [
             self.lifetimes[name].start_us

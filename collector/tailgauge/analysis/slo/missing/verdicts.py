@@ -51,7 +51,7 @@ def _could_use_up_budget(
     """Returns whether the objective would be breached if everything that is missing had been bad."""
     more_bad = missing_data.estimate_max_bad(measurement)
     allowed_bad = compute_allowed_bad(objective, measurement.total + more_bad)
-    return more_bad > 0 and measurement.bad + more_bad > allowed_bad
+    return more_bad > 0 and measurement.bad + measurement.undecided + more_bad > allowed_bad
 
 
 def _describe_unmonitored_time(missing_data: MissingData, zone: ZoneInfo) -> Iterator[str]:
@@ -89,6 +89,15 @@ def _describe_missing_requests(
     if missing_data.spanless_requests > missing_data.lost_requests:
         requests = format_requests(missing_data.spanless_requests)
         yield f"The engine finished {requests} that may belong here and left no span."
+    if missing_data.unscraped_requests:
+        duration = format_duration(missing_data.unscraped_seconds)
+        yield f"Single replicas were down or not scraped for {duration} in all."
+    if missing_data.unjudged_requests:
+        requests = format_requests(missing_data.unjudged_requests)
+        yield (
+            f"For {requests} that may belong here there are no spans, and the engine's metrics"
+            f" {missing_data.metrics_obstacle}."
+        )
     if missing_data.bad_without_tenant:
         bad = format_bad(missing_data.bad_without_tenant)
         yield f"{bad} that may belong here named no tenant at a time when the tenant label had gone missing."
