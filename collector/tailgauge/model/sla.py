@@ -12,9 +12,10 @@ from pydantic import BaseModel, model_validator
 
 from tailgauge.model.diagnosis.causes import Cause, ResponsibleParty
 from tailgauge.model.diagnosis.incidents import Stalls, Symptom
-from tailgauge.model.latency.summary import Percentiles
+from tailgauge.model.latency.summary import Latency, LatencyBounds, Percentiles
 from tailgauge.model.names import make_stable_id
-from tailgauge.model.slo.status import ServiceCredit, SloStatus, SpanCoverage, Verdict
+from tailgauge.model.slo.objectives import LatencyMetric
+from tailgauge.model.slo.status import ObservedBounds, ServiceCredit, SloStatus, SpanCoverage, Verdict
 from tailgauge.model.telemetry.replicas import Vantage
 
 # The reasons that are about credits start with this. A page that lists the credits itself leaves them out.
@@ -40,6 +41,14 @@ class Attainment(BaseModel):
     good: int
     attainment_ratio: float | None
     observed: float | None
+    undecided: int = 0
+    attainment_bounds: tuple[float, float] | None = None
+    observed_bounds: ObservedBounds | None = None
+
+    @property
+    def bad(self) -> int:
+        """Those that are surely bad."""
+        return self.total - self.good - self.undecided
 
 
 class DayAttainment(Attainment):
@@ -58,7 +67,7 @@ class ReportedObjective(SloStatus):
 class TrafficSummary(BaseModel):
     """The totals of a deployment's requests, including those during maintenance.
 
-    The latencies are those of the successful requests.
+    The latencies are those of the successful requests. Percentiles are always those of spans.
     """
 
     requests: int
@@ -69,6 +78,13 @@ class TrafficSummary(BaseModel):
     tpot_seconds: Percentiles | None
     token_gap_seconds: Percentiles | None
     e2e_seconds: Percentiles | None
+    untraced_requests: int = 0  # Those of the requests that only the engines' metrics counted.
+    bounds: LatencyBounds = LatencyBounds()
+
+    def get_latency(self, metric: LatencyMetric) -> Latency | None:
+        """Returns a latency of all the requests, which is bounded if not all of it comes from spans."""
+        latency: Latency | None = getattr(self.bounds, metric.column) or getattr(self, metric.column)
+        return latency
 
 
 class DayTraffic(TrafficSummary):
@@ -163,7 +179,7 @@ class MaintenanceExclusion(BaseModel):
 
 
 class UnmonitoredPeriod(BaseModel):
-    """A period in which a deployment sent no spans, and nothing showed that it was idle."""
+    """A period in which neither spans nor metrics report a request, and nothing showed an idle service."""
 
     deployment: str
     start: datetime

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tailgauge.model.slo.captions import describe_status_basis
 from tailgauge.model.slo.status import ServiceCredit, SloStatus
-from tailgauge.model.units import format_attainment, format_percent
+from tailgauge.model.units import format_percent
 from tailgauge_dashboard.components.cards import render_name_cell, render_verdict_badge
 from tailgauge_dashboard.components.context import PageContext
 from tailgauge_dashboard.components.markup import Html, badge, link, muted, tag
@@ -48,8 +48,7 @@ def _render_objective(status: SloStatus) -> Html:
 
 
 def _render_attainment(status: SloStatus) -> Html:
-    attainment = format_attainment(status.attainment_ratio, status.target_ratio)
-    return tag("div", attainment, muted(f"target {format_percent(status.target_ratio)}"))
+    return tag("div", status.attainment_label, muted(f"target {format_percent(status.target_ratio)}"))
 
 
 def _render_reason(status: SloStatus) -> Html:
@@ -57,7 +56,11 @@ def _render_reason(status: SloStatus) -> Html:
 
 
 def _to_status_record(status: SloStatus) -> CsvRecord:
-    return status.model_dump(exclude={"coverage", "budget", "attainment_interval"}) | {
+    lowest, highest = status.attainment_bounds or (None, None)
+    nested_fields = {"coverage", "budget", "attainment_interval", "attainment_bounds", "observed_bounds"}
+    return status.model_dump(exclude=nested_fields) | {
+        "attainment_bounds_low_ratio": lowest,
+        "attainment_bounds_high_ratio": highest,
         "coverage_ratio": status.coverage.ratio,
         "budget_left_ratio": status.budget.left_ratio if status.budget else None,
     }

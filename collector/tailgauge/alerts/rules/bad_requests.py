@@ -47,9 +47,14 @@ class BurnCounts(NamedTuple):
     """An objective's events in one window. They are requests, or token gaps if the objective counts those."""
 
     total: int
-    bad: int
+    bad: int  # Those that are surely bad.
     failed: int = 0  # The bad events that are due to failed requests. The others were slow.
     events_per_failure: float = 1  # How many events one failed request counts as.
+    undecided: int = 0  # Those that an engine's histogram cannot show to be good or bad.
+
+    @property
+    def max_bad_ratio(self) -> float:
+        return (self.bad + self.undecided) / self.total if self.total else 0
 
     @property
     def bad_ratio(self) -> float:

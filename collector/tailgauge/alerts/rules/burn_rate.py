@@ -2,7 +2,8 @@
 
 The burn rate is the share of bad events divided by the share that the objective allows. These are
 multiwindow, multi-burn-rate alerts: each tier fires only if the rate is above its threshold over a long
-window, which shows that it matters, and over a short one, which shows that it is still going on.
+window, which shows that it matters, and over a short one, which shows that it is still going on. Where an
+engine's buckets give only bounds, the rate is the lower one.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,9 +15,9 @@ from tailgauge.model.alerting.alerts import AlertName
 from tailgauge.model.alerting.state import AlertCondition
 from tailgauge.model.config import AlertPolicy
 from tailgauge.model.slo.objectives import Objective
-from tailgauge.model.slo.status import SloStatus
+from tailgauge.model.slo.status import SloStatus, format_count_bounds
 from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, SECOND_US, ceil_to
-from tailgauge.model.units import format_count, format_duration, format_percent
+from tailgauge.model.units import UNKNOWN, format_count, format_duration, format_percent
 
 
 class BurnRateTier(NamedTuple):
@@ -145,6 +146,7 @@ def _build_condition(
     deployments = context.find_deployments(bad_window_us)
 
     burn_rate = long_counts.bad_ratio / context.allowed_ratio
+    at_least = "at least " if long_counts.undecided else ""
     long_summary = _describe_window(long_counts, tier.long_us, status)
     short_summary = _describe_window(short_counts, tier.short_us, status)
     allowed_percent = format_percent(round(context.allowed_ratio, _RATIO_DIGITS))
@@ -153,7 +155,7 @@ def _build_condition(
         tier.long_us,
         deployments,
         is_mostly_failures=context.windows.count_events(bad_window_us).is_mostly_failures,
-        title=f"{objective.name} for {context.subject.label} burns its budget {burn_rate:.1f}× too fast",
+        title=f"{objective.name} for {context.subject.label} burns its budget {at_least}{burn_rate:.1f}× too fast",
         observed=f"{long_summary}. {short_summary}{_describe_latency_and_failures(status)}.",
         expected=f"{objective.description}: at most {allowed_percent} bad",
         advice_if_slow="Compare load and queue with what is usual.",
@@ -163,7 +165,8 @@ def _build_condition(
     outages = {}
     if not exceeded_tier:
         resolution = f"{short_summary}."
-        if not short_counts.total:
+        may_still_burn = short_counts.max_bad_ratio > tier.burn_rate * context.allowed_ratio
+        if not short_counts.total or (short_counts.undecided and may_still_burn):
             resolution += " So recovery is not confirmed."
     elif long_counts.failed:
         outages = _find_outages(context, name, deployments, policy)
@@ -197,14 +200,16 @@ def _describe_window(counts: BurnCounts, window_us: int, status: SloStatus) -> s
     start = f"In the last {format_duration(window_us / SECOND_US)},"
     if not counts.total:
         return f"{start} no request ended"
-    return f"{start} {counts.bad:,} of {counts.total:,} {status.counted} were bad ({counts.bad_ratio:.1%})"
+    bad = format_count_bounds(counts.bad, counts.undecided)
+    share = f"{counts.bad_ratio:.1%}" + (f" to {counts.max_bad_ratio:.1%}" if counts.undecided else "")
+    return f"{start} {bad} of {counts.total:,} {status.counted} were bad ({share})"
 
 
 def _describe_latency_and_failures(status: SloStatus) -> str:
     """Returns an ending such as ", at 3 s against 1 s, and 2 requests failed", or nothing."""
     ending = ""
-    if status.observed is not None and status.limit is not None:
-        ending += f", at {status.format_amount(status.observed)} against {status.format_amount(status.limit)}"
+    if status.observed_label != UNKNOWN and status.limit is not None:
+        ending += f", {'' if status.observed_bounds else 'at '}{status.observed_label} against {status.format_amount(status.limit)}"
     if status.errors:
         ending += f", and {format_count(status.errors, 'request')} failed"
     return ending

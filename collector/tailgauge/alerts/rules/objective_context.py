@@ -92,7 +92,7 @@ class ObjectiveAlertContext:
             cause = "No incident was found in that time."
             evidence = []
             link = self.links.build_time_url(deployments[0] if deployments else None, window.start_us)
-        vantage = f"Measured at the {status.measured_at}. " if status.measured_at else ""
+        vantage = f"Measured {status.source_label}. " if status.measured_at else ""
         evidence.append(f"{vantage}Coverage: {status.coverage.label}")
 
         if lead and lead.end is None and lead.next_step:

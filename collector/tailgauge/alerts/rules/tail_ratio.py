@@ -35,13 +35,18 @@ def evaluate_tail_ratio_alert(context: ObjectiveAlertContext) -> Iterator[AlertC
 
 
 def _is_within_limit(status: SloStatus, objective: Objective) -> bool:
-    """Whether enough requests show a ratio within the limit, even if that does not count as meeting it.
+    """Whether enough requests show a ratio that may be within the limit, even if that does not meet it.
 
     Where token gaps are not recorded, an objective on them is measured by TPOT, which can breach it but
     can never meet it.
     """
     has_enough_requests = status.total >= objective.min_requests
-    return has_enough_requests and status.observed is not None and status.observed <= objective.ratio_limit
+    ratio = _get_lowest_ratio(status)
+    return has_enough_requests and ratio is not None and ratio <= objective.ratio_limit
+
+
+def _get_lowest_ratio(status: SloStatus) -> float | None:
+    return status.observed_bounds[0] if status.observed_bounds else status.observed
 
 
 def _build_condition(
@@ -52,7 +57,7 @@ def _build_condition(
     observed = f"Over the last {format_duration(window_us / SECOND_US)}: {status.reason}"
     deployments = context.find_deployments(window_us)
     # Too many failed requests breach the objective even if the ratio of the others is within the limit.
-    is_breached_by_failures = is_breached and (status.observed or 0) <= objective.ratio_limit
+    is_breached_by_failures = is_breached and (_get_lowest_ratio(status) or 0) <= objective.ratio_limit
 
     def fires_without(count_outage_failures: OutageFailureCounter) -> bool:
         """Whether the alert would still fire if the requests that failed in outages had been good."""
@@ -63,7 +68,7 @@ def _build_condition(
         state = "breached by failed requests"
         outages = context.failures.find_outages(deployments, fires_without)
     else:
-        state = f"at {status.format_amount(status.observed)}"
+        state = status.observed_label if status.observed_bounds else f"at {status.observed_label}"
         outages = {}
     content = context.build_content(
         status,

@@ -10,7 +10,7 @@ from tailgauge.analysis.slo.measurement import SliMeasurer
 from tailgauge.analysis.slo.reader import SliReader
 from tailgauge.model.pages.sla import BurnDown
 from tailgauge.model.slo.history import ObjectiveVersion
-from tailgauge.model.slo.status import SloStatus, Verdict
+from tailgauge.model.slo.status import SloStatus, Verdict, format_count_bounds
 from tailgauge.model.times import MINUTE_US, TimeRange, ceil_to, to_datetime
 from tailgauge.model.units import format_count
 
@@ -22,7 +22,7 @@ def sort_statuses(statuses: Sequence[SloStatus]) -> list[SloStatus]:
     """Puts contractual objectives first, then the worst verdict, and then the least budget left."""
 
     def rank(status: SloStatus) -> tuple[object, ...]:
-        left_ratio = status.budget.left_ratio if status.budget else None
+        left_ratio = status.budget.min_left_ratio if status.budget else None
         return not status.contractual, status.verdict.sort_order, left_ratio or 0
 
     return sorted(statuses, key=rank)
@@ -53,8 +53,11 @@ def build_burn_down(
     request of the period.
     """
     budget = status.budget
-    if not budget or budget.left_ratio is None:
+    if not budget or budget.min_left_ratio is None:
         return BurnDown(status=status, points=[], finding=f"Its budget is unknown. {status.reason}")
+    # Of two bounds, the curve follows the one that the verdict needs.
+    is_met = status.verdict is Verdict.MET
+    final_ratio = budget.left_bounds[1] if budget.left_bounds and not is_met else budget.min_left_ratio
     measurer = SliMeasurer(reader, None)
     steps = _divide_into_steps(time_range)
     bad_counts = [measurer.count_bad(version, status, step) for step in steps]
@@ -69,12 +72,14 @@ def build_burn_down(
         # With no shape to follow, whatever was spent is drawn in the last step.
         is_last_step = step.end_us == time_range.end_us
         progress_ratio = bad_so_far / total_bad if total_bad else float(is_last_step)
-        left_ratio = 1 - (1 - budget.left_ratio) * progress_ratio
+        left_ratio = 1 - (1 - final_ratio) * progress_ratio
         points.append((to_datetime(step.end_us), None if bad is None else left_ratio))
     finding = (
-        f"{budget.bad:,} of {budget.total:,} {status.counted} were bad in the {budget.period}, and the"
+        f"{format_count_bounds(budget.bad, budget.undecided)} of {budget.total:,} {status.counted} were bad in the {budget.period}, and the"
         f" budget is {budget.allowed:,.0f}: {budget.label}."
     )
+    if budget.left_bounds:
+        finding += f" The line is the {'least' if is_met else 'most'} that can be left."
     return BurnDown(status=status, points=points, finding=finding)
 
 

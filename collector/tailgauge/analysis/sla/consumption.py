@@ -10,13 +10,15 @@ _JOULES_PER_KWH = 3.6e6
 
 
 def compute_consumption(
-    usage: DeploymentUsage, cohorts: Sequence[CohortTotals], rates: CostRates, tenant: str | None
+    usage: DeploymentUsage, cohorts: Sequence[CohortTotals], untraced_tokens: int, rates: CostRates, tenant: str | None
 ) -> Consumption:
     """Returns the deployment's consumption, or with `tenant` that tenant's share by output tokens.
 
-    `cohorts` are those of all tenants, from one view.
+    `cohorts` are those of all tenants, from one view. `untraced_tokens` are the output tokens that only the
+    engines' metrics counted, which are no tenant's.
     """
-    all_tokens = sum(cohort.output_tokens for cohort in cohorts)
+    metered_tokens = usage.gpu_output_tokens if untraced_tokens else usage.metered_span_tokens
+    all_tokens = untraced_tokens + sum(cohort.output_tokens for cohort in cohorts)
     share: float | None = 1
     if tenant is not None:
         tenant_tokens = sum(cohort.output_tokens for cohort in cohorts if cohort.labels.tenant == tenant)
@@ -30,7 +32,7 @@ def compute_consumption(
     kwh_per_million = _divide_by_million_tokens(kwh, usage.energy_output_tokens)
     gpu_hours_per_million = _divide_by_million_tokens(gpu_hours, usage.gpu_output_tokens)
     return Consumption(
-        metered_ratio=min(usage.metered_span_tokens / all_tokens, 1) if all_tokens and gpu_hours else None,
+        metered_ratio=min(metered_tokens / all_tokens, 1) if all_tokens and gpu_hours else None,
         energy_kwh=_multiply(kwh, share),
         gpu_hours=_multiply(gpu_hours, share),
         cost=_multiply(_compute_cost(rates, gpu_hours, kwh), share),

@@ -10,7 +10,7 @@ from tailgauge.model.slo.history import ObjectiveVersion
 from tailgauge.model.slo.objectives import WILDCARD, BudgetPeriod, CreditTier, Objective
 from tailgauge.model.slo.status import CreditState, ServiceCredit, SloStatus, Verdict
 from tailgauge.model.times import TimeRange, to_unix_us
-from tailgauge.model.units import format_attainment, format_percent
+from tailgauge.model.units import format_percent
 
 
 class BillingPeriod(NamedTuple):
@@ -76,7 +76,7 @@ def _decide_credit(
 ) -> _CreditDecision:
     """Finds the tier that a breach reached, and whether missing data or the period leaves it open."""
     objective = version.objective
-    attainment_ratio = status.attainment_ratio
+    attainment_ratio = status.max_attainment_ratio
     if status.verdict is Verdict.TOO_LITTLE_DATA or attainment_ratio is None:
         return _CreditDecision("withheld", None, status.reason)
     if status.verdict is Verdict.MET:
@@ -85,9 +85,15 @@ def _decide_credit(
     evaluated_range = TimeRange(to_unix_us(status.start), to_unix_us(status.end))
     seen_ratio = evaluator.compute_seen_ratio(version, status.subject, evaluated_range)
     tier = _find_tier(objective, attainment_ratio)
-    worst_case_tier = _find_tier(objective, attainment_ratio * seen_ratio)
+    lowest_ratio = status.attainment_bounds[0] if status.attainment_bounds else attainment_ratio
+    worst_case_tier = _find_tier(objective, lowest_ratio * seen_ratio)
 
-    reason = f"Attainment was {format_attainment(attainment_ratio, objective.target_ratio)}"
+    reason = f"Attainment was {status.attainment_label}"
+    if (lowest_tier := _find_tier(objective, lowest_ratio)) and lowest_tier != tier:
+        least = format_percent(tier.credit_ratio) if tier else "nothing"
+        reason += f", so the credit lies between {least} and {format_percent(lowest_tier.credit_ratio)}."
+        advice = evaluator.explain_undecided(version, status.subject, evaluated_range)
+        return _CreditDecision("withheld", None, " ".join([reason, *advice]))
     if tier:
         reason += f", below the tier of {format_percent(tier.below_ratio)}."
     else:

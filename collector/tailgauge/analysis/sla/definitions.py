@@ -8,8 +8,11 @@ from tailgauge.model.slo.objectives import SloPolicy
 from tailgauge.model.units import format_percent
 
 
-def list_definitions(policy: SloPolicy, for_tenant: bool) -> list[TermDefinition]:
-    """Returns the glossary, with the policy's minimum coverage filled in."""
+def list_definitions(policy: SloPolicy, for_tenant: bool, has_metrics: bool) -> list[TermDefinition]:
+    """Returns the glossary, with the policy's minimum coverage filled in.
+
+    `has_metrics` says that some of the report's figures come from engines' metrics.
+    """
     tenant_note = " A tenant's part goes by its share of the output tokens." if for_tenant else ""
     meanings = {
         "TTFT": "Time to first token: from a request's arrival until its first token.",
@@ -46,4 +49,12 @@ def list_definitions(policy: SloPolicy, for_tenant: bool) -> list[TermDefinition
         "Energy and cost": "Of the GPUs alone, idle time included, per million output tokens. Hosts and"
         f" cooling are left out.{tenant_note}",
     }
+    if has_metrics:
+        meanings |= {
+            "Engine's metrics": "The engine's own counters and histograms. They count only where there are no"
+            " spans, so no request counts twice. They name no tenant, and may count no failures.",
+            "Bounds": "A histogram tells only which bucket a latency is in, so a figure such as 250 to 500 ms"
+            " gives the least and the most that it can be. A verdict, a budget or a credit needs both bounds"
+            " to agree. A limit on a bucket's edge gives exact counts.",
+        }
     return [TermDefinition(term=term, meaning=meaning) for term, meaning in meanings.items()]

@@ -87,6 +87,7 @@ def build_first_page(
         *_describe_outages(outages),
         *_describe_unmonitored_time(deployments),
         *_describe_low_coverage(deployments, min_coverage_ratio),
+        *_describe_untraced_requests(deployments),
         *_describe_unmeasured_requests(deciding),
         *uncounted_caveats,
         *_describe_other_breaches(not_deciding),
@@ -101,7 +102,7 @@ def _filter_by_verdict(rows: Sequence[ReportedObjective], verdict: Verdict) -> l
 
 def _compute_budget_use(row: ReportedObjective) -> float:
     """Returns the bad requests as a multiple of those that the target allows."""
-    return (row.total - row.good) / (row.total * (1 - row.target_ratio))
+    return row.bad / (row.total * (1 - row.target_ratio))
 
 
 def _is_too_brief(row: ReportedObjective, all_rows: Sequence[ReportedObjective]) -> bool:
@@ -182,8 +183,8 @@ def _describe_worst_day(row: ReportedObjective) -> str:
     # A tail ratio's threshold follows each day's median, so its days do not add up.
     if row.kind is ObjectiveKind.TAIL_RATIO:
         return ""
-    worst = max(days, key=lambda day: day.total - day.good)
-    share = (worst.total - worst.good) / max(row.total - row.good, 1)
+    worst = max(days, key=lambda day: day.bad)
+    share = worst.bad / max(row.bad + row.undecided, 1)
     if share < _MIN_WORST_DAY_RATIO:
         return ""
     return f" {share:.0%} of the bad ones were on {worst.day:%A} {worst.day.day} {worst.day:%B}."
@@ -249,6 +250,21 @@ def _describe_low_coverage(deployments: Sequence[ReportedDeployment], min_ratio:
         yield f"Only some of the requests were recorded for {format_short_list(items)}."
 
 
+def _describe_untraced_requests(deployments: Sequence[ReportedDeployment]) -> Iterator[str]:
+    items = [
+        deployment.name
+        if traffic.untraced_requests == traffic.requests
+        else f"{deployment.name} ({traffic.untraced_requests:,} of {traffic.requests:,} requests)"
+        for deployment in deployments
+        if (traffic := deployment.traffic).untraced_requests
+    ]
+    if items:
+        yield (
+            f"The figures of {format_short_list(items)} come from the engine's metrics, for lack of spans."
+            " Where its buckets give no exact figure, both bounds are shown."
+        )
+
+
 def _describe_unmeasured_requests(deciding: Sequence[ReportedObjective]) -> Iterator[str]:
     items = [
         f"{row.unmeasured:,} under {_format_row_name(row, deciding)}"
@@ -274,7 +290,7 @@ def _describe_unchecked_coverage(deployments: Sequence[ReportedDeployment]) -> I
     checked_ratios = {
         deployment.name: deployment.coverage.checked_ratio
         for deployment in deployments
-        if deployment.traffic.requests
+        if deployment.traffic.requests > deployment.traffic.untraced_requests
     }
     if unchecked := [name for name, ratio in checked_ratios.items() if ratio is None]:
         yield (

@@ -1,5 +1,6 @@
 """Assembles the SLA report of a time range, for the whole fleet or for one tenant."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from tailgauge.analysis.sla.incidents import (
     sum_incidents_by_cause,
     sum_incidents_by_party,
 )
+from tailgauge.analysis.slo.engine_metrics import summarize_buckets
 from tailgauge.analysis.slo.evaluator import SloEvaluator
 from tailgauge.analysis.slo.missing.caveats import (
     count_requests_without_tenant,
@@ -26,6 +28,8 @@ from tailgauge.analysis.slo.reader import SliReader, count_failures, count_reque
 from tailgauge.analysis.slo.views import SliViewSelector, ViewSelection
 from tailgauge.model.calendars import split_into_days, to_local_datetime
 from tailgauge.model.diagnosis.incidents import Finding
+from tailgauge.model.latency.engine_rollups import EngineRollup
+from tailgauge.model.latency.summary import LatencyBounds
 from tailgauge.model.sla import (
     Attainment,
     DayAttainment,
@@ -38,6 +42,7 @@ from tailgauge.model.sla import (
     TrafficSummary,
     UnmonitoredPeriod,
 )
+from tailgauge.model.slo.engine_totals import EngineTotals
 from tailgauge.model.slo.history import ObjectiveVersion, PolicyHistory
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.sli import CohortTotals, DeploymentUsage, SliSource
@@ -83,6 +88,13 @@ class _ObjectiveRow(NamedTuple):
 
     version: ObjectiveVersion
     status: ReportedObjective
+
+
+class _Traffic(NamedTuple):
+    """A deployment's requests: those of one view's spans, and those that only its engines' metrics report."""
+
+    cohorts: list[CohortTotals]
+    engines: list[EngineTotals]
 
 
 class _ReportBuilder:
@@ -132,6 +144,8 @@ class _ReportBuilder:
             is_over=self._is_over,
             for_fleet=scope.tenant is None,
         )
+        shown_traffic = [traffic for entry in deployments for traffic in (entry.traffic, entry.previous)]
+        has_metrics = any(traffic and traffic.untraced_requests for traffic in shown_traffic)
         has_costs = any(deployment.consumption.cost is not None for deployment in deployments)
         return SlaReport(
             issuer=policy.issuer,
@@ -158,7 +172,7 @@ class _ReportBuilder:
             unmonitored=unmonitored,
             credits=credits,
             currency=policy.costs.currency if has_costs else None,
-            definitions=list_definitions(policy, for_tenant=scope.tenant is not None),
+            definitions=list_definitions(policy, for_tenant=scope.tenant is not None, has_metrics=has_metrics),
         )
 
     def _make_reader(self, source: SliSource) -> SliReader:
@@ -232,21 +246,24 @@ class _ReportBuilder:
         traffic = self._summarize_traffic(elapsed_range)
         previous_traffic = self._summarize_traffic(self._scope.previous_range)
         traffic_by_day = {day: self._summarize_traffic(day_range) for day, day_range in self._days.items()}
-        cohorts = self._group_cohorts(elapsed_range)
-        previous_cohorts = self._group_cohorts(self._scope.previous_range)
+        selection = self._select_cohorts(elapsed_range, None)
+        simulated = _find_simulated(selection) | _find_simulated(self._select_cohorts(self._scope.previous_range, None))
         usage = self._reader.read_usage(elapsed_range, with_maintenance=True)
 
         # A tenant's share of the energy needs the tokens of all tenants.
         unfiltered_cohorts = self._reader.read_cohort_totals(elapsed_range, None, with_maintenance=True)
         fleet_selection = self._view_selector.select(unfiltered_cohorts, None, elapsed_range, SloSubject())
+        fleet_selection = fleet_selection.add_engines(self._reader.read_untraced_totals(elapsed_range, True))
         fleet_cohorts = _group_by_deployment(fleet_selection.entries)
+        untraced_tokens: Counter[str] = Counter()
+        for engine in fleet_selection.engines:
+            untraced_tokens[engine.replica.deployment] += engine.rollup.output_tokens
         requests_without_tenant = count_requests_without_tenant(unfiltered_cohorts)
         rates = self._history.latest_policy.costs
 
         deployments = []
         for name in sorted(traffic if tenant else {*traffic, *previous_traffic, *usage}):
             total_traffic = traffic.get(name, _NO_TRAFFIC)
-            shown_cohorts = [*cohorts.get(name, []), *previous_cohorts.get(name, [])]
             days = [
                 DayTraffic(day=day, **dict(day_traffic.get(name, _NO_TRAFFIC)))
                 for day, day_traffic in traffic_by_day.items()
@@ -255,22 +272,22 @@ class _ReportBuilder:
             deployments.append(
                 ReportedDeployment(
                     name=name,
-                    simulated=any(cohort.labels.simulated for cohort in shown_cohorts),
-                    measured_at=cohorts[name][0].labels.vantage if name in cohorts else None,
+                    simulated=name in simulated,
+                    measured_at=selection.views[name].vantage if name in selection.views else None,
                     traffic=total_traffic,
                     previous=previous_traffic.get(name),
                     days=days,
-                    coverage=self._compute_coverage(name, total_traffic.requests, gaps.get(name, [])),
+                    coverage=self._compute_coverage(name, total_traffic, gaps.get(name, [])),
                     requests_without_tenant=None if tenant else requests_without_tenant.get(name, 0),
                     consumption=compute_consumption(
-                        deployment_usage, fleet_cohorts.get(name, []), rates, tenant
+                        deployment_usage, fleet_cohorts.get(name, []), untraced_tokens[name], rates, tenant
                     ),
                 )
             )
         return deployments
 
     def _compute_coverage(
-        self, deployment: str, requests: int, gaps: Sequence[MonitoringGap]
+        self, deployment: str, traffic: TrafficSummary, gaps: Sequence[MonitoringGap]
     ) -> SpanCoverage:
         tenant = self._scope.tenant
         lost_requests = sum(
@@ -278,8 +295,8 @@ class _ReportBuilder:
             for loss in self._reader.read_losses(self._elapsed_range)
             if loss.deployment in (None, deployment) and (tenant is None or loss.tenant in (None, tenant))
         )
-        coverage = self._reader.compute_coverage(self._elapsed_range, deployment)
-        coverage = coverage.with_lost(requests, lost_requests)
+        coverage = self._reader.compute_coverage(self._elapsed_range, deployment, None, traffic.untraced_requests > 0)
+        coverage = coverage.with_lost(traffic.requests, lost_requests)
         unmonitored = merge_ranges((gap.time_range for gap in gaps), 0)
         coverage = self._evaluator.add_monitored_time(
             coverage, [deployment], unmonitored, self._elapsed_range
@@ -312,7 +329,7 @@ class _ReportBuilder:
             return list_fleet_caveats(
                 self._reader, self._evaluator.missing_data_estimator, self._elapsed_range
             )
-        used_deployments = {*deployments, *self._group_cohorts(self._scope.previous_range)}
+        used_deployments = {*deployments, *self._select_cohorts(self._scope.previous_range, None).views}
         return list_tenant_caveats(self._reader, self._elapsed_range, tenant, used_deployments)
 
     def _list_exclusions(self, deployments: set[str]) -> list[MaintenanceExclusion]:
@@ -323,10 +340,11 @@ class _ReportBuilder:
             is_hidden = self._scope.tenant and window.deployment not in (None, *deployments)
             if not part.length_us or is_hidden:
                 continue
-            cohorts = self._select_cohorts(part, None).entries
+            selection = self._select_cohorts(part, None)
             requests = count_requests(
-                cohort for cohort in cohorts if window.applies_to(cohort.labels.deployment)
+                cohort for cohort in selection.entries if window.applies_to(cohort.labels.deployment)
             )
+            requests += sum(engine.requests for engine in selection.engines if window.applies_to(engine.replica.deployment))
             exclusions.append(
                 MaintenanceExclusion(
                     reason=window.reason,
@@ -342,20 +360,27 @@ class _ReportBuilder:
     def _summarize_traffic(self, time_range: TimeRange) -> dict[str, TrafficSummary]:
         """Returns the totals and percentiles of each deployment that has requests in the range."""
         percentiles: dict[str, dict[str, Any]] = {}
+        bounds: dict[str, dict[str, Any]] = {}
         for metric in LatencyMetric:  # Each metric comes from the view nearest to the user that has it.
-            for deployment, cohorts in self._group_cohorts(time_range, metric).items():
+            for deployment, (cohorts, engines) in self._group_traffic(time_range, metric).items():
                 latencies = merge_success_latencies(cohorts)
                 percentiles.setdefault(deployment, {})[metric.column] = summarize_distribution(latencies)
+                # The token gaps of a few minutes without spans must not pass for those of the whole range.
+                is_mostly_traced = count_requests(cohorts) > sum(engine.requests for engine in engines)
+                if latencies.count or not is_mostly_traced:
+                    bounds.setdefault(deployment, {})[metric.column] = summarize_buckets(metric, engines, latencies)
 
         summaries = {}
-        for deployment, cohorts in self._group_cohorts(time_range).items():
-            # An engine's span says only that a request finished, so no errors there would be a false claim.
-            can_show_failures = any(cohort.outcome is not Outcome.FINISHED for cohort in cohorts)
+        for deployment, traffic in self._group_traffic(time_range, None).items():
+            totals: list[CohortTotals | EngineRollup] = [*traffic.cohorts, *(engine.rollup for engine in traffic.engines)]
+            untraced_requests = sum(engine.requests for engine in traffic.engines)
             summaries[deployment] = TrafficSummary(
-                requests=count_requests(cohorts),
-                errors=count_failures(cohorts) if can_show_failures else None,
-                prompt_tokens=sum(cohort.prompt_tokens for cohort in cohorts),
-                output_tokens=sum(cohort.output_tokens for cohort in cohorts),
+                requests=count_requests(traffic.cohorts) + untraced_requests,
+                errors=_count_errors(traffic),
+                prompt_tokens=sum(part.prompt_tokens for part in totals),
+                output_tokens=sum(part.output_tokens for part in totals),
+                untraced_requests=untraced_requests,
+                bounds=LatencyBounds(**bounds.get(deployment, {})),
                 **percentiles[deployment],
             )
         return summaries
@@ -367,12 +392,33 @@ class _ReportBuilder:
         tenant = self._scope.tenant
         all_cohorts = self._reader.read_cohort_totals(time_range, metric, with_maintenance=True)
         cohorts = [cohort for cohort in all_cohorts if tenant in (None, cohort.labels.tenant)]
-        return self._view_selector.select(cohorts, metric, time_range, SloSubject(tenant=tenant))
+        selection = self._view_selector.select(cohorts, metric, time_range, SloSubject(tenant=tenant))
+        return selection if tenant else selection.add_engines(self._reader.read_untraced_totals(time_range, True))
 
-    def _group_cohorts(
-        self, time_range: TimeRange, metric: LatencyMetric | None = None
-    ) -> dict[str, list[CohortTotals]]:
-        return _group_by_deployment(self._select_cohorts(time_range, metric).entries)
+    def _group_traffic(self, time_range: TimeRange, metric: LatencyMetric | None) -> dict[str, _Traffic]:
+        selection = self._select_cohorts(time_range, metric)
+        groups = {deployment: _Traffic([], []) for deployment in selection.views}
+        for cohort in selection.entries:
+            groups[cohort.labels.deployment].cohorts.append(cohort)
+        for engine in selection.engines:
+            groups[engine.replica.deployment].engines.append(engine)
+        return groups
+
+
+def _find_simulated(selection: ViewSelection[CohortTotals]) -> set[str]:
+    """Returns the deployments that have simulated requests."""
+    from_spans = {cohort.labels.deployment for cohort in selection.entries if cohort.labels.simulated}
+    return from_spans | {engine.replica.deployment for engine in selection.engines if engine.replica.simulated}
+
+
+def _count_errors(traffic: _Traffic) -> int | None:
+    """Counts the failed requests, or returns None if finding none would be a false claim."""
+    cohorts, engines = traffic
+    errors = count_failures(cohorts) + sum(engine.failures for engine in engines)
+    # An engine's span says only that a request finished.
+    spans_show_failures = not cohorts or any(cohort.outcome is not Outcome.FINISHED for cohort in cohorts)
+    metrics_show_failures = not any(engine.rollup.unchecked_requests for engine in engines)
+    return errors if errors or (spans_show_failures and metrics_show_failures) else None
 
 
 def _list_unmonitored_periods(

@@ -13,7 +13,7 @@ from tailgauge.model.latency.bucket_edges import (
     suggest_edges_for_limit,
     suggest_edges_for_ratio,
 )
-from tailgauge.model.latency.buckets import Bounds, BucketHistogram, CountBounds
+from tailgauge.model.latency.buckets import BoundedPercentiles, Bounds, BucketHistogram, CountBounds
 from tailgauge.model.slo.engine_totals import EngineTotals
 from tailgauge.model.slo.objectives import LatencyMetric, Objective, ObjectiveKind
 from tailgauge.model.telemetry.histograms import Distribution
@@ -75,6 +75,16 @@ def read_latencies(engines: Iterable[EngineTotals], metric: LatencyMetric) -> Bu
         parts.append(BucketLatencies(histogram, min(max(surplus, 0), engine.failures_after_admission)))
         parts.append(BucketLatencies.from_unknown(_count_untimed(engine, metric)))
     return BucketLatencies.add_up(parts)
+
+
+def summarize_buckets(
+    metric: LatencyMetric, engines: Sequence[EngineTotals], span_latencies: Distribution
+) -> BoundedPercentiles | None:
+    """Bounds the percentiles of the engines' latencies and the spans' together. None if only spans have any."""
+    histograms = [engine.rollup.get_histogram(metric) for engine in engines]
+    if not any(histograms):
+        return None
+    return BucketHistogram.add_up([*histograms, BucketHistogram.from_distribution(span_latencies)]).summarize()
 
 
 def count_good(engine: EngineTotals, limits_seconds: Mapping[LatencyMetric, float]) -> tuple[CountBounds, int]:

@@ -19,6 +19,7 @@ from tailgauge.analysis.slo.verdict_rules import (
     evaluate_measurement,
     is_mostly_unmeasured,
     list_contradictions,
+    list_undecided_reasons,
 )
 from tailgauge.analysis.slo.verdicts import ReasonedVerdict, compute_allowed_bad, compute_binomial_interval
 from tailgauge.model.calendars import to_local_datetime
@@ -123,6 +124,7 @@ class SloEvaluator:
         measurement = evaluation.measurement
         observed = self._compute_observed_value(version, subject, time_range, measurement)
         attainment = _compute_attainment(objective, evaluation)
+        untraced_requests = sum(engine.requests for engine in measurement.engines)
         zone = self._reader.history.zone
         return SloStatus(
             objective=objective.name,
@@ -152,7 +154,8 @@ class SloEvaluator:
             attainment_interval=attainment.interval,
             undecided=measurement.undecided,
             attainment_bounds=attainment.bounds,
-            requests_from_metrics=sum(engine.requests for engine in measurement.engines),
+            traced_requests=measurement.requests_by_deployment.total() - untraced_requests,
+            untraced_requests=untraced_requests,
             observed=observed.value,
             observed_bounds=observed.bounds,
             limit=observed.limit,
@@ -199,6 +202,12 @@ class SloEvaluator:
         more_bad = missing_data.estimate_max_bad(measurement)
         return measurement.total / (measurement.total + more_bad) if more_bad else 1
 
+    def explain_undecided(
+        self, version: ObjectiveVersion, subject: SloSubject, time_range: TimeRange
+    ) -> list[str]:
+        """Returns sentences on why engines' metrics give only bounds, and on what would make them exact."""
+        return list_undecided_reasons(version.objective, self.measure(version, subject, time_range))
+
     def is_simulated(self, version: ObjectiveVersion, subject: SloSubject, *time_ranges: TimeRange) -> bool:
         """Returns whether any of the subject's requests in any of the ranges are simulated."""
         return any(
@@ -212,7 +221,7 @@ class SloEvaluator:
 
     def redact_coverage(self, coverage: SpanCoverage) -> SpanCoverage:
         """Returns a copy that, for a tenant, lacks the counts that include other tenants' requests."""
-        hidden_fields = dict.fromkeys(["spans", "finished", "lost", "from_metrics"]) if self._only_tenant else {}
+        hidden_fields = dict.fromkeys(["spans", "finished", "lost", "untraced"]) if self._only_tenant else {}
         return coverage.model_copy(update=hidden_fields)
 
     def add_monitored_time(

@@ -222,9 +222,9 @@ class SliReader:
         )
         spans = round(usage.checked_spans * view_share)
         finished = round(usage.finished_requests)
-        from_metrics = self.count_untraced_by_deployment(time_range)[deployment] if with_metrics else 0
-        covered = spans + from_metrics
-        if from_metrics and finished - covered <= finished * _MAX_SCRAPE_SECONDS / usage.checked_seconds:
+        untraced = self.count_untraced_by_deployment(time_range)[deployment] if with_metrics else 0
+        covered = spans + untraced
+        if untraced and finished - covered <= finished * _MAX_SCRAPE_SECONDS / usage.checked_seconds:
             finished = covered
 
         # In a small count, a few requests on the wrong side of a minute's edge would look like a loss.
@@ -234,7 +234,7 @@ class SliReader:
         return SpanCoverage(
             ratio=min(covered / finished, 1),
             spans=spans,
-            from_metrics=from_metrics,
+            untraced=untraced,
             finished=finished,
             checked_ratio=min(usage.checked_spans / served, 1) if served else None,
         )

@@ -48,6 +48,17 @@ def list_contradictions(measurement: SliMeasurement) -> list[str]:
     return list(dict.fromkeys(sentences))
 
 
+def list_undecided_reasons(objective: Objective, measurement: SliMeasurement) -> list[str]:
+    """Returns sentences on why engines' metrics leave values undecided, and on what would settle them."""
+    if not measurement.engines:
+        return []
+    if objective.kind is ObjectiveKind.AVAILABILITY:
+        return ["In the time without spans there are only the engine's metrics, which miss failures."]
+    sentences = ["The spans record no single token gaps."] if measurement.has_spans_without_gaps else []
+    metrics = [LatencyMetric(name) for name in measurement.basis.split("+")]
+    return [*sentences, *explain_undecided(objective, metrics, measurement.engines)]
+
+
 def _is_availability_at_engine(objective: Objective, measurement: SliMeasurement) -> bool:
     return objective.kind is ObjectiveKind.AVAILABILITY and measurement.vantage is Vantage.ENGINE
 
@@ -202,15 +213,9 @@ def _explain_bounds(
         result = result.add_reason(f"{expired}, {effect if result.bounds_disagree else 'which cannot change that'}.")
     if result.verdict is Verdict.MET and objective.kind is not ObjectiveKind.AVAILABILITY and _misses_failures(measurement):
         return result.add_reason("The engine counts no failures, so this says nothing about those.")
-    if not result.bounds_disagree or not measurement.engines:
-        return result
-    if objective.kind is ObjectiveKind.AVAILABILITY:
-        return result.add_reason("In the time without spans there are only the engine's metrics, which miss failures.")
-    metrics = [LatencyMetric(name) for name in measurement.basis.split("+")]
-    sentences = list(explain_undecided(objective, metrics, measurement.engines))
-    if measurement.has_spans_without_gaps:
-        sentences.insert(0, "The spans record no single token gaps.")
-    return result.add_reason(" ".join(sentences)) if sentences else result
+    if result.bounds_disagree and (sentences := list_undecided_reasons(objective, measurement)):
+        return result.add_reason(" ".join(sentences))
+    return result
 
 
 def _allow_for_contradictions(measurement: SliMeasurement, result: ReasonedVerdict) -> ReasonedVerdict:

@@ -11,7 +11,7 @@ from tailgauge.config.tables.maintenance import WEEKDAYS
 from tailgauge.config.warnings import find_config_warnings
 from tailgauge.destinations.registry import DESTINATION_KINDS
 from tailgauge.model.config import AlertRoute, CollectorConfig, FollowedPrometheus
-from tailgauge.model.slo.objectives import WILDCARD, MaintenanceEntry, Objective
+from tailgauge.model.slo.objectives import WILDCARD, MaintenanceEntry, Objective, ObjectiveKind
 from tailgauge.model.units import format_number, format_percent
 from tailgauge_agent.shared.errors import EXIT_BAD_INPUT
 
@@ -51,7 +51,7 @@ def _describe_server(server: FollowedPrometheus) -> str:
 
 
 def _describe_objective(objective: Objective) -> Iterator[str]:
-    """Yields a line on what the objective promises, one on what it covers, and one on any credits."""
+    """Yields a line on what the objective promises, what it covers and what data it needs, and any credits."""
     yield f"{objective.name}: {objective.description}"
 
     names = {"deployment": objective.deployment, "model": objective.model, "tenant": objective.tenant}
@@ -67,12 +67,26 @@ def _describe_objective(objective: Objective) -> Iterator[str]:
         facts.append("replacing its past versions")
     yield f"  {', '.join(facts)}."
 
+    yield f"  {_describe_needs(objective)}"
     if objective.credits:
         tiers = (
             f"{format_percent(tier.credit_ratio)} of the fee below {format_percent(tier.below_ratio)}"
             for tier in objective.credits
         )
         yield f"  Credits: {', '.join(tiers)}."
+
+
+def _describe_needs(objective: Objective) -> str:
+    """Says how far an engine's metrics can judge the objective, where there are no spans."""
+    if obstacle := objective.metrics_obstacle:
+        return f"It needs spans, as an engine's metrics {obstacle}."
+    if objective.kind is ObjectiveKind.AVAILABILITY:
+        return "An engine's metrics or spans can show a breach. To be met, it needs the tap or a gateway."
+    if objective.kind is ObjectiveKind.TAIL_RATIO or len(objective.limits_seconds) > 1:
+        return "Without spans, it is judged by bounds from the engine's histograms."
+    [limit_seconds] = objective.limits_seconds.values()
+    edge = f"{limit_seconds:.9g} s"
+    return f"Without spans, it is exact if the engine has a bucket edge at {edge}, and else judged by bounds."
 
 
 def _describe_window(window: MaintenanceEntry, zone: ZoneInfo) -> str:

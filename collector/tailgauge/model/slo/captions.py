@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from tailgauge.model.slo.objectives import LatencyMetric
-from tailgauge.model.slo.status import ServiceCredit, SloStatus
+from tailgauge.model.slo.status import ServiceCredit, SloStatus, format_count_bounds
 from tailgauge.model.units import format_attainment, format_count, format_duration
 
 # Statuses that are older than this are shown with a warning.
@@ -17,7 +17,11 @@ def describe_status_basis(status: SloStatus) -> str:
     if not status.measured_at:
         return coverage_sentence
     metrics = [LatencyMetric(name).label for name in status.basis.split("+") if name != "outcome"]
-    sentences = [f"Judged on {' and '.join(metrics) or 'failures'}, at the {status.measured_at}."]
+    sentences = [f"Judged on {' and '.join(metrics) or 'failures'}, {status.source_label}."]
+    if status.traced_requests and status.untraced_requests:
+        sentences.append(f"Without a span: {format_count(status.untraced_requests, 'request')}.")
+    if status.attainment_bounds:
+        sentences.append(f"{format_count_bounds(status.good, status.undecided)} good of {status.total:,}.")
     if status.attainment_interval:
         low, high = (format_attainment(bound, status.target_ratio) for bound in status.attainment_interval)
         sentences.append(f"{status.good:,} good of {status.total:,}; 95% interval {low} to {high}.")

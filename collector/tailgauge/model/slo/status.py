@@ -43,6 +43,11 @@ def format_attainment_or_bounds(
     return low if low == high else f"{low.removesuffix('%')} to {high}"
 
 
+def format_count_bounds(count: int, undecided: int) -> str:
+    """Formats a count that some undecided ones may add to, as in "1,200 to 1,250"."""
+    return f"{count:,} to {count + undecided:,}" if undecided else f"{count:,}"
+
+
 class Verdict(StrEnum):
     """Whether an objective was met. Too little data never counts as met."""
 
@@ -88,7 +93,7 @@ class SpanCoverage(BaseModel):
     an agent read that count. A tenant is not shown the counts, because they include other tenants' requests.
     """
 
-    # `spans` and `from_metrics` over `finished`, or less if requests were lost.
+    # `spans` and `untraced` over `finished`, or less if requests were lost.
     ratio: float | None = None
     spans: int | None = None
     finished: int | None = None
@@ -96,7 +101,7 @@ class SpanCoverage(BaseModel):
     watched_ratio: float | None = None  # The share of the time outside maintenance that was monitored.
     unmonitored_seconds: float | None = None
     lost: int | None = None  # The requests whose spans were rejected or lost.
-    from_metrics: int | None = 0  # The requests in time without spans that the engine's metrics stand in for.
+    untraced: int | None = 0  # The requests in time without spans that the engine's metrics stand in for.
 
     @property
     def label(self) -> str:
@@ -203,7 +208,8 @@ class SloStatus(BaseModel):
     attainment_interval: tuple[float, float] | None  # Its 95% Clopper-Pearson interval.
     undecided: int = 0  # Those of `total` that histograms cannot show to be good or bad.
     attainment_bounds: tuple[float, float] | None = None  # If the undecided were all bad, and all good.
-    requests_from_metrics: int = 0  # The requests that an engine's metrics gave, in time without spans.
+    traced_requests: int | None = None  # The requests that spans gave. None in a report of an older release.
+    untraced_requests: int = 0  # The requests that an engine's metrics gave, in time without spans.
 
     # The percentile, tail ratio, speed or goodput of the successful requests, and the objective's limit.
     observed: float | None = None
@@ -226,6 +232,27 @@ class SloStatus(BaseModel):
         return "withheld" if self.withheld else self.verdict.label
 
     @property
+    def bad(self) -> int:
+        """Those that are surely bad."""
+        return self.total - self.good - self.undecided
+
+    @property
+    def max_attainment_ratio(self) -> float | None:
+        """The attainment, or its upper bound."""
+        return self.attainment_bounds[1] if self.attainment_bounds else self.attainment_ratio
+
+    @property
+    def source_label(self) -> str:
+        """Where the requests were measured and what reported them, such as "at the client"."""
+        if self.measured_at is None:
+            return "not measured"
+        if not self.untraced_requests:
+            return f"at the {self.measured_at}"
+        if self.traced_requests:
+            return f"at the {self.measured_at}, and from the engine's metrics"
+        return "from the engine's metrics"
+
+    @property
     def attainment_label(self) -> str:
         """The attainment as people are shown it: one figure, or its two bounds."""
         return format_attainment_or_bounds(self.attainment_ratio, self.attainment_bounds, self.target_ratio)
@@ -244,7 +271,9 @@ class SloStatus(BaseModel):
             return f"at least {self.format_amount(low)}" if low else UNKNOWN
         if not low:
             return f"at most {self.format_amount(high)}"
-        return " to ".join(dict.fromkeys(map(self.format_amount, bounds)))
+        lowest, highest = map(self.format_amount, bounds)
+        unit = highest.lstrip("0123456789.,")
+        return highest if lowest == highest else f"{lowest.removesuffix(unit)} to {highest}"
 
     def format_amount(self, value: float | None) -> str:
         """Formats a value in the status's `unit`, such as `observed` or `limit`."""

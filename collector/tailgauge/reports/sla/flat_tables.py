@@ -38,12 +38,12 @@ _OPTIONAL_FIELDS = frozenset(
 # A tenant's report has None in these columns, because they may reveal other tenants. They are dropped, so
 # that they do not read as unknown.
 _COLUMNS_HIDDEN_FROM_TENANTS = {
-    "objectives": {"coverage_spans", "coverage_finished", "coverage_lost"},
-    "coverage": {"spans", "finished", "lost"},
+    "objectives": {"coverage_spans", "coverage_finished", "coverage_lost", "coverage_untraced"},
+    "coverage": {"spans", "finished", "lost", "untraced"},
     "incidents": {"replica", "requests", "summary"},
 }
-# The only tuple in a report is the interval of the attainment.
-_INTERVAL_COLUMN_SUFFIXES = ("low_ratio", "high_ratio")
+# Every tuple in a report is a low and a high value. All are ratios, but those of the observed figure.
+_PAIR_COLUMN_SUFFIXES = ("low_ratio", "high_ratio")
 _OBJECTIVE_KEYS = ("objective", "version", "deployment", "model", "tenant")
 _DEPLOYMENT_KEYS = ("deployment", "simulated")
 
@@ -217,7 +217,9 @@ def _list_field_paths(model_type: type[BaseModel]) -> Iterator[_FieldPath]:
 
 def _format_column_name(path: _FieldPath) -> str:
     """Joins a path into a name that ends with its unit: `ttft_p99_seconds`, but `ttft_count`."""
-    name = "_".join(_INTERVAL_COLUMN_SUFFIXES[step] if isinstance(step, int) else step for step in path)
+    name = "_".join(_PAIR_COLUMN_SUFFIXES[step] if isinstance(step, int) else step for step in path)
+    if "observed_bounds" in path:  # Their unit is in the column `unit`.
+        return name.removesuffix("_ratio")
     if "_seconds_" not in name:
         return name
     name = name.replace("_seconds_", "_")
@@ -226,7 +228,10 @@ def _format_column_name(path: _FieldPath) -> str:
 
 def _read_value(item: BaseModel | None, path: _FieldPath, zone: ZoneInfo) -> CellValue:
     value: Any = item
+    has_bounds = any(str(step).endswith("bounds") for step in path)
     for step in path:
+        if value is None and has_bounds:  # An exact figure has no bounds, which are therefore not unknown.
+            return None
         if value is not None:
             value = value[step] if isinstance(step, int) else getattr(value, step)
     if value is None:

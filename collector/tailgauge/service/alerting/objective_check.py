@@ -21,7 +21,7 @@ from tailgauge.model.slo.status import SloStatus, SloSubject
 from tailgauge.model.telemetry.failures import OutcomeCount
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import MINUTE_US, TimeRange, ceil_to, floor_to
-from tailgauge.service.alerting.last_seen import load_clock_lags_us
+from tailgauge.service.alerting.last_seen import load_clock_lags_us, load_metrics_lags_us
 from tailgauge.store.alerting.alerts import load_alerts
 from tailgauge.store.diagnosis.incidents import load_all_findings
 from tailgauge.store.diagnosis.request_failures import count_outcomes
@@ -36,10 +36,14 @@ def find_objective_conditions(
     """Checks every current objective for each of its subjects, such as each deployment or each tenant."""
     history = load_policy_history(connection)
     firing_keys = {tracked.key for tracked in load_alerts(connection, names=OBJECTIVE_ALERTS)}
-    clock_lags_us = load_clock_lags_us(connection, now_us)
+    metrics_lags_us = load_metrics_lags_us(connection)
+    late_metrics = {deployment: lag_us for deployment, lag_us in metrics_lags_us.items() if lag_us}
+    clock_lags_us = late_metrics | load_clock_lags_us(connection, now_us)
     longest_window = _build_window_with_lead(burn_rate.MAX_WINDOW_US, now_us)
     edges_us = _list_window_edges_us(history.current_versions, clock_lags_us, now_us)
-    reader = SliReader(DatabaseSliSource(connection), history, longest_window, edges_us)
+    # Metrics that were only imported are history, however recent, and must page nobody.
+    source = DatabaseSliSource(connection, metrics_deployments=metrics_lags_us.keys())
+    reader = SliReader(source, history, longest_window, edges_us)
     measurer = _WindowMeasurer(SloEvaluator(reader, ignore_missing_data=True), clock_lags_us, now_us)
     findings = [finding for _, finding in load_all_findings(connection, longest_window)]
     outcome_counter = _build_outcome_counter(connection)
@@ -79,7 +83,7 @@ class _WindowMeasurer:
         self._split_versions: dict[ObjectiveVersion, ObjectiveVersion] = {}
 
     def find_clock_lag_us(self, version: ObjectiveVersion, subject: SloSubject) -> int:
-        """Returns how far behind the slowest clock is among the senders of a subject's spans."""
+        """Returns how far behind the slowest clock is among a subject's senders, or its metrics are."""
         if not self._clock_lags_us:
             return 0
         if subject.deployment:
@@ -116,12 +120,12 @@ class _SubjectWindows:
         )
         failed = measured.bad - measured.counts.slow
         if measured.counted == "token gaps":
-            return BurnCounts(measured.total, measured.bad, failed, failed / max(measured.counts.errors, 1))
+            return BurnCounts(measured.total, measured.bad, failed, failed / max(measured.counts.errors, 1), measured.undecided)
         if objective.metric is LatencyMetric.TOKEN_GAP and objective.kind is not ObjectiveKind.TAIL_RATIO:
             return BurnCounts(total=0, bad=0)  # It needs token gaps, and none were recorded.
         # Requests that lack the metric count in the total. If few have it, the failures would otherwise seem
         # to be nearly all of the traffic.
-        return BurnCounts(measured.total + measured.counts.unmeasured, measured.bad, failed)
+        return BurnCounts(measured.total + measured.counts.unmeasured, measured.bad, failed, undecided=measured.undecided)
 
     def count_events_by_deployment(self, window_us: int) -> dict[str, BurnCounts]:
         if self._subject.deployment:

@@ -1,8 +1,5 @@
 """Finds the agents and deployments that have stopped sending data, and runs their alert rules."""
 
-from collections.abc import Callable, Mapping
-from functools import cache
-
 import sqlalchemy as sa
 
 from tailgauge.alerts.links import DashboardLinks
@@ -16,11 +13,12 @@ from tailgauge.alerts.rules.silent_sender import (
     get_max_silence_us,
     has_outlasted_spans,
 )
+from tailgauge.analysis.slo.reader import CachedSliSource
 from tailgauge.model.alerting.alerts import AlertName
 from tailgauge.model.alerting.state import AlertCondition, LastSeen
 from tailgauge.model.config import AlertPolicy
 from tailgauge.model.diagnosis.causes import Cause
-from tailgauge.model.slo.sli import DeploymentUsage
+from tailgauge.model.slo.sli import DeploymentUsage, SliSource
 from tailgauge.model.times import MINUTE_US, TimeRange, ceil_to, floor_to
 from tailgauge.service.alerting.last_seen import load_active_replicas
 from tailgauge.store.alerting.alerts import load_alerts, load_last_seen
@@ -83,7 +81,7 @@ def find_silent_sender_conditions(
         is_driver_stall = tracked.attribution and tracked.attribution.cause == Cause.DRIVER_STALL
         if tracked.alert.name is AlertName.ENGINE_STALL or is_driver_stall:
             alertable_deployments -= {tracked.alert.labels.get("deployment")}
-    load_usage = cache(DatabaseSliSource(connection).load_usage)
+    source = CachedSliSource(DatabaseSliSource(connection))
 
     conditions = []
     for sender in senders:
@@ -95,13 +93,13 @@ def find_silent_sender_conditions(
             if sender.kind == "metrics":
                 conditions.append(evaluate_silent_metrics(sender, nodes, policy, links, now_us))
             else:
-                engines = _load_engine_activity(load_usage, sender, policy, now_us)
+                engines = _load_engine_activity(source, sender, policy, now_us)
                 conditions.append(evaluate_silent_deployment(sender, engines, nodes, policy, links, now_us))
     return conditions
 
 
 def _load_engine_activity(
-    load_usage: Callable[[TimeRange], Mapping[str, DeploymentUsage]],
+    source: SliSource,
     deployment: LastSeen,
     policy: AlertPolicy,
     now_us: int,
@@ -110,10 +108,12 @@ def _load_engine_activity(
     end_us = floor_to(now_us, MINUTE_US)
 
     def load_since(start_us: int) -> DeploymentUsage:
-        return load_usage(TimeRange(start_us, end_us)).get(deployment.name, DeploymentUsage())
+        return source.load_usage(TimeRange(start_us, end_us)).get(deployment.name, DeploymentUsage())
 
     recent_us = max(floor_to(get_max_silence_us(deployment, policy), MINUTE_US), _MIN_ACTIVITY_WINDOW_US)
     after_last_span_us = min(ceil_to(deployment.at_us, MINUTE_US), end_us)
-    return EngineActivity(
-        recent=load_since(end_us - recent_us), since_last_span=load_since(after_last_span_us)
+    stands_in_for_spans = any(
+        engine.replica.deployment == deployment.name and engine.has_buckets and not engine.rollup.is_traced
+        for engine in source.load_engine_totals(TimeRange(end_us - recent_us, end_us))
     )
+    return EngineActivity(load_since(end_us - recent_us), load_since(after_last_span_us), stands_in_for_spans)

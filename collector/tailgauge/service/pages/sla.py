@@ -37,7 +37,7 @@ def _choose_charted_status(
 ) -> SloStatus | None:
     """Returns the requested status. If none was requested, it returns the worst whose budget is known."""
     for status in sorted_statuses:
-        if objective is None and status.budget and status.budget.left_ratio is not None:
+        if objective is None and status.budget and status.budget.min_left_ratio is not None:
             return status
         if status.objective == objective and status.subject == subject:
             return status

@@ -123,7 +123,7 @@ class MonitoringGapFinder:
     def _count_spanless_requests(self, deployment: str, time_range: TimeRange) -> float:
         """Counts the requests that the engine finished without a span, in the hours with low coverage."""
         coverage = self._reader.compute_coverage(time_range, deployment, with_metrics=True)
-        shortfall = (coverage.finished or 0) - (coverage.spans or 0) - (coverage.from_metrics or 0)
+        shortfall = (coverage.finished or 0) - (coverage.spans or 0) - (coverage.untraced or 0)
         if shortfall <= 0:
             return 0
         searched = self._reader.get_enclosing_range(time_range)

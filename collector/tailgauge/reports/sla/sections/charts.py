@@ -13,7 +13,8 @@ from typing import Any
 import altair as alt
 
 from tailgauge.charts.colors import VERDICT_COLORS
-from tailgauge.model.sla import ReportedDeployment, ReportedObjective
+from tailgauge.model.latency.buckets import Bounds
+from tailgauge.model.sla import TrafficSummary, ReportedDeployment, ReportedObjective
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.status import Verdict
 from tailgauge.reports.sla.blocks import ChartBlock
@@ -59,7 +60,7 @@ def build_attainment_chart(
     panels = []
     rows: list[dict[str, Any]] = []
     for number, objective in numbered_objectives:
-        attainments = {entry.day: entry for entry in objective.days if entry.attainment_ratio is not None}
+        attainments = {entry.day: entry for entry in objective.days if entry.attainment_ratio is not None or entry.attainment_bounds}
         if not attainments:
             continue
         is_plain = _PLAIN_NAME.fullmatch(objective.objective)
@@ -67,12 +68,15 @@ def build_attainment_chart(
         panels.append(panel)
         for day in days:
             attainment = attainments.get(day)
+            low, high = (attainment and attainment.attainment_bounds) or (None, None)
             rows.append(
                 {
                     "panel": panel,
                     "day": str(day),
                     "target": objective.target_ratio,
                     "value": attainment.attainment_ratio if attainment else None,
+                    "low": low,
+                    "high": high,
                     "verdict": attainment.verdict.label if attainment else None,
                 }
             )
@@ -98,6 +102,9 @@ def build_attainment_chart(
         ),
     ]
     caption = "Attainment by day. The dashed line is the target, and a day without data is a gap."
+    if any(row["low"] is not None for row in rows):
+        layers.append(_mark_bounds(base, y_axis, len(days)).encode(color=alt.Color("verdict:N", scale=color_scale)))
+        caption += " A bar spans the bounds."
     return ChartBlock(caption, _build_panel_spec(layers, rows, panels, columns, _ATTAINMENT_HEIGHT_PIXELS))
 
 
@@ -126,6 +133,9 @@ def build_latency_chart(
         base.mark_circle(size=7 if has_many_days else 20, opacity=1),
     ]
     caption = "P50 and P99 by day."
+    if any(row["low"] is not None for row in rows):
+        layers.append(_mark_bounds(base, y_axis, len(days)).encode(opacity=alt.value(0.6)))
+        caption += " A bar spans the bounds. If there is no upper one, it marks the lower."
     if any(row["before"] for row in rows):
         caption += f" Dashed lines: {previous_period.lower()}."
     spec = _build_panel_spec(layers, rows, panels, columns, _LATENCY_HEIGHT_PIXELS)
@@ -138,6 +148,15 @@ def count_panel_rows(objective_count: int, day_count: int) -> int:
     return math.ceil(objective_count / _count_attainment_columns(objective_count, day_count))
 
 
+def _mark_bounds(base: alt.Chart, y_axis: alt.Y, day_count: int) -> alt.Chart:
+    """Returns a layer with a bar from `low` to `high`. Round ends keep it visible if the two are equal."""
+    width_pixels = 3 if day_count > _MAX_DAYS_IN_NARROW_PANEL else 6
+    low_axis = y_axis.copy()
+    low_axis["shorthand"] = "low:Q"
+    bars: alt.Chart = base.mark_rule(strokeWidth=width_pixels, strokeCap="round").encode(y=low_axis, y2="high:Q")
+    return bars
+
+
 def _count_attainment_columns(objective_count: int, day_count: int) -> int:
     # Four panels make a square, instead of a row of three and a single one.
     max_columns = 2 if objective_count == 4 or day_count > _MAX_DAYS_IN_NARROW_PANEL else 3
@@ -148,24 +167,35 @@ def _list_latency_rows(
     deployment: ReportedDeployment, metric: LatencyMetric, days: Sequence[date]
 ) -> list[dict[str, Any]]:
     """Returns the data of one metric's panel, or no rows if the metric was never measured."""
-    percentiles_by_day = {traffic.day: getattr(traffic, metric.column) for traffic in deployment.days}
-    daily_percentiles = [percentiles_by_day.get(day) for day in days]
-    if not any(daily_percentiles):
-        return []
-    max_p99_seconds = max(percentiles.p99 for percentiles in daily_percentiles if percentiles)
-    unit, factor = ("ms", 1000) if max_p99_seconds < _MAX_SECONDS_SHOWN_AS_MS else ("s", 1)
-    previous = getattr(deployment.previous, metric.column, None)
-    return [
-        {
-            "panel": f"{LATENCY_LABELS[metric]}, {unit}",
-            "day": str(day),
-            "line": line,
-            "value": getattr(percentiles, line.lower()) * factor if percentiles else None,
-            "before": getattr(previous, line.lower()) * factor if previous else None,
-        }
+    traffic_by_day = {traffic.day: traffic for traffic in deployment.days}
+    figures = {
+        (line, day): _get_percentile(traffic_by_day.get(day), metric, line)
         for line in _PERCENTILE_COLORS
-        for day, percentiles in zip(days, daily_percentiles, strict=True)
-    ]
+        for day in days
+    }
+    known = [figure for figure in figures.values() if figure is not None]
+    if not known:
+        return []
+    max_seconds = max((figure.upper or figure.lower) if isinstance(figure, Bounds) else figure for figure in known)
+    unit, factor = ("ms", 1000) if max_seconds < _MAX_SECONDS_SHOWN_AS_MS else ("s", 1)
+    rows = []
+    for (line, day), figure in figures.items():
+        before = _get_percentile(deployment.previous, metric, line)
+        seconds = {
+            "value": None if isinstance(figure, Bounds) else figure,
+            "low": figure.lower if isinstance(figure, Bounds) else None,
+            "high": figure.upper or figure.lower if isinstance(figure, Bounds) else None,
+            "before": None if isinstance(before, Bounds) else before,
+        }
+        amounts = {name: value and value * factor for name, value in seconds.items()}
+        rows.append({"panel": f"{LATENCY_LABELS[metric]}, {unit}", "day": str(day), "line": line, **amounts})
+    return rows
+
+
+def _get_percentile(traffic: TrafficSummary | None, metric: LatencyMetric, name: str) -> float | Bounds | None:
+    """Returns a percentile such as "P99" in seconds, or its bounds, or None if nothing is known of it."""
+    figure: float | Bounds | None = getattr(traffic and traffic.get_latency(metric), name.lower(), None)
+    return None if figure == Bounds(lower=0, upper=None) else figure
 
 
 def _build_day_axis(days: Sequence[date], columns: int) -> alt.X:

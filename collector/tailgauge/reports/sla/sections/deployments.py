@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from tailgauge.model.latency.captions import format_percentile
 from tailgauge.model.sla import ReportedDeployment, SlaReport, TrafficSummary
 from tailgauge.model.slo.status import format_whole_percent
-from tailgauge.model.units import format_seconds
 from tailgauge.reports.sla.blocks import (
     Block,
     HeadingBlock,
@@ -20,7 +20,7 @@ from tailgauge.reports.sla.blocks import (
 )
 from tailgauge.reports.sla.sections.charts import LATENCY_LABELS, build_latency_chart
 from tailgauge.reports.sla.sections.objectives import rank_objectives
-from tailgauge.reports.sla.wording import UNKNOWN, ReportWording, format_day, format_figure
+from tailgauge.reports.sla.wording import UNKNOWN, ReportWording, format_day, format_figure, spell_out_unknown
 
 # These keep the report of a large fleet readable. The spreadsheet formats always have every row.
 _MAX_DEPLOYMENT_ROWS = 50
@@ -39,6 +39,8 @@ def build_latency_section(report: SlaReport, wording: ReportWording) -> ReportSe
         return ReportSection(title, [ParagraphBlock(_NO_REQUESTS_TEXT)])
 
     note = "Latencies are those of successful requests. Requests during maintenance are included here."
+    if any(deployment.traffic.untraced_requests for deployment in deployments):
+        note += " Two figures are the bounds that an engine's histogram gives, which may hold failed requests."
     blocks: list[Block] = [make_introduction(note)]
     detailed = deployments[:_MAX_DETAILED_DEPLOYMENTS]
     lists_days = len(detailed) * len(wording.days) <= _MAX_DAY_ROWS
@@ -61,6 +63,9 @@ def build_coverage_section(report: SlaReport, wording: ReportWording) -> ReportS
         return ReportSection(title, [ParagraphBlock(_NO_REQUESTS_TEXT)])
     shows_counts = report.tenant is None  # The counts include every tenant's requests.
     headings = ["Coverage"]
+    has_metrics = any(deployment.traffic.untraced_requests for deployment in report.deployments)
+    if has_metrics:
+        headings.append("From\nmetrics")
     if shows_counts:
         headings += ["Spans\nreceived", "Engine's\ncount", "Rejected\nor lost", "Without\na tenant"]
     headings += ["Spans\nchecked", "Time\nmonitored"]
@@ -80,6 +85,7 @@ def build_coverage_section(report: SlaReport, wording: ReportWording) -> ReportS
                 _format_name(deployment, wording),
                 UNKNOWN if deployment.measured_at is None else deployment.measured_at.value,
                 TextCell(coverage.label, is_bold=True),
+                *([format_figure(coverage.untraced)] if has_metrics else ()),
                 *(map(format_figure, counts) if shows_counts else ()),
                 _format_share(coverage.checked_ratio),
                 coverage.monitored_label,
@@ -89,6 +95,8 @@ def build_coverage_section(report: SlaReport, wording: ReportWording) -> ReportS
         "Coverage is the spans received, over the engine's own count of finished requests. Spans are checked"
         " in the minutes that have such a count. Rejected and lost spans count against it too."
     )
+    if has_metrics:
+        note += " Requests that the engine's metrics report in time without spans count as covered."
     truncation_note = make_truncation_note(len(rows), len(deployments), "deployments, the least covered")
     return ReportSection(title, [make_introduction(note), TableBlock(columns, rows), *truncation_note])
 
@@ -200,10 +208,8 @@ def _format_traffic(traffic: TrafficSummary | None) -> list[str]:
         return ["no data", ""] + ["", ""] * len(LATENCY_LABELS)
     texts = [format_figure(traffic.requests), format_figure(traffic.errors)]
     for metric in LATENCY_LABELS:
-        if percentiles := getattr(traffic, metric.column):
-            texts += [format_seconds(percentiles.p50), format_seconds(percentiles.p99)]
-        else:
-            texts += [UNKNOWN, UNKNOWN]
+        latency = traffic.get_latency(metric)
+        texts += map(spell_out_unknown, [format_percentile(latency, "p50"), format_percentile(latency, "p99")])
     return texts
 
 

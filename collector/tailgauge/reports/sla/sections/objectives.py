@@ -5,8 +5,8 @@ from collections import Counter
 from tailgauge.charts.colors import VERDICT_COLORS
 from tailgauge.model.sla import Attainment, ReportedObjective, SlaReport
 from tailgauge.model.slo.objectives import LatencyMetric
-from tailgauge.model.slo.status import Verdict
-from tailgauge.model.units import format_attainment, format_count, format_percent
+from tailgauge.model.slo.status import Verdict, format_attainment_or_bounds, format_count_bounds
+from tailgauge.model.units import format_count, format_percent
 from tailgauge.reports.sla.blocks import (
     Block,
     CardBlock,
@@ -23,7 +23,7 @@ from tailgauge.reports.sla.blocks import (
     make_truncation_note,
 )
 from tailgauge.reports.sla.sections.charts import build_attainment_chart
-from tailgauge.reports.sla.wording import UNKNOWN, ReportWording, format_day, format_figure, spell_out_unknown
+from tailgauge.reports.sla.wording import UNKNOWN, ReportWording, format_day, spell_out_unknown
 
 # These keep the report of a large fleet readable. The spreadsheet formats always have every row.
 _MAX_CARDS = 6
@@ -44,7 +44,7 @@ def rank_objectives(report: SlaReport) -> list[tuple[int, ReportedObjective]]:
     def get_sort_key(objective: ReportedObjective) -> tuple[bool, int, float]:
         budget_use = 0.0
         if objective.verdict is Verdict.BREACHED:
-            budget_use = (1 - (objective.attainment_ratio or 0)) / max(1 - objective.target_ratio, 1e-12)
+            budget_use = (1 - (objective.max_attainment_ratio or 0)) / max(1 - objective.target_ratio, 1e-12)
         return not objective.contractual, objective.verdict.sort_order, -budget_use
 
     return list(enumerate(sorted(report.objectives, key=get_sort_key), 1))
@@ -144,7 +144,8 @@ def _list_card_facts(objective: ReportedObjective, wording: ReportWording) -> li
 
     budget_cell = _make_budget_cell(objective)
     if budget := objective.budget:
-        spent_notes = [f"{budget.bad:,} bad, {int(budget.allowed):,} allowed"] if budget.total else []
+        bad = format_count_bounds(budget.bad, budget.undecided)
+        spent_notes = [f"{bad} bad, {int(budget.allowed):,} allowed"] if budget.total else []
         budget_cell.notes = [*spent_notes, budget.period]
 
     target_note = f"target {format_percent(objective.target_ratio)}"
@@ -156,11 +157,11 @@ def _list_card_facts(objective: ReportedObjective, wording: ReportWording) -> li
         LabeledCell(f"Good {objective.counted}", _make_good_cell(objective, ", ".join(count_notes))),
         LabeledCell(wording.previous_period, _make_previous_cell(objective)),
         LabeledCell("Error budget", budget_cell),
-        LabeledCell("Basis", TextCell(_format_basis(objective), [_format_vantage(objective)])),
+        LabeledCell("Basis", TextCell(_format_basis(objective), [objective.source_label])),
         LabeledCell("Coverage", TextCell(objective.coverage.label)),
     ]
     if objective.unit:
-        observed = spell_out_unknown(objective.format_amount(objective.observed))
+        observed = spell_out_unknown(objective.observed_label)
         limit_notes = [] if objective.limit is None else [f"limit {objective.format_amount(objective.limit)}"]
         facts.append(LabeledCell("Observed", TextCell(observed, limit_notes)))
     return facts
@@ -177,7 +178,7 @@ def _list_day_cells(
             cell = TextCell("to come")
         elif attainment is None:
             cell = TextCell("not in force")
-        elif attainment.attainment_ratio is None:
+        elif attainment.attainment_ratio is None and not attainment.attainment_bounds:
             cell = TextCell(UNKNOWN if attainment.total else "no data")
         else:
             verdict = attainment.verdict
@@ -210,9 +211,9 @@ def _build_full_table(
         if breached_days := sum(day.verdict is Verdict.BREACHED for day in objective.days):
             verdict_cell.notes = [f"{format_count(breached_days, 'day')} breached"]
         attainment_notes = [_format_interval(objective)]
-        if objective.observed is not None:
-            attainment_notes.append(objective.format_amount(objective.observed))
-        basis_notes = [_format_vantage(objective), f"coverage {objective.coverage.label}"]
+        if objective.observed is not None or objective.observed_bounds:
+            attainment_notes.append(spell_out_unknown(objective.observed_label))
+        basis_notes = [objective.source_label, f"coverage {objective.coverage.label}"]
         rows.append(
             make_row(
                 _make_name_cell(name, objective, report, wording),
@@ -257,9 +258,9 @@ def _make_good_cell(objective: ReportedObjective, note: str) -> TextCell:
     notes = [note] if note else []
     if not objective.total:
         return TextCell("none counted", notes)
-    if objective.attainment_ratio is None:  # "2,000 of 2,000" would read as a promise that was kept.
+    if objective.max_attainment_ratio is None:  # "2,000 of 2,000" would read as a promise that was kept.
         return TextCell(UNKNOWN, [f"{objective.total:,} seen", *notes])
-    return TextCell(format_figure(objective.good), [f"of {objective.total:,}", *notes])
+    return TextCell(format_count_bounds(objective.good, objective.undecided), [f"of {objective.total:,}", *notes])
 
 
 def _make_previous_cell(objective: ReportedObjective) -> TextCell:
@@ -267,40 +268,38 @@ def _make_previous_cell(objective: ReportedObjective) -> TextCell:
     if previous is None:
         return TextCell(UNKNOWN, ["not judged then"])
     note = previous.verdict.label
-    if previous.observed is not None:
-        note += f", {objective.format_amount(previous.observed)}"
+    if previous.observed is not None or previous.observed_bounds:
+        observed = objective.format_amount_or_bounds(previous.observed, previous.observed_bounds)
+        note += f", {spell_out_unknown(observed)}"
     return TextCell(_format_attainment(previous, objective), [note])
 
 
 def _make_budget_cell(objective: ReportedObjective) -> TextCell:
     budget = objective.budget
-    if budget is None or budget.left_ratio is None:
+    if budget is None:
         return TextCell(UNKNOWN)
-    # A bar would make an upper bound look certain.
-    return TextCell(budget.label, bar_ratio=None if budget.is_upper_bound else max(budget.left_ratio, 0))
+    if budget.left_ratio is None or budget.is_upper_bound:  # A bar would make a bound look certain.
+        return TextCell(budget.label)
+    return TextCell(budget.label, bar_ratio=max(budget.left_ratio, 0))
 
 
 def _format_attainment(
     attainment: Attainment | ReportedObjective | None, objective: ReportedObjective
 ) -> str:
     """Formats an attainment with as many digits as the objective's target calls for."""
-    ratio = attainment.attainment_ratio if attainment else None
-    return spell_out_unknown(format_attainment(ratio, objective.target_ratio))
+    if attainment is None:
+        return UNKNOWN
+    ratio, bounds = attainment.attainment_ratio, attainment.attainment_bounds
+    return spell_out_unknown(format_attainment_or_bounds(ratio, bounds, objective.target_ratio))
 
 
 def _format_interval(objective: ReportedObjective) -> str:
-    if not objective.attainment_interval:
-        return UNKNOWN
-    low, high = (format_attainment(bound, objective.target_ratio) for bound in objective.attainment_interval)
-    return f"{low.removesuffix('%')} to {high}"
+    interval = objective.attainment_interval
+    return spell_out_unknown(format_attainment_or_bounds(None, interval, objective.target_ratio))
 
 
 def _format_basis(objective: ReportedObjective) -> str:
     return " and ".join(_METRIC_LABELS.get(name, name) for name in objective.basis.split("+"))
-
-
-def _format_vantage(objective: ReportedObjective) -> str:
-    return "not measured" if objective.measured_at is None else f"at the {objective.measured_at}"
 
 
 def _count_days_by_verdict(objective: ReportedObjective) -> str:
