@@ -23,6 +23,8 @@ _PER_REQUEST_METRICS = (LatencyMetric.TTFT, LatencyMetric.TPOT, LatencyMetric.E2
 # of traffic, or this many requests. Those are counted on the other side of the edge.
 _MAX_HISTOGRAM_DELAY_SECONDS = 10
 _MAX_DELAYED_REQUESTS = 5
+# The requests that are still running at the end of a range are taken to be at most this many times the mean.
+_MAX_RUNNING_FACTOR = 5
 
 
 class BucketLatencies(NamedTuple):
@@ -104,6 +106,17 @@ def count_good(engine: EngineTotals, limits_seconds: Mapping[LatencyMetric, floa
         fewest -= max(timed, successes) - within.lower
         most = min(most, within.upper + max(successes - timed, 0))
     return CountBounds(max(fewest, 0), most), successes
+
+
+def count_abandoned(engine: EngineTotals) -> int:
+    """Counts the requests that got a first token and never finished, or returns 0 if they may be running.
+
+    That is the only trace that vLLM keeps of a client that gave up.
+    """
+    rollup = engine.rollup
+    unfinished = rollup.ttft_seconds.value_count - rollup.finished_requests
+    mean_running = rollup.token_gap_seconds.sum_seconds / max(rollup.sampled_seconds, 1)
+    return unfinished if unfinished > _MAX_RUNNING_FACTOR * (mean_running + 1) else 0
 
 
 def explain_undecided(

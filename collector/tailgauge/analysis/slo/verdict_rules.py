@@ -6,7 +6,7 @@ show that single token gaps were short. Such data can prove a breach, but never 
 
 import math
 
-from tailgauge.analysis.slo.engine_metrics import explain_undecided
+from tailgauge.analysis.slo.engine_metrics import count_abandoned, explain_undecided
 from tailgauge.analysis.slo.measurement import SliMeasurement
 from tailgauge.analysis.slo.verdicts import ReasonedVerdict, compute_allowed_bad, evaluate_counts
 from tailgauge.model.captions import MIN_TOKENS_PER_MULTI_TOKEN_CHUNK
@@ -25,6 +25,7 @@ def evaluate_measurement(objective: Objective, measurement: SliMeasurement) -> R
     """Gives the verdict on the requests that were seen. Missing data and coverage are not considered yet."""
     result = _evaluate_by_kind_of_data(objective, measurement)
     result = _explain_bounds(objective, measurement, result)
+    result = _mention_unseen_failures(measurement, result)
     return _allow_for_contradictions(measurement, result)
 
 
@@ -211,10 +212,22 @@ def _explain_bounds(
         expired = f"{format_count(measurement.expired, 'request')} expired before this objective could count them"
         effect = "and their histograms do not settle the verdict"
         result = result.add_reason(f"{expired}, {effect if result.bounds_disagree else 'which cannot change that'}.")
-    if result.verdict is Verdict.MET and objective.kind is not ObjectiveKind.AVAILABILITY and _misses_failures(measurement):
-        return result.add_reason("The engine counts no failures, so this says nothing about those.")
     if result.bounds_disagree and (sentences := list_undecided_reasons(objective, measurement)):
         return result.add_reason(" ".join(sentences))
+    return result
+
+
+def _mention_unseen_failures(measurement: SliMeasurement, result: ReasonedVerdict) -> ReasonedVerdict:
+    """Says what "met" leaves out if it rests on engines' metrics. Like their spans, those miss failures."""
+    if result.verdict is not Verdict.MET:
+        return result
+    if _misses_failures(measurement):
+        result = result.add_reason("The engine counts no failures, so failed requests are not among the bad.")
+    if abandoned := sum(map(count_abandoned, measurement.engines)):
+        result = result.add_reason(
+            f"About {format_count(abandoned, 'request')} got a first token and never finished, as when a client"
+            " gives up. The engine does not count those as failed."
+        )
     return result
 
 
