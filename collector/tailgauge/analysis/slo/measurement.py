@@ -118,7 +118,12 @@ class SliMeasurer:
         self, version: ObjectiveVersion, subject: SloSubject, time_range: TimeRange
     ) -> list[EngineTotals]:
         """Returns the traffic without spans that may be the subject's, whether or not it can be judged."""
-        return self._get_engines_by_subject(version, time_range).get(subject._replace(tenant=None), [])
+        return [
+            engine
+            for names, engines in self._get_engines_by_subject(version, time_range).items()
+            if subject.deployment in (None, names.deployment) and subject.model in (None, names.model)
+            for engine in engines
+        ]
 
     def measure(
         self, version: ObjectiveVersion, subject: SloSubject, time_range: TimeRange

@@ -166,7 +166,7 @@ class SliReader:
         engines = [
             engine
             for engine in self.read_engine_totals(time_range, with_maintenance)
-            if not engine.rollup.is_traced and engine.rollup.has_traffic
+            if not engine.rollup.is_traced and engine.has_traffic
         ]
         without_buckets = {engine.replica.deployment for engine in engines}
         without_buckets -= {engine.replica.deployment for engine in engines if engine.has_buckets}

@@ -38,5 +38,9 @@ class EngineTotals(NamedTuple):
         return self.successes + self.failures
 
     @property
+    def has_traffic(self) -> bool:
+        return bool(self.requests or self.rollup.token_gap_seconds or self.rollup.ttft_seconds)
+
+    @property
     def has_buckets(self) -> bool:
         return any(self.rollup.get_histogram(metric).edges_seconds for metric in LatencyMetric)

@@ -14,6 +14,7 @@ from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, TimeRange, ceil_to
 from tailgauge.store.alerting.alerts import load_last_seen
+from tailgauge.store.latency.engine_queries import load_engine_activity
 from tailgauge.store.telemetry.dimensions import load_replicas
 from tailgauge.store.telemetry.rollups import load_activity
 from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
@@ -156,7 +157,8 @@ def load_clock_lags_us(connection: sa.Connection, now_us: int) -> dict[str, int]
 
 
 def load_active_replicas(connection: sa.Connection, end_us: int) -> list[Replica]:
-    """Returns the replicas that have served a request in the two days before `end_us`."""
+    """Returns the replicas that sent a span, or whose engine was read, in the two days before `end_us`."""
     replicas = load_replicas(connection)
-    activity = load_activity(connection, TimeRange(end_us - _ACTIVE_WITHIN_US, end_us))
+    recent = TimeRange(end_us - _ACTIVE_WITHIN_US, end_us)
+    activity = load_activity(connection, recent) | load_engine_activity(connection, recent)
     return [replicas[replica_id] for replica_id in activity if replica_id in replicas]

@@ -9,10 +9,10 @@ from tailgauge.model.slo.captions import describe_staleness, describe_tenant_cre
 from tailgauge.model.slo.status import SloStatus, SloStatuses, SloSubject
 from tailgauge.model.times import MINUTE_US, TimeRange, floor_to, to_datetime, to_unix_us
 from tailgauge.store.db.database import Database
+from tailgauge.store.slo.activity import load_first_traffic_times
 from tailgauge.store.slo.policies import load_policy_history
 from tailgauge.store.slo.sli_source import DatabaseSliSource
 from tailgauge.store.telemetry.dimensions import load_replicas
-from tailgauge.store.telemetry.rollups import load_activity
 
 
 def load_sla_page(
@@ -60,9 +60,9 @@ def _load_burn_down(database: Database, status: SloStatus) -> BurnDown | None:
         ]
 
         # The chart begins with the first request, which may be long after the period began.
-        activity = load_activity(connection, period)
+        first_times_us = load_first_traffic_times(connection, period)
         first_request_us = min(
-            (activity[replica_id].first_end_unix_us for replica_id in replica_ids if replica_id in activity),
+            (first_times_us[replica_id] for replica_id in replica_ids if replica_id in first_times_us),
             default=period.start_us,
         )
         charted_range = period.clip_to(TimeRange(floor_to(first_request_us, MINUTE_US), period.end_us))

@@ -17,6 +17,7 @@ from tailgauge.model.slo.activity import (
     NO_ACTIVITY,
     SPAN_COUNTS_DTYPE,
     TENANT_COUNTS_DTYPE,
+    UNTRACED_COUNTS_DTYPE,
     CountRows,
     DeploymentActivity,
 )
@@ -24,7 +25,9 @@ from tailgauge.model.telemetry.replicas import Vantage, Viewpoint, get_source_fa
 from tailgauge.model.telemetry.requests import SUCCESS_OUTCOMES
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE_TIMES, TimeRange
 from tailgauge.store.db import sql, tables
+from tailgauge.store.latency.engine_queries import load_engine_activity
 from tailgauge.store.slo.packed_rows import pack_rows, unpack_rows
+from tailgauge.store.telemetry.rollups import load_activity
 
 _REPLICAS = tables.replicas
 _COHORTS = tables.cohorts
@@ -35,6 +38,7 @@ _VIEW_COLUMNS = (
     sa.func.coalesce(_REPLICAS.c.view, _REPLICAS.c.source),
 )
 _USAGE_TABLES_BY_STEP = {MINUTE_US: tables.meters_minute, HOUR_US: tables.meters_hour}
+_ENGINE_ROLLUPS_BY_STEP = {MINUTE_US: tables.engine_rollups_minute, HOUR_US: tables.engine_rollups_hour}
 
 
 def load_deployment_activity(
@@ -48,8 +52,9 @@ def load_deployment_activity(
     for (deployment, view), rows in span_counts.items():
         spans[deployment][view] = rows
     engines = _load_engine_counts(connection, ranges, step_us, deployments)
+    untraced = _load_untraced_counts(connection, ranges, step_us, deployments)
     return {
-        deployment: DeploymentActivity(spans[deployment], engines.get(deployment, NO_ACTIVITY.engines))
+        deployment: DeploymentActivity(spans[deployment], engines.get(deployment, NO_ACTIVITY.engines), untraced.get(deployment, NO_ACTIVITY.untraced))
         for deployment in deployments
     }
 
@@ -61,6 +66,18 @@ def load_tenant_counts(
     has_tenant = _COHORTS.c.tenant.is_not(None)
     table = tables.ROLLUPS_BY_STEP[step_us]
     return _load_request_counts(connection, table, [time_range], deployments, has_tenant, TENANT_COUNTS_DTYPE)
+
+
+def load_first_traffic_times(connection: sa.Connection, time_range: TimeRange) -> dict[int, int]:
+    """Loads about when each replica first had a request in the range, by its spans or by its metrics."""
+    first_times_us = {
+        replica_id: spans.first_end_unix_us for replica_id, spans in load_activity(connection, time_range).items()
+    }
+    for replica_id, engine in load_engine_activity(connection, time_range).items():
+        if engine.requests:
+            first_us = engine.first_end_unix_us - 1  # A sample covers the time before it.
+            first_times_us[replica_id] = min(first_us, first_times_us.get(replica_id, first_us))
+    return first_times_us
 
 
 def load_lifetimes(connection: sa.Connection) -> dict[tuple[str, Viewpoint], TimeRange]:
@@ -82,6 +99,19 @@ def load_lifetimes(connection: sa.Connection) -> dict[tuple[str, Viewpoint], Tim
         known = lifetimes.get(key, TimeRange(first_us, last_us + 1))
         lifetimes[key] = TimeRange(min(known.start_us, first_us), max(known.end_us, last_us + 1))
     return lifetimes
+
+
+def load_untraced_lifetimes(connection: sa.Connection) -> dict[str, TimeRange]:
+    """Loads the time in which each deployment's engines have reported requests without spans."""
+    hours = tables.engine_rollups_hour
+    query = (
+        sa.select(_REPLICAS.c.deployment, sa.func.min(hours.c.first_end_time), sa.func.max(hours.c.last_traffic_time))
+        .join_from(hours, _REPLICAS, _REPLICAS.c.replica_id == hours.c.replica_id)
+        .where(~hours.c.is_traced, hours.c.last_traffic_time.is_not(None))
+        .group_by(_REPLICAS.c.deployment)
+    )
+    # A sample covers the time before it.
+    return {name: TimeRange(first_us - 1, last_us) for name, first_us, last_us in connection.execute(query)}
 
 
 def load_first_request_times(
@@ -157,6 +187,21 @@ def _load_engine_counts(
         deployment: unpack_rows(content, ENGINE_COUNTS_DTYPE)
         for deployment, content in connection.execute(query.group_by(usage.deployment))
     }
+
+
+def _load_untraced_counts(
+    connection: sa.Connection, ranges: Sequence[TimeRange], step_us: int, deployments: Collection[str]
+) -> dict[str, CountRows]:
+    """Loads rows of `UNTRACED_COUNTS_DTYPE` by deployment, with one for each replica and step."""
+    rollups = _ENGINE_ROLLUPS_BY_STEP[step_us]
+    requests = rollups.c.finished_requests + sa.func.coalesce(rollups.c.refused_requests, 0)
+    query = (
+        sa.select(_REPLICAS.c.deployment, pack_rows(rollups.c.start_time, sa.func.int8send(requests)))
+        .join_from(rollups, _REPLICAS, _REPLICAS.c.replica_id == rollups.c.replica_id)
+        .where(_REPLICAS.c.deployment.in_(deployments), ~rollups.c.is_traced, _is_within_any(rollups.c.start_time, ranges))
+        .group_by(_REPLICAS.c.deployment)
+    )
+    return {name: unpack_rows(content, UNTRACED_COUNTS_DTYPE) for name, content in connection.execute(query)}
 
 
 def _join_labels(query: sa.Select[*tuple[Any, ...]], rows: sa.Subquery) -> sa.Select[*tuple[Any, ...]]:

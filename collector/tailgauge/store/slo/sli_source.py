@@ -13,16 +13,19 @@ import sqlalchemy as sa
 
 from tailgauge.model.retention import DataKind
 from tailgauge.model.slo.activity import CountRows, DeploymentActivity
+from tailgauge.model.slo.engine_totals import EngineTotals
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.sli import CohortTotals, DeploymentUsage, LabeledCounts, SliCounts, SliLabels
-from tailgauge.model.telemetry.replicas import Vantage, Viewpoint, get_source_family
+from tailgauge.model.telemetry.replicas import Replica, Vantage, Viewpoint, get_source_family
 from tailgauge.model.telemetry.requests import Outcome
 from tailgauge.model.telemetry.skips import RequestLoss, apply_joins_to_losses
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE_TIMES, TimeRange
 from tailgauge.store.db import sql, tables
 from tailgauge.store.db.database import tune_for_large_reads
+from tailgauge.store.latency.engine_queries import load_engine_activity, load_engine_rollups
 from tailgauge.store.retention.expiry import load_expired_ranges
 from tailgauge.store.slo import activity
+from tailgauge.store.telemetry.dimensions import load_replicas
 from tailgauge.store.telemetry.skips import load_losses
 
 _REPLICAS = tables.replicas
@@ -39,16 +42,18 @@ class DatabaseSliSource:
     """An `SliSource` on the collector's database. `SliSource` documents the methods."""
 
     def __init__(
-        self, connection: sa.Connection, replica_ids: list[int] | None = None, use_totals: bool = False
+        self, connection: sa.Connection, replica_ids: list[int] | None = None, use_totals: bool = False, metrics_deployments: Collection[str] | None = None
     ) -> None:
         """`connection` should be a snapshot, so that the results agree with each other.
 
-        `replica_ids` restricts cohort totals and SLI counts to those replicas. With `pooled`, cohort totals
-        come from the smaller tables that do not tell models, tenants or prompt lengths apart.
+        `replica_ids` restricts totals and SLI counts to those replicas. With `use_totals`, cohort totals come
+        from the smaller tables that do not tell models, tenants or prompt lengths apart. With
+        `metrics_deployments`, only those deployments have engine totals.
         """
         self._connection = connection
         self._replica_ids = replica_ids
         self._rollup_tables = tables.TOTALS_BY_STEP if use_totals else tables.ROLLUPS_BY_STEP
+        self._metrics_deployments = metrics_deployments
         tune_for_large_reads(connection)
 
     def load_cohort_totals(self, time_range: TimeRange, metric: LatencyMetric | None) -> list[CohortTotals]:
@@ -132,6 +137,19 @@ class DatabaseSliSource:
             counts_by_rule.setdefault(rule_id, []).append(entry)
         return counts_by_rule
 
+    def load_engine_totals(self, time_range: TimeRange) -> list[EngineTotals]:
+        """Sums the engine roll-ups of the replicas that have requests without spans in or near the range."""
+        replicas = {
+            replica_id: self._replicas_with_metrics[replica_id]
+            for replica_id, engine in load_engine_activity(self._connection, time_range).items()
+            if engine.requests and replica_id in self._replicas_with_metrics
+        }
+        rollups = load_engine_rollups(self._connection, replicas.values(), time_range)
+        return [EngineTotals(replicas[rollup.replica_id], rollup) for rollup in rollups]
+
+    def load_untraced_lifetimes(self) -> dict[str, TimeRange]:
+        return activity.load_untraced_lifetimes(self._connection)
+
     def load_usage(self, time_range: TimeRange) -> dict[str, DeploymentUsage]:
         column_names = ["deployment", *DeploymentUsage._fields]
         rows = _union_hours_and_minutes(tables.meters_minute, tables.meters_hour, time_range, column_names)
@@ -165,6 +183,19 @@ class DatabaseSliSource:
     @cached_property
     def _expired_ranges(self) -> list[TimeRange]:
         return load_expired_ranges(self._connection, DataKind.REQUESTS, PLAUSIBLE_TIMES, self._replica_ids)
+
+    @cached_property
+    def _replicas_with_metrics(self) -> dict[int, Replica]:
+        """The replicas whose engines' metrics may count. One with a role serves only legs of requests."""
+        replicas = load_replicas(self._connection)
+        with_roles = {replica.deployment for replica in replicas.values() if replica.role}
+        return {
+            replica_id: replica
+            for replica_id, replica in replicas.items()
+            if replica.deployment not in with_roles
+            if self._replica_ids is None or replica_id in self._replica_ids
+            if self._metrics_deployments is None or replica.deployment in self._metrics_deployments
+        }
 
     def _is_selected_replica(self, rows: sa.FromClause) -> sa.ColumnElement[bool]:
         return sa.true() if self._replica_ids is None else sql.is_among(rows.c.replica_id, self._replica_ids)
