@@ -10,7 +10,11 @@ _JOULES_PER_KWH = 3.6e6
 
 
 def compute_consumption(
-    usage: DeploymentUsage, cohorts: Sequence[CohortTotals], untraced_tokens: int, rates: CostRates, tenant: str | None
+    usage: DeploymentUsage,
+    cohorts: Sequence[CohortTotals],
+    untraced_tokens: int,
+    rates: CostRates,
+    tenant: str | None,
 ) -> Consumption:
     """Returns the deployment's consumption, or with `tenant` that tenant's share by output tokens.
 

@@ -172,7 +172,9 @@ class _ReportBuilder:
             unmonitored=unmonitored,
             credits=credits,
             currency=policy.costs.currency if has_costs else None,
-            definitions=list_definitions(policy, for_tenant=scope.tenant is not None, has_metrics=has_metrics),
+            definitions=list_definitions(
+                policy, for_tenant=scope.tenant is not None, has_metrics=has_metrics
+            ),
         )
 
     def _make_reader(self, source: SliSource) -> SliReader:
@@ -247,7 +249,9 @@ class _ReportBuilder:
         previous_traffic = self._summarize_traffic(self._scope.previous_range)
         traffic_by_day = {day: self._summarize_traffic(day_range) for day, day_range in self._days.items()}
         selection = self._select_cohorts(elapsed_range, None)
-        simulated = _find_simulated(selection) | _find_simulated(self._select_cohorts(self._scope.previous_range, None))
+        simulated = _find_simulated(selection) | _find_simulated(
+            self._select_cohorts(self._scope.previous_range, None)
+        )
         usage = self._reader.read_usage(elapsed_range, with_maintenance=True)
 
         # A tenant's share of the energy needs the tokens of all tenants.
@@ -295,7 +299,9 @@ class _ReportBuilder:
             for loss in self._reader.read_losses(self._elapsed_range)
             if loss.deployment in (None, deployment) and (tenant is None or loss.tenant in (None, tenant))
         )
-        coverage = self._reader.compute_coverage(self._elapsed_range, deployment, None, traffic.untraced_requests > 0)
+        coverage = self._reader.compute_coverage(
+            self._elapsed_range, deployment, None, traffic.untraced_requests > 0
+        )
         coverage = coverage.with_lost(traffic.requests, lost_requests)
         unmonitored = merge_ranges((gap.time_range for gap in gaps), 0)
         coverage = self._evaluator.add_monitored_time(
@@ -344,7 +350,11 @@ class _ReportBuilder:
             requests = count_requests(
                 cohort for cohort in selection.entries if window.applies_to(cohort.labels.deployment)
             )
-            requests += sum(engine.requests for engine in selection.engines if window.applies_to(engine.replica.deployment))
+            requests += sum(
+                engine.requests
+                for engine in selection.engines
+                if window.applies_to(engine.replica.deployment)
+            )
             exclusions.append(
                 MaintenanceExclusion(
                     reason=window.reason,
@@ -368,11 +378,16 @@ class _ReportBuilder:
                 # The token gaps of a few minutes without spans must not pass for those of the whole range.
                 is_mostly_traced = count_requests(cohorts) > sum(engine.requests for engine in engines)
                 if latencies.count or not is_mostly_traced:
-                    bounds.setdefault(deployment, {})[metric.column] = summarize_buckets(metric, engines, latencies)
+                    bounds.setdefault(deployment, {})[metric.column] = summarize_buckets(
+                        metric, engines, latencies
+                    )
 
         summaries = {}
         for deployment, traffic in self._group_traffic(time_range, None).items():
-            totals: list[CohortTotals | EngineRollup] = [*traffic.cohorts, *(engine.rollup for engine in traffic.engines)]
+            totals: list[CohortTotals | EngineRollup] = [
+                *traffic.cohorts,
+                *(engine.rollup for engine in traffic.engines),
+            ]
             untraced_requests = sum(engine.requests for engine in traffic.engines)
             summaries[deployment] = TrafficSummary(
                 requests=count_requests(traffic.cohorts) + untraced_requests,
@@ -393,7 +408,11 @@ class _ReportBuilder:
         all_cohorts = self._reader.read_cohort_totals(time_range, metric, with_maintenance=True)
         cohorts = [cohort for cohort in all_cohorts if tenant in (None, cohort.labels.tenant)]
         selection = self._view_selector.select(cohorts, metric, time_range, SloSubject(tenant=tenant))
-        return selection if tenant else selection.add_engines(self._reader.read_untraced_totals(time_range, True))
+        return (
+            selection
+            if tenant
+            else selection.add_engines(self._reader.read_untraced_totals(time_range, True))
+        )
 
     def _group_traffic(self, time_range: TimeRange, metric: LatencyMetric | None) -> dict[str, _Traffic]:
         selection = self._select_cohorts(time_range, metric)
@@ -408,7 +427,9 @@ class _ReportBuilder:
 def _find_simulated(selection: ViewSelection[CohortTotals]) -> set[str]:
     """Returns the deployments that have simulated requests."""
     from_spans = {cohort.labels.deployment for cohort in selection.entries if cohort.labels.simulated}
-    return from_spans | {engine.replica.deployment for engine in selection.engines if engine.replica.simulated}
+    return from_spans | {
+        engine.replica.deployment for engine in selection.engines if engine.replica.simulated
+    }
 
 
 def _count_errors(traffic: _Traffic) -> int | None:

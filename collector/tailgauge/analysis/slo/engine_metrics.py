@@ -86,10 +86,14 @@ def summarize_buckets(
     histograms = [engine.rollup.get_histogram(metric) for engine in engines]
     if not any(histograms):
         return None
-    return BucketHistogram.add_up([*histograms, BucketHistogram.from_distribution(span_latencies)]).summarize()
+    return BucketHistogram.add_up(
+        [*histograms, BucketHistogram.from_distribution(span_latencies)]
+    ).summarize()
 
 
-def count_good(engine: EngineTotals, limits_seconds: Mapping[LatencyMetric, float]) -> tuple[CountBounds, int]:
+def count_good(
+    engine: EngineTotals, limits_seconds: Mapping[LatencyMetric, float]
+) -> tuple[CountBounds, int]:
     """Bounds how many successful requests were within all of the limits, and returns their number too."""
     latencies = {metric: read_latencies([engine], metric) for metric in limits_seconds}
     if len(latencies) == 1:

@@ -25,7 +25,15 @@ from tailgauge.analysis.slo.verdicts import ReasonedVerdict, compute_allowed_bad
 from tailgauge.model.calendars import to_local_datetime
 from tailgauge.model.slo.history import ObjectiveVersion
 from tailgauge.model.slo.objectives import WILDCARD, Objective, ObjectiveKind
-from tailgauge.model.slo.status import ErrorBudget, ObservedBounds, ObservedUnit, SloStatus, SloSubject, SpanCoverage, Verdict
+from tailgauge.model.slo.status import (
+    ErrorBudget,
+    ObservedBounds,
+    ObservedUnit,
+    SloStatus,
+    SloSubject,
+    SpanCoverage,
+    Verdict,
+)
 from tailgauge.model.times import SECOND_US, TimeRange, merge_ranges
 from tailgauge.model.units import format_percent
 
@@ -404,7 +412,9 @@ def _bound_observed_latency(
     """Returns the bounds that buckets put on the objective's percentile, or on its speed."""
     seconds = latencies.bound_percentile(objective.target_ratio) if latencies.value_count else None
     if objective.kind is not ObjectiveKind.TOKENS_PER_SECOND:
-        return _ObservedValue(None, limit_seconds, "seconds", (seconds.lower, seconds.upper) if seconds else None)
+        return _ObservedValue(
+            None, limit_seconds, "seconds", (seconds.lower, seconds.upper) if seconds else None
+        )
     speeds = None
     if seconds:
         speeds = (1 / seconds.upper if seconds.upper else 0, 1 / seconds.lower if seconds.lower else None)

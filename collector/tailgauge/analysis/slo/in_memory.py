@@ -90,7 +90,9 @@ class InMemorySliSource:
                 rows_by_deployment.setdefault(deployment, []).append((start_us, *usage))
             for deployment, rows in rows_by_deployment.items():
                 usage_parts.setdefault(deployment, []).append(np.array(rows, _USAGE_DTYPE))
-        self._usage_by_minute = {deployment: np.concatenate(parts) for deployment, parts in usage_parts.items()}
+        self._usage_by_minute = {
+            deployment: np.concatenate(parts) for deployment, parts in usage_parts.items()
+        }
 
     def list_untraced_ends_us(self) -> list[int]:
         """Returns the first and the last minute in which metrics stand in for each deployment's spans."""
@@ -162,7 +164,9 @@ class InMemorySliSource:
         for deployment, minutes in self._usage_by_minute.items():
             rows = _select_rows(minutes, time_range)
             if len(rows):
-                totals[deployment] = DeploymentUsage._make(float(rows[name].sum()) for name in DeploymentUsage._fields)
+                totals[deployment] = DeploymentUsage._make(
+                    float(rows[name].sum()) for name in DeploymentUsage._fields
+                )
         return totals
 
     def load_engine_totals(self, time_range: TimeRange) -> list[EngineTotals]:
@@ -216,7 +220,9 @@ class InMemorySliSource:
             span_rows[deployment][view] = rows
         activity = {}
         for deployment in deployments:
-            usage = _select_rows(self._usage_by_minute.get(deployment, np.zeros(0, _USAGE_DTYPE)), whole_range)
+            usage = _select_rows(
+                self._usage_by_minute.get(deployment, np.zeros(0, _USAGE_DTYPE)), whole_range
+            )
             activity[deployment] = DeploymentActivity(
                 span_rows[deployment],
                 usage[["start_us", *ENGINE_USAGE_FIELDS]].astype(ENGINE_COUNTS_DTYPE),
@@ -337,7 +343,9 @@ def _count_untraced_by_minute(engine: RecordedEngine) -> CountRows:
     refused = np.nan_to_num(engine.minutes.amounts["refused_requests"])
     rows = np.zeros(len(finished.starts_us), UNTRACED_COUNTS_DTYPE)
     rows["start_us"] = finished.starts_us
-    rows["requests"] = ((np.nan_to_num(finished.requests) + refused) * engine.coverage.untraced_ratios).round()
+    rows["requests"] = (
+        (np.nan_to_num(finished.requests) + refused) * engine.coverage.untraced_ratios
+    ).round()
     return rows[rows["requests"] > 0]
 
 

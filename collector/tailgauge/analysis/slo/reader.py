@@ -147,7 +147,9 @@ class SliReader:
             if loss.deployment not in excluded
         ]
 
-    def _read_engine_totals(self, time_range: TimeRange, with_maintenance: bool = False) -> list[EngineTotals]:
+    def _read_engine_totals(
+        self, time_range: TimeRange, with_maintenance: bool = False
+    ) -> list[EngineTotals]:
         """Returns one entry for each replica and model, and another for the part that spans report too."""
         groups: dict[tuple[Replica, str | None, bool], list[EngineRollup]] = {}
         for piece, excluded in self._split_into_pieces(time_range, with_maintenance):
@@ -202,7 +204,11 @@ class SliReader:
         return served
 
     def _compute_coverage(
-        self, time_range: TimeRange, deployment: str, view: Viewpoint | None = None, with_metrics: bool = False
+        self,
+        time_range: TimeRange,
+        deployment: str,
+        view: Viewpoint | None = None,
+        with_metrics: bool = False,
     ) -> SpanCoverage:
         """Compares the spans of a view, by default the fullest one, with the engine's count of requests.
 

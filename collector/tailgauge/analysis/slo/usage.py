@@ -15,7 +15,7 @@ from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.slo.sli import DeploymentUsage
 from tailgauge.model.telemetry.ranks import merge_ranks
 from tailgauge.model.telemetry.replicas import Replica, Viewpoint, make_engine_replica
-from tailgauge.model.telemetry.samples import Series
+from tailgauge.model.telemetry.samples import Series, drop_failed_scrapes
 from tailgauge.model.times import MINUTE_US, SECOND_US, TimeRange
 
 # A minute counts as fully read if samples cover this much of it. With less, its counts cannot be compared
@@ -47,7 +47,8 @@ def compute_usage_by_minute(
     """
     replicas = [replica for replica in span_totals if replica.is_diagnosed]
     # An engine's time counts once, and it vouches for its silence as a whole, however many ranks it has.
-    engines_by_deployment, gpus_by_deployment = _assign_to_deployments(merge_ranks(node_series), replicas)
+    merged_series = merge_ranks(map(drop_failed_scrapes, node_series))
+    engines_by_deployment, gpus_by_deployment = _assign_to_deployments(merged_series, replicas)
     bins = _MinuteBins(time_range)
     for deployment in sorted({*engines_by_deployment, *gpus_by_deployment}):
         engines = engines_by_deployment.get(deployment, [])

@@ -92,7 +92,9 @@ def _evaluate_by_kind_of_data(objective: Objective, measurement: SliMeasurement)
 def _evaluate_attainment(objective: Objective, measurement: SliMeasurement) -> ReasonedVerdict:
     """Compares the share of good requests with the target, and says how many of the bad ones failed."""
     counts = measurement.counts
-    result = evaluate_counts(objective, counts.good, measurement.total, measurement.counted, measurement.undecided)
+    result = evaluate_counts(
+        objective, counts.good, measurement.total, measurement.counted, measurement.undecided
+    )
     if counts.errors and objective.kind is not ObjectiveKind.AVAILABILITY:
         return result.add_reason(f"The bad include {format_count(counts.errors, 'request')} that failed.")
     return result
@@ -209,9 +211,13 @@ def _explain_bounds(
 ) -> ReasonedVerdict:
     """Says why some values are undecided and, if that leaves the verdict open, what would settle it."""
     if measurement.expired:
-        expired = f"{format_count(measurement.expired, 'request')} expired before this objective could count them"
+        expired = (
+            f"{format_count(measurement.expired, 'request')} expired before this objective could count them"
+        )
         effect = "and their histograms do not settle the verdict"
-        result = result.add_reason(f"{expired}, {effect if result.bounds_disagree else 'which cannot change that'}.")
+        result = result.add_reason(
+            f"{expired}, {effect if result.bounds_disagree else 'which cannot change that'}."
+        )
     if result.bounds_disagree and (sentences := list_undecided_reasons(objective, measurement)):
         return result.add_reason(" ".join(sentences))
     return result

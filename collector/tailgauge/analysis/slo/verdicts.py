@@ -52,7 +52,9 @@ def evaluate_counts(
         reason = f"A verdict needs {objective.min_requests:,} {counted}, and there were {total:,}{bad_note}."
         return ReasonedVerdict(Verdict.TOO_LITTLE_DATA, reason)
 
-    attainment = format_attainment_or_bounds(None, (good / total, (good + undecided) / total), objective.target_ratio)
+    attainment = format_attainment_or_bounds(
+        None, (good / total, (good + undecided) / total), objective.target_ratio
+    )
     summary = f"{attainment} of {total:,} {counted} were good, against a target of {target}"
     allowed_bad = compute_allowed_bad(objective, total)
     if bad > allowed_bad:

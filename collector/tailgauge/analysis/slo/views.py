@@ -211,9 +211,7 @@ def _select_entries(
             selection.entries.extend(entries_by_view[choice.primary])
         else:
             selection.entries.extend(filter_by_outcome(entries_by_view[choice.primary], is_failure=False))
-            selection.entries.extend(
-                filter_by_outcome(entries_by_view[choice.failure_view], is_failure=True)
-            )
+            selection.entries.extend(filter_by_outcome(entries_by_view[choice.failure_view], is_failure=True))
     return selection
 
 

@@ -138,6 +138,13 @@ class SamplesReply(BaseModel):
     problems: list[str]
 
 
+def drop_failed_scrapes(series: Series) -> Series:
+    """Returns the series without the samples that say only that its engine could not be scraped."""
+    if "engine_up" not in series.samples.values:
+        return series
+    return replace(series, samples=series.samples[series.samples.values["engine_up"] != 0])
+
+
 def concatenate_samples(parts: Sequence[Samples]) -> Samples:
     """Appends samples to each other in the given order. A metric is NaN in the parts that lack it."""
     if len(parts) == 1:

@@ -14,12 +14,15 @@ from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import MIN_MAJOR_SLOWDOWN, Finding
 from tailgauge.model.telemetry.replicas import Vantage
 from tailgauge.model.times import TimeRange
-from tailgauge.service.alerting.last_seen import load_active_replicas
+from tailgauge.service.alerting.last_seen import load_active_replicas, load_metrics_lags_us
 from tailgauge.store.alerting.alerts import load_alerts
 from tailgauge.store.diagnosis.incidents import load_all_findings, load_finding
 from tailgauge.store.diagnosis.windows import load_windows
+from tailgauge.store.slo.activity import load_last_untraced_times
 from tailgauge.store.telemetry.dimensions import load_replicas
 from tailgauge.store.telemetry.rollups import load_activity
+from tailgauge.store.telemetry.samples import load_replica_series_labels
+from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
 
 _ReplicaFinding = tuple[int, Finding]  # With the id of its replica.
 
@@ -29,7 +32,7 @@ def find_incident_conditions(
 ) -> list[AlertCondition]:
     """Returns the conditions for recent incidents, and for older ones whose alerts are still firing."""
     recent = TimeRange(now_us - RECENT_INCIDENT_US, now_us + MAX_CLOCK_LEAD_US)
-    replica_findings = _load_findings(connection, recent)
+    replica_findings = _drop_imported(connection, _load_findings(connection, recent), recent)
     if not replica_findings:
         return []
     last_request_us = _load_last_requests_us(connection, replica_findings, recent)
@@ -47,6 +50,28 @@ def _load_findings(connection: sa.Connection, recent: TimeRange) -> list[_Replic
         if replica_finding := load_finding(connection, incident_id):
             replica_findings.append(replica_finding)
     return replica_findings
+
+
+def _drop_imported(
+    connection: sa.Connection, replica_findings: list[_ReplicaFinding], recent: TimeRange
+) -> list[_ReplicaFinding]:
+    """Leaves out the incidents that rest only on an import from a Prometheus, which may reach up to now."""
+    if not replica_findings:
+        return []
+    live_deployments = load_metrics_lags_us(connection).keys()
+    replicas = load_replicas(connection)
+    imported_ids = set()
+    for replica_id in {replica_id for replica_id, _ in replica_findings} - load_activity(
+        connection, recent
+    ).keys():
+        replica = replicas[replica_id]
+        if replica.deployment not in live_deployments:
+            series_labels = load_replica_series_labels(connection, replica, recent)
+            if {labels.get(ORIGIN_LABEL) for _, labels in series_labels} == {PROMETHEUS_ORIGIN}:
+                imported_ids.add(replica_id)
+    return [
+        (replica_id, finding) for replica_id, finding in replica_findings if replica_id not in imported_ids
+    ]
 
 
 def _load_grown_slowdowns(
@@ -89,7 +114,9 @@ def _load_last_requests_us(
     For failing requests it is the latest of the whole deployment, since any replica's shows a recovery.
     """
     activity = load_activity(connection, recent)
-    ends_us = {replica_id: activity[replica_id].last_end_unix_us for replica_id in activity}
+    ends_us = load_last_untraced_times(connection, recent)
+    for replica_id, spans in activity.items():
+        ends_us[replica_id] = max(spans.last_end_unix_us, ends_us.get(replica_id, 0))
     last_request_us = {
         finding.incident.id: ends_us.get(replica_id, 0) for replica_id, finding in replica_findings
     }
@@ -100,7 +127,7 @@ def _load_last_requests_us(
             deployment_ends_us = [
                 end_us
                 for replica_id, end_us in ends_us.items()
-                if replicas[replica_id].deployment == incident.deployment
+                if replica_id in replicas and replicas[replica_id].deployment == incident.deployment
             ]
             last_request_us[incident.id] = max(deployment_ends_us, default=0)
     return last_request_us

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from tailgauge.model.alerting.alerts import MAX_CLOCK_LAG_US
 from tailgauge.model.alerting.state import LastSeen
 from tailgauge.model.telemetry.replicas import Replica
-from tailgauge.model.telemetry.samples import Series
+from tailgauge.model.telemetry.samples import Series, drop_failed_scrapes
 from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, TimeRange, ceil_to
 from tailgauge.store.alerting.alerts import load_last_seen
 from tailgauge.store.latency.engine_queries import load_engine_activity
@@ -65,9 +65,9 @@ class LastSeenTracker:
         max_age_us = _MAX_FOLLOWED_AGE_US if is_followed else _MAX_LIVE_AGE_US
         engines = [
             series
-            for series in (all_series if is_followed else from_agents)
+            for series in map(drop_failed_scrapes, all_series if is_followed else from_agents)
             if series.key.scope == "engine" and "deployment" in series.labels
-            if series.time_range.end_us > at_us - max_age_us
+            if len(series.samples) and series.time_range.end_us > at_us - max_age_us
         ]
         with self._lock:
             if all_series:

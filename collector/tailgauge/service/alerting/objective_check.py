@@ -120,12 +120,20 @@ class _SubjectWindows:
         )
         failed = measured.bad - measured.counts.slow
         if measured.counted == "token gaps":
-            return BurnCounts(measured.total, measured.bad, failed, failed / max(measured.counts.errors, 1), measured.undecided)
+            return BurnCounts(
+                measured.total,
+                measured.bad,
+                failed,
+                failed / max(measured.counts.errors, 1),
+                measured.undecided,
+            )
         if objective.metric is LatencyMetric.TOKEN_GAP and objective.kind is not ObjectiveKind.TAIL_RATIO:
             return BurnCounts(total=0, bad=0)  # It needs token gaps, and none were recorded.
         # Requests that lack the metric count in the total. If few have it, the failures would otherwise seem
         # to be nearly all of the traffic.
-        return BurnCounts(measured.total + measured.counts.unmeasured, measured.bad, failed, undecided=measured.undecided)
+        return BurnCounts(
+            measured.total + measured.counts.unmeasured, measured.bad, failed, undecided=measured.undecided
+        )
 
     def count_events_by_deployment(self, window_us: int) -> dict[str, BurnCounts]:
         if self._subject.deployment:

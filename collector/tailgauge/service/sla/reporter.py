@@ -37,9 +37,9 @@ from tailgauge.service.slo.counter import catch_up
 from tailgauge.service.slo.status import extend_to_budget_periods
 from tailgauge.store.db.database import Database
 from tailgauge.store.sla import previews, reports
+from tailgauge.store.slo.activity import load_first_traffic_times
 from tailgauge.store.slo.policies import load_policy_history
 from tailgauge.store.slo.sli_source import DatabaseSliSource
-from tailgauge.store.telemetry.rollups import load_activity
 from tailgauge_agent.shared.errors import NotFoundError, TailgaugeError, UnavailableError
 
 _WEEK_US = 7 * DAY_US
@@ -290,8 +290,7 @@ class SlaReporter:
 
 def _find_first_request_time(connection: sa.Connection, time_range: TimeRange) -> int | None:
     """Returns when the first request in or near the range ended, or None if there is none."""
-    activities = load_activity(connection, time_range).values()
-    return min((activity.first_end_unix_us for activity in activities), default=None)
+    return min(load_first_traffic_times(connection, time_range).values(), default=None)
 
 
 def _find_week_before(unix_us: int, zone: ZoneInfo) -> str:

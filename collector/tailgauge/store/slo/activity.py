@@ -54,7 +54,11 @@ def load_deployment_activity(
     engines = _load_engine_counts(connection, ranges, step_us, deployments)
     untraced = _load_untraced_counts(connection, ranges, step_us, deployments)
     return {
-        deployment: DeploymentActivity(spans[deployment], engines.get(deployment, NO_ACTIVITY.engines), untraced.get(deployment, NO_ACTIVITY.untraced))
+        deployment: DeploymentActivity(
+            spans[deployment],
+            engines.get(deployment, NO_ACTIVITY.engines),
+            untraced.get(deployment, NO_ACTIVITY.untraced),
+        )
         for deployment in deployments
     }
 
@@ -71,7 +75,8 @@ def load_tenant_counts(
 def load_first_traffic_times(connection: sa.Connection, time_range: TimeRange) -> dict[int, int]:
     """Loads about when each replica first had a request in the range, by its spans or by its metrics."""
     first_times_us = {
-        replica_id: spans.first_end_unix_us for replica_id, spans in load_activity(connection, time_range).items()
+        replica_id: spans.first_end_unix_us
+        for replica_id, spans in load_activity(connection, time_range).items()
     }
     for replica_id, engine in load_engine_activity(connection, time_range).items():
         if engine.requests:
@@ -101,11 +106,27 @@ def load_lifetimes(connection: sa.Connection) -> dict[tuple[str, Viewpoint], Tim
     return lifetimes
 
 
+def load_last_untraced_times(connection: sa.Connection, time_range: TimeRange) -> dict[int, int]:
+    """Loads when each replica's metrics last had traffic without spans, in the hours that the range touches."""
+    hours = tables.engine_rollups_hour.c
+    query = (
+        sa.select(hours.replica_id, sa.func.max(hours.last_traffic_time))
+        .where(~hours.is_traced, hours.last_traffic_time.is_not(None))
+        .where(sql.is_within(hours.start_time, time_range.align_outward(HOUR_US)))
+        .group_by(hours.replica_id)
+    )
+    return {replica_id: last_us for replica_id, last_us in connection.execute(query)}
+
+
 def load_untraced_lifetimes(connection: sa.Connection) -> dict[str, TimeRange]:
     """Loads the time in which each deployment's engines have reported requests without spans."""
     hours = tables.engine_rollups_hour
     query = (
-        sa.select(_REPLICAS.c.deployment, sa.func.min(hours.c.first_end_time), sa.func.max(hours.c.last_traffic_time))
+        sa.select(
+            _REPLICAS.c.deployment,
+            sa.func.min(hours.c.first_end_time),
+            sa.func.max(hours.c.last_traffic_time),
+        )
         .join_from(hours, _REPLICAS, _REPLICAS.c.replica_id == hours.c.replica_id)
         .where(~hours.c.is_traced, hours.c.last_traffic_time.is_not(None))
         .group_by(_REPLICAS.c.deployment)
@@ -198,7 +219,11 @@ def _load_untraced_counts(
     query = (
         sa.select(_REPLICAS.c.deployment, pack_rows(rollups.c.start_time, sa.func.int8send(requests)))
         .join_from(rollups, _REPLICAS, _REPLICAS.c.replica_id == rollups.c.replica_id)
-        .where(_REPLICAS.c.deployment.in_(deployments), ~rollups.c.is_traced, _is_within_any(rollups.c.start_time, ranges))
+        .where(
+            _REPLICAS.c.deployment.in_(deployments),
+            ~rollups.c.is_traced,
+            _is_within_any(rollups.c.start_time, ranges),
+        )
         .group_by(_REPLICAS.c.deployment)
     )
     return {name: unpack_rows(content, UNTRACED_COUNTS_DTYPE) for name, content in connection.execute(query)}

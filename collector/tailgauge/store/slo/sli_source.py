@@ -42,7 +42,11 @@ class DatabaseSliSource:
     """An `SliSource` on the collector's database. `SliSource` documents the methods."""
 
     def __init__(
-        self, connection: sa.Connection, replica_ids: list[int] | None = None, use_totals: bool = False, metrics_deployments: Collection[str] | None = None
+        self,
+        connection: sa.Connection,
+        replica_ids: list[int] | None = None,
+        use_totals: bool = False,
+        metrics_deployments: Collection[str] | None = None,
     ) -> None:
         """`connection` should be a snapshot, so that the results agree with each other.
 

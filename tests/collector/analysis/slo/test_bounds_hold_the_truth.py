@@ -96,7 +96,12 @@ def compute_truth(objective, latencies, failures):
     is_breached = is_good.sum() < objective.target_ratio * total - ROUNDING
     if objective.kind == "tail_ratio":
         is_breached = observed > objective.ratio_limit or (is_breached and failures > 0)
-    return is_good.sum(), total, 1 / observed if objective.kind == "tokens_per_second" else observed, is_breached
+    return (
+        is_good.sum(),
+        total,
+        1 / observed if objective.kind == "tokens_per_second" else observed,
+        is_breached,
+    )
 
 
 @pytest.mark.parametrize(
@@ -112,7 +117,9 @@ def test_the_bounds_hold_the_truth_and_no_verdict_is_wrong(seeds):
             for index, fields in enumerate(draw_objectives(rng, latencies))
         ]
 
-        statuses = evaluate_slos_in_memory(SloPolicy(objectives=objectives), read_spans().to_requests(), series)
+        statuses = evaluate_slos_in_memory(
+            SloPolicy(objectives=objectives), read_spans().to_requests(), series
+        )
 
         for objective, status in zip(objectives, statuses, strict=True):
             good, total, observed, is_breached = compute_truth(objective, latencies, failures)

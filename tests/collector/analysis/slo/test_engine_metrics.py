@@ -143,7 +143,8 @@ def test_spans_that_start_or_stop_count_nothing_twice_and_leave_no_gap(traced):
 
 
 @pytest.mark.parametrize(
-    ("traced", "verdict"), [((0, 900), "too_little_data"), ((900, 1800), "too_little_data"), ((0, 1800), "met")]
+    ("traced", "verdict"),
+    [((0, 900), "too_little_data"), ((900, 1800), "too_little_data"), ((0, 1800), "met")],
 )
 def test_a_tenants_objective_is_not_met_over_time_without_spans(traced, verdict):
     spans = CountedEngine(seconds=1800).make_spans(*traced, resource=TENANT)

@@ -191,7 +191,11 @@ class MissingDataEstimator:
         return recent - self._reader.count_served_by_deployment(time_range).keys()
 
     def _count_unjudged(
-        self, version: ObjectiveVersion, subject: SloSubject, time_range: TimeRange, measurement: SliMeasurement
+        self,
+        version: ObjectiveVersion,
+        subject: SloSubject,
+        time_range: TimeRange,
+        measurement: SliMeasurement,
     ) -> int:
         """Counts the requests without spans that may be the subject's, if metrics cannot judge the objective."""
         objective = version.objective

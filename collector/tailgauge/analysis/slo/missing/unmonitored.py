@@ -24,7 +24,15 @@ from tailgauge.model.arrays import Floats
 from tailgauge.model.latency.engine_rollups import EngineRollup
 from tailgauge.model.slo.activity import NO_ACTIVITY, DeploymentActivity
 from tailgauge.model.telemetry.replicas import BENCHMARK_SOURCES, SYNTHETIC_SOURCES, Vantage, Viewpoint
-from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, SECOND_US, TimeRange, merge_ranges, subtract_ranges
+from tailgauge.model.times import (
+    DAY_US,
+    HOUR_US,
+    MINUTE_US,
+    SECOND_US,
+    TimeRange,
+    merge_ranges,
+    subtract_ranges,
+)
 
 # A deployment that served a subject this recently is still expected to serve it.
 _LOOKBACK_US = 7 * DAY_US
@@ -148,10 +156,16 @@ class MonitoringGapFinder:
         for rollups in rollups_by_replica.values():
             untraced_requests = sum(rollup.requests for rollup in rollups if not rollup.is_traced)
             sampled_seconds = sum(rollup.sampled_seconds for rollup in rollups)
-            lifetime = _enclose(TimeRange(rollup.first_end_unix_us, rollup.last_end_unix_us) for rollup in rollups)
+            lifetime = _enclose(
+                TimeRange(rollup.first_end_unix_us, rollup.last_end_unix_us) for rollup in rollups
+            )
             expected_us = sum(part.length_us for part in self._subtract_maintenance(deployment, lifetime))
             unscraped_seconds = expected_us / SECOND_US - sampled_seconds
-            if untraced_requests and sampled_seconds and unscraped_seconds > _MAX_UNREMARKED_UNSCRAPED_SECONDS:
+            if (
+                untraced_requests
+                and sampled_seconds
+                and unscraped_seconds > _MAX_UNREMARKED_UNSCRAPED_SECONDS
+            ):
                 seconds += unscraped_seconds
                 missed_requests += untraced_requests * unscraped_seconds / sampled_seconds
         return UnscrapedTime(seconds, missed_requests)
@@ -205,7 +219,9 @@ class MonitoringGapFinder:
     ) -> dict[str, DeploymentActivity]:
         """Loads the activity, without the requests from metrics that cannot stand in for spans."""
         return {
-            name: activity if name in self._untraced_lifetimes else activity._replace(untraced=NO_ACTIVITY.untraced)
+            name: activity
+            if name in self._untraced_lifetimes
+            else activity._replace(untraced=NO_ACTIVITY.untraced)
             for name, activity in self._reader.source.load_activity(ranges, step_us, deployments).items()
         }
 

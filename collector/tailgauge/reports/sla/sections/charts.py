@@ -14,7 +14,7 @@ import altair as alt
 
 from tailgauge.charts.colors import VERDICT_COLORS
 from tailgauge.model.latency.buckets import Bounds
-from tailgauge.model.sla import TrafficSummary, ReportedDeployment, ReportedObjective
+from tailgauge.model.sla import ReportedDeployment, ReportedObjective, TrafficSummary
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.status import Verdict
 from tailgauge.reports.sla.blocks import ChartBlock
@@ -60,7 +60,11 @@ def build_attainment_chart(
     panels = []
     rows: list[dict[str, Any]] = []
     for number, objective in numbered_objectives:
-        attainments = {entry.day: entry for entry in objective.days if entry.attainment_ratio is not None or entry.attainment_bounds}
+        attainments = {
+            entry.day: entry
+            for entry in objective.days
+            if entry.attainment_ratio is not None or entry.attainment_bounds
+        }
         if not attainments:
             continue
         is_plain = _PLAIN_NAME.fullmatch(objective.objective)
@@ -103,7 +107,9 @@ def build_attainment_chart(
     ]
     caption = "Attainment by day. The dashed line is the target, and a day without data is a gap."
     if any(row["low"] is not None for row in rows):
-        layers.append(_mark_bounds(base, y_axis, len(days)).encode(color=alt.Color("verdict:N", scale=color_scale)))
+        layers.append(
+            _mark_bounds(base, y_axis, len(days)).encode(color=alt.Color("verdict:N", scale=color_scale))
+        )
         caption += " A bar spans the bounds."
     return ChartBlock(caption, _build_panel_spec(layers, rows, panels, columns, _ATTAINMENT_HEIGHT_PIXELS))
 
@@ -153,7 +159,9 @@ def _mark_bounds(base: alt.Chart, y_axis: alt.Y, day_count: int) -> alt.Chart:
     width_pixels = 3 if day_count > _MAX_DAYS_IN_NARROW_PANEL else 6
     low_axis = y_axis.copy()
     low_axis["shorthand"] = "low:Q"
-    bars: alt.Chart = base.mark_rule(strokeWidth=width_pixels, strokeCap="round").encode(y=low_axis, y2="high:Q")
+    bars: alt.Chart = base.mark_rule(strokeWidth=width_pixels, strokeCap="round").encode(
+        y=low_axis, y2="high:Q"
+    )
     return bars
 
 
@@ -176,7 +184,9 @@ def _list_latency_rows(
     known = [figure for figure in figures.values() if figure is not None]
     if not known:
         return []
-    max_seconds = max((figure.upper or figure.lower) if isinstance(figure, Bounds) else figure for figure in known)
+    max_seconds = max(
+        (figure.upper or figure.lower) if isinstance(figure, Bounds) else figure for figure in known
+    )
     unit, factor = ("ms", 1000) if max_seconds < _MAX_SECONDS_SHOWN_AS_MS else ("s", 1)
     rows = []
     for (line, day), figure in figures.items():
@@ -192,7 +202,9 @@ def _list_latency_rows(
     return rows
 
 
-def _get_percentile(traffic: TrafficSummary | None, metric: LatencyMetric, name: str) -> float | Bounds | None:
+def _get_percentile(
+    traffic: TrafficSummary | None, metric: LatencyMetric, name: str
+) -> float | Bounds | None:
     """Returns a percentile such as "P99" in seconds, or its bounds, or None if nothing is known of it."""
     figure: float | Bounds | None = getattr(traffic and traffic.get_latency(metric), name.lower(), None)
     return None if figure == Bounds(lower=0, upper=None) else figure

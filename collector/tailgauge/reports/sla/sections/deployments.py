@@ -40,7 +40,9 @@ def build_latency_section(report: SlaReport, wording: ReportWording) -> ReportSe
 
     note = "Latencies are those of successful requests. Requests during maintenance are included here."
     if any(deployment.traffic.untraced_requests for deployment in deployments):
-        note += " Two figures are the bounds that an engine's histogram gives, which may hold failed requests."
+        note += (
+            " Two figures are the bounds that an engine's histogram gives, which may hold failed requests."
+        )
     blocks: list[Block] = [make_introduction(note)]
     detailed = deployments[:_MAX_DETAILED_DEPLOYMENTS]
     lists_days = len(detailed) * len(wording.days) <= _MAX_DAY_ROWS
@@ -209,7 +211,9 @@ def _format_traffic(traffic: TrafficSummary | None) -> list[str]:
     texts = [format_figure(traffic.requests), format_figure(traffic.errors)]
     for metric in LATENCY_LABELS:
         latency = traffic.get_latency(metric)
-        texts += map(spell_out_unknown, [format_percentile(latency, "p50"), format_percentile(latency, "p99")])
+        texts += map(
+            spell_out_unknown, [format_percentile(latency, "p50"), format_percentile(latency, "p99")]
+        )
     return texts
 
 

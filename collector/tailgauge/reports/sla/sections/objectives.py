@@ -260,7 +260,9 @@ def _make_good_cell(objective: ReportedObjective, note: str) -> TextCell:
         return TextCell("none counted", notes)
     if objective.max_attainment_ratio is None:  # "2,000 of 2,000" would read as a promise that was kept.
         return TextCell(UNKNOWN, [f"{objective.total:,} seen", *notes])
-    return TextCell(format_count_bounds(objective.good, objective.undecided), [f"of {objective.total:,}", *notes])
+    return TextCell(
+        format_count_bounds(objective.good, objective.undecided), [f"of {objective.total:,}", *notes]
+    )
 
 
 def _make_previous_cell(objective: ReportedObjective) -> TextCell:

@@ -1,0 +1,126 @@
+"""Covers the alerts of a deployment whose engine's metrics are all that arrives, for some or all of the time."""
+
+import pytest
+
+from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
+from tests.support.counted_requests import CountedEngine
+from tests.support.payloads import T0, batch, read_batches, series
+from tests.support.service.harness import (
+    FIRST_TOKEN_SLO,
+    format_webhook_config,
+    list_alert_events,
+    list_notified_alerts,
+)
+
+FROM_PROMETHEUS = {ORIGIN_LABEL: PROMETHEUS_ORIGIN}
+
+
+def format_config(hook, limit="250ms"):
+    """Returns a config with an objective on TTFT, which is 200 ms for every request of a `CountedEngine`."""
+    objective = FIRST_TOKEN_SLO.replace('"1s"', f'"{limit}"') + 'period = "7d"\n'
+    return 'alerts.deployment_silent_after = "3m"\n' + objective + format_webhook_config(hook.url)
+
+
+def follow(harness, samples):
+    """Stores samples as the follower of a Prometheus does."""
+    harness.ingest.accept_samples(samples)
+    harness.ingest.last_seen.record_samples(read_batches(samples).build_series(), harness.now_us(), True)
+
+
+def check(harness, second):
+    harness.now = T0 + second
+    harness.run("counting", "silence", "check of objectives")
+
+
+def wait(harness, until_second, send=lambda second: None):
+    for second in range(harness.now - T0 + 60, until_second + 1, 60):
+        harness.now = T0 + second
+        send(second)
+        harness.run("counting", "silence")
+
+
+@pytest.mark.parametrize(
+    ("limit", "titles"), [("100ms", ["burns its budget 100.0× too fast"]), ("220ms", [])]
+)
+def test_a_burn_fires_only_on_requests_that_are_surely_bad(start, hook, limit, titles):
+    harness = start(format_config(hook, limit), T0 + 300)
+    harness.ingest.accept_samples(CountedEngine(seconds=300).make_samples())
+
+    check(harness, 301)
+
+    alerts = [alert for _, alert in list_notified_alerts(hook)]
+    assert [
+        alert["title"].partition("deployments ")[2].removesuffix(", in chat") for alert in alerts
+    ] == titles
+    for alert in alerts:
+        assert "600 of 600 requests were bad" in alert["observed"]
+        assert alert["evidence"] == ["Measured from the engine's metrics. Coverage: 100%"]
+
+
+def test_alerts_reach_back_by_the_followers_delay(start, hook):
+    harness = start(format_config(hook, "100ms"), T0 + 1020)
+    engine = CountedEngine(seconds=300, scrape_seconds=30, last_gap_seconds=0.06, labels=FROM_PROMETHEUS)
+    follow(harness, engine.make_samples())
+
+    check(harness, 1020)
+
+    alerts = {alert["name"]: alert for _, alert in list_notified_alerts(hook)}
+    assert set(alerts) == {"fast_burn", "tail_ratio"}
+    assert alerts["tail_ratio"]["title"] == "tail-ratio for chat is 2.00 to 7.50×"
+
+
+def test_an_import_up_to_now_pages_nobody(start, hook):
+    harness = start(format_config(hook, "100ms"), T0 + 300)
+    engine = CountedEngine(seconds=300, scrape_seconds=30, last_gap_seconds=0.06, labels=FROM_PROMETHEUS)
+    harness.ingest.accept_samples(engine.make_samples())
+
+    check(harness, 300)
+    wait(harness, 600)
+
+    assert harness.get_slo_statuses("first-token")[0].verdict == "breached"
+    assert list_notified_alerts(hook) == []
+
+
+def test_a_deployment_without_spans_alerts_only_when_its_metrics_stop(start, hook):
+    harness = start(format_config(hook))
+    engine = CountedEngine(seconds=900, scrape_seconds=30, labels=FROM_PROMETHEUS)
+
+    def scrape(second):
+        follow(harness, engine.make_samples(second - 60, second))
+
+    def fail_to_scrape(second):
+        labels = {"deployment": "chat", "replica": "gpu-07"} | FROM_PROMETHEUS
+        follow(harness, batch(series("engine", "1:1", [second], labels, engine_up=0)))
+
+    wait(harness, 300, scrape)
+    assert list_notified_alerts(hook) == []
+
+    wait(harness, 540, fail_to_scrape)
+    [(_, alert)] = list_notified_alerts(hook)
+    assert alert["name"] == "silent_deployment"
+    assert alert["title"].startswith("The metrics of chat have stopped")
+
+    wait(harness, 660, scrape)
+    assert list_alert_events(hook) == ["firing", "resolved"]
+
+
+def test_spans_that_stop_are_noticed_and_so_are_metrics_that_stop_later(start, hook):
+    harness = start(format_config(hook))
+    engine = CountedEngine()
+
+    def send(second):
+        harness.ingest.accept_samples(engine.make_samples(second - 60, second))
+        if second <= 120:
+            harness.ingest.accept_traces(engine.make_spans(second - 60, second))
+
+    wait(harness, 420, send)
+    [status] = harness.get_slo_statuses("first-token")
+    wait(harness, 660)
+
+    assert (status.verdict, status.traced_requests, status.untraced_requests) == ("met", 240, 600)
+    assert [
+        alert["title"].partition(",")[0] for _, alert in list_notified_alerts(hook, "silent_deployment")
+    ] == [
+        "chat sends no spans",
+        "The metrics of chat have stopped",
+    ]
