@@ -52,7 +52,11 @@ def _render_attainment(status: SloStatus) -> Html:
 
 
 def _render_reason(status: SloStatus) -> Html:
-    return tag("div", status.reason, muted(describe_status_basis(status)))
+    # A flag has no spaces to break at, and would widen the table.
+    next_steps = [
+        tag("div", line, style="overflow-wrap: anywhere") for line in (status.next_step or "").splitlines()
+    ]
+    return tag("div", status.reason, muted(describe_status_basis(status)), *next_steps)
 
 
 def _to_status_record(status: SloStatus) -> CsvRecord:

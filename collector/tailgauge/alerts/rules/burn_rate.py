@@ -146,7 +146,7 @@ def _build_condition(
     deployments = context.find_deployments(bad_window_us)
 
     burn_rate = long_counts.bad_ratio / context.allowed_ratio
-    at_least = "at least " if long_counts.undecided else ""
+    rate = f"at least {burn_rate:.1f}×" if long_counts.undecided else f"{burn_rate:.1f}×"
     long_summary = _describe_window(long_counts, tier.long_us, status)
     short_summary = _describe_window(short_counts, tier.short_us, status)
     allowed_percent = format_percent(round(context.allowed_ratio, _RATIO_DIGITS))
@@ -155,7 +155,7 @@ def _build_condition(
         tier.long_us,
         deployments,
         is_mostly_failures=context.windows.count_events(bad_window_us).is_mostly_failures,
-        title=f"{objective.name} for {context.subject.label} burns its budget {at_least}{burn_rate:.1f}× too fast",
+        title=f"{objective.name} for {context.subject.label} burns its budget {rate} too fast",
         observed=f"{long_summary}. {short_summary}{_describe_latency_and_failures(status)}.",
         expected=f"{objective.description}: at most {allowed_percent} bad",
         advice_if_slow="Compare load and queue with what is usual.",
@@ -209,7 +209,8 @@ def _describe_latency_and_failures(status: SloStatus) -> str:
     """Returns an ending such as ", at 3 s against 1 s, and 2 requests failed", or nothing."""
     ending = ""
     if status.observed_label != UNKNOWN and status.limit is not None:
-        ending += f", {'' if status.observed_bounds else 'at '}{status.observed_label} against {status.format_amount(status.limit)}"
+        observed = status.observed_label if status.observed_bounds else f"at {status.observed_label}"
+        ending += f", {observed} against {status.format_amount(status.limit)}"
     if status.errors:
         ending += f", and {format_count(status.errors, 'request')} failed"
     return ending

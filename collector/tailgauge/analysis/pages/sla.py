@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import pairwise
 
 from tailgauge.analysis.latency.window_widths import round_up_window_width_us
-from tailgauge.analysis.slo.measurement import SliMeasurer
+from tailgauge.analysis.slo.measurer import SliMeasurer
 from tailgauge.analysis.slo.reader import SliReader
 from tailgauge.model.pages.sla import BurnDown
 from tailgauge.model.slo.history import ObjectiveVersion
@@ -75,8 +75,8 @@ def build_burn_down(
         left_ratio = 1 - (1 - final_ratio) * progress_ratio
         points.append((to_datetime(step.end_us), None if bad is None else left_ratio))
     finding = (
-        f"{format_count_bounds(budget.bad, budget.undecided)} of {budget.total:,} {status.counted} were bad in the {budget.period}, and the"
-        f" budget is {budget.allowed:,.0f}: {budget.label}."
+        f"{format_count_bounds(budget.bad, budget.undecided)} of {budget.total:,} {status.counted} were bad"
+        f" in the {budget.period}, and the budget is {budget.allowed:,.0f}: {budget.label}."
     )
     if budget.left_bounds:
         finding += f" The line is the {'least' if is_met else 'most'} that can be left."

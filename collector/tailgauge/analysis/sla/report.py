@@ -16,7 +16,7 @@ from tailgauge.analysis.sla.incidents import (
     sum_incidents_by_cause,
     sum_incidents_by_party,
 )
-from tailgauge.analysis.slo.engine_metrics import summarize_buckets
+from tailgauge.analysis.slo.engines.bounds import summarize_buckets
 from tailgauge.analysis.slo.evaluator import SloEvaluator
 from tailgauge.analysis.slo.missing.caveats import (
     count_requests_without_tenant,

@@ -8,8 +8,10 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from tailgauge.analysis.slo.engine_metrics import BucketLatencies
-from tailgauge.analysis.slo.measurement import SliMeasurement, SliMeasurer
+from tailgauge.analysis.slo.engines.advice import describe_settling_edges
+from tailgauge.analysis.slo.engines.bounds import BucketLatencies
+from tailgauge.analysis.slo.measurement import SliMeasurement
+from tailgauge.analysis.slo.measurer import SliMeasurer
 from tailgauge.analysis.slo.missing.estimate import NO_MISSING_DATA, MissingData, MissingDataEstimator
 from tailgauge.analysis.slo.missing.unmonitored import get_lookback_range
 from tailgauge.analysis.slo.missing.verdicts import allow_for_missing_data
@@ -132,6 +134,9 @@ class SloEvaluator:
         measurement = evaluation.measurement
         observed = self._compute_observed_value(version, subject, time_range, measurement)
         attainment = _compute_attainment(objective, evaluation)
+        next_step = None
+        if evaluation.result.bounds_disagree:
+            next_step = describe_settling_edges(objective, measurement.metrics, measurement.engines)
         untraced_requests = sum(engine.requests for engine in measurement.engines)
         zone = self._reader.history.zone
         return SloStatus(
@@ -148,6 +153,7 @@ class SloEvaluator:
             end=to_local_datetime(time_range.end_us, zone),
             verdict=evaluation.result.verdict,
             reason=evaluation.result.reason,
+            next_step=next_step,
             withheld=evaluation.is_withheld,
             basis=measurement.basis,
             measured_at=measurement.vantage,
@@ -296,9 +302,8 @@ class SloEvaluator:
         seen_result = evaluate_measurement(objective, measurement)
         obstacle = self._measurer.get_metrics_obstacle(objective)
         if obstacle and not measurement.views and self._measurer.list_engines(version, subject, time_range):
-            seen_result = seen_result._replace(
-                reason=f"It cannot be judged from the engine's metrics, which {obstacle}, and no span was seen for it."
-            )
+            reason = f"No span was seen for it, and it cannot be judged from metrics, which {obstacle}."
+            seen_result = seen_result._replace(reason=reason)
         for_tenant = self._only_tenant is not None
         result = allow_for_missing_data(
             objective, measurement, seen_result, missing_data, history.zone, for_tenant

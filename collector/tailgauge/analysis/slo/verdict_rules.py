@@ -6,7 +6,8 @@ show that single token gaps were short. Such data can prove a breach, but never 
 
 import math
 
-from tailgauge.analysis.slo.engine_metrics import count_abandoned, explain_undecided
+from tailgauge.analysis.slo.engines.advice import explain_undecided
+from tailgauge.analysis.slo.engines.bounds import count_abandoned
 from tailgauge.analysis.slo.measurement import SliMeasurement
 from tailgauge.analysis.slo.verdicts import ReasonedVerdict, compute_allowed_bad, evaluate_counts
 from tailgauge.model.captions import MIN_TOKENS_PER_MULTI_TOKEN_CHUNK
@@ -56,8 +57,7 @@ def list_undecided_reasons(objective: Objective, measurement: SliMeasurement) ->
     if objective.kind is ObjectiveKind.AVAILABILITY:
         return ["In the time without spans there are only the engine's metrics, which miss failures."]
     sentences = ["The spans record no single token gaps."] if measurement.has_spans_without_gaps else []
-    metrics = [LatencyMetric(name) for name in measurement.basis.split("+")]
-    return [*sentences, *explain_undecided(objective, metrics, measurement.engines)]
+    return [*sentences, *explain_undecided(objective, measurement.metrics, measurement.engines)]
 
 
 def _is_availability_at_engine(objective: Objective, measurement: SliMeasurement) -> bool:
@@ -231,8 +231,8 @@ def _mention_unseen_failures(measurement: SliMeasurement, result: ReasonedVerdic
         result = result.add_reason("The engine counts no failures, so failed requests are not among the bad.")
     if abandoned := sum(map(count_abandoned, measurement.engines)):
         result = result.add_reason(
-            f"About {format_count(abandoned, 'request')} got a first token and never finished, as when a client"
-            " gives up. The engine does not count those as failed."
+            f"About {format_count(abandoned, 'request')} got a first token and never finished, as when a"
+            " client gives up. The engine does not count those as failed."
         )
     return result
 

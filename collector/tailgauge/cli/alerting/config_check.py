@@ -51,7 +51,7 @@ def _describe_server(server: FollowedPrometheus) -> str:
 
 
 def _describe_objective(objective: Objective) -> Iterator[str]:
-    """Yields a line on what the objective promises, what it covers and what data it needs, and any credits."""
+    """Yields lines on what the objective promises, what it covers, what data it needs, and any credits."""
     yield f"{objective.name}: {objective.description}"
 
     names = {"deployment": objective.deployment, "model": objective.model, "tenant": objective.tenant}

@@ -1,5 +1,6 @@
 """Prints the statuses of objectives in the terminal."""
 
+import textwrap
 from collections.abc import Sequence
 
 from rich.text import Text
@@ -26,3 +27,5 @@ def print_slo_statuses(statuses: Sequence[SloStatus]) -> None:
             explanation += f" Error budget ({status.budget.period}): {status.budget.label}."
         print_indented(console, explanation)
         print_indented(console, Text(describe_status_basis(status), "dim"))
+        if status.next_step:  # It ends in a flag, which must stay on one line to be copied.
+            console.print(Text(textwrap.indent(status.next_step, "  ")), soft_wrap=True)

@@ -192,6 +192,8 @@ class SloStatus(BaseModel):
 
     verdict: Verdict
     reason: str
+    # If bounds leave the verdict open: how to give the engine the bucket edges that would settle it.
+    next_step: str | None = None
     withheld: bool = False  # Coverage is too low for a contractual verdict, so it is `too_little_data`.
     basis: str  # What was measured: a `LatencyMetric`, several joined by "+", or "outcome".
     measured_at: Vantage | None  # None if there were no requests.

@@ -33,7 +33,7 @@ _RowSource = tuple[Mapping[str, CellValue], BaseModel | None]
 # In these fields None means "all" or "does not apply". In any other it means unknown.
 _OPTIONAL_FIELDS = frozenset(
     {"issuer", "tenant", "week", "revision", "revision_note", "currency", "deployment", "model"}
-    | {"preview_id", "limit", "unit", "threshold_seconds", "stalls"}
+    | {"preview_id", "limit", "unit", "threshold_seconds", "stalls", "next_step"}
 )
 # A tenant's report has None in these columns, because they may reveal other tenants. They are dropped, so
 # that they do not read as unknown.

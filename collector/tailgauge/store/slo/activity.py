@@ -107,7 +107,7 @@ def load_lifetimes(connection: sa.Connection) -> dict[tuple[str, Viewpoint], Tim
 
 
 def load_last_untraced_times(connection: sa.Connection, time_range: TimeRange) -> dict[int, int]:
-    """Loads when each replica's metrics last had traffic without spans, in the hours that the range touches."""
+    """Loads when each replica's metrics last had traffic without spans, in the range's whole hours."""
     hours = tables.engine_rollups_hour.c
     query = (
         sa.select(hours.replica_id, sa.func.max(hours.last_traffic_time))
@@ -115,7 +115,7 @@ def load_last_untraced_times(connection: sa.Connection, time_range: TimeRange) -
         .where(sql.is_within(hours.start_time, time_range.align_outward(HOUR_US)))
         .group_by(hours.replica_id)
     )
-    return {replica_id: last_us for replica_id, last_us in connection.execute(query)}
+    return {row[0]: row[1] for row in connection.execute(query)}
 
 
 def load_untraced_lifetimes(connection: sa.Connection) -> dict[str, TimeRange]:

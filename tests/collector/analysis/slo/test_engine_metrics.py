@@ -46,7 +46,7 @@ def test_an_open_verdict_names_the_edge_and_the_flag_that_would_settle_it():
 
     assert (status.attainment_ratio, status.observed, status.observed_label) == (None, None, "100 to 250 ms")
     assert "has no bucket edge at 0.22 s" in status.reason
-    assert """--custom-histogram-buckets '{"time_to_first_token":[0.1,0.22,0.25,""" in status.reason
+    assert """--custom-histogram-buckets '{"time_to_first_token":[0.1,0.22,0.25,""" in status.next_step
     assert judge(limit(0.22), edges_seconds={"ttft": (0.1, 0.22, 0.25)}).verdict == "met"
 
 
@@ -63,7 +63,7 @@ def test_a_tail_ratio_is_judged_by_its_bounds(engine, verdict, observed):
     status = judge({"kind": "tail_ratio"}, **engine)
 
     assert (status.verdict, status.observed_label, status.basis) == (verdict, observed, "token_gap")
-    assert ("--custom-histogram-buckets" in status.reason) == (verdict == "too_little_data")
+    assert ("--custom-histogram-buckets" in (status.next_step or "")) == (verdict == "too_little_data")
 
 
 @pytest.mark.parametrize(

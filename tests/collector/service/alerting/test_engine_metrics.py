@@ -1,4 +1,4 @@
-"""Covers the alerts of a deployment whose engine's metrics are all that arrives, for some or all of the time."""
+"""Covers the alerts of a deployment that has only its engine's metrics, for some or all of the time."""
 
 import pytest
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import product
 
-from tailgauge.analysis.slo.measurement import SliMeasurement, SliMeasurer
+from tailgauge.analysis.slo.measurement import SliMeasurement
+from tailgauge.analysis.slo.measurer import SliMeasurer
 from tailgauge.analysis.slo.missing.pauses import generalize_view
 from tailgauge.analysis.slo.missing.tenant_labels import find_lost_label_periods
 from tailgauge.analysis.slo.missing.unmonitored import (
@@ -197,7 +198,7 @@ class MissingDataEstimator:
         time_range: TimeRange,
         measurement: SliMeasurement,
     ) -> int:
-        """Counts the requests without spans that may be the subject's, if metrics cannot judge the objective."""
+        """Counts the requests without spans that may be the subject's, if metrics cannot judge them."""
         objective = version.objective
         engines = self._measurer.list_engines(version, subject, time_range)
         if not engines or not measurement.views or not self._measurer.get_metrics_obstacle(objective):

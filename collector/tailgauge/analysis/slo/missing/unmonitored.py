@@ -202,7 +202,7 @@ class MonitoringGapFinder:
 
     @cached_property
     def _untraced_lifetimes(self) -> dict[str, TimeRange]:
-        """The time in which metrics stand in for spans, for the deployments where they have lately done so."""
+        """The time in which metrics stand in for spans, for the deployments where they lately have."""
         lifetimes = self._reader.source.load_untraced_lifetimes()
         if not lifetimes:
             return {}

@@ -1,21 +1,16 @@
 """Bounds an objective's counts from engines' metrics, which stand in wherever there are no spans.
 
 A histogram tells only which bucket a value is in. So a value is good or slow only if its whole bucket is, and
-is undecided otherwise. Each result comes with sentences that say what would settle the undecided ones.
+is undecided otherwise.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from tailgauge.model.latency.bucket_edges import (
-    describe_edges_setting,
-    suggest_edges_for_limit,
-    suggest_edges_for_ratio,
-)
 from tailgauge.model.latency.buckets import BoundedPercentiles, Bounds, BucketHistogram, CountBounds
 from tailgauge.model.slo.engine_totals import EngineTotals
-from tailgauge.model.slo.objectives import LatencyMetric, Objective, ObjectiveKind
+from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.telemetry.histograms import Distribution
 
 _PER_REQUEST_METRICS = (LatencyMetric.TTFT, LatencyMetric.TPOT, LatencyMetric.E2E)
@@ -75,14 +70,14 @@ def read_latencies(engines: Iterable[EngineTotals], metric: LatencyMetric) -> Bu
         # An engine also times a request that then fails. A token gap belongs to no request in particular.
         surplus = 0 if metric is LatencyMetric.TOKEN_GAP else histogram.value_count - engine.successes
         parts.append(BucketLatencies(histogram, min(max(surplus, 0), engine.failures_after_admission)))
-        parts.append(BucketLatencies.from_unknown(_count_untimed(engine, metric)))
+        parts.append(BucketLatencies.from_unknown(count_untimed(engine, metric)))
     return BucketLatencies.add_up(parts)
 
 
 def summarize_buckets(
     metric: LatencyMetric, engines: Sequence[EngineTotals], span_latencies: Distribution
 ) -> BoundedPercentiles | None:
-    """Bounds the percentiles of the engines' latencies and the spans' together. None if only spans have any."""
+    """Bounds the percentiles of the engines' and the spans' latencies, or returns None without the former."""
     histograms = [engine.rollup.get_histogram(metric) for engine in engines]
     if not any(histograms):
         return None
@@ -123,45 +118,7 @@ def count_abandoned(engine: EngineTotals) -> int:
     return unfinished if unfinished > _MAX_RUNNING_FACTOR * (mean_running + 1) else 0
 
 
-def explain_undecided(
-    objective: Objective, metrics: Sequence[LatencyMetric], engines: Sequence[EngineTotals]
-) -> Iterator[str]:
-    """Says why the engines' histograms of these metrics leave values undecided, and what would settle it."""
-    has_failed_values = False
-    for metric in metrics:
-        bucketed = [engine for engine in engines if engine.rollup.get_histogram(metric).edges_seconds]
-        if any(_lacks_buckets(engine, metric) for engine in engines):
-            share = "some of the" if bucketed else "these"
-            yield f"The engine's metrics have no histogram of {metric.label} for {share} requests."
-        if not bucketed:
-            continue
-        has_failed_values |= read_latencies(bucketed, metric).failed > 0
-        histogram = BucketHistogram.add_up(engine.rollup.get_histogram(metric) for engine in bucketed)
-        kinds = {engine.rollup.kind for engine in bucketed}
-        if objective.kind is ObjectiveKind.TAIL_RATIO:
-            edges = suggest_edges_for_ratio(histogram, objective.ratio_limit, 100 * objective.base_ratio)
-            yield f"The engine's buckets are too wide to tell. {describe_edges_setting(kinds, metric, edges)}"
-            continue
-        limit_seconds = objective.limits_seconds[metric]
-        within = histogram.count_up_to(limit_seconds)
-        if within.lower < within.upper:
-            edges = suggest_edges_for_limit(histogram, limit_seconds)
-            yield (
-                f"The engine's histogram of {metric.label} has no bucket edge at {limit_seconds:.9g} s."
-                f" {describe_edges_setting(kinds, metric, edges)}"
-            )
-    if len(metrics) > 1:
-        yield "Only spans can tell whether the requests that missed one limit are those that missed another."
-    if has_failed_values:
-        yield "Only spans can tell whether the requests that failed were among the slow ones."
-
-
-def _lacks_buckets(engine: EngineTotals, metric: LatencyMetric) -> bool:
-    histogram = engine.rollup.get_histogram(metric)
-    return bool(_count_untimed(engine, metric) or (histogram and not histogram.edges_seconds))
-
-
-def _count_untimed(engine: EngineTotals, metric: LatencyMetric) -> int:
+def count_untimed(engine: EngineTotals, metric: LatencyMetric) -> int:
     """Counts the successful requests, or the token gaps, that the engine's histogram does not hold."""
     rollup = engine.rollup
     has_histogram = bool(rollup.get_histogram(metric))
