@@ -244,4 +244,4 @@ def _allow_for_contradictions(measurement: SliMeasurement, result: ReasonedVerdi
     if deployments_without_view and result.verdict is not Verdict.BREACHED:
         reason = " ".join([*sentences, "No other view can judge its requests."])
         return ReasonedVerdict(Verdict.TOO_LITTLE_DATA, reason)
-    return ReasonedVerdict(result.verdict, " ".join([result.reason, *sentences]))
+    return result._replace(reason=" ".join([result.reason, *sentences]))

@@ -18,7 +18,6 @@ from tailgauge.service.alerting.last_seen import load_active_replicas, load_metr
 from tailgauge.store.alerting.alerts import load_alerts
 from tailgauge.store.diagnosis.incidents import load_all_findings, load_finding
 from tailgauge.store.diagnosis.windows import load_windows
-from tailgauge.store.slo.activity import load_last_untraced_times
 from tailgauge.store.telemetry.dimensions import load_replicas
 from tailgauge.store.telemetry.rollups import load_activity
 from tailgauge.store.telemetry.samples import load_replica_series_labels
@@ -88,19 +87,22 @@ def _load_grown_slowdowns(
         if finding.incident.end is None
     ]
     open_counts = Counter(replica_id for replica_id, incident in open_incidents if incident.slowdown)
-    replica_ids = {
-        incident.id: replica_id
+    candidates = [
+        (replica_id, incident)
         for replica_id, incident in open_incidents
         if incident.is_minor and not incident.stalls and open_counts[replica_id] == 1
-    }
-    if not replica_ids:
+    ]
+    if not candidates:
         return {}
-    last_minute = TimeRange(now_us - HEALTH_LOOKBACK_US, now_us)
-    windows = load_windows(connection, last_minute, list(replica_ids.values()))
-    slowdowns = {
-        incident_id: compute_lasting_slowdown(windows[windows["replica_id"] == replica_id])
-        for incident_id, replica_id in replica_ids.items()
-    }
+    lags_us = load_metrics_lags_us(connection)
+    slowdowns = {}
+    for replica_id, incident in candidates:
+        # A followed Prometheus is late, and the wait for its next scrape adds at most as much again.
+        lag_us = lags_us.get(incident.deployment, 0)
+        recent = TimeRange(now_us - HEALTH_LOOKBACK_US - 2 * lag_us, now_us)
+        windows = load_windows(connection, recent, [replica_id])
+        last_minute = windows[windows["start_unix_us"] > windows["start_unix_us"].max() - HEALTH_LOOKBACK_US]
+        slowdowns[incident.id] = compute_lasting_slowdown(last_minute)
     return {
         incident_id: slowdown for incident_id, slowdown in slowdowns.items() if slowdown >= MIN_MAJOR_SLOWDOWN
     }
@@ -112,24 +114,27 @@ def _load_last_requests_us(
     """Returns, by incident id, when its replica's latest request ended, or 0 if none did recently.
 
     For failing requests it is the latest of the whole deployment, since any replica's shows a recovery.
+    For a replica without spans it is when its engine last produced tokens.
     """
+    failing = {finding.incident.deployment for _, finding in replica_findings if _is_outage(finding)}
+    replicas = load_replicas(connection) if failing else {}
+    failing_ids = {replica_id for replica_id in replicas if replicas[replica_id].deployment in failing}
     activity = load_activity(connection, recent)
-    ends_us = load_last_untraced_times(connection, recent)
-    for replica_id, spans in activity.items():
-        ends_us[replica_id] = max(spans.last_end_unix_us, ends_us.get(replica_id, 0))
-    last_request_us = {
-        finding.incident.id: ends_us.get(replica_id, 0) for replica_id, finding in replica_findings
-    }
-    outages = [finding.incident for _, finding in replica_findings if _is_outage(finding)]
-    if outages:
-        replicas = load_replicas(connection)
-        for incident in outages:
-            deployment_ends_us = [
-                end_us
-                for replica_id, end_us in ends_us.items()
-                if replica_id in replicas and replicas[replica_id].deployment == incident.deployment
+    ends_us = {replica_id: activity[replica_id].last_end_unix_us for replica_id in activity}
+    if without_spans := {*failing_ids, *(replica_id for replica_id, _ in replica_findings)} - activity.keys():
+        windows = load_windows(connection, recent, list(without_spans))
+        decoding = windows[windows["decoded_tokens"] > 0]
+        ends_us |= dict(zip(decoding["replica_id"].tolist(), decoding["start_unix_us"].tolist(), strict=True))
+
+    last_request_us = {}
+    for replica_id, finding in replica_findings:
+        replica_ids = [replica_id]
+        if _is_outage(finding):
+            deployment = finding.incident.deployment
+            replica_ids = [
+                other_id for other_id in failing_ids if replicas[other_id].deployment == deployment
             ]
-            last_request_us[incident.id] = max(deployment_ends_us, default=0)
+        last_request_us[finding.incident.id] = max((ends_us.get(key, 0) for key in replica_ids), default=0)
     return last_request_us
 
 

@@ -106,18 +106,6 @@ def load_lifetimes(connection: sa.Connection) -> dict[tuple[str, Viewpoint], Tim
     return lifetimes
 
 
-def load_last_untraced_times(connection: sa.Connection, time_range: TimeRange) -> dict[int, int]:
-    """Loads when each replica's metrics last had traffic without spans, in the range's whole hours."""
-    hours = tables.engine_rollups_hour.c
-    query = (
-        sa.select(hours.replica_id, sa.func.max(hours.last_traffic_time))
-        .where(~hours.is_traced, hours.last_traffic_time.is_not(None))
-        .where(sql.is_within(hours.start_time, time_range.align_outward(HOUR_US)))
-        .group_by(hours.replica_id)
-    )
-    return {row[0]: row[1] for row in connection.execute(query)}
-
-
 def load_untraced_lifetimes(connection: sa.Connection) -> dict[str, TimeRange]:
     """Loads the time in which each deployment's engines have reported requests without spans."""
     hours = tables.engine_rollups_hour

@@ -2,9 +2,11 @@
 
 import pytest
 
+from tailgauge.simulator.spec import ScrapeSpec
 from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
 from tests.support.counted_requests import CountedEngine
 from tests.support.payloads import T0, batch, read_batches, series
+from tests.support.scenes import make_faulty_node
 from tests.support.service.harness import (
     FIRST_TOKEN_SLO,
     format_webhook_config,
@@ -39,22 +41,17 @@ def wait(harness, until_second, send=lambda second: None):
         harness.run("counting", "silence")
 
 
-@pytest.mark.parametrize(
-    ("limit", "titles"), [("100ms", ["burns its budget 100.0× too fast"]), ("220ms", [])]
-)
-def test_a_burn_fires_only_on_requests_that_are_surely_bad(start, hook, limit, titles):
-    harness = start(format_config(hook, limit), T0 + 300)
+def test_a_burn_fires_only_on_requests_that_are_surely_bad(start, hook):
+    inside_bucket = FIRST_TOKEN_SLO.replace("first-token", "inside-bucket").replace('"1s"', '"150ms"')
+    harness = start(format_config(hook, "100ms") + inside_bucket, T0 + 300)
     harness.ingest.accept_samples(CountedEngine(seconds=300).make_samples())
 
     check(harness, 301)
 
-    alerts = [alert for _, alert in list_notified_alerts(hook)]
-    assert [
-        alert["title"].partition("deployments ")[2].removesuffix(", in chat") for alert in alerts
-    ] == titles
-    for alert in alerts:
-        assert "600 of 600 requests were bad" in alert["observed"]
-        assert alert["evidence"] == ["Measured from the engine's metrics. Coverage: 100%"]
+    [(_, alert)] = list_notified_alerts(hook)
+    assert alert["title"] == "first-token for chat burns its budget 100.0× too fast"
+    assert "600 of 600 requests were bad" in alert["observed"]
+    assert alert["evidence"] == ["Measured from the engine's metrics. Coverage: 100%"]
 
 
 def test_alerts_reach_back_by_the_followers_delay(start, hook):
@@ -124,3 +121,24 @@ def test_spans_that_stop_are_noticed_and_so_are_metrics_that_stop_later(start, h
         "chat sends no spans",
         "The metrics of chat have stopped",
     ]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_followed", [False, True])
+def test_an_incident_in_a_prometheus_alerts_only_if_that_is_followed(start, hook, on_record, is_followed):
+    harness = start(format_webhook_config(hook.url) + '[alerts.severity]\nother_incident = "warning"\n')
+    node = make_faulty_node(start=900, end=1200, unseen_slowdown=2, spec={"prometheus": ScrapeSpec(15)})
+    for second in (1200, 1500, 1560):
+        harness.now = T0 + second + 60
+        _, samples = node.advance(T0 + second)
+        if is_followed:
+            follow(harness, samples)
+        else:
+            harness.ingest.accept_samples(samples)
+        harness.analyze()
+        harness.run("silence", "incidents")
+
+    assert on_record()
+    resolutions = [alert["resolution"] for event, alert in list_notified_alerts(hook) if "resolved" in event]
+    assert list_alert_events(hook) == (["firing", "resolved"] if is_followed else [])
+    assert not any("not confirmed" in resolution for resolution in resolutions)

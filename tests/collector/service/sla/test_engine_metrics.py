@@ -61,6 +61,7 @@ def harness(start):
     return harness
 
 
+@pytest.mark.long
 def test_the_report_counts_each_request_once_and_shows_bounds_as_bounds(harness):
     report = harness.report(time_range=TIME_RANGE)
 
