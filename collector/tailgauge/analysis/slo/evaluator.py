@@ -188,9 +188,11 @@ class SloEvaluator:
         is_known = evaluation.result.verdict is not Verdict.TOO_LITTLE_DATA or evaluation.is_in_doubt
         left_ratio = left_bounds = None
         if is_known and allowed:
-            left_ratio = 1 - measurement.bad / allowed
+            most_left = 1 - measurement.bad / allowed
             if measurement.undecided:
-                left_ratio, left_bounds = None, (left_ratio - measurement.undecided / allowed, left_ratio)
+                left_bounds = (most_left - measurement.undecided / allowed, most_left)
+            else:
+                left_ratio = most_left
         return ErrorBudget(
             period=version.objective.period_label,
             start=to_local_datetime(budget_range.start_us, history.zone),
