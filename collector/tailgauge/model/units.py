@@ -1,6 +1,7 @@
 """Formats numbers with their units, for the terminal, the dashboard, alerts and reports."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 UNKNOWN = "n/a"  # Shown for a value that was not measured.
@@ -72,6 +73,11 @@ def format_ratio(value: float | None, limit: float) -> str:
 def format_count(count: int, noun: str) -> str:
     """Formats a count with its noun, such as "1 request" or "1,200 requests"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def join_words(words: Sequence[str]) -> str:
+    """Joins one or more words as in a sentence, such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def format_number(value: float) -> str:

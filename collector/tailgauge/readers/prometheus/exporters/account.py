@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from tailgauge.model.units import format_count
+from tailgauge.model.units import format_count, join_words
 from tailgauge.readers.prometheus.exporters.gpus import GPUS_LABEL
 from tailgauge.readers.prometheus.exporters.locations import JoinResult, Outcome
 from tailgauge.readers.prometheus.exporters.placement import Placement
@@ -69,7 +69,7 @@ class JoinAccount:
 
     def describe(self) -> list[str]:
         """Return which exporters were joined, then each gap with what it hides, and then any restarts."""
-        joined = []
+        joined_counts: dict[int, list[str]] = {}
         absent = []
         gaps = []
         for exporter in Exporter:
@@ -82,7 +82,7 @@ class JoinAccount:
             for record in records:
                 names.setdefault(record.outcomes.get(exporter), []).append(record.name)
             if Outcome.JOINED in names:
-                joined.append(f"{exporter} for {len(names[Outcome.JOINED])}")
+                joined_counts.setdefault(len(names[Outcome.JOINED]), []).append(exporter)
             if names.keys() == {None}:
                 absent.append(exporter)
             elif None in names:
@@ -101,14 +101,14 @@ class JoinAccount:
                     f"Left out: {exporter} for {_list_names(names[Outcome.UNASSIGNED])},"
                     f" as nothing shows {_UNASSIGNED_REMEDIES[exporter]}."
                 )
-        sentences = []
-        if joined:
-            sentences.append(
-                f"Of {format_count(len(self._replicas), 'replica')}, found {_join_words(joined)}."
-            )
+        total = format_count(len(self._replicas), "replica")
+        sentences = [
+            f"Joined {join_words(exporters)} to {count:,} of {total}."
+            for count, exporters in joined_counts.items()
+        ]
         if absent:
             missing = (f"{exporter} ({_UNSEEN_WITHOUT[exporter]})" for exporter in absent)
-            sentences.append(f"Not found for any replica: {_join_words(list(missing))}.")
+            sentences.append(f"Not found for any replica: {join_words(list(missing))}.")
         return sentences + gaps + self._describe_restarts()
 
     def _describe_restarts(self) -> list[str]:
@@ -122,8 +122,4 @@ def _list_names(names: list[str]) -> str:
     listed = names[:_MAX_LISTED_REPLICAS]
     if len(names) > len(listed):
         listed.append(f"{len(names) - len(listed)} more")
-    return _join_words(listed)
-
-
-def _join_words(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    return join_words(listed)

@@ -19,6 +19,7 @@ from tailgauge.readers.prometheus.exporters.columns import (
     divide,
     measure_intervals_ms,
     read_at,
+    subtract_previous,
 )
 from tailgauge.readers.prometheus.exporters.labels import (
     CLUSTER_LABELS,
@@ -355,7 +356,7 @@ def _convert_neighbor(container: _Container, location: Location, start_ms: int, 
 def _drop_repeats(usage: RawSeries) -> RawSeries:
     """Remove the samples that only repeat cAdvisor's last reading, which would look like a pause."""
     times_ms = usage.time_unix_ms
-    has_changed = np.diff(usage.values, prepend=np.nan) != 0
+    has_changed = subtract_previous(usage.values) != 0
     changed_at_ms = np.maximum.accumulate(np.where(has_changed, times_ms, 0))
     is_kept = has_changed | (times_ms - changed_at_ms > _MAX_REFRESH_MS)
     return replace(usage, time_unix_ms=times_ms[is_kept], values=usage.values[is_kept])

@@ -53,15 +53,22 @@ def combine_copies(copies: Sequence[RawSeries]) -> RawSeries:
     return replace(copies[0], time_unix_ms=times_ms, values=values)
 
 
+def subtract_previous(values: Floats | Ints) -> Floats:
+    """Return each value less the one before it, and NaN for the first."""
+    differences = np.full(len(values), np.nan)
+    differences[1:] = values[1:] - values[:-1]
+    return differences
+
+
 def measure_intervals_ms(times_ms: Ints) -> Floats:
     """Return the time since the sample before each, or NaN if there was none within the lookback."""
-    intervals_ms = np.diff(times_ms, prepend=np.nan)
+    intervals_ms = subtract_previous(times_ms)
     return np.where(intervals_ms <= LOOKBACK_MS, intervals_ms, np.nan)
 
 
 def compute_increases(totals: Floats) -> Floats:
     """Return how much a counter rose since the value before each. It is unknown across a reset."""
-    increases = np.diff(totals, prepend=np.nan)
+    increases = subtract_previous(totals)
     return np.asarray(np.where(increases >= 0, increases, np.nan))
 
 
@@ -79,7 +86,7 @@ def compute_rates(counter: RawSeries, times_ms: Ints) -> Floats:
 
     def sum_between_times(amounts: Floats) -> Floats:
         totals = np.interp(times_ms, own_ms, np.cumsum(np.where(is_known, amounts, 0)))
-        return np.asarray(np.diff(totals, prepend=np.nan))
+        return subtract_previous(totals)
 
     known_ms = sum_between_times(measure_intervals_ms(own_ms))
     return divide(sum_between_times(increases) * 1000, known_ms.round())

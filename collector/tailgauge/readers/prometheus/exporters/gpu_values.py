@@ -6,7 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tailgauge.model.arrays import Floats, Ints, Mask
-from tailgauge.readers.prometheus.exporters.columns import combine_times, compute_increases, divide, read_at
+from tailgauge.readers.prometheus.exporters.columns import (
+    combine_times,
+    compute_increases,
+    divide,
+    read_at,
+    subtract_previous,
+)
 from tailgauge.readers.prometheus.exporters.labels import Labels, PodName, read_pod
 from tailgauge.readers.prometheus.raw_series import RawSeries
 from tailgauge_agent.shared import dcgm
@@ -117,7 +123,7 @@ def convert_gpu(series: Sequence[RawSeries]) -> GpuColumns:
             )
 
     values = {}
-    elapsed_seconds = np.diff(times_ms, prepend=np.nan) / 1000
+    elapsed_seconds = subtract_previous(times_ms) / 1000
     # Where a metric has both a counter and a gauge, the gauge comes last and wins.
     for (metric, is_counter), metric_rows in sorted(rows_by_metric.items(), key=lambda item: not item[0][1]):
         values[metric] = _combine_pods(metric, metric_rows)
@@ -136,7 +142,7 @@ def _find_refreshes(scrapes_ms: Ints, rows: Floats) -> tuple[Mask, Floats]:
     """Mark the scrapes that found new values, and return the time that each of those covers."""
     is_repeat = (rows[:, 1:] == rows[:, :-1]) | (np.isnan(rows[:, 1:]) & np.isnan(rows[:, :-1]))
     is_refresh = np.append(True, ~is_repeat.all(axis=0))
-    elapsed_ms = np.diff(scrapes_ms[is_refresh], prepend=np.nan)
+    elapsed_ms = subtract_previous(scrapes_ms[is_refresh])
     is_continuous = elapsed_ms <= dcgm.MAX_UNCHANGED_REFRESHES * dcgm.DEFAULT_REFRESH_MS
     return is_refresh, np.where(is_continuous, elapsed_ms, dcgm.DEFAULT_REFRESH_MS)
 
@@ -156,6 +162,8 @@ def _convert(field: Field, row: Floats) -> Floats:
 
 def _combine_pods(metric: str, rows: Sequence[tuple[PodName | None, Floats]]) -> Floats:
     """Return the whole GPU's value. A shared GPU has a series for each pod, which is usually only a copy."""
+    if len(rows) == 1:
+        return rows[0][1]
     unknown = np.full(len(rows[0][1]), np.nan)
     whole: Floats = np.fmax.reduce([unknown, *(row for pod, row in rows if not pod)])
     by_pod = np.sort([unknown, *(row for pod, row in rows if pod)], axis=0)

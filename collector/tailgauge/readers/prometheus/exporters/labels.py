@@ -58,7 +58,7 @@ class AmbiguousJoinError(Exception):
 
 
 def read_first(labels: Labels, names: Iterable[str]) -> str | None:
-    return next((labels[name] for name in names if labels.get(name)), None)
+    return next(filter(None, map(labels.get, names)), None)
 
 
 def read_pod(labels: Labels) -> PodName | None:
@@ -121,16 +121,12 @@ def group_series(
 
 def select_cluster(series: Iterable[RawSeries], engine_labels: Labels) -> list[RawSeries]:
     """Return those of the series that are from the engine's cluster. Raise if that cannot be told."""
-    candidates = [
-        candidate
-        for candidate in series
-        if all(
-            candidate.labels.get(name, engine_labels[name]) == engine_labels[name]
-            for name in CLUSTER_LABELS
-            if name in engine_labels
-        )
-    ]
-    for name in _SITE_LABELS:
+    candidates = list(series)
+    for name in engine_labels.keys() & CLUSTER_LABELS:
+        cluster = engine_labels[name]
+        candidates = [candidate for candidate in candidates if candidate.labels.get(name, cluster) == cluster]
+    present_names = set().union(*(candidate.labels for candidate in candidates))
+    for name in filter(present_names.__contains__, _SITE_LABELS):
         values = {candidate.labels.get(name) for candidate in candidates}
         if len(values) > 1 and engine_labels.get(name) in values:
             candidates = [
@@ -149,6 +145,7 @@ def select_machine(series: Sequence[RawSeries], machine: Machine, engine_labels:
     """
     scraper = read_scraper(engine_labels)
     hosts = list_hosts(machine)
+    hostnames = list_hostnames(machine)
     on_node = []
     at_address = []
     with_hostname = []
@@ -160,7 +157,7 @@ def select_machine(series: Sequence[RawSeries], machine: Machine, engine_labels:
         elif split_instance(candidate.labels)[0] in hosts:
             if all(candidate.labels.get(name, value) == value for name, value in scraper.items()):
                 at_address.append(candidate)
-        elif _has_hostname(candidate.labels, machine):
+        elif read_first(candidate.labels, HOSTNAME_LABELS) in hostnames:
             with_hostname.append(candidate)
     if matches := select_cluster(on_node, engine_labels):
         return matches
@@ -185,8 +182,3 @@ def list_hostnames(machine: Machine) -> set[str]:
     """Return what the machine may call itself: each of its names, with and without the domain."""
     names = {host for host in machine.hosts if not is_address(host) and host not in _LOOPBACK_HOSTS}
     return names | {name.partition(".")[0] for name in names}
-
-
-def _has_hostname(labels: Labels, machine: Machine) -> bool:
-    hostname = read_first(labels, HOSTNAME_LABELS)
-    return hostname is not None and hostname in list_hostnames(machine)
