@@ -15,6 +15,7 @@ from tailgauge.model.diagnosis.causes import Cause, MetricChart, StandardChart
 from tailgauge.model.diagnosis.incidents import CauseShare, Culprit, Incident
 from tailgauge.model.pages.tracks import Track
 from tailgauge.model.telemetry.ranks import merge_ranks
+from tailgauge.model.telemetry.renames import is_from_prometheus
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import HOUR_US, SECOND_US, TimeRange
 
@@ -26,7 +27,9 @@ _MAX_PROCESS_LINES = 6  # Besides the line for the replica.
 _DEFAULT_CHARTS = (StandardChart.GPU_CLOCKS, StandardChart.GPU_PROCESSES, StandardChart.CPU_PROCESSES)
 # A burst is over within a second, so the charts that explain jitter keep that step for up to 15 minutes.
 _MAX_JITTER_STEPS = 900
-_MEAN_GAP_METRIC = "mean_gap_seconds"  # It is derived here, and no agent sends it.
+# These two are derived here, and no agent sends them.
+_MEAN_GAP_METRIC = "mean_gap_seconds"
+_PRESENCE_METRIC = "presence_ratio"
 
 
 def choose_sample_steps(
@@ -114,6 +117,12 @@ def _derive_mean_gap(engine: Series) -> Series:
     return replace(engine, samples=replace(engine.samples, values=derived))
 
 
+def _derive_presence(process: Series) -> Series:
+    """Returns a series that is 1 for as long as the process has samples."""
+    presence = {_PRESENCE_METRIC: np.ones(len(process.samples), np.float32)}
+    return replace(process, samples=replace(process.samples, values=presence))
+
+
 def _list_charts(incident: Incident, part: CauseShare) -> Sequence[StandardChart | MetricChart]:
     charts = part.cause.traits.charts
     if incident.stalls and part.cause is Cause.UNEXPLAINED:
@@ -158,7 +167,15 @@ def _build_chart_track(
                 for process in replica_series.foreign_processes
                 if process.key.gpu in replica_series.gpu_ids or is_culprit(process, culprits)
             ]
-            return build_process_track(steps, panels.PROCESSES_ON_GPU, replica_processes, neighbors, culprits)
+            track = build_process_track(
+                steps, panels.PROCESSES_ON_GPU, replica_processes, neighbors, culprits
+            )
+            holders = [
+                _derive_presence(each) for each in neighbors if each.key.gpu and is_from_prometheus(each)
+            ]
+            if track.lines or not holders:
+                return track
+            return build_process_track(steps, panels.PODS_ON_GPU, [], holders, culprits)
         case StandardChart.CPU_PROCESSES:
             neighbors = list(replica_series.foreign_processes)
             return build_process_track(steps, panels.PROCESSES_ON_CPU, replica_processes, neighbors, culprits)
@@ -184,10 +201,12 @@ def build_process_track(
 ) -> Track:
     """Builds a track with one line for the whole replica, then any culprits and the busiest other processes.
 
-    `panel` is `PROCESSES_ON_GPU` or `PROCESSES_ON_CPU`.
+    `panel` is `PROCESSES_ON_GPU`, `PODS_ON_GPU` or `PROCESSES_ON_CPU`.
     """
     is_gpu_panel = panel is panels.PROCESSES_ON_GPU
     metric = "sm_active_ratio" if is_gpu_panel else "cpu_cores"
+    if panel is panels.PODS_ON_GPU:
+        metric = _PRESENCE_METRIC
 
     lines = []
     replica_values = [
@@ -217,10 +236,15 @@ def build_process_track(
 
 
 def is_culprit(process: Series, culprits: Sequence[Culprit]) -> bool:
-    """Returns whether a series is of a culprit: it has the same pid, and the same name if that is known."""
+    """Returns whether a series is of a culprit: it has the same pid, and the same name if that is known.
+
+    A container that a Prometheus knows has no pid, and is told by its name and its pod.
+    """
     labels = process.labels
     return any(
-        culprit.pid and labels.get("pid") == culprit.pid and culprit.name in (None, labels.get("name"))
+        labels.get("pid") == culprit.pid and culprit.name in (None, labels.get("name"))
+        if culprit.pid
+        else culprit.name and (labels.get("name"), labels.get("pod")) == (culprit.name, culprit.pod)
         for culprit in culprits
     )
 
@@ -228,7 +252,9 @@ def is_culprit(process: Series, culprits: Sequence[Culprit]) -> bool:
 def _format_process_label(process: Series) -> str:
     """Names a process in the same way that an incident names its culprit."""
     labels = process.labels
-    return Culprit(pid=labels.get("pid"), name=labels.get("name"), deployment=labels.get("deployment")).label
+    pid = labels.get("pid")
+    pod = None if pid else labels.get("pod")  # A legend has room for only one of the two.
+    return Culprit(pid=pid, name=labels.get("name"), pod=pod, deployment=labels.get("deployment")).label
 
 
 def _group_by_process(all_series: Sequence[Series], metric: str) -> list[list[Series]]:

@@ -155,7 +155,7 @@ SAME_SWITCH_PCIE = Panel(
     scale=1e-6,
     line_labels=_PCIE_TRAFFIC.line_labels,
 )
-# These two have a line for each process, so they have no fixed labels.
+# These three have a line for each process, so they have no fixed labels.
 PROCESSES_ON_GPU = Panel(
     title="Each process on the GPUs",
     unit="% SM active",
@@ -163,6 +163,13 @@ PROCESSES_ON_GPU = Panel(
     line_labels={},
     missing_reason="no agent has seen how active the GPUs' processes are",
     full_scale=100,
+)
+# A Prometheus shows only which pods hold a GPU.
+PODS_ON_GPU = Panel(
+    title="Other pods that held its GPU",
+    unit="% of time",
+    scale=100,
+    line_labels={},
 )
 PROCESSES_ON_CPU = Panel(
     title="Each process on the CPUs",

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from tailgauge.analysis.correlation.clock_offsets.correction import correct_recording
 from tailgauge.analysis.correlation.joins import correlate_requests
 from tailgauge.analysis.diagnosis.recomputation import describe_recomputation
+from tailgauge.analysis.pages.recording import RecordingCharts
 from tailgauge.analysis.recording import analyze_recording
 from tailgauge.analysis.slo.in_memory import evaluate_slos_in_memory
 from tailgauge.cli.exit_codes import EXIT_TOO_LITTLE_DATA, choose_exit_code, choose_slo_exit_code
+from tailgauge.cli.files.html_page import check_page_path, describe_sources, write_page
 from tailgauge.cli.files.output import print_gpus, print_nccl_tests, print_summary, print_tables
 from tailgauge.cli.prometheus.recording import History, add_saved_series, read_history
 from tailgauge.cli.prometheus.source import PrometheusRequest
@@ -60,14 +62,18 @@ def run_analyze(
     check: bool,
     config: Path | None = None,
     prometheus: PrometheusRequest | None = None,
+    html: Path | None = None,
 ) -> int:
     """Analyzes the files and any Prometheus together, prints the summary, and returns the exit code."""
+    if html:
+        check_page_path(html)
     policy = load_config(config, with_secrets=False).slo_policy if config else None
     recording, notes = read_recording_with_notes(paths, options, prometheus)
     warnings, tables, nccl_tests, exporter_notes = notes
     requests, series, skips, manifest = recording
     ratio_limit = (policy or SloPolicy()).p99_over_p50_limit
-    summary = analyze_recording(requests, series, skips, manifest, ratio_limit)
+    charts = RecordingCharts(series) if html else None
+    summary = analyze_recording(requests, series, skips, manifest, ratio_limit, charts)
     summary.tables = tables
     summary.nccl_tests = nccl_tests
     if policy:
@@ -87,6 +93,8 @@ def run_analyze(
     if manifest:
         confirmation = f"The checksums match. {describe_recomputation(manifest.incident, summary.incidents)}"
         print(confirmation, file=sys.stderr if as_json else sys.stdout)
+    if html and charts:
+        write_page(html, summary, charts, describe_sources(paths, prometheus), notes.exporter_notes, warnings)
 
     if not check:
         return 0

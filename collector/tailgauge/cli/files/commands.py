@@ -69,6 +69,12 @@ FileColumnOption = Annotated[
 def analyze(
     files: FilesArgument = None,
     as_json: JsonOption = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Also write the result as one HTML page with charts, to pass round."
+        ),
+    ] = None,
     check: CheckOption = False,
     config: Annotated[
         Path | None,
@@ -106,7 +112,7 @@ def analyze(
     access = (prometheus_token_file, prometheus_user, prometheus_ca_file, prometheus_header)
     request = parse_prometheus_flags(prometheus, last, from_, to, selector, *access, deployment)
     require_input(files, request is not None)
-    raise typer.Exit(run_analyze(files or [], options, as_json, check, config, request))
+    raise typer.Exit(run_analyze(files or [], options, as_json, check, config, request, html))
 
 
 @commands.command("import")

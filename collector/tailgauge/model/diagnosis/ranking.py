@@ -55,5 +55,10 @@ def measure_seconds(incident: Incident, end: datetime) -> float:
 
 
 def label_size(incident: Incident) -> str:
-    """Returns "outage", or else the slowdown or the stalls in few words."""
-    return "outage" if incident.symptom is Symptom.OUTAGE else format_harm(incident.slowdown, incident.stalls)
+    """Returns how bad an incident was, in few words."""
+    if incident.symptom is Symptom.OUTAGE:
+        return "outage"
+    # Its slowdown is measured against its load, so it would read about 1× however slow the requests were.
+    if all(cause.traits.follows_traffic for cause in incident.cause_set) and not incident.is_major:
+        return "from its load"
+    return format_harm(incident.slowdown, incident.stalls)

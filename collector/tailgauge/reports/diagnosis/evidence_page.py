@@ -3,11 +3,9 @@
 The charts are computed from the bundle's rows, so they show exactly what a reader can recompute.
 """
 
-import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import jinja2
 import pandas as pd
 
 from tailgauge.analysis.diagnosis.analyzer import ReplicaAnalyzer
@@ -18,7 +16,6 @@ from tailgauge.analysis.pages.failures import build_outage_tracks
 from tailgauge.analysis.pages.token_gaps import build_gap_heatmap
 from tailgauge.analysis.pages.tracks import Panel, TimeSteps
 from tailgauge.charts.colors import CAUSE_COLORS
-from tailgauge.charts.figures import LegendEntry
 from tailgauge.charts.latency import build_stall_heatmap_figure
 from tailgauge.charts.time_axis import TimeAxis
 from tailgauge.charts.tracks import build_track_figure
@@ -30,9 +27,8 @@ from tailgauge.model.pages.deployment import Heatmap
 from tailgauge.model.pages.tracks import Track
 from tailgauge.model.times import TimeRange, to_unix_us
 from tailgauge.model.units import Unit, format_amount
-from tailgauge.reports.svg import render_svgs
+from tailgauge.reports.html_pages import TEMPLATES, EmbeddedFigure, embed_figures
 
-_WIDTH_PIXELS = 790
 _FIRST_CHART_HEIGHT_PIXELS = 200
 _CHART_HEIGHT_PIXELS = 100
 # For a contention level with one of these units: the label of its axis, and the factor to convert to that.
@@ -43,20 +39,6 @@ _CONTENTION_AXES: dict[Unit, tuple[str, float]] = {
     "per_second": ("a second", 1),
 }
 _CONTENTION_COLUMN = "contention_level"
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("tailgauge.reports"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-)
-
-
-class EvidenceFigure(NamedTuple):
-    """A chart as the template shows it."""
-
-    title: str
-    image_url: str
-    legend: Sequence[LegendEntry]
 
 
 class _ContentionLevel(NamedTuple):
@@ -88,7 +70,7 @@ def render_evidence_page(bundle: EvidenceBundle) -> str:
         tracks += _build_tracks(bundle, diagnosis.windows, contention=None)
     else:
         tracks = _build_tracks(bundle, diagnosis.windows, _find_contention_level(bundle, analyzer, siblings))
-    return _TEMPLATES.get_template("evidence.html").render(
+    return TEMPLATES.get_template("evidence.html").render(
         manifest=manifest,
         incident=incident,
         cause_color=CAUSE_COLORS[incident.cause],
@@ -97,7 +79,7 @@ def render_evidence_page(bundle: EvidenceBundle) -> str:
         affected=captions.describe_affected_requests(incident),
         responsible=captions.list_responsible(incident),
         recomputation=describe_recomputation(incident, [finding.incident for finding in diagnosis.findings]),
-        figures=list(_render_figures(bundle, heatmap, tracks)),
+        figures=_render_figures(bundle, heatmap, tracks),
         request_count=len(bundle.requests),
         sample_count=sum(len(series.samples) for series in bundle.series),
         format_amount=format_amount,
@@ -158,7 +140,7 @@ def _build_tracks(
 
 def _render_figures(
     bundle: EvidenceBundle, heatmap: Heatmap | None, tracks: Sequence[Track]
-) -> Iterator[EvidenceFigure]:
+) -> list[EmbeddedFigure]:
     """Draw any heatmap, and each track that has data. Without a heatmap, the first track is taller."""
     manifest = bundle.manifest
     axis = TimeAxis(manifest.rows_from, manifest.rows_to, [manifest.incident])
@@ -171,8 +153,4 @@ def _render_figures(
         figure = build_track_figure(track, axis, height, name_incidents=is_first)
         if figure.spec:
             figures.append(figure)
-    specs = [figure.spec | {"width": _WIDTH_PIXELS} for figure in figures if figure.spec]
-    for figure, svg in zip(figures, render_svgs(specs), strict=True):
-        # An SVG in an <img> cannot run a script, whatever a process name in it says.
-        image_url = "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
-        yield EvidenceFigure(figure.title, image_url, figure.legend if len(figure.legend) > 1 else ())
+    return embed_figures([figures])[0]
