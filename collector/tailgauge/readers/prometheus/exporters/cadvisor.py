@@ -51,6 +51,8 @@ _WAIT = "container_pressure_cpu_waiting_seconds_total"  # From Kubernetes 1.34 o
 _QUOTA_SERIES = (_PERIODS, _THROTTLED_PERIODS, _THROTTLED_SECONDS)
 _ENGINE_SERIES = (_USAGE, _WAIT, *_QUOTA_SERIES)
 
+# Proxies that stand in front of an engine, and so may own the port that is scraped.
+PROXY_CONTAINERS = {"istio-proxy", "linkerd-proxy", "queue-proxy", "routing-proxy", "kube-rbac-proxy"}
 _PAUSE_CONTAINER = "POD"  # Under containerd it has no name at all, like the pod's total.
 _IN_POD_CONTAINER = f'container!="",container!="{_PAUSE_CONTAINER}"'
 _POD_UID = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
@@ -197,10 +199,8 @@ def join(
     for container in containers:
         if container.engines:
             result.series += _convert_engine(container, quotas, start_ms, end_ms)
-            location = container.engines[0]
-            site = {**location.target_labels, **container.labels}
-            for usage in select_cluster(usage_by_machine[container.machine], site):
-                neighbors.setdefault(usage, location)
+            for usage in select_cluster(usage_by_machine[container.machine], container.labels):
+                neighbors.setdefault(usage, container.engines[0])
     for usage, location in neighbors.items():
         pod = read_pod(usage.labels)
         # An engine's container that could not be joined is still no stranger.
@@ -243,10 +243,14 @@ def _select_in_pod(usage: Iterable[RawSeries], location: Location) -> list[RawSe
     return [
         member
         for member in select_cluster(usage, location.target_labels)
-        if location.container in (None, read_container_name(member.labels))
+        if _is_engines(read_container_name(member.labels), location)
         and (not location.pod_uid or _read_pod_uid(member.labels) in (None, location.pod_uid))
         and (not location.machine.node or read_node(member.labels) in (None, location.machine.node))
     ]
+
+
+def _is_engines(container: str | None, location: Location) -> bool:
+    return container == location.container if location.container else container not in PROXY_CONTAINERS
 
 
 def _select_in_docker(

@@ -1,6 +1,7 @@
 """Reads pods from kube-state-metrics: their nodes, owners, images and restarts."""
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -176,9 +177,12 @@ def _read_own_address(labels: Labels) -> str | None:
 
 
 def _select_pod(series: Iterable[RawSeries], pod: Pod, engine_labels: Labels) -> list[RawSeries]:
-    return select_cluster(
-        (member for member in series if member.labels.get("uid", pod.uid) == pod.uid), engine_labels
-    )
+    """Return those of the series with a pod's name that are of this very pod, or none if in doubt."""
+    with suppress(AmbiguousJoinError):
+        return select_cluster(
+            (each for each in series if each.labels.get("uid", pod.uid) == pod.uid), engine_labels
+        )
+    return []
 
 
 def _build_pods(infos: Sequence[RawSeries]) -> list[Pod]:

@@ -28,9 +28,6 @@ from tailgauge.readers.prometheus.exporters.locations import MARGIN_MS, JoinResu
 from tailgauge.readers.prometheus.exporters.naming import EngineNamer, EngineTarget
 from tailgauge.readers.prometheus.raw_series import RawSeries
 
-# Proxies that stand in front of an engine, and so may own the port that is scraped.
-_PROXY_CONTAINERS = {"istio-proxy", "linkerd-proxy", "queue-proxy", "routing-proxy", "kube-rbac-proxy"}
-
 
 @dataclass(frozen=True)
 class Placement:
@@ -231,7 +228,7 @@ class EngineLocator:
             for series in _select_recent(self._containers.get(pod, ()), target)
             if (container := cadvisor.read_container_name(series.labels))
         }
-        names = images.keys() - _PROXY_CONTAINERS
+        names = images.keys() - cadvisor.PROXY_CONTAINERS
         engine_like = {name for name in names if cadvisor.names_engine(f"{name} {images[name]}", target.kind)}
         holders = {read_container(gpu.labels) for gpu in _select_recent(self._gpus.get(pod, ()), target)}
         for candidates in (
