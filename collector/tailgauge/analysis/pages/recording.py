@@ -43,7 +43,7 @@ _MAX_UNREDUCED_US = 3 * HOUR_US
 _MAX_STEPS = 200
 # An incident's charts begin and end this share of its length away from it, or else this far.
 _CONTEXT_RATIO = 0.75
-_MIN_CONTEXT_US = 2 * MINUTE_US
+_MIN_CONTEXT_US = 3 * MINUTE_US
 _MAX_CAUSE_TRACKS = 2
 
 
@@ -83,7 +83,7 @@ class RecordingCharts:
         windows = diagnosed.diagnosis.windows.set_index("start_unix_us")[_COLUMNS]
         windows = windows.join(windows[_PEAK_COLUMNS].add_prefix("peak_"))
         self._keep_worst_incidents(diagnosed, windows)
-        if len(windows) * WINDOW_US > _MAX_UNREDUCED_US:
+        if len(windows) * WINDOW_US > _MAX_UNREDUCED_US or _find_resolution_us(windows) > WINDOW_US:
             windows = _average_by_step(windows, MINUTE_US)
             self._reduced_deployments.add(deployment)
         if len(windows):
@@ -133,7 +133,7 @@ class RecordingCharts:
         if len(windows):
             first_us = min(int(windows.index.min()), period.start_us)
             time_range = time_range.clip_to(TimeRange(first_us, max(int(windows.index.max()), period.end_us)))
-        steps = TimeSteps.covering(time_range, WINDOW_US, _MAX_STEPS)
+        steps = TimeSteps.covering(time_range, _find_resolution_us(windows), _MAX_STEPS)
         nearby = windows[
             (windows.index >= steps.time_range.start_us) & (windows.index < steps.time_range.end_us)
         ]
@@ -154,9 +154,10 @@ class RecordingCharts:
         elif incident.stalls:
             tracks = counters.build_jitter_tracks(time_range, node_series, replica_series, incident, False)
         else:
-            causes = _select_drawn(counters.build_cause_tracks(steps, replica_series, incident))
+            sample_steps = TimeSteps.covering(steps.time_range, WINDOW_US, _MAX_STEPS)
+            causes = _select_drawn(counters.build_cause_tracks(sample_steps, replica_series, incident))
             if not causes and not incident.is_own:
-                causes = _select_drawn(counters.build_other_tracks(steps, replica_series, incident))
+                causes = _select_drawn(counters.build_other_tracks(sample_steps, replica_series, incident))
             # A replica's own load often shows more in the wait for the first token.
             has_ttft = incident.is_own or incident.slowdown_basis == "ttft"
             latencies = [tpot, ttft] if has_ttft else [tpot]
@@ -177,6 +178,12 @@ def _identify(incident: Incident) -> tuple[object, ...]:
 
 def _select_drawn(tracks: Sequence[Track]) -> list[Track]:
     return [track for track in tracks if track.lines]
+
+
+def _find_resolution_us(windows: pd.DataFrame) -> int:
+    """Returns the length of a row. The analysis of a long recording keeps its windows only by the minute."""
+    is_by_minute = len(windows) > 1 and not (windows.index.to_numpy() % MINUTE_US).any()
+    return MINUTE_US if is_by_minute else WINDOW_US
 
 
 def _average_by_step(windows: pd.DataFrame, step_us: int) -> pd.DataFrame:

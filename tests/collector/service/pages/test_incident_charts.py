@@ -10,7 +10,7 @@ from tailgauge.model.diagnosis.incidents import IncidentRevision
 from tailgauge.model.telemetry.histograms import count_values
 from tailgauge.model.times import PLAUSIBLE_TIMES
 from tailgauge.readers.bundles import read_bundle
-from tailgauge.reports.diagnosis import evidence_page
+from tailgauge.reports import html_pages
 from tailgauge.store.diagnosis.incidents import apply_revisions
 from tailgauge.store.telemetry.dimensions import load_replicas
 from tailgauge.store.telemetry.requests import load_gap_spans
@@ -58,9 +58,7 @@ def make_samples():
 @pytest.fixture
 def store(pages, database, monkeypatch):
     """A function that stores an incident with a node's samples and these spans, and returns the collector."""
-    monkeypatch.setattr(
-        evidence_page, "render_svgs", lambda specs: ["<svg/>"] * len(specs)
-    )  # It takes seconds.
+    monkeypatch.setattr(html_pages, "render_svgs", lambda specs: ["<svg/>"] * len(specs))  # It takes seconds.
 
     def store_incident(finding, spans, **resource):
         harness = pages(now=T0 + 730)
