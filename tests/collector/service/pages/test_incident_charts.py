@@ -65,7 +65,8 @@ def store(pages, database, monkeypatch):
         harness.send(spans, host_name="gpu-07", **resource)
         harness.ingest.accept_samples(make_samples())
         with database.transaction() as connection:
-            [replica_id] = load_replicas(connection)
+            # Beside a tap, the series of the engine make a replica of their own.
+            replica_id = max(load_replicas(connection).values(), key=lambda each: bool(each.source)).id
             apply_revisions(connection, replica_id, [IncidentRevision(None, finding)], harness.now_us())
         return harness
 
