@@ -18,6 +18,7 @@ from tailgauge.analysis.diagnosis.incidents.request_failures import ReplicaFindi
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries, infer_node, is_current_replica
 from tailgauge.analysis.diagnosis.replica.ownership import divide_engine_time
 from tailgauge.analysis.diagnosis.replica.worker_nodes import find_worker_nodes
+from tailgauge.analysis.diagnosis.screening.analyzer import ScreenedAnalyzer, select_windows, should_screen
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic, split_by_deployment
 from tailgauge.analysis.latency.recorded_engines import find_recorded_engines
 from tailgauge.analysis.latency.request_explanation import (
@@ -179,8 +180,7 @@ def diagnose_recording(
         replicas = _diagnose_separately(
             rows_by_replica, gap_spans_by_replica, series, series_by_node, manifest, metrics_ranges
         )
-        if len(replicas) > 1:
-            _diagnose_with_siblings(replicas)
+        _diagnose_with_siblings(replicas)
         _merge_failure_incidents(replicas)
         yield deployment, replicas
 
@@ -250,6 +250,12 @@ def _diagnose_separately(
                 metrics_range=metrics_range,
             )
             siblings = [sibling.to_sibling() for sibling in manifest.siblings]
+        elif rows.empty and metrics_range and should_screen(replica, node_series):
+            screened = ScreenedAnalyzer(replica, node, rows, node_series, worker_nodes, metrics_range)
+            screened.learn()
+            # Its incidents are looked for only once, when its siblings are known.
+            replicas.append(DiagnosedReplica(screened, rows, ReplicaDiagnosis(screened.screen(), [], [])))
+            continue
         else:
             is_current = rows.empty or is_current_replica(replica, last_seen_us)
             analyzer = ReplicaAnalyzer(
@@ -292,9 +298,24 @@ def _diagnose_with_siblings(replicas: Sequence[DiagnosedReplica]) -> None:
         for diagnosed in replicas
     ]
     for diagnosed in replicas:
-        diagnosed.siblings += siblings
-        diagnosed.analyzer.compare_redeploys(diagnosed.siblings)
-        diagnosed.diagnosis = diagnosed.analyzer.diagnose(diagnosed.siblings)
+        analyzer = diagnosed.analyzer
+        if isinstance(analyzer, ScreenedAnalyzer):
+            diagnosed.siblings += siblings
+        elif len(replicas) > 1:
+            starts_us = diagnosed.diagnosis.windows["start_unix_us"].to_numpy()
+            lifetime = (
+                TimeRange(int(starts_us[0]), int(starts_us[-1]) + 1) if len(starts_us) else TimeRange(0, 0)
+            )
+            diagnosed.siblings += [
+                replace(sibling, windows=select_windows(sibling.windows, lifetime))
+                if isinstance(other.analyzer, ScreenedAnalyzer)
+                else sibling
+                for other, sibling in zip(replicas, siblings, strict=True)
+            ]
+        else:
+            continue
+        analyzer.compare_redeploys(diagnosed.siblings)
+        diagnosed.diagnosis = analyzer.diagnose(diagnosed.siblings)
 
 
 def _merge_failure_incidents(replicas: Sequence[DiagnosedReplica]) -> None:
@@ -330,6 +351,7 @@ def _summarize_with_diagnosis(
 ) -> DeploymentSummary:
     """Summarizes a deployment, with how much of it was diagnosed and what its tail latency is due to."""
     summary = summarize_deployment(traffic, _measure_coverage(replicas))
+    replicas = [diagnosed for diagnosed in replicas if not isinstance(diagnosed.analyzer, ScreenedAnalyzer)]
     if not replicas:
         return summary
     windows = pd.concat(
@@ -346,6 +368,9 @@ def _measure_coverage(replicas: Sequence[DiagnosedReplica]) -> DiagnosisCoverage
     """Adds up the busy time of the replicas for which each kind of data was available."""
     covered_seconds: Counter[str] = Counter()
     for diagnosed in replicas:
+        if isinstance(diagnosed.analyzer, ScreenedAnalyzer):
+            covered_seconds.update(dict(diagnosed.analyzer.coverage))
+            continue
         windows = diagnosed.diagnosis.windows
         busy_windows = windows[windows["decoded_tokens"] > 0]
         for field_name, (column, min_value) in COVERAGE_COLUMNS.items():

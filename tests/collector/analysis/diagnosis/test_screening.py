@@ -1,0 +1,127 @@
+"""A long history of scrapes is screened, and must give what the analysis of every second gives."""
+
+from dataclasses import replace
+
+import pytest
+
+from tailgauge.analysis.diagnosis.screening import analyzer as screening
+from tailgauge.analysis.recording import analyze_recording
+from tailgauge.cli.files.analyze import read_recording
+from tailgauge.model.times import DAY_US, HOUR_US
+from tailgauge.readers.input_file import FileOptions
+from tailgauge.simulator.spec import ScrapeSpec
+from tests.support.cluster import CPU_NEIGHBOR_POD, START_SECONDS, Cluster, Event
+from tests.support.payloads import read_batches, read_spans
+from tests.support.prometheus import format_reply
+from tests.support.scenes import simulate_scene
+
+HOUR = 3600
+EVENTS = (
+    Event("cpu_neighbor", 0, 3000, 3480),
+    Event("gpu_throttling", 0, 2 * HOUR, 2 * HOUR + 480),
+    Event("harmless_job", 0, 3 * HOUR, 3 * HOUR + 600),
+    Event("cpu_neighbor", 0, 4 * HOUR, 5 * HOUR + 1800, factor=1.3),
+    Event("gpu_neighbor", 0, 7 * HOUR - 300, 8 * HOUR),
+    Event("burst", 1, 2 * HOUR, 2 * HOUR + 240, factor=3),
+    Event("cpu_quota", 1, 4 * HOUR, 4 * HOUR + 360),
+    Event("rollout", 1, 6 * HOUR + 900, factor=1.25),
+)
+
+
+@pytest.fixture(scope="module")
+def history(tmp_path_factory):
+    cluster = Cluster(replicas=2, seconds=7 * HOUR, events=EVENTS, cpus=2)
+    path = tmp_path_factory.mktemp("history") / "reply.json"
+    path.write_bytes(format_reply(cluster.build_series()))
+    return read_recording([path], FileOptions()).series
+
+
+def analyze(series, monkeypatch, min_screened_us):
+    """Returns the summary, and the time ranges that the screen chose for the full analysis."""
+    chosen_ranges = []
+    diagnose = screening.ScreenedAnalyzer._diagnose_in_parts
+
+    def note_range(analyzer, time_range, siblings):
+        chosen_ranges.append(time_range)
+        return diagnose(analyzer, time_range, siblings)
+
+    with monkeypatch.context() as patches:
+        patches.setattr(screening, "MIN_SCREENED_US", min_screened_us)
+        patches.setattr(screening.ScreenedAnalyzer, "_diagnose_in_parts", note_range)
+        return analyze_recording(read_spans().to_requests(), series, []), chosen_ranges
+
+
+def assert_same_result(screened, full):
+    def describe(summary):
+        return [(each.replica, each.cause, each.culprit, each.end is None) for each in summary.incidents]
+
+    assert describe(screened) == describe(full)
+    for incident, expected in zip(screened.incidents, full.incidents, strict=True):
+        assert abs((incident.start - expected.start).total_seconds()) <= 30
+        assert not expected.end or abs((incident.end - expected.end).total_seconds()) <= 30
+        assert incident.slowdown == (expected.slowdown and pytest.approx(expected.slowdown, rel=0.05))
+        assert incident.requests == (expected.requests and pytest.approx(expected.requests, rel=0.1))
+    for deployment, expected in zip(screened.deployments, full.deployments, strict=True):
+        assert dict(deployment.coverage) == pytest.approx(dict(expected.coverage), rel=0.01, abs=30)
+
+
+@pytest.mark.long
+def test_a_clusters_history_has_the_same_incidents_rollout_and_coverage(history, monkeypatch):
+    screened, chosen_ranges = analyze(history, monkeypatch, screening.MIN_SCREENED_US)
+    full, no_ranges = analyze(history, monkeypatch, DAY_US)
+
+    assert_same_result(screened, full)
+    assert len(full.incidents) == 6
+    assert screened.incidents[0].culprit.pod == CPU_NEIGHBOR_POD
+    [redeploy], [expected] = screened.redeploys, full.redeploys
+    assert (redeploy.at, redeploy.regression) == (expected.at, True)
+    assert redeploy.tpot_ratio == pytest.approx(expected.tpot_ratio, abs=0.03)
+    assert chosen_ranges and not no_ranges
+    harmless_us = (START_SECONDS + 3 * HOUR + 300) * 10**6
+    assert not any(start_us <= harmless_us < end_us for start_us, end_us in chosen_ranges)
+
+
+@pytest.mark.long
+def test_an_incident_that_is_too_long_to_analyze_at_once_stays_one(history, monkeypatch):
+    on_node = [series for series in history if series.key.node == "gpu-00"]
+    whole, _ = analyze(on_node, monkeypatch, 0)
+
+    monkeypatch.setattr(screening, "_MAX_PART_US", HOUR_US // 2)
+
+    assert_same_result(analyze(on_node, monkeypatch, 0)[0], whole)
+
+
+@pytest.mark.long
+def test_time_without_samples_or_counters_is_not_covered(history, monkeypatch):
+    def drop_hours(series):
+        hours = (series.samples.time_unix_ms / 1000 - START_SECONDS) / HOUR
+        is_dropped = ((hours > 3.25) & (hours < 3.75)) | ((hours > 6) & (series.key.scope == "gpu"))
+        return replace(series, samples=series.samples[~is_dropped])
+
+    with_holes = [drop_hours(series) for series in history if series.key.node == "gpu-00"]
+
+    [deployment] = analyze([series for series in with_holes if len(series.samples)], monkeypatch, 0)[
+        0
+    ].deployments
+
+    assert deployment.coverage.diagnosed_seconds == pytest.approx(6.5 * HOUR, abs=60)
+    assert deployment.coverage.gpu_counter_seconds == pytest.approx(5.5 * HOUR, abs=90)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        pytest.param({"unseen_slowdown": 1.2}, id="mild slowdown"),
+        pytest.param({"stalled": True}, id="stall", marks=pytest.mark.long),
+        pytest.param({"rejected_ratio": 0.3}, id="refusals", marks=pytest.mark.long),
+        pytest.param({"prompt_factor": 4}, id="long prompts", marks=pytest.mark.long),
+    ],
+)
+def test_the_screen_lets_each_symptom_through(fault, monkeypatch):
+    _, samples = simulate_scene(1800, start=1200, end=1380, spec={"prometheus": ScrapeSpec(15)}, **fault)
+    series = read_batches(samples).build_series()
+
+    full, _ = analyze(series, monkeypatch, DAY_US)
+
+    assert full.incidents
+    assert_same_result(analyze(series, monkeypatch, 0)[0], full)
