@@ -29,7 +29,8 @@ def merge_origins(series: Sequence[Series], traced: Sequence[Replica] = ()) -> l
     """
     outlines = [SeriesOutline(part.key, part.labels, part.time_range) for part in series if len(part.samples)]
     traced_names = {replica.deployment for replica in traced}
-    renames = find_renames(outlines, traced, lambda name: name in traced_names)
+    names = {outline.labels.get("deployment") for outline in outlines}
+    renames = find_renames(outlines, traced, lambda name: name in traced_names, lambda name: name in names)
     return prefer_agent([rename_series(part, renames) for part in series])
 
 

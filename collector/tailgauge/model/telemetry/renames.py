@@ -12,13 +12,15 @@ from tailgauge.model.telemetry.replicas import Replica, Vantage, make_engine_rep
 from tailgauge.model.telemetry.samples import Series, SeriesKey
 from tailgauge.model.times import MINUTE_US, TimeRange
 from tailgauge_agent.shared.engines.identity import derive_deployment_name
-from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
+from tailgauge_agent.shared.engines.registry import ENGINES
+from tailgauge_agent.shared.protocol import DEFAULT_DEPLOYMENT, ORIGIN_LABEL, PROMETHEUS_ORIGIN
 
 NODE = "node"  # In a rename, this stands for the series' node as if that were a label.
 
 # Pods' names and GPUs are used again, so two series are of the same thing only if they are this near in time.
 _MAX_TIME_APART_US = 10 * MINUTE_US
 _FROM_PROMETHEUS = {ORIGIN_LABEL: PROMETHEUS_ORIGIN}
+_DEFAULT_SERVICE_NAMES = {engine.default_service_name for engine in ENGINES}
 
 
 class SeriesOutline(NamedTuple):
@@ -48,6 +50,11 @@ def is_from_prometheus(series: Series | SeriesOutline) -> bool:
     return series.labels.get(ORIGIN_LABEL) == PROMETHEUS_ORIGIN
 
 
+def is_placeholder(deployment: str) -> bool:
+    """Whether this is the name that an engine's spans have if nobody has named its service."""
+    return deployment.startswith(DEFAULT_DEPLOYMENT) or deployment in _DEFAULT_SERVICE_NAMES
+
+
 def apply_renames(
     key: SeriesKey, labels: Mapping[str, str], renames: Iterable[Rename]
 ) -> tuple[SeriesKey, Mapping[str, str]]:
@@ -67,12 +74,15 @@ def rename_series(series: Series, renames: Sequence[Rename]) -> Series:
 
 
 def find_renames(
-    outlines: Iterable[SeriesOutline], traced: Sequence[Replica], has_spans: Callable[[str], bool]
+    outlines: Iterable[SeriesOutline],
+    traced: Sequence[Replica],
+    has_spans: Callable[[str], bool],
+    is_known: Callable[[str], bool],
 ) -> list[Rename]:
     """Returns the renames that these series call for, in the order in which to apply them.
 
-    `traced` must include the replicas whose spans name one of their pods. A deployment for which `has_spans`
-    is true never loses its name, since requests are stored under it.
+    `traced` must include the replicas whose spans may be of these engines. `is_known` says whether there is a
+    deployment of some name. One that `has_spans` never loses its name, since requests are stored under it.
     """
     outlines = [outline for outline in outlines if outline.key.scope in ("gpu", "engine")]
     renames: list[Rename] = []
@@ -86,6 +96,7 @@ def find_renames(
         ]
 
     add(_link_nodes(outlines))
+    add(_replace_placeholders(outlines, traced, is_known))
     add(_link_traced_pods(outlines, traced, has_spans))
     add(_replace_derived_names(outlines, has_spans))
     add(_link_deployments(outlines, has_spans))
@@ -105,6 +116,31 @@ def _link_nodes(outlines: Sequence[SeriesOutline]) -> Iterator[Rename]:
         nodes = {gpu.key.node for gpu in agent_gpus.get(scraped.key.id, []) if _are_near(gpu, scraped)}
         if len(nodes) == 1 and scraped.key.node not in nodes:
             yield Rename({**_FROM_PROMETHEUS, NODE: scraped.key.node}, {NODE: nodes.pop()})
+
+
+def _replace_placeholders(
+    outlines: Sequence[SeriesOutline], traced: Sequence[Replica], is_known: Callable[[str], bool]
+) -> Iterator[Rename]:
+    """Keeps an engine in its deployment when tracing is turned on without a name for the service."""
+    scraped_names = {
+        watched.key: scraped.labels["deployment"] for scraped, watched in _pair_engines(outlines)
+    }
+    places_with_spans = {(replica.deployment, replica.node, replica.name) for replica in traced}
+    for engine in select_engines(outlines):
+        labels = engine.labels
+        placeholder = labels["deployment"]
+        if is_from_prometheus(engine) or not is_placeholder(placeholder):
+            continue
+        if {
+            (placeholder, engine.key.node, name) for name in (labels.get("replica"), None)
+        } & places_with_spans:
+            continue
+        name = scraped_names.get(engine.key) or derive_name(engine)
+        if not is_placeholder(name) and (engine.key in scraped_names or is_known(name)):
+            # The workers of a replica on several nodes share nothing with it but its name.
+            place = {} if "nodes" in labels else {NODE: engine.key.node, **_pick(labels, "pod")}
+            if selector := {**place, **_pick(labels, "replica")}:
+                yield Rename({"deployment": placeholder, **selector}, {"deployment": name})
 
 
 def _link_traced_pods(

@@ -7,7 +7,7 @@ when its labels change, and when a replica sends its first span.
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 import sqlalchemy as sa
 
@@ -17,12 +17,14 @@ from tailgauge.model.telemetry.renames import (
     derive_name,
     find_renames,
     is_from_prometheus,
+    is_placeholder,
     rename_series,
     select_engines,
 )
 from tailgauge.model.telemetry.replicas import Replica, Vantage, make_engine_replica
+from tailgauge.model.telemetry.requests import RequestBatch
 from tailgauge.model.telemetry.samples import Series, SeriesKey
-from tailgauge.model.times import TimeRange
+from tailgauge.model.times import MINUTE_US, TimeRange, ceil_to
 from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.slo import count_queue
 from tailgauge.store.telemetry import engine_replicas, renames
@@ -42,6 +44,7 @@ class EngineFiler:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._ids_with_spans: set[int] = set()  # The replicas whose spans have been taken into account.
+        self._find_deployment = lru_cache(_MAX_REMEMBERED_REPLICAS)(self._load_deployment)
 
     def rename(self, node_series: Sequence[Series]) -> list[Series]:
         """Returns arriving series under the names by which they are to be stored."""
@@ -69,6 +72,22 @@ class EngineFiler:
             )
             return _file(connection, nodes, set(), node_series)
 
+    def name_spans(self, batch: RequestBatch) -> RequestBatch:
+        """Moves spans whose service has no name into the deployment that their engine already has."""
+        renamed = {}
+        for replica_id, replica in batch.replicas.items():
+            is_unnamed = replica.vantage is Vantage.ENGINE and is_placeholder(replica.deployment)
+            # By the minute, the answer can be remembered.
+            if is_unnamed and (
+                name := self._find_deployment(replica, ceil_to(batch.time_range.end_us, MINUTE_US))
+            ):
+                renamed[replica_id] = replace(replica, deployment=name)
+        return batch.reassign(renamed, {}) if renamed else batch
+
+    def _load_deployment(self, replica: Replica, until_us: int) -> str | None:
+        with self._database.transaction() as connection:
+            return engine_replicas.find_engine_deployment(connection, replica, until_us)
+
     def file_under_spans(self, replicas: Iterable[Replica]) -> None:
         """Files the engines of these replicas under them, if their spans have just been stored."""
         new = [replica for replica in replicas if replica.id not in self._ids_with_spans]
@@ -77,7 +96,7 @@ class EngineFiler:
             with self._database.transaction() as connection:
                 take_lock(connection, _LOCK_NAME)
                 names = {replica.deployment for replica in diagnosed if replica.vantage is Vantage.ENGINE}
-                renames.withdraw_renames(connection, names)
+                renames.withdraw_renames(connection, [name for name in names if not is_placeholder(name)])
                 unplaced = [replica for replica in diagnosed if not replica.node]
                 nodes = {replica.node for replica in diagnosed if replica.node}
                 nodes |= engine_replicas.load_pod_nodes(connection, unplaced) if unplaced else set()
@@ -116,7 +135,8 @@ def _file(
     if not select_engines(outlines):
         return arriving
     traced = list(engine_replicas.load_span_lifetimes(connection, select_engines(outlines)))
-    new_renames = find_renames(outlines, traced, cache(partial(engine_replicas.has_spans, connection)))
+    has_spans = cache(partial(engine_replicas.has_spans, connection))
+    new_renames = find_renames(outlines, traced, has_spans, partial(engine_replicas.is_known, connection))
     for rename in new_renames:
         renames.add_rename(connection, rename)
     arriving = [rename_series(series, new_renames) for series in arriving]

@@ -117,7 +117,8 @@ class Ingest:
         turns = take_turns() if count_spans(export) <= _MAX_SPANS_FOR_TURNS else nullcontext()
         with self._measure_batch("traces"), turns:
             reader.read(export, body)
-            batch = self._clock_corrector.correct_spans(reader.to_batch(), export, self.clock_us())
+            batch = self._engine_filer.name_spans(reader.to_batch())
+            batch = self._clock_corrector.correct_spans(batch, export, self.clock_us())
             batch, day_skips = filter_requests_by_day(self._database, batch, self.clock_us())
             record = partial(self._metrics.requests.record, delay_us=delay_us)
             stage_write = _build_stage_write(stage_cache)

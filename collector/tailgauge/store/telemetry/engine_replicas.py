@@ -182,6 +182,33 @@ def load_span_lifetimes(
     }
 
 
+def find_engine_deployment(connection: sa.Connection, replica: Replica, until_us: int) -> str | None:
+    """Returns the deployment of the latest engine that was in a replica's place by a time.
+
+    It returns None if there is none, or if the replica already has spans under its own name.
+    """
+    if replica.pod:
+        is_in_place = get_label_column("pod") == replica.pod
+        if replica.namespace:
+            is_in_place &= get_label_column("namespace") == replica.namespace
+    elif replica.node and replica.name:
+        is_in_place = (_SERIES.node == replica.node) & (get_label_column("replica") == replica.name)
+    else:
+        return None
+    query = (
+        sa.select(get_label_column("deployment"))
+        .where(is_in_place, _SERIES.scope == "engine", _SERIES.first_time <= until_us)
+        .order_by(_SERIES.last_time.desc())
+    )
+    deployment = connection.scalar(query.limit(1))
+    return None if deployment == replica.deployment or _has_spans(connection, [replica.id]) else deployment
+
+
+def is_known(connection: sa.Connection, deployment: str) -> bool:
+    """Whether a deployment has any replica."""
+    return bool(connection.scalar(sa.select(sa.exists().where(tables.replicas.c.deployment == deployment))))
+
+
 def has_spans(connection: sa.Connection, deployment: str) -> bool:
     """Whether any source has sent spans of a deployment."""
     replicas = tables.replicas.c

@@ -2,10 +2,15 @@
 
 import pytest
 
+from tailgauge.analysis.diagnosis.recomputation import describe_recomputation
+from tailgauge.analysis.recording import analyze_recording
+from tailgauge.readers.bundles import read_bundle
+from tailgauge.service.diagnosis.evidence import export_evidence_bundle
 from tailgauge.service.diagnosis.replica_status import load_health
+from tailgauge.simulator.spec import ScrapeSpec
 from tailgauge_agent.shared.otlp.messages import Export
-from tests.support.payloads import T0
-from tests.support.scenes import get_incident_seconds, make_faulty_node, simulate_scene
+from tests.support.payloads import T0, batch, series
+from tests.support.scenes import find_scene_incidents, get_incident_seconds, make_faulty_node, simulate_scene
 from tests.support.service.harness import format_webhook_config, list_alert_events
 
 
@@ -17,7 +22,7 @@ def play(harness, node, seconds, is_traced=lambda second: True):
         harness.ingest.accept_samples(samples)
         harness.ingest.accept_traces(spans if is_traced(second) else Export())
         harness.analyze()
-        harness.run("incidents")
+        harness.run("silence", "incidents")
         yield second
 
 
@@ -81,3 +86,68 @@ def test_an_engine_past_the_limit_on_deployments_is_filed_under_the_overflow_nam
     service.work()
 
     assert sql("SELECT deployment FROM replicas ORDER BY deployment = 'chat'") == [("(overflow)",), ("chat",)]
+
+
+@pytest.mark.parametrize("interval_seconds", [15, pytest.param(60, marks=pytest.mark.long)])
+def test_an_incident_from_scrapes_is_that_of_the_files_and_its_bundle_gives_it_again(
+    start, on_record, interval_seconds
+):
+    harness = start("")
+    begin, end = 24 * interval_seconds, 34 * interval_seconds
+    scrapes = ScrapeSpec(interval_seconds, container_pressure=True)
+    options = {"start": begin, "end": end, "cpu_share_lost": 0.35, "spec": {"prometheus": scrapes}}
+    seconds = [scrape * interval_seconds for scrape in (23, 27, 30, 33, 36, 40)]
+    incident_ids = set()
+
+    for _ in play(harness, make_faulty_node(**options), seconds):
+        incident_ids.update(incident.id for incident in on_record())
+
+    [incident] = on_record()
+    [from_files] = find_scene_incidents(*simulate_scene(seconds[-1], **options))
+    manifest, requests, samples = read_bundle(
+        export_evidence_bundle(harness.database, 1, True, harness.now_us())
+    )
+    [recomputed] = analyze_recording(requests, samples, [], manifest).incidents
+    assert (incident_ids, incident.cause, incident.culprit.name) == ({1}, "cpu_neighbor", "log-compactor")
+    for other in (from_files, recomputed):
+        assert (other.cause, other.start, other.end) == (incident.cause, incident.start, incident.end)
+        assert other.slowdown == pytest.approx(incident.slowdown, rel=0.05)
+    assert "gives the same finding" in describe_recomputation(manifest.incident, [recomputed])
+
+
+def test_failures_that_only_the_engine_counts_are_one_incident(start, hook, on_record):
+    harness = start(format_webhook_config(hook.url))
+    states = []
+
+    for first in range(0, 720, 120):
+        harness.now = T0 + first + 120
+        failed = 2 * (120 <= first < 360)
+        rates = {"requests_failed_per_second": failed, "requests_succeeded_per_second": 4 - failed}
+        rates |= {"requests_finished_per_second": 4, "output_tokens_per_second": 100, "requests_running": 2}
+        labels = {"deployment": "chat", "kind": "vllm"}
+        harness.ingest.accept_samples(
+            batch(series("engine", "1", range(first + 1, first + 121), labels, **rates))
+        )
+        harness.analyze()
+        harness.run("silence", "incidents")
+        states += [health.cause for health in get_health(harness)]
+
+    [incident] = on_record()
+    assert (incident.id, incident.cause, incident.requests) == (1, "request_failures", 480)
+    assert get_incident_seconds(incident) == pytest.approx((120, 360), abs=5)
+    assert states == [None, "request_failures", "request_failures", None, None, None]
+    assert list_alert_events(hook) == ["firing", "resolved"]
+
+
+@pytest.mark.long
+def test_a_tap_that_is_put_in_front_during_an_incident_continues_it(start, hook, on_record):
+    harness = start(format_webhook_config(hook.url))
+    node = make_faulty_node(start=330, end=480, gpu_share_lost=0.35, spec={"token_gaps": "tap"})
+
+    for _ in play(harness, node, (320, 390, 450, 560, 620), lambda second: second > 400):
+        assert len(get_health(harness)) == 1
+
+    [incident] = on_record()
+    assert (incident.id, incident.cause) == (1, "gpu_neighbor")
+    assert get_incident_seconds(incident) == pytest.approx((330, 480), abs=10)
+    assert list_alert_events(hook) == ["firing", "resolved"]
