@@ -17,6 +17,7 @@ from tailgauge.model.alerting.alerts import Alert
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.health import FleetHealth
 from tailgauge.model.latency.summary import FleetSummary
+from tailgauge.model.prometheus_status import SourceStatus
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.status import SloStatuses, Verdict
 
@@ -66,6 +67,8 @@ _GAUGES = {
     ),
     "deliveries_pending": ("Messages that are waiting to be delivered.", ("destination",)),
     "stalled": ("1 while this part of tailgauge itself is stalled.", ("part",)),
+    "prometheus_up": ("0 while a Prometheus that is followed cannot be read, or has no engine.", ("source",)),
+    "prometheus_read_until_timestamp_seconds": ("The time up to which it has been read.", ("source",)),
     "config_ok": ("0 while the config file has an error and cannot be reloaded.", ()),
 }
 
@@ -189,6 +192,15 @@ def read_alerting(
     for part, is_stalled in stalled_parts.items():
         yield GaugeReading("stalled", (part,), is_stalled)
     yield GaugeReading("config_ok", (), is_config_ok)
+
+
+def read_prometheus_servers(statuses: list[SourceStatus]) -> Iterator[GaugeReading]:
+    """Yields the gauges for each Prometheus that the collector follows."""
+    for status in statuses:
+        labels = (status.name,)
+        yield GaugeReading("prometheus_up", labels, None if status.state == "starting" else not status.error)
+        read_until_seconds = status.read_until.timestamp() if status.read_until else None
+        yield GaugeReading("prometheus_read_until_timestamp_seconds", labels, read_until_seconds)
 
 
 def _format_label(value: object) -> str:

@@ -18,6 +18,7 @@ from tailgauge.service.diagnosis.replica_status import load_health
 from tailgauge.service.diagnosis.worker import AnalysisWorker
 from tailgauge.service.latency.fleet_summary import load_summary
 from tailgauge.service.prometheus.follower import PrometheusFollower
+from tailgauge.service.prometheus.status import load_source_statuses
 from tailgauge.service.retention.enforcement import enforce_retention
 from tailgauge.service.runtime import gauges
 from tailgauge.service.runtime.live_config import LiveConfig
@@ -199,9 +200,11 @@ class BackgroundJobs:
             firing = [tracked.alert for tracked in alerts.load_alerts(connection)]
             names = self._get_config().destination_names
             pending_counts = {name: outbox.load_backlog(connection, name).pending for name in names}
+            servers = load_source_statuses(connection, self._get_config(), now_us)
         stalled_parts = {part: part in stalls for part in WATCHED_PARTS}
         is_config_ok = not self.config.reload_error
         readings = list(gauges.read_alerting(firing, pending_counts, stalled_parts, is_config_ok))
+        readings += gauges.read_prometheus_servers(servers)
 
         # A range of whole minutes can be answered from roll-ups alone.
         window = TimeRange(now_us - _TRAFFIC_WINDOW_US, now_us).align_outward(MINUTE_US)

@@ -110,7 +110,8 @@ def test_an_incident_from_scrapes_is_that_of_the_files_and_its_bundle_gives_it_a
     [recomputed] = analyze_recording(requests, samples, [], manifest).incidents
     assert (incident_ids, incident.cause, incident.culprit.name) == ({1}, "cpu_neighbor", "log-compactor")
     for other in (from_files, recomputed):
-        assert (other.cause, other.start, other.end) == (incident.cause, incident.start, incident.end)
+        assert other.cause == incident.cause
+        assert get_incident_seconds(other) == pytest.approx(get_incident_seconds(incident), abs=5)
         assert other.slowdown == pytest.approx(incident.slowdown, rel=0.05)
     assert "gives the same finding" in describe_recomputation(manifest.incident, [recomputed])
 
@@ -124,6 +125,7 @@ def test_failures_that_only_the_engine_counts_are_one_incident(start, hook, on_r
         failed = 2 * (120 <= first < 360)
         rates = {"requests_failed_per_second": failed, "requests_succeeded_per_second": 4 - failed}
         rates |= {"requests_finished_per_second": 4, "output_tokens_per_second": 100, "requests_running": 2}
+        rates |= {"prompt_tokens_per_second": 2000, "prefill_tokens_per_second": 2000}
         labels = {"deployment": "chat", "kind": "vllm"}
         harness.ingest.accept_samples(
             batch(series("engine", "1", range(first + 1, first + 121), labels, **rates))

@@ -167,6 +167,11 @@ def test_a_prometheus_that_is_down_raises_an_alert_and_is_caught_up_with(
             harness.run("silence")
             assert list_alert_events(hook) == events
         [source] = harness.http.get("/api/v1/prometheus").json()["sources"]
+        harness.run("traffic")
+        assert (
+            harness.metrics.registry.get_sample_value("tailgauge_prometheus_up", {"source": "prometheus"})
+            == 0
+        )
     for second in (600, 640):
         follow(harness, second)
         harness.run("silence")
@@ -217,6 +222,7 @@ def test_an_import_pages_nobody_and_a_second_one_changes_nothing(
     run_import(harness, prometheus, 2190)
 
     assert [incident.culprit.pod for incident in on_record()] == [CPU_NEIGHBOR_POD]
+    assert list_alert_events(hook) == []
     assert sql("SELECT * FROM sample_chunks ORDER BY 1, 2, 3") == chunks
     assert sql("SELECT count(*) FROM analysis_queue") == [(0,)]
     assert f"{prometheus}: " in capsys.readouterr().out
