@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tailgauge.model.arrays import Ints
+from tailgauge.model.arrays import Ints, Mask
 from tailgauge.model.telemetry.renames import SeriesOutline, find_renames, is_from_prometheus, rename_series
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.samples import MetricMatrix, Samples, Series, merge_samples, merge_series
@@ -17,6 +17,9 @@ from tailgauge_agent.shared.protocol import BUCKET_METRICS, INCREMENT_METRICS, L
 
 # Samples never follow each other to the millisecond, so a pause must be longer than this to be one.
 _MAX_JITTER_MS = 1500
+# An agent that has just started needs a few rounds to measure a process.
+_MAX_HANDOVER_MS = 10_000
+_MIN_BUSY_RATIO = 0.8  # A process stands for its pod if it uses this share of the pod's CPU time.
 _BUCKETS = frozenset(BUCKET_METRICS)
 _NEVER_MS = 2**62
 
@@ -76,6 +79,10 @@ def _find_remainders(scraped: Series, watched: Sequence[Series]) -> Iterator[Ser
         else:
             samples = subtract_samples(samples, covered)
     if not counterparts:
+        if len(samples) and (process := _find_busy_process(scraped, watched)):
+            goes_on = _mark_unbroken_with(samples, process.samples)
+            yield replace(process, samples=samples[goes_on])
+            samples = samples[~goes_on]
         yield replace(scraped, samples=samples)
         return
     # The agent has a series for each run of the engine. A sample joins the last one that began before it.
@@ -96,7 +103,9 @@ def _find_counterparts(scraped: Series, watched: Sequence[Series]) -> list[Serie
     if scraped.key.scope == "process":
         # The engine's container stands for its main process, whose id the engine's series has too.
         main_ids = {series.key.id.partition("/")[0] for series in watched if series.key.scope == "engine"}
-        return [series for series in same_engine if series.key.id in main_ids and not series.key.gpu]
+        same_gpu = [series for series in same_engine if series.key.gpu == scraped.key.gpu]
+        main = [series for series in same_gpu if series.key.id in main_ids]
+        return main or same_gpu or ([] if scraped.key.gpu else same_engine)
     if scraped.key.scope == LATENCY_SCOPE:
         same_engine = [
             series
@@ -114,6 +123,34 @@ def _is_same_engine(watched: Series, scraped: Series) -> bool:
         return False
     shared = watched.labels.keys() & scraped.labels.keys() & {"replica", "pod", "namespace"}
     return all(watched.labels.get(name) == scraped.labels[name] for name in {"deployment", *shared})
+
+
+def _find_busy_process(container: Series, watched: Sequence[Series]) -> Series | None:
+    """Returns the agent's process that does nearly all the work of another container's pod, if one does.
+
+    A neighbor that is busy while the origin changes then stays one culprit.
+    """
+    if container.key.scope != "process" or "pod" not in container.labels:
+        return None
+    in_pod = [
+        series
+        for series in watched
+        if (series.key.scope, series.key.gpu) == ("process", container.key.gpu)
+        and all(series.labels.get(name) == container.labels.get(name) for name in ("pod", "namespace"))
+    ]
+    cores = [float(np.nansum(series.samples.values.get("cpu_cores", 0))) for series in in_pod]
+    if not in_pod or max(cores) < _MIN_BUSY_RATIO * sum(cores):
+        return None
+    return in_pod[int(np.argmax(cores))]
+
+
+def _mark_unbroken_with(samples: Samples, others: Samples) -> Mask:
+    """Marks the samples that lead to or from one of the others without a pause."""
+    pause_starts_ms, _ = _find_pauses([samples, others], _MAX_HANDOVER_MS)
+    periods, other_periods = (
+        np.searchsorted(pause_starts_ms, part.time_unix_ms) for part in (samples, others)
+    )
+    return np.isin(periods, other_periods)
 
 
 def _find_process_watchers(scraped: Series, watched: Sequence[Series]) -> list[Series]:
@@ -166,14 +203,14 @@ def subtract_samples(samples: Samples, others: Iterable[Samples]) -> Samples:
     return merge_samples([pieces[(shares == 1) | (lengths_ms > _MAX_JITTER_MS)]])
 
 
-def _find_pauses(parts: Sequence[Samples]) -> tuple[Ints, Ints]:
+def _find_pauses(parts: Sequence[Samples], max_ignored_ms: int = _MAX_JITTER_MS) -> tuple[Ints, Ints]:
     """Returns the starts and the ends of the times that no sample covers, including all before and after."""
     ends_ms = np.concatenate([[-_NEVER_MS], *(part.time_unix_ms for part in parts), [_NEVER_MS]])
     starts_ms = ends_ms - np.concatenate([[0], *(part.interval_ms for part in parts), [0]])
     order = np.argsort(starts_ms)
     pause_starts_ms = np.maximum.accumulate(ends_ms[order])[:-1]
     pause_ends_ms = starts_ms[order][1:]
-    is_pause = pause_ends_ms > pause_starts_ms + _MAX_JITTER_MS
+    is_pause = pause_ends_ms > pause_starts_ms + max_ignored_ms
     return pause_starts_ms[is_pause], pause_ends_ms[is_pause]
 
 

@@ -102,16 +102,23 @@ class ReplicaLoader:
             replica, self.span_lifetimes if replica in self.engine_times else self.lifetimes
         )
 
-    def list_engines_before(self, view: Replica) -> list[Replica]:
-        """Return the untraced engines whose metrics are this tap's or gateway's since its first span."""
-        if view.vantage is Vantage.ENGINE or view not in self.engine_times:
+    def list_handovers(self, replica: Replica) -> list[tuple[Replica, Replica]]:
+        """Return pairs that include the replica: an engine without spans, and the view that took it over.
+
+        From its first span on, a tap or a gateway is diagnosed in place of the only engine behind it.
+        """
+        if replica not in self.engine_times or (
+            replica.vantage is Vantage.ENGINE and replica in self.span_lifetimes
+        ):
             return []
+        traced = self._last_request_us_by_deployment.get(replica.deployment, {})
         return [
-            replica
-            for replica, time in self.engine_times.items()
-            if replica.deployment == view.deployment
-            and replica not in self.span_lifetimes
-            and time.metrics_range.end_us == self.engine_times[view].metrics_range.start_us
+            (engine, view)
+            for view in traced
+            if view.vantage is not Vantage.ENGINE and view in self.engine_times
+            for engine, time in self.engine_times.items()
+            if replica in (engine, view) and engine not in traced and engine.deployment == view.deployment
+            if time.metrics_range.end_us == self.engine_times[view].metrics_range.start_us
         ]
 
     def get_delay_us(self, replica: Replica) -> int:

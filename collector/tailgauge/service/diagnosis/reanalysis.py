@@ -62,9 +62,10 @@ def reanalyze_replica(
     is_behind: bool = False,
 ) -> None:
     """Do one analysis job. `is_behind` says that many other replicas are waiting."""
-    for engine in loader.list_engines_before(replica):
+    handovers = loader.list_handovers(replica)
+    for engine, view in handovers:
         with database.transaction() as connection:
-            hand_over_diagnosis(connection, engine.id, replica.id, loader.span_lifetimes[replica].start_us)
+            hand_over_diagnosis(connection, engine.id, view.id, loader.span_lifetimes[view].start_us)
 
     revisable_range = changed_range.widen(_REVISABLE_MARGIN_US).align_outward(MINUTE_US)
     with database.snapshot() as connection:
@@ -119,6 +120,13 @@ def reanalyze_replica(
         ]
         baselines.save_baselines(connection, replica.id, changed_baselines)
         save_windows(connection, replica.id, windows)
+        if successor_ids := [view.id for engine, view in handovers if engine == replica]:
+            handed_over = incidents.load_all_findings(connection, loaded_range, successor_ids)
+            findings = [
+                finding.to_closed()
+                for finding in findings
+                if not any(other.time_range.overlaps(finding.time_range) for _, other in handed_over)
+            ]
         # The stored incidents are read again under the lock, since another collector may have changed them.
         revisions = plan_revisions(_load_stored_findings(connection, loaded_range, replica), findings, scope)
         revisions = [

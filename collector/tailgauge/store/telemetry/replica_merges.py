@@ -3,6 +3,7 @@
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
+from tailgauge.model.diagnosis.windows import WINDOW_US
 from tailgauge.model.names import make_stable_id
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import MINUTE_US, TimeRange
@@ -56,13 +57,13 @@ def merge_replica(
 def hand_over_diagnosis(connection: sa.Connection, engine_id: int, view_id: int, first_span_us: int) -> None:
     """Lets a tap or a gateway go on where the diagnosis of an engine without spans stands.
 
-    The view gets the incidents that last beyond its first span, and the baselines unless it has its own.
+    The view gets the incidents that last until its first span, and the baselines unless it has its own.
     """
     for replica_id in sorted((engine_id, view_id)):
         take_lock(connection, "findings", replica_id)
     incidents = tables.incidents.c
     goes_on = (incidents.replica_id == engine_id) & (
-        incidents.is_open | (incidents.seen_until > first_span_us)
+        incidents.is_open | (incidents.seen_until > first_span_us - WINDOW_US)
     )
     connection.execute(sa.update(tables.incidents).where(goes_on).values(replica_id=view_id))
     delete_windows_since(connection, engine_id, first_span_us)

@@ -379,7 +379,7 @@ def _load_chunks(
     """Loads the nodes' chunks that meet a condition, in order of time."""
     query = sa.select(sql.to_unix_us(_CHUNKS.start_time), _CHUNKS.series_id, _CHUNKS.samples)
     rows = connection.execute(query.where(sql.is_among(_CHUNKS.node_id, node_ids), condition))
-    return sorted(map(tuple, rows))
+    return sorted((start_us, series_id, chunk) for start_us, series_id, chunk in rows)
 
 
 def _build_series(connection: sa.Connection, chunks: Sequence[_ChunkRow]) -> list[Series]:

@@ -80,7 +80,7 @@ def test_a_bundle_outlives_the_rows_that_it_came_from(download, live, sql):
     before = read_files(download())
     live(None, 1000)
 
-    sql("TRUNCATE requests, sample_chunks, series, replica_windows, baselines")
+    sql("TRUNCATE requests, sample_chunks, series, replica_windows, baselines CASCADE")
 
     after = read_files(download())
     assert after["samples.jsonl"] == before["samples.jsonl"]

@@ -74,7 +74,7 @@ def test_a_saved_bundle_names_no_other_customer_or_sibling(service, collector, l
     live([node, sibling], 600)
     live(None, 1000)
     [([replica_gpu],), ([sibling_gpu],)] = sql("SELECT gpus FROM replicas ORDER BY node")
-    sql("TRUNCATE requests, sample_chunks, series, replica_windows, baselines")
+    sql("TRUNCATE requests, sample_chunks, series, replica_windows, baselines CASCADE")
 
     bundle = collector.http.get(EVIDENCE_ROUTE).raise_for_status().content
 

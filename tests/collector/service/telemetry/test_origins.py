@@ -159,7 +159,7 @@ def test_a_database_from_before_engines_were_filed_gets_no_second_replica_or_inc
 @pytest.mark.long
 def test_an_agent_that_is_installed_during_an_incident_continues_it(start, hook, sql):
     harness = start(format_webhook_config(hook.url))
-    fault = {"start": 900, "end": 1320, "cpu_share_lost": 0.35}
+    fault = {"start": 900, "end": 1320, "cpu_share_lost": 0.5}
     scraped = make_faulty_node(spec={"pod": POD, "prometheus": ScrapeSpec(container_pressure=True)}, **fault)
     watched = make_faulty_node(spec={"pod": POD, "traced": False, "config": "the agent's digest"}, **fault)
     incident_ids = set()
@@ -171,7 +171,10 @@ def test_an_agent_that_is_installed_during_an_incident_continues_it(start, hook,
         for entry in from_prometheus["series"]:
             entry["id"] = entry["id"] if entry["scope"] in ("gpu", "host") else f"scraped-{entry['id']}"
         for entry in from_agent["series"]:
-            entry["labels"] |= {"replica": REPLICA} if "replica" in entry["labels"] else {}
+            if "replica" in entry["labels"]:
+                entry["labels"]["replica"] = REPLICA
+            elif entry["scope"] == "process":
+                entry["labels"] |= {"pod": f"{entry['labels']['name']}-0", "namespace": "batch"}
         harness.ingest.accept_samples(from_prometheus, is_followed=True)
         if second > 1100:
             harness.ingest.accept_samples(from_agent)
