@@ -36,7 +36,7 @@ def upgrade() -> None:
             {_COLUMNS}
             earlier_requests double precision NOT NULL,
             untraced_ratio double precision NOT NULL,
-            has_gap_spans boolean NOT NULL,
+            untraced_gap_ratio double precision NOT NULL,
             {_KEY}
         ) PARTITION BY RANGE (start_time);
         CREATE TABLE engine_rollups_hour ({_COLUMNS} {_KEY}) PARTITION BY RANGE (start_time);

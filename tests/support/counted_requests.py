@@ -1,5 +1,6 @@
 """Requests whose truth is known, as an engine's metrics count them and as its spans report them."""
 
+import base64
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +9,7 @@ from tailgauge.analysis.latency.deployment_traffic import split_by_deployment
 from tailgauge.analysis.latency.recorded_engines import find_recorded_engines
 from tailgauge.analysis.latency.summary import summarize_deployment
 from tailgauge.model.latency.summary import DiagnosisCoverage
+from tailgauge.model.telemetry.histograms import build_histogram
 from tailgauge_agent.shared import protocol
 from tests.support.payloads import T0, batch, export, other_span, read_batches, read_spans, series, span
 
@@ -52,6 +54,14 @@ class CountedEngine:
         stamp = {"host.name": self.node, protocol.REPLICA_KEY: self.node}
         spans = [span(T0 + second, tpot=self.tpot_seconds) for second in ends]
         return export(spans, stamp if resource is None else resource)
+
+    def make_gap_spans(self, start=0, end=None):
+        """Returns an export with a span of the token gaps for every five seconds of a period."""
+        gaps = build_histogram(np.full(round(5 * self.requests_per_second * GAPS_PER_REQUEST), 0.02))
+        pairs = {protocol.GAP_HISTOGRAM_KEY: base64.b64encode(gaps).decode()}
+        starts = range(start, end or self.seconds, 5)
+        spans = [other_span(protocol.GAPS_SPAN, pairs, second, second + 4.999) for second in starts]
+        return export(spans, {"host.name": self.node, protocol.REPLICA_KEY: self.node})
 
     def make_samples(self, start=0, end=np.inf):
         """Returns a batch with the engine's series and its histograms, of the scrapes in a period."""

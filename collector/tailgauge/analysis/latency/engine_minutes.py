@@ -68,9 +68,9 @@ class EngineMinutes:
         """Returns the roll-ups of the minutes that start in a range, with the traced ones apart."""
         starts_us = self.finished.starts_us
         is_in_range = (starts_us >= time_range.start_us) & (starts_us < time_range.end_us)
-        ratios, has_gap_spans = coverage
+        ratios, gap_ratios = coverage
         is_traced = ratios == 0
-        is_untraced = (ratios == 1) & ~has_gap_spans
+        is_untraced = (ratios == 1) & (gap_ratios == 1)
         rollups = self.sum_minutes(is_in_range & is_untraced, step_us)
         rollups += self.sum_minutes(is_in_range & is_traced, step_us, is_traced=True)
         is_divided = is_in_range & ~is_traced & ~is_untraced
@@ -79,7 +79,7 @@ class EngineMinutes:
         for whole, index in zip(
             self.sum_minutes(is_divided, MINUTE_US), np.flatnonzero(is_divided), strict=True
         ):
-            rollups += whole.split(float(ratios[index]), bool(has_gap_spans[index]))
+            rollups += whole.split(float(ratios[index]), float(gap_ratios[index]))
         return merge_engine_rollups(rollups, step_us)
 
     def sum_minutes(self, is_selected: Mask, step_us: int, is_traced: bool = False) -> list[EngineRollup]:
@@ -164,7 +164,12 @@ def _sum_by_minute(replica: Replica, model: str | None, group: Sequence[Series])
         replica=replica,
         kind=next((series.labels["kind"] for series in group if "kind" in series.labels), None),
         model=model,
-        finished=FinishedMinutes(bins.starts_ms * 1000, finished, np.minimum(earlier, finished).round(3)),
+        finished=FinishedMinutes(
+            bins.starts_ms * 1000,
+            finished,
+            np.minimum(earlier, finished).round(3),
+            np.nan_to_num(amounts["output_tokens"]),
+        ),
         first_ends_us=bins.first_ends_ms * 1000,
         last_ends_us=bins.last_ends_ms * 1000,
         has_traffic=np.nansum(signs_of_traffic, axis=0) > 0,

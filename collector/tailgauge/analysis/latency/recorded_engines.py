@@ -58,16 +58,18 @@ def compare_with_spans(requests: RequestSet, engines: Sequence[EngineMinutes]) -
 
 def _count_spans_by_minute(requests: RequestSet) -> dict[Replica, SpanMinutes]:
     """Counts only what an engine would have counted too. Outside an engine, that is the successes."""
-    entries: dict[int, list[tuple[int, int, bool]]] = {}
+    entries: dict[int, list[tuple[int, int, int]]] = {}
     frame = requests.frame
     if len(frame):
         engine_ids = [key for key, replica in requests.replicas.items() if replica.vantage is Vantage.ENGINE]
         frame = frame[frame["replica_id"].isin(engine_ids) | frame["outcome"].isin(SUCCESS_OUTCOMES)]
         counts = frame.groupby(["replica_id", frame["end_unix_us"] // MINUTE_US * MINUTE_US]).size()
         for (replica_id, start_us), count in zip(counts.index, counts, strict=True):
-            entries.setdefault(replica_id, []).append((start_us, count, False))
+            entries.setdefault(replica_id, []).append((start_us, count, 0))
     for span in requests.gap_spans:
-        entries.setdefault(span.replica_id, []).append((span.end_unix_us // MINUTE_US * MINUTE_US, 0, True))
+        entries.setdefault(span.replica_id, []).append(
+            (span.end_unix_us // MINUTE_US * MINUTE_US, 0, span.gap_tokens)
+        )
     return {
         requests.replicas[replica_id]: SpanMinutes(*map(np.array, zip(*rows, strict=True)))
         for replica_id, rows in entries.items()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tailgauge.model.arrays import Floats, Ints, Mask
+from tailgauge.model.arrays import Floats, Ints
 from tailgauge.model.telemetry.replicas import SYNTHETIC_SOURCES, Replica, Vantage, Viewpoint
 from tailgauge.model.times import MINUTE_US
 
@@ -29,7 +29,7 @@ class SpanMinutes(NamedTuple):
 
     starts_us: Ints
     requests: Floats
-    has_gap_spans: Mask
+    gap_tokens: Floats  # The tokens whose gaps it sent in gap spans.
 
 
 class FinishedMinutes(NamedTuple):
@@ -39,13 +39,14 @@ class FinishedMinutes(NamedTuple):
     requests: Floats
     # How many of those probably finished in the minute before, in which the first sample's interval began.
     earlier_requests: Floats
+    output_tokens: Floats
 
 
 class SpanCoverage(NamedTuple):
     """The arguments of `EngineRollup.split`, for each of an engine's minutes."""
 
     untraced_ratios: Floats
-    has_gap_spans: Mask
+    untraced_gap_ratios: Floats
 
 
 def match_spans_to_engines(
@@ -107,11 +108,11 @@ def compute_span_coverage(finished: FinishedMinutes, spans: Mapping[Replica, Spa
     Both should reach `REACH_US` beyond the minutes whose result is wanted.
     """
     if not spans or not len(finished.starts_us):
-        return SpanCoverage(np.ones(len(finished.starts_us)), np.zeros(len(finished.starts_us), bool))
+        return SpanCoverage(np.ones(len(finished.starts_us)), np.ones(len(finished.starts_us)))
     origin_us = int(finished.starts_us[0]) - REACH_US
     indexes = (finished.starts_us - origin_us) // MINUTE_US
     length = int(indexes[-1]) + REACH_US // MINUTE_US + 1
-    span_counts, has_gap_spans = _sum_fullest_view(spans, origin_us, length)
+    span_counts, gap_tokens = _sum_fullest_view(spans, origin_us, length)
 
     counted = np.bincount(indexes, finished.requests, length).astype(np.float64)
     earlier = np.bincount(indexes, finished.earlier_requests, length).astype(np.float64)
@@ -120,22 +121,36 @@ def compute_span_coverage(finished: FinishedMinutes, spans: Mapping[Replica, Spa
     # What a minute's samples hold of the minute before is counted as that minute is.
     earlier_shares = finished.earlier_requests / np.maximum(finished.requests, 1)
     sample_ratios = ratios[indexes] + earlier_shares * (ratios[indexes - 1] - ratios[indexes])
-    return SpanCoverage(sample_ratios.round(_RATIO_DECIMALS), has_gap_spans[indexes] & (sample_ratios > 0))
+    decoded_tokens = np.bincount(indexes, np.maximum(finished.output_tokens - finished.requests, 0), length)
+    gap_ratios = _find_untraced_gap_ratios(decoded_tokens.astype(np.float64), gap_tokens, ratios)[indexes]
+    gap_ratios = np.where((gap_tokens[indexes] > 0) & (sample_ratios > 0), gap_ratios, sample_ratios)
+    return SpanCoverage(sample_ratios.round(_RATIO_DECIMALS), gap_ratios.round(_RATIO_DECIMALS))
+
+
+def _find_untraced_gap_ratios(decoded_tokens: Floats, gap_tokens: Floats, ratios: Floats) -> Floats:
+    """Returns, for the minutes that have gap spans, the share of the gaps that those lack.
+
+    Gap spans are never sampled, and can come without request spans. So they lack gaps only where they start
+    or stop, which is next to a minute whose gaps are counted from metrics.
+    """
+    is_from_metrics = (gap_tokens == 0) & (decoded_tokens > 0) & (ratios > 0)
+    is_boundary = np.roll(is_from_metrics, 1) | np.roll(is_from_metrics, -1)
+    return np.where(is_boundary, np.maximum(1 - gap_tokens / np.maximum(decoded_tokens, 1), 0), 0.0)
 
 
 def _sum_fullest_view(
     spans: Mapping[Replica, SpanMinutes], origin_us: int, length: int
-) -> tuple[Floats, Mask]:
-    """Returns each minute's requests in the view that has the most, and whether it has gap spans."""
+) -> tuple[Floats, Floats]:
+    """Returns each minute's requests in the view that has the most, and the tokens in its gap spans."""
     counts_by_view: dict[Viewpoint, Floats] = {}
-    has_gap_spans = np.zeros(length, bool)
+    gap_tokens = np.zeros(length)
     for replica, minutes in spans.items():
         indexes = (minutes.starts_us - origin_us) // MINUTE_US
         is_near = (indexes >= 0) & (indexes < length)
         counts = counts_by_view.setdefault(replica.viewpoint, np.zeros(length))
         counts += np.bincount(indexes[is_near], minutes.requests[is_near], length)
-        has_gap_spans[indexes[is_near & minutes.has_gap_spans]] = True
-    return np.max(list(counts_by_view.values()), axis=0), has_gap_spans
+        gap_tokens += np.bincount(indexes[is_near], minutes.gap_tokens[is_near], length)
+    return np.max(list(counts_by_view.values()), axis=0), gap_tokens
 
 
 def _find_untraced_ratios(counted: Floats, finished: Floats, spans: Floats, sampled_minutes: Ints) -> Floats:

@@ -67,12 +67,12 @@ class EngineRollup(NamedTuple):
         histogram: BucketHistogram = getattr(self, metric.column)
         return histogram
 
-    def split(self, untraced_ratio: float, has_gap_spans: bool) -> list["EngineRollup"]:
+    def split(self, untraced_ratio: float, untraced_gap_ratio: float) -> list["EngineRollup"]:
         """Divides a whole roll-up into an untraced and a traced one, and leaves out either if it is empty.
 
-        With `has_gap_spans`, all its token gaps are traced, even though its requests may not be.
+        The token gaps have a share of their own, because they can come in spans of their own.
         """
-        if not untraced_ratio or (untraced_ratio == 1 and not has_gap_spans):
+        if not untraced_ratio or untraced_ratio == untraced_gap_ratio == 1:
             return [self._replace(is_traced=not untraced_ratio)]
         untraced = self._replace(is_traced=False)._asdict()
         traced = self._replace(is_traced=True)._asdict()
@@ -83,7 +83,7 @@ class EngineRollup(NamedTuple):
                 untraced[name] = round(untraced[name] * untraced_ratio)
                 traced[name] -= untraced[name]
         for metric in LatencyMetric:
-            ratio = 0 if has_gap_spans and metric is LatencyMetric.TOKEN_GAP else untraced_ratio
+            ratio = untraced_gap_ratio if metric is LatencyMetric.TOKEN_GAP else untraced_ratio
             untraced[metric.column], traced[metric.column] = self.get_histogram(metric).split(ratio)
         return [EngineRollup(**untraced), EngineRollup(**traced)]
 

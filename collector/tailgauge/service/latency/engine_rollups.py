@@ -115,7 +115,12 @@ def _sum_samples(
     for key, group in parts.items():
         whole = add_engine_rollups([rollup for rollup, _ in group])
         minutes.append(
-            (whole, MinuteState(*key, whole.finished_requests, sum(earlier for _, earlier in group)))
+            (
+                whole,
+                MinuteState(
+                    *key, whole.finished_requests, whole.output_tokens, sum(earlier for _, earlier in group)
+                ),
+            )
         )
     return minutes
 
@@ -135,11 +140,13 @@ def _divide_minutes(
         connection, list(engines.values()), replicas, time_range.widen(2 * REACH_US)
     )
     for (replica_id, _), engine_states in states_by_engine.items():
-        _, _, starts_us, requests, earlier_requests, _, _ = zip(*engine_states, strict=True)
-        finished = FinishedMinutes(np.array(starts_us), np.array(requests, float), np.array(earlier_requests))
+        _, _, starts_us, requests, tokens, earlier_requests, _, _ = zip(*engine_states, strict=True)
+        finished = FinishedMinutes(
+            np.array(starts_us), *np.array([requests, earlier_requests, tokens], float)
+        )
         coverage = compute_span_coverage(finished, spans_by_engine.get(replica_id, {}))
-        for state, ratio, has_gap_spans in zip(engine_states, *coverage, strict=True):
-            yield state._replace(untraced_ratio=float(ratio), has_gap_spans=bool(has_gap_spans))
+        for state, ratio, gap_ratio in zip(engine_states, *coverage, strict=True):
+            yield state._replace(untraced_ratio=float(ratio), untraced_gap_ratio=float(gap_ratio))
 
 
 def _load_spans(

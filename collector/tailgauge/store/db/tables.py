@@ -233,7 +233,7 @@ ENGINE_ROLLUP_COLUMNS = {
 ENGINE_MINUTE_COLUMNS = {
     "earlier_requests": sa.Double,
     "untraced_ratio": sa.Double,
-    "has_gap_spans": sa.Boolean,
+    "untraced_gap_ratio": sa.Double,
 }
 
 

@@ -34,21 +34,23 @@ class MinuteState(NamedTuple):
     model: str | None
     start_unix_us: int
     finished_requests: int
+    output_tokens: int
     earlier_requests: float
     untraced_ratio: float = 1
-    has_gap_spans: bool = False
+    untraced_gap_ratio: float = 1
 
 
 def load_minute_states(connection: sa.Connection, node: str, time_range: TimeRange) -> list[MinuteState]:
     """Loads the state of each of a node's minutes, without its histograms."""
     columns = _MINUTES.c
-    shared = columns["earlier_requests", "untraced_ratio", "has_gap_spans"]  # By a minute's two rows.
+    shared = columns[tuple(tables.ENGINE_MINUTE_COLUMNS)]  # By a minute's two rows.
     query = (
         sa.select(
             columns.replica_id,
             sa.func.nullif(columns.model, ""),
             sql.to_unix_us(columns.start_time),
             sql.sum_as_bigint(columns.finished_requests),
+            sql.sum_as_bigint(columns.output_tokens),
             *shared,
         )
         .where(_is_selected(_MINUTES, node, time_range))
@@ -75,7 +77,7 @@ def replace_minutes(
     rows = [
         _to_row(node, part) | {name: getattr(state, name) for name in tables.ENGINE_MINUTE_COLUMNS}
         for rollup, state in minutes
-        for part in rollup.split(state.untraced_ratio, state.has_gap_spans)
+        for part in rollup.split(state.untraced_ratio, state.untraced_gap_ratio)
     ]
     _replace_rows(connection, _MINUTES, node, ranges, rows)
     hour_starts_us = {
@@ -89,23 +91,24 @@ def replace_minutes(
 
 def load_span_minutes(
     connection: sa.Connection, replica_ids: Collection[int], time_range: TimeRange
-) -> dict[int, list[tuple[int, int, bool]]]:
-    """Returns, by replica, the start of each minute with spans, its requests, and whether it has gap spans.
+) -> dict[int, list[tuple[int, int, int]]]:
+    """Returns, by replica, the start of each minute with spans, its requests, and its gap spans' tokens.
 
     It counts only what an engine would have counted too. Outside an engine, that is the successes.
     """
     pieces = [(tables.TOTALS_BY_STEP[MINUTE_US], time_range), (tables.rollups_pending, time_range)]
-    rows = sql.union_time_ranges(pieces, ["replica_id", "cohort_id", "start_time", "requests"])
+    rows = sql.union_time_ranges(pieces, ["replica_id", "cohort_id", "start_time", "requests", "gap_tokens"])
     cohorts = tables.cohorts.c
     reached_engine = (cohorts.vantage == Vantage.ENGINE) | cohorts.outcome.in_(SUCCESS_OUTCOMES)
+    gap_span_tokens = sa.case((rows.c.requests == 0, rows.c.gap_tokens), else_=0)
     query = (
-        sa.select(rows.c.replica_id, sql.to_unix_us(rows.c.start_time), rows.c.requests, rows.c.requests == 0)
+        sa.select(rows.c.replica_id, sql.to_unix_us(rows.c.start_time), rows.c.requests, gap_span_tokens)
         .join_from(rows, tables.cohorts, cohorts.cohort_id == rows.c.cohort_id)
         .where(sql.is_among(rows.c.replica_id, list(replica_ids)), reached_engine)
     )
-    minutes_by_replica: dict[int, list[tuple[int, int, bool]]] = {}
-    for replica_id, start_us, requests, has_gap_spans in connection.execute(query):
-        minutes_by_replica.setdefault(replica_id, []).append((start_us, requests, has_gap_spans))
+    minutes_by_replica: dict[int, list[tuple[int, int, int]]] = {}
+    for replica_id, start_us, requests, gap_tokens in connection.execute(query):
+        minutes_by_replica.setdefault(replica_id, []).append((start_us, requests, gap_tokens))
     return minutes_by_replica
 
 

@@ -1,7 +1,5 @@
 """Covers the summary of a deployment whose latency comes, wholly or in part, from its engines' metrics."""
 
-import base64
-
 import numpy as np
 import pytest
 
@@ -10,12 +8,11 @@ from tailgauge.cli.exit_codes import choose_exit_code
 from tailgauge.cli.files.analyze import read_recording
 from tailgauge.model.captions import describe_tail_verdict, label_tail_verdict
 from tailgauge.model.latency.captions import format_percentile
-from tailgauge.model.telemetry.histograms import build_histogram
 from tailgauge.readers.input_file import FileOptions
 from tailgauge_agent.shared import protocol
 from tests.support.counted_requests import CountedEngine, make_calls
 from tests.support.counted_requests import summarize_counted as summarize
-from tests.support.payloads import export, other_span, write_lines
+from tests.support.payloads import write_lines
 
 GATEWAY = {"host.name": "edge-1", protocol.VANTAGE_KEY: "gateway", protocol.SOURCE_KEY: "envoy"}
 
@@ -155,13 +152,23 @@ def test_a_canary_covers_nothing():
 
 
 def test_gap_spans_without_request_spans_replace_only_the_gap_histogram():
-    pairs = {protocol.GAP_HISTOGRAM_KEY: base64.b64encode(build_histogram(np.full(100, 0.02))).decode()}
-    gap_spans = [other_span(protocol.GAPS_SPAN, pairs, end - 5, end - 0.001) for end in range(5, 601, 5)]
+    engine = CountedEngine()
 
-    deployment = summarize([CountedEngine()], export(gap_spans, {"host.name": "gpu-07"}))
+    deployment = summarize([engine], engine.make_gap_spans())
 
     assert (deployment.requests, deployment.token_gap_seconds.count) == (1200, 12_000)
     assert (deployment.bounds.token_gap_seconds, deployment.verdict) == (None, "met")
+
+
+@pytest.mark.parametrize("period", [(0, 200), (280, 600)])
+@pytest.mark.parametrize("traces_requests", [True, False])
+def test_each_gap_counts_once_when_gap_spans_start_or_stop_within_a_minute(period, traces_requests):
+    engine = CountedEngine()
+    request_spans = [engine.make_spans(*period)] if traces_requests else []
+
+    deployment = summarize([engine], engine.make_gap_spans(*period), *request_spans)
+
+    assert (deployment.requests, deployment.bounds.token_gap_seconds.count) == (1200, 12_000)
 
 
 def test_the_gap_histogram_adds_a_sure_breach_that_tpot_hides():

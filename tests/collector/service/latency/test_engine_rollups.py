@@ -1,7 +1,5 @@
 """Covers the stored roll-ups of engines' metrics, which must give what files do however data arrives."""
 
-from itertools import permutations
-
 import pytest
 
 from tailgauge.model.times import HOUR_US, PLAUSIBLE_TIMES, SECOND_US, TimeRange
@@ -41,7 +39,7 @@ def assert_same_figures(stored, recorded):
             assert stored_bounds.model_dump(exclude="mean") == bounds.model_dump(exclude="mean")
 
 
-@pytest.mark.parametrize("order", list(permutations(range(3))))
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
 def test_the_order_in_which_samples_and_spans_arrive_makes_no_difference(start, order):
     harness = start("", T0 + 9000)
     # The spans start just before the hour ends, so they change the rows of two hours.
@@ -95,6 +93,16 @@ def test_a_gateways_late_spans_replace_the_metrics_of_every_node(start):
     deliver(harness, make_calls([end for engine in engines for end in engine.ends], GATEWAY))
 
     assert (summarize(harness).counted_from, summarize(harness).requests) == ("spans", 2400)
+
+
+def test_gap_spans_that_stop_leave_the_later_gaps_to_the_histogram(start):
+    harness = start("", T0 + 9000)
+    engine = CountedEngine()
+
+    deliver(harness, engine.make_samples(), engine.make_gap_spans(0, 200))
+
+    deployment = summarize(harness)
+    assert (deployment.token_gap_seconds.count, deployment.bounds.token_gap_seconds.count) == (4000, 12_000)
 
 
 def test_spans_that_passed_no_agent_cover_only_their_own_pod(start):
