@@ -83,7 +83,7 @@ def test_the_exporters_know_pods_but_no_wait_for_a_cpu_and_no_gpus_users():
     _, all_series = simulate(100, prometheus=ScrapeSpec(15), conditions=lambda now: fault)
 
     processes = select(all_series, "process")
-    [gpu] = select(all_series, "gpu")
+    [gpu] = select(all_series, "gpu", deployment="chat")
     assert {process.labels["name"] for process in processes} == {"vllm", "log-compactor", "embedder"}
     assert {name for process in processes for name in process.samples.values} == {
         "cpu_cores",

@@ -23,7 +23,8 @@ _FLAG_ENDINGS_BY_CACHE_SETTING = {
 class ReplicaSetup(BaseModel):
     """What a replica was running. A baseline applies to one setup. None or empty means unknown."""
 
-    model: str | None = None
+    model: str | None = None  # As its requests name it.
+    engine_model: str | None = None  # As its metrics name it, which may be another spelling.
     version: str | None = None  # The engine's.
     image: str | None = None
     config: str | None = None  # A digest of the engine's configuration.
@@ -37,7 +38,7 @@ class ReplicaSetup(BaseModel):
     def from_labels(cls, engine_labels: Mapping[str, str]) -> "ReplicaSetup":
         """Return what the labels of an engine's series show."""
         return cls(
-            model=engine_labels.get("model"),
+            engine_model=engine_labels.get("model"),
             version=engine_labels.get("version"),
             image=engine_labels.get("image"),
             config=engine_labels.get("config"),
@@ -47,7 +48,7 @@ class ReplicaSetup(BaseModel):
 
     def differs_from(self, other: "ReplicaSetup") -> bool:
         """Whether the model, configuration or hardware is known to differ. An unknown value matches any."""
-        names = ("model", "version", "image", "hardware")
+        names = ("model", "engine_model", "version", "image", "hardware")
         if any(_are_known_to_differ(getattr(self, name), getattr(other, name)) for name in names):
             return True
         if self.origin != other.origin:
@@ -81,8 +82,11 @@ class ReplicaSetup(BaseModel):
     def list_changes_from(self, earlier: "ReplicaSetup") -> list[str]:
         """Return a phrase for each known difference, such as "--max-num-seqs 256 to 64"."""
         changes = []
-        if _are_known_to_differ(earlier.model, self.model):
+        if _are_known_to_differ(earlier.engine_model, self.engine_model):
+            changes.append(f"model {earlier.engine_model} to {self.engine_model}")
+        elif _are_known_to_differ(earlier.model, self.model):
             changes.append(f"model {earlier.model} to {self.model}")
+        shown_names = [_MODEL_FLAG] if changes else []
         if earlier.image and self.image and earlier.image != self.image:
             changes.append(_describe_image_change(earlier.image, self.image))
         elif _are_known_to_differ(earlier.version, self.version):
@@ -90,7 +94,6 @@ class ReplicaSetup(BaseModel):
         if self.origin == earlier.origin:
             has_same_config = self.config and self.config == earlier.config
             if earlier.settings is not None and self.settings is not None and not has_same_config:
-                shown_names = [_MODEL_FLAG] if _are_known_to_differ(earlier.model, self.model) else []
                 changes += _list_setting_changes(earlier.settings, self.settings, shown_names)
             if not changes and _are_known_to_differ(earlier.config, self.config):
                 changes.append(self._describe_unnamed_change(earlier))
@@ -101,7 +104,12 @@ class ReplicaSetup(BaseModel):
     @property
     def label(self) -> str:
         release = self.image or (self.version and f"version {self.version}")
-        parts = [self.model, release, self.config and f"configuration {self.config}", self.hardware]
+        parts = [
+            self.model or self.engine_model,
+            release,
+            self.config and f"configuration {self.config}",
+            self.hardware,
+        ]
         return ", ".join(filter(None, parts)) or "unknown setup"
 
     def _describe_unnamed_change(self, earlier: "ReplicaSetup") -> str:

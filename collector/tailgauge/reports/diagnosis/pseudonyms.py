@@ -8,7 +8,7 @@ Equal names stay equal and different names stay different, so the analysis comes
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -20,6 +20,7 @@ from tailgauge.model.diagnosis.baselines import Baseline
 from tailgauge.model.diagnosis.bundles import EvidenceBundle, SiblingRecord
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Culprit, Incident, Measurement
+from tailgauge.model.telemetry.renames import is_from_prometheus
 from tailgauge.model.telemetry.requests import make_span_key
 from tailgauge.model.telemetry.samples import Series
 from tailgauge_agent.shared.engines.settings import parse_settings
@@ -50,9 +51,10 @@ _CULPRIT_LABELS = ("pid", "name", "container", "pod", "pod_uid", "namespace", "d
 _PROCESS_ID = re.compile(r"\d+(:\d+)?")  # A pid, or a pid and its start time.
 # An incident names processes other than its culprits in only two places: in a list of possible culprits that
 # ends its summary, and in the label of a measurement of their cores.
-_CAUSES_WITH_CANDIDATES = (Cause.CPU_NEIGHBOR, Cause.HIDDEN_CONTENTION)
-_CANDIDATE_CORES = re.compile(r"(?<=^Cores used by ).*\(pid .*", re.DOTALL)
+_CAUSES_WITH_CANDIDATES = (Cause.CPU_NEIGHBOR, Cause.HIDDEN_CONTENTION, Cause.UNEXPLAINED)
+_CANDIDATE_CORES = re.compile(r"(?<=^Cores used by )(?!others on its host$).*", re.DOTALL)
 _CANDIDATE_LIST = re.compile(rf"(?<={re.escape(POSSIBLE_CULPRITS_LEAD)}).*", re.DOTALL)
+_CANDIDATE_SEPARATOR = re.compile(r", (?![^(]*\))")  # A comma that is not within parentheses.
 _CANDIDATE_PID = re.compile(r"\(pid ([^,)]+)")
 
 
@@ -102,7 +104,9 @@ def pseudonymize_bundle(bundle: EvidenceBundle) -> EvidenceBundle:
     hidden_requests = _hide_requests(bundle.requests, pseudonyms)
     changes = {
         "pseudonyms": True,
-        "incident": _hide_incident(manifest.incident, hidden_series, pseudonyms),
+        "incident": _hide_incident(
+            manifest.incident, zip(needed_series, hidden_series, strict=True), pseudonyms
+        ),
         "baselines": [_hide_baseline(baseline, pseudonyms) for baseline in manifest.baselines],
         "siblings": [_hide_sibling(sibling, pseudonyms) for sibling in manifest.siblings],
     }
@@ -117,6 +121,12 @@ def _is_of_engines(series: Series, engines: Sequence[Series]) -> bool:
         return series in engines
     engine_id = series.key.id.rsplit("/", 2)[0]  # See `build_latency_id`.
     return any((engine.key.node, engine.key.id) == (series.key.node, engine_id) for engine in engines)
+
+
+def _name_process(process: Series) -> Culprit:
+    """Return a process as an incident names it."""
+    pid = None if is_from_prometheus(process) else get_pid(process)
+    return Culprit(pid=pid, **{label: process.labels.get(label) for label in ("name", "pod", "deployment")})
 
 
 def _choose_prefix(kind: str, name: str) -> str:
@@ -156,7 +166,9 @@ def _make_pseudonym_table(bundle: EvidenceBundle, replica_series: ReplicaSeries)
             continue
         pseudonyms.keep(culprit.model_dump())
         for process in replica_series.restrict_to(incident.get_node(part)).foreign_processes:
-            if get_pid(process) == culprit.pid and process.labels.get("name") == culprit.name:
+            named = _name_process(process)
+            is_same_process = named.pid == culprit.pid if culprit.pid else named.pod == culprit.pod
+            if is_same_process and named.name == culprit.name:
                 pseudonyms.keep({label: process.labels.get(label) for label in _CULPRIT_LABELS})
                 pseudonyms.keep({"id": process.key.id})
     return pseudonyms
@@ -214,19 +226,27 @@ def _hide_requests(requests: pd.DataFrame, pseudonyms: _PseudonymTable) -> pd.Da
 
 
 def _hide_incident(
-    incident: Incident, hidden_series: Sequence[Series], pseudonyms: _PseudonymTable
+    incident: Incident, real_and_hidden_series: Iterable[tuple[Series, Series]], pseudonyms: _PseudonymTable
 ) -> Incident:
     """Hide the incident's tenants, the other replicas that it hurt, and any list of possible culprits."""
     nodes = {incident.get_node(part) for part in incident.causes if part.cause in _CAUSES_WITH_CANDIDATES}
-    labels_by_pid = {
-        get_pid(series): series.labels
-        for series in hidden_series
-        if series.key.scope == "process" and nodes & {None, series.key.node}
+    processes = [
+        (real, hidden)
+        for real, hidden in real_and_hidden_series
+        if real.key.scope == "process" and nodes & {None, real.key.node}
+    ]
+    labels_by_pid = {get_pid(hidden): hidden.labels for _, hidden in processes}
+    # A Prometheus knows containers, and no pids.
+    hidden_containers_by_label = {
+        _name_process(real).label: _name_process(hidden)
+        for real, hidden in processes
+        if _name_process(real).pid is None
     }
 
     def rewrite_candidate_list(candidate_list: re.Match[str]) -> str:
-        """Write the list anew from its pids, because it may have names that the samples no longer have."""
-        candidates = []
+        """Write the list anew from the samples, since it may have names that they no longer have."""
+        labels_in_list = _CANDIDATE_SEPARATOR.split(candidate_list[0].removesuffix("."))
+        candidates = list(filter(None, map(hidden_containers_by_label.get, labels_in_list)))
         for real_pid in _CANDIDATE_PID.findall(candidate_list[0]):
             pid = pseudonyms.replace("pid", real_pid)
             labels = labels_by_pid.get(pid, {})
@@ -238,7 +258,7 @@ def _hide_incident(
                     deployment=labels.get("deployment"),
                 )
             )
-        return ", ".join(candidate.label for candidate in candidates)
+        return ", ".join(candidate.label for candidate in candidates) or "an unnamed process"
 
     def hide_measurement(figure: Measurement) -> Measurement:
         return figure.model_copy(update={"what": _CANDIDATE_CORES.sub(rewrite_candidate_list, figure.what)})
@@ -248,7 +268,7 @@ def _hide_incident(
         "also_hurt": [pseudonyms.replace("replica", replica) for replica in incident.also_hurt],
         "summary": _CANDIDATE_LIST.sub(lambda names: f"{rewrite_candidate_list(names)}.", incident.summary),
     }
-    if incident.cause is Cause.HIDDEN_CONTENTION:
+    if incident.cause in (Cause.HIDDEN_CONTENTION, Cause.UNEXPLAINED):
         changes["evidence"] = [hide_measurement(figure) for figure in incident.evidence]
     return incident.model_copy(update=changes)
 
@@ -257,6 +277,7 @@ def _hide_baseline(baseline: Baseline, pseudonyms: _PseudonymTable) -> Baseline:
     setup = baseline.setup
     changes = {
         "model": pseudonyms.replace_optional("model", setup.model),
+        "engine_model": pseudonyms.replace_optional("model", setup.engine_model),
         "config": pseudonyms.replace_optional("config", setup.config),
         "version": pseudonyms.replace_optional("version", setup.version),
         "image": pseudonyms.replace_optional("image", setup.image),

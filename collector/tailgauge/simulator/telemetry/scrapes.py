@@ -139,6 +139,7 @@ class PrometheusSampler:
             busy_ratio = min(gpu.values["sm_active_ratio"] / KERNEL_SM_RATIO, 1)
             values |= {"graphics_active_ratio": busy_ratio, "gpu_busy_time_ratio": busy_ratio}
         labels = {name: gpu.labels[name] for name in ("model", "index")} | {"processes_visible": "false"}
+        labels["deployment"] = self._spec.deployment  # This stands for the pod that dcgm-exporter names.
         return gpu._replace(labels=labels, values=add_noise(values, self._rng))
 
     def _read_pods(self, unix_second: int, true_readings: Sequence[TrueReading]) -> list[TrueReading]:

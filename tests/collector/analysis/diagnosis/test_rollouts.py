@@ -1,6 +1,7 @@
 """A rollout is one named change of a deployment, however many pods it replaces."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,13 @@ from tailgauge.model.diagnosis.baselines import Redeploy
 from tailgauge.model.diagnosis.rollouts import EngineRecord
 from tailgauge.model.diagnosis.setups import ReplicaSetup
 from tailgauge.model.times import MINUTE_US, TimeRange, to_datetime, to_unix_us
+from tailgauge.simulator.conditions import HEALTHY
+from tailgauge.simulator.demo_fleet import CODE, QWEN_14B
+from tailgauge.simulator.node import SimulatedNode
+from tailgauge.simulator.spec import EngineRestart, NodeSpec, ScrapeSpec
+from tailgauge_agent.shared.otlp.messages import Export
+from tests.support.payloads import T0
+from tests.support.scenes import analyze_scene
 
 START_US = 1_790_000_000 * 10**6
 END = 600  # The minute at which the data ends.
@@ -193,3 +201,50 @@ def make_setup(config, settings=None, **labels):
 def test_a_change_is_named(before, after, changes):
     assert after.list_changes_from(before) == changes
     assert after.differs_from(before) == bool(changes)
+
+
+def simulate_rolling_update(seconds_each, new_model, **spec_fields):
+    """Returns the samples of two pods, which new pods with another flag replace a minute apart."""
+    batches = []
+    for number in (1, 2):
+        rollout = EngineRestart(
+            T0 + seconds_each + 60 * number,
+            model=new_model,
+            config="new",
+            config_labels={"settings": '{"--dtype":"float32"}'},
+            pod=f"chat-new-{number}",
+        )
+        spec = NodeSpec(
+            f"gpu-{number}",
+            "chat",
+            QWEN_14B,
+            CODE,
+            lambda now: HEALTHY,
+            config_labels={"settings": '{"--dtype":"half"}'},
+            pod=f"chat-old-{number}",
+            restarts=(rollout,),
+            **spec_fields,
+        )
+        batches.append(SimulatedNode(spec, T0).advance(rollout.at_unix_seconds + seconds_each)[1])
+    return batches
+
+
+@pytest.mark.parametrize(
+    ("seconds_each", "source", "parameters", "regression"),
+    [
+        (200, {"traced": False}, 20e9, True),
+        pytest.param(200, {"traced": False}, QWEN_14B.parameters, False, marks=pytest.mark.long),
+        pytest.param(900, {"prometheus": ScrapeSpec(15)}, 20e9, True, marks=pytest.mark.long),
+        pytest.param(900, {"prometheus": ScrapeSpec(30)}, QWEN_14B.parameters, False, marks=pytest.mark.long),
+    ],
+)
+def test_new_pods_are_compared_with_the_old_from_metrics_alone(seconds_each, source, parameters, regression):
+    batches = simulate_rolling_update(seconds_each, replace(QWEN_14B, parameters=parameters), **source)
+
+    summary = analyze_scene(Export(), *batches)
+
+    [rollout] = summary.rollouts
+    assert (rollout.changes, rollout.compared_replicas) == (["--dtype half to float32"], 2)
+    assert rollout.regression == regression
+    assert rollout.tpot_ratio == pytest.approx(1.3 if regression else 1, abs=0.07)
+    assert summary.incidents == []

@@ -6,12 +6,14 @@ import pytest
 
 from tailgauge.model.times import PLAUSIBLE_TIMES, SECOND_US
 from tailgauge.service.diagnosis import replica_status
+from tailgauge.service.diagnosis.rollouts import load_rollouts
 from tailgauge.service.diagnosis.worker import AnalysisWorker
 from tailgauge.service.latency import fleet_summary
 from tailgauge.service.runtime.metrics import CollectorMetrics
 from tailgauge.simulator.conditions import Conditions
 from tailgauge.simulator.demo_fleet import CODE, QWEN_14B
 from tailgauge.simulator.spec import EngineRestart
+from tailgauge.store.telemetry.dimensions import load_replicas
 from tests.support.payloads import T0
 from tests.support.scenes import get_incident_seconds, make_faulty_node
 
@@ -110,6 +112,23 @@ def test_a_regression_is_reported_and_no_incident_is_opened_for_it(live, databas
         (True, pytest.approx(1.3, abs=0.1))
     ]
     assert sql("SELECT is_called FROM incidents_id_seq") == [(False,)]
+
+
+def test_a_new_pod_without_spans_is_compared_with_the_pod_that_it_replaced(live, database):
+    heavier = replace(QWEN_14B, parameters=20e9)
+    rollout = EngineRestart(
+        T0 + 200, model=heavier, config="new", config_labels={"version": "2"}, pod="chat-b"
+    )
+    spec = {"traced": False, "pod": "chat-a", "config_labels": {"version": "1"}, "restarts": (rollout,)}
+    node = make_faulty_node(spec=spec)
+
+    for second in (190, 260, 400):
+        live(node, second)
+
+    with database.snapshot() as connection:
+        [found] = load_rollouts(connection, load_replicas(connection).values(), PLAUSIBLE_TIMES)
+    assert (found.changes, found.replicas, found.regression) == (["version 1 to 2"], ["gpu-07/chat-b"], True)
+    assert found.at.timestamp() == T0 + 211  # The new engine's first sample.
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from tailgauge.analysis.recording import analyze_recording
 from tailgauge.cli.main import app
 from tailgauge.readers.bundles import read_bundle
+from tailgauge.simulator.spec import ScrapeSpec
 from tests.support.payloads import T0, batch, series
 from tests.support.scene_edits import select_series, set_values
 from tests.support.scenes import make_faulty_node
@@ -161,3 +162,18 @@ def test_the_bundle_with_real_names_has_a_different_file_name_and_is_private(
         name for name in OTHER_PROCESS.values() if name not in read_all_text(real_names_path.read_bytes())
     ] == []
     assert real_names_path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.long
+def test_suspected_pods_from_a_prometheus_are_not_named(service, collector, live, on_record):
+    spec = {"prometheus": ScrapeSpec(15), "cpu_neighbor": "initech-job"}
+    live(make_faulty_node(start=900, end=1080, spec=spec, cpu_share_lost=0.55), 1500)
+    [incident] = on_record()
+    assert incident.culprit is None
+    assert "initech-job (pod initech-job-0)" in incident.summary
+
+    bundle = collector.http.get(f"/api/v1/incidents/{incident.id}/evidence").raise_for_status().content
+
+    assert "initech" not in read_all_text(bundle)
+    stated, recomputed = recompute_finding(bundle)
+    assert recomputed == stated

@@ -1,7 +1,7 @@
 """Finds a deployment's rollouts, from the labels of its engines and the comparisons of its replicas.
 
-The labels show a rollout as soon as its first engine starts. How fast the new setup is follows minutes later,
-from each replica's `Redeploy`.
+The labels show a rollout as soon as an engine has been replaced. How fast the new setup is follows minutes
+later, from each replica's `Redeploy`.
 """
 
 import statistics
