@@ -127,11 +127,11 @@ class TimeAxis:
             {"start": band.start_ms, "end": band.end_ms, "color": CAUSE_COLORS[band.cause]}
             for band in self._bands
         ]
-        rollouts = {"rollouts": self._build_rollout_rows(with_labels)}
+        rollouts: dict[str, DataRows] = {"rollouts": self._build_rollout_rows(with_labels)}
         if len(rows) > _MAX_FULL_HEIGHT_BANDS:
-            return {"incident_strip": rows} | rollouts
+            return {"incident_strip": rows, **rollouts}
         labels = self._build_band_labels() if with_labels else []
-        return {"incidents": rows, "incident_labels": labels} | rollouts
+        return {"incidents": rows, "incident_labels": labels, **rollouts}
 
     def build_tooltip_row(self, start_ms: int, end_ms: int, lines: Sequence[str]) -> DataRow:
         """Returns a row for `make_tooltip_layer`. Its text is the time, any incidents, and then `lines`."""

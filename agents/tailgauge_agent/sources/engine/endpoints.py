@@ -93,7 +93,7 @@ class EngineEndpoint:
             self._back_off(error)
             return self.read_latencies()
 
-        readings = []
+        readings: list[Reading] = []
         previous, self._last_scrape = self._last_scrape, scrape
         # Another engine's slow response can delay this scrape, which then covers several intervals.
         elapsed_ms = _measure_covered_ms(previous or scrape, scrape)
