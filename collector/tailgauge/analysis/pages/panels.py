@@ -22,7 +22,7 @@ TTFT = Panel(
     title="Time to first token (TTFT)",
     unit="ms",
     scale=1000,
-    line_labels={"ttft_seconds": "median"},
+    line_labels={"ttft_seconds": "median, or without spans the mean"},
     missing_reason=_NOT_ANALYZED,
 )
 OWN_LOAD = Panel(
