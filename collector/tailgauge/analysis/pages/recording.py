@@ -83,7 +83,7 @@ class RecordingCharts:
         windows = diagnosed.diagnosis.windows.set_index("start_unix_us")[_COLUMNS]
         windows = windows.join(windows[_PEAK_COLUMNS].add_prefix("peak_"))
         self._keep_worst_incidents(diagnosed, windows)
-        if len(windows) * WINDOW_US > _MAX_UNREDUCED_US or _find_resolution_us(windows) > WINDOW_US:
+        if len(windows) * WINDOW_US > _MAX_UNREDUCED_US or _get_row_length_us(diagnosed) > WINDOW_US:
             windows = _average_by_step(windows, MINUTE_US)
             self._reduced_deployments.add(deployment)
         if len(windows):
@@ -133,7 +133,7 @@ class RecordingCharts:
         if len(windows):
             first_us = min(int(windows.index.min()), period.start_us)
             time_range = time_range.clip_to(TimeRange(first_us, max(int(windows.index.max()), period.end_us)))
-        steps = TimeSteps.covering(time_range, _find_resolution_us(windows), _MAX_STEPS)
+        steps = TimeSteps.covering(time_range, _get_row_length_us(diagnosed), _MAX_STEPS)
         nearby = windows[
             (windows.index >= steps.time_range.start_us) & (windows.index < steps.time_range.end_us)
         ]
@@ -180,10 +180,9 @@ def _select_drawn(tracks: Sequence[Track]) -> list[Track]:
     return [track for track in tracks if track.lines]
 
 
-def _find_resolution_us(windows: pd.DataFrame) -> int:
-    """Returns the length of a row. The analysis of a long recording keeps its windows only by the minute."""
-    is_by_minute = len(windows) > 1 and not (windows.index.to_numpy() % MINUTE_US).any()
-    return MINUTE_US if is_by_minute else WINDOW_US
+def _get_row_length_us(diagnosed: DiagnosedReplica) -> int:
+    """Returns how long each of its windows is. A long recording keeps them only by the minute."""
+    return int(diagnosed.diagnosis.windows.attrs.get("length_us", WINDOW_US))
 
 
 def _average_by_step(windows: pd.DataFrame, step_us: int) -> pd.DataFrame:

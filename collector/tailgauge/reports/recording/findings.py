@@ -4,12 +4,17 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 
-from tailgauge.model.captions import MIN_FULL_COVERAGE_RATIO, label_verdict
-from tailgauge.model.diagnosis.causes import CauseKind
+from tailgauge.model.captions import MIN_FULL_COVERAGE_RATIO, describe_hidden_breaches, label_verdict
+from tailgauge.model.diagnosis.causes import Cause, CauseKind
 from tailgauge.model.diagnosis.incidents import Incident
 from tailgauge.model.diagnosis.ranking import measure_seconds, sort_by_harm
 from tailgauge.model.diagnosis.rollouts import Rollout
-from tailgauge.model.latency.summary import DeploymentSummary, DiagnosisCoverage, FleetSummary
+from tailgauge.model.latency.summary import (
+    MAX_FAILED_RATIO,
+    DeploymentSummary,
+    DiagnosisCoverage,
+    FleetSummary,
+)
 from tailgauge.model.slo.status import SloStatus, Verdict
 from tailgauge.model.units import format_count, format_duration, join_words
 
@@ -63,8 +68,10 @@ def _describe_incidents(summary: FleetSummary, end: datetime) -> list[tuple[str,
             ]
         return [("No incident found.", caveat or "No replica was slower than its own load explains.")]
 
-    kinds = Counter(incident.cause.kind for incident in summary.incidents)
+    kinds = Counter(each.cause.kind for each in summary.incidents if each.cause is not Cause.REQUEST_FAILURES)
     parts = [f"{kinds[kind]:,} {phrase}" for kind, phrase in _KIND_PHRASES.items() if kinds[kind]]
+    if failure_count := len(summary.incidents) - kinds.total():
+        parts.insert(0, f"{failure_count:,} of failing requests")
     names = _list_names(list(dict.fromkeys(incident.deployment for incident in summary.incidents)))
     lead = f"{format_count(len(summary.incidents), 'incident')} in {names}:"
     worst = sort_by_harm(summary.incidents, end)[0]
@@ -89,14 +96,19 @@ def _describe_regressions(rollouts: Sequence[Rollout]) -> tuple[str, str]:
 def _describe_tail_ratios(deployments: Sequence[DeploymentSummary]) -> tuple[str, str]:
     names_by_label: dict[str, list[str]] = {}
     for deployment in sorted(deployments, key=lambda deployment: deployment.verdict.sort_order):
-        names_by_label.setdefault(label_verdict(deployment), []).append(deployment.name)
+        label = label_verdict(deployment) + (
+            " but breached at times" if describe_hidden_breaches(deployment) else ""
+        )
+        names_by_label.setdefault(label, []).append(deployment.name)
     verdicts = "; ".join(f"{label} for {_list_names(names)}" for label, names in names_by_label.items())
     limit = deployments[0].jitter.limit
     rule = f"The rule is that P99 of the time between tokens stays within {limit:g}× its P50."
-    if "undecided" in names_by_label:
+    if any(label.startswith("undecided") for label in names_by_label):
         rule += " Undecided means that the buckets of the engine's histogram are too wide to tell."
-    if any(deployment.verdict is Verdict.BREACHED for deployment in deployments):
-        rule += " An engine's own load can breach it, so that alone blames nobody."
+    if any((each.errors or 0) > MAX_FAILED_RATIO * each.requests for each in deployments):
+        rule += f" It also counts as breached if over {MAX_FAILED_RATIO:.0%} of the requests fail."
+    if any(each.jitter.verdict is Verdict.BREACHED or each.breaching_engine_gaps for each in deployments):
+        rule += " An engine's own load can make P99 that high, so it blames nobody."
     return f"Tail ratio: {verdicts}.", rule
 
 

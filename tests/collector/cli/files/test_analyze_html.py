@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from tailgauge.analysis.pages import recording
 from tailgauge.cli.main import app
 from tailgauge.readers.prometheus.raw_series import RawSeries
+from tailgauge.reports import html_pages
 from tailgauge_agent.shared.errors import TailgaugeError
 from tests.support import cluster as simulated
 from tests.support.cluster import Cluster, Event
@@ -116,3 +117,18 @@ def test_the_page_replaces_no_input_and_needs_its_folder(tmp_path):
         assert message in str(result.exception)
         assert not result.output
     assert spans.read_bytes() == content
+
+
+@pytest.mark.long
+def test_an_incident_in_a_long_range_is_drawn_as_one_line(tmp_path, monkeypatch):
+    specs = []
+    monkeypatch.setattr(html_pages, "render_svgs", lambda job: specs.extend(job) or ["<svg/>"] * len(job))
+    event = Event("gpu_throttling", 0, 20_000, 20_600)
+    fleet = Cluster(replicas=1, seconds=7 * 3600, scrape_seconds=60, cpus=1, events=(event,))
+    reply = tmp_path / "reply.json"
+    reply.write_bytes(format_reply(fleet.build_series()))
+    write_page(tmp_path, reply)
+
+    observed = [row["mean"] for row in specs[0]["datasets"]["lines"] if row["line"] == 0]
+    assert observed.count(None) == 1  # The point that ends the line.
+    assert max(observed[:-1]) > 1.4 * observed[0]
