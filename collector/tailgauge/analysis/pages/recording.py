@@ -10,21 +10,24 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from tailgauge.analysis.diagnosis.detection.failure_runs import mark_server_failures
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic
+from tailgauge.analysis.latency.recorded_engines import find_recorded_engines
 from tailgauge.analysis.pages import counters, panels
-from tailgauge.analysis.pages.failures import build_outage_tracks
+from tailgauge.analysis.pages.failures import build_engine_outage_tracks, build_outage_tracks
 from tailgauge.analysis.pages.latencies import build_bands
 from tailgauge.analysis.pages.tracks import TimeSteps
 from tailgauge.analysis.recording import DiagnosedReplica
 from tailgauge.model.diagnosis.causes import Cause
-from tailgauge.model.diagnosis.incidents import Finding, Incident
+from tailgauge.model.diagnosis.incidents import Finding, Incident, Symptom
 from tailgauge.model.diagnosis.ranking import group_by_cause, sort_by_harm
 from tailgauge.model.diagnosis.windows import WINDOW_US
 from tailgauge.model.latency.summary import DeploymentSummary
 from tailgauge.model.pages.deployment import PercentileBand
 from tailgauge.model.pages.tracks import Track
 from tailgauge.model.slo.objectives import LatencyMetric
+from tailgauge.model.telemetry.requests import RequestSet
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE_TIMES, TimeRange, to_datetime, to_unix_us
 
@@ -148,9 +151,7 @@ class RecordingCharts:
         node_series = [series for series in clipped if len(series.samples)]
         replica_series = ReplicaSeries(analyzer.replica, node_series, analyzer.worker_nodes)
         if incident.cause is Cause.REQUEST_FAILURES:
-            tracks = (
-                build_outage_tracks(diagnosed.requests, steps) if len(diagnosed.requests) else [tpot, load]
-            )
+            tracks = _build_failure_tracks(diagnosed, node_series, period, steps)
         elif incident.stalls:
             tracks = counters.build_jitter_tracks(time_range, node_series, replica_series, incident, False)
         else:
@@ -162,7 +163,25 @@ class RecordingCharts:
             has_ttft = incident.is_own or incident.slowdown_basis == "ttft"
             latencies = [tpot, ttft] if has_ttft else [tpot]
             tracks = [*latencies, *causes[:_MAX_CAUSE_TRACKS], load]
+            if causes and incident.symptom is Symptom.OUTAGE:  # Without tokens there is no latency to show.
+                tracks = causes
         return IncidentCharts(incident, steps.time_range, _select_drawn(tracks))
+
+
+def _build_failure_tracks(
+    diagnosed: DiagnosedReplica, node_series: Sequence[Series], period: TimeRange, steps: TimeSteps
+) -> list[Track]:
+    """Builds the share of failed requests: from the spans if they have the failures, else from the engine."""
+    requests = diagnosed.requests
+    if mark_server_failures(requests[requests["end_unix_us"].between(*period)]).any():
+        return build_outage_tracks(requests, steps)
+    minutes = [
+        rollup
+        for engine in find_recorded_engines(RequestSet(requests[:0], {}, {}), node_series)
+        if engine.replica.label == diagnosed.analyzer.replica.label
+        for rollup in engine.roll_up(MINUTE_US)
+    ]
+    return build_engine_outage_tracks(minutes, steps.time_range) if minutes else []
 
 
 def _select_worst(incidents: Sequence[Incident], end: datetime) -> list[Incident]:

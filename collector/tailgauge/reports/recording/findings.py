@@ -23,7 +23,7 @@ _KIND_PHRASES = {
     CauseKind.SUSPECTED: "probably from another workload",
     CauseKind.INFRASTRUCTURE: "from the hardware",
     CauseKind.PROVIDER: "from the provider",
-    CauseKind.OWN: "from the replica's own traffic or setup",
+    CauseKind.OWN: "from the replica's own traffic or engine",
     CauseKind.UNKNOWN: "with no cause found",
 }
 _MAX_NAMES = 3

@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tailgauge.analysis.pages import recording
+from tailgauge.analysis.pages.failures import SERVER_FAILURES_PANEL
 from tailgauge.cli.main import app
 from tailgauge.readers.prometheus.raw_series import RawSeries
 from tailgauge.reports import html_pages
@@ -27,9 +28,13 @@ def analyze(*arguments):
 
 
 def write_page(folder, *arguments):
-    """Returns the page's HTML, its text, and the charts' SVG."""
     result = analyze("--html", folder / "page.html", *arguments)
     assert result.exception is None, result.output
+    return read_page(folder)
+
+
+def read_page(folder):
+    """Returns the page's HTML, its text, and the charts' SVG."""
     page = (folder / "page.html").read_text()
     text = " ".join(html.unescape(re.sub(r"<style>.*</style>|<[^>]*>", " ", page, flags=re.DOTALL)).split())
     charts = re.findall(r'</figcaption><img src="data:image/svg\+xml;base64,([^"]+)"', page)
@@ -48,8 +53,8 @@ def test_a_cluster_in_a_real_prometheus_gives_each_cause_its_culprit_and_the_rol
     with running_prometheus(tmp_path, fleet.build_series()) as url:
         with_password = url.replace("//", "//reader:hunter2@")
         source = ["--prometheus", with_password, "--from=2026-09-21T15:00:00Z", "--to=2026-09-21T17:00:00Z"]
-        summary = json.loads(analyze("--json", *source).stdout)
-        page, text, charts = write_page(tmp_path, *source)
+        summary = json.loads(analyze("--json", "--html", tmp_path / "page.html", *source).stdout)
+    page, text, charts = read_page(tmp_path)
 
     found = [
         (incident["node"], incident["cause"], incident["culprit"] and incident["culprit"]["pod"])
@@ -99,6 +104,7 @@ def test_only_the_worst_incidents_get_charts_and_every_link_has_its_target(tmp_p
     assert "No GPU counters: unknown_service." in text
 
 
+@pytest.mark.long
 def test_too_little_data_is_not_shown_as_free_of_incidents(tmp_path):
     spans = write_lines(tmp_path / "spans.jsonl", [document([span(T0)], {"service.name": MARKUP})])
     page, text, _ = write_page(tmp_path, spans)
@@ -132,3 +138,18 @@ def test_an_incident_in_a_long_range_is_drawn_as_one_line(tmp_path, monkeypatch)
     observed = [row["mean"] for row in specs[0]["datasets"]["lines"] if row["line"] == 0]
     assert observed.count(None) == 1  # The point that ends the line.
     assert max(observed[:-1]) > 1.4 * observed[0]
+
+
+def test_failures_that_an_engine_counts_get_their_own_chart(tmp_path, monkeypatch):
+    monkeypatch.setattr(html_pages, "render_svgs", lambda specs: ["<svg/>"] * len(specs))
+    series = Cluster(replicas=1, seconds=900, cpus=1, events=()).build_series()
+    [errors] = [each for each in series if each.labels.get("finished_reason") == "error"]
+    errors.values[:] = (errors.time_unix_ms // 1000 - simulated.START_SECONDS - 600).clip(0, 180)
+    reply = tmp_path / "reply.json"
+    reply.write_bytes(format_reply(series))
+    _, text, _ = write_page(tmp_path, reply)
+
+    assert "1 incident in llm/chat: 1 of failing requests." in text
+    assert "180 requests failed," in text
+    assert "It also counts as breached if over 1% of the requests fail." in text
+    assert SERVER_FAILURES_PANEL.title in text

@@ -11,10 +11,11 @@ from tailgauge.model.telemetry.samples import merge_series
 from tailgauge.readers.prometheus.exporters import EngineTarget, ExporterJoiner
 from tailgauge.readers.prometheus.raw_series import RawSeries
 from tailgauge.service.prometheus.client import PrometheusClient
-from tailgauge_agent.sources.gpu.dcgm import DcgmReader
-from tailgauge_agent.sources.prometheus import ScrapedSample
+from tailgauge_agent.sources.gpu.dcgm import DCGM_METRIC_NAMES, DcgmReader
+from tailgauge_agent.sources.prometheus import MetricsPageParser, ScrapedSample
 from tests.support import cluster as simulated
 from tests.support.cluster import Cluster, Event
+from tests.support.prerequisites import find_outside_data
 from tests.support.prometheus import load_reply, running_prometheus
 
 START_MS = simulated.START_SECONDS * 1000
@@ -500,6 +501,18 @@ def test_dcgm_fields_convert_as_they_do_in_the_agent():
         [reading] = agent.read(page, 15.0 * step + 15)
         known = {name: values[step] for name, values in converted.samples.values.items() if values[step] >= 0}
         assert known == pytest.approx(reading.values)
+
+
+def test_a_real_page_of_dcgm_exporter_gives_the_engine_one_gpu_of_eight():
+    content = find_outside_data("gpu/dcgm-exporter/h100x8_excerpt.prom").read_bytes()
+    series = [
+        raw(each.name, each.value, **each.labels)
+        for each in MetricsPageParser(DCGM_METRIC_NAMES).parse(content)
+    ]
+    page, _ = join([engine(namespace="dynamo-workload", pod="vllm-agg-0-vllmdecodeworker-s65j5")], series)
+    [own] = select(page, "gpu", index="0", model="NVIDIA H100 80GB HBM3")
+    assert len(select(page, "gpu")) == 1
+    assert (own.key.node, mean(own, "power_watts")) == ("gpu-node-1", pytest.approx(113.611))
 
 
 @pytest.mark.parametrize("prefix", ["", "amd_"])
