@@ -260,7 +260,7 @@ def _describe_untraced_requests(deployments: Sequence[ReportedDeployment]) -> It
     ]
     if items:
         yield (
-            f"The figures of {format_short_list(items)} come from the engine's metrics, for lack of spans."
+            f"For lack of spans, the engine's metrics were used for {format_short_list(items)}."
             " Where its buckets give no exact figure, both bounds are shown."
         )
 

@@ -135,8 +135,11 @@ class SloEvaluator:
         observed = self._compute_observed_value(version, subject, time_range, measurement)
         attainment = _compute_attainment(objective, evaluation)
         next_step = None
-        if evaluation.result.bounds_disagree:
-            next_step = describe_settling_edges(objective, measurement.metrics, measurement.engines)
+        if evaluation.result.bounds_disagree and not measurement.has_spans_without_gaps:
+            all_objectives = self._reader.history.latest_policy.objectives
+            next_step = describe_settling_edges(
+                objective, measurement.metrics, measurement.engines, all_objectives
+            )
         untraced_requests = sum(engine.requests for engine in measurement.engines)
         zone = self._reader.history.zone
         return SloStatus(

@@ -56,8 +56,9 @@ def list_undecided_reasons(objective: Objective, measurement: SliMeasurement) ->
         return []
     if objective.kind is ObjectiveKind.AVAILABILITY:
         return ["In the time without spans there are only the engine's metrics, which miss failures."]
-    sentences = ["The spans record no single token gaps."] if measurement.has_spans_without_gaps else []
-    return [*sentences, *explain_undecided(objective, measurement.metrics, measurement.engines)]
+    if measurement.has_spans_without_gaps:
+        return ["The spans record no single token gaps."]
+    return list(explain_undecided(objective, measurement.metrics, measurement.engines))
 
 
 def _is_availability_at_engine(objective: Objective, measurement: SliMeasurement) -> bool:

@@ -5,7 +5,10 @@ from typing import NamedTuple
 from tailgauge.model.latency.engine_rollups import EngineRollup
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.status import SloSubject
+from tailgauge.model.telemetry.failures import OutcomeCount
 from tailgauge.model.telemetry.replicas import Replica
+from tailgauge.model.telemetry.requests import Outcome
+from tailgauge_agent.shared.error_classes import ErrorClass
 
 
 class EngineTotals(NamedTuple):
@@ -44,3 +47,17 @@ class EngineTotals(NamedTuple):
     @property
     def has_buckets(self) -> bool:
         return any(self.rollup.get_histogram(metric).edges_seconds for metric in LatencyMetric)
+
+    def list_outcome_counts(self) -> list[OutcomeCount]:
+        """Counts its requests by how they ended. As in its incidents, a refusal is the server's failure."""
+        rollup = self.rollup
+        counts = {
+            (Outcome.FINISHED, None): self.successes,
+            (Outcome.ERROR, ErrorClass.SERVER_ERROR): rollup.errors,
+            (Outcome.ABORTED, None): rollup.aborted_requests,
+        }
+        return [
+            OutcomeCount(self.replica.id, rollup.model, None, outcome, failure, requests)
+            for (outcome, failure), requests in counts.items()
+            if requests
+        ]

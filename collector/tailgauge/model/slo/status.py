@@ -250,6 +250,8 @@ class SloStatus(BaseModel):
             return "not measured"
         if not self.untraced_requests:
             return f"at the {self.measured_at}"
+        if self.traced_requests and self.measured_at is Vantage.ENGINE:
+            return "from the engine's spans and metrics"
         if self.traced_requests:
             return f"at the {self.measured_at}, and from the engine's metrics"
         return "from the engine's metrics"

@@ -17,6 +17,7 @@ from tailgauge.model.alerting.state import AlertCondition
 from tailgauge.model.config import AlertPolicy
 from tailgauge.model.slo.history import ObjectiveVersion
 from tailgauge.model.slo.objectives import WILDCARD, LatencyMetric, ObjectiveKind
+from tailgauge.model.slo.sli import SliSource
 from tailgauge.model.slo.status import SloStatus, SloSubject
 from tailgauge.model.telemetry.failures import OutcomeCount
 from tailgauge.model.telemetry.replicas import Replica
@@ -46,7 +47,7 @@ def find_objective_conditions(
     reader = SliReader(source, history, longest_window, edges_us)
     measurer = _WindowMeasurer(SloEvaluator(reader, ignore_missing_data=True), clock_lags_us, now_us)
     findings = [finding for _, finding in load_all_findings(connection, longest_window)]
-    outcome_counter = _build_outcome_counter(connection)
+    outcome_counter = _build_outcome_counter(connection, source)
 
     conditions: list[AlertCondition] = []
     for version in history.current_versions:
@@ -193,15 +194,19 @@ def _list_window_edges_us(
     return [_build_window(0, now_us).end_us, *starts_us]
 
 
-def _build_outcome_counter(connection: sa.Connection) -> OutcomeCounter:
+def _build_outcome_counter(connection: sa.Connection, source: SliSource) -> OutcomeCounter:
     """Returns a counter that reads the database only when it is called, and once for the same arguments."""
     get_replicas = cache(partial(load_replicas, connection))
+    load_engine_totals = cache(source.load_engine_totals)
 
     @cache
     def count(deployment: str, time_range: TimeRange) -> list[tuple[Replica, OutcomeCount]]:
         replicas = get_replicas()
         replica_ids = [replica_id for replica_id in replicas if replicas[replica_id].deployment == deployment]
         counts = count_outcomes(connection, replica_ids, time_range)
+        for engine in load_engine_totals(time_range):
+            if engine.replica.deployment == deployment and not engine.rollup.is_traced:
+                counts += engine.list_outcome_counts()
         return [(replicas[outcome_count.replica_id], outcome_count) for outcome_count in counts]
 
     return count

@@ -2,9 +2,11 @@
 
 import pytest
 
+from tailgauge.analysis.slo.in_memory import evaluate_slos_in_memory
+from tailgauge.model.slo.objectives import Objective, SloPolicy
 from tests.collector.analysis.slo.test_verdicts import evaluate
 from tests.support.counted_requests import CountedEngine
-from tests.support.payloads import T0, export, span
+from tests.support.payloads import T0, export, read_batches, read_spans, span
 from tests.support.service.harness import FAILED_SPAN_FIELDS
 
 TENANT = {"host.name": "gpu-07", "tailgauge.replica": "gpu-07", "tailgauge.tenant": "acme"}
@@ -106,6 +108,28 @@ def test_a_failed_request_that_the_histogram_holds_counts_once_and_is_bad():
     status = judge(limit(0.25), failing_ratio=0.1)
 
     assert (status.verdict, status.total, status.good, status.errors) == ("breached", 1200, 1080, 120)
+
+
+def test_the_suggested_edges_keep_the_limits_of_other_objectives():
+    objectives = [Objective(name=str(seconds), **limit(seconds)) for seconds in (0.22, 0.75)]
+    engine_series = read_batches(CountedEngine().make_samples()).build_series()
+
+    undecided, _ = evaluate_slos_in_memory(
+        SloPolicy(objectives=objectives), read_spans().to_requests(), engine_series
+    )
+
+    assert ",0.75," in undecided.next_step
+
+
+def test_requests_that_never_finished_are_mentioned_beside_met():
+    samples = CountedEngine(failing_ratio=0).make_samples()
+    [ttft] = [entry for entry in samples["series"] if entry["labels"].get("metric") == "ttft"]
+    ttft["values"]["bucket_1"] = [count + 1 for count in ttft["values"]["bucket_1"]]
+
+    status = judge(limit(0.025, "tpot"), samples=[samples])
+
+    assert status.verdict == "met"
+    assert "About 120 requests got a first token and never finished" in status.reason
 
 
 def test_met_says_so_if_the_engine_counts_no_failures():

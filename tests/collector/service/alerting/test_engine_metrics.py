@@ -142,3 +142,27 @@ def test_an_incident_in_a_prometheus_alerts_only_if_that_is_followed(start, hook
     resolutions = [alert["resolution"] for event, alert in list_notified_alerts(hook) if "resolved" in event]
     assert list_alert_events(hook) == (["firing", "resolved"] if is_followed else [])
     assert not any("not confirmed" in resolution for resolution in resolutions)
+
+
+def test_failures_that_the_engine_counts_page_once(start, hook):
+    harness = start(format_config(hook), T0 + 300)
+    harness.ingest.accept_samples(CountedEngine(seconds=300, failing_ratio=0.5).make_samples())
+    harness.analyze()
+    harness.run("incidents")
+
+    check(harness, 301)
+
+    assert [alert["name"] for _, alert in list_notified_alerts(hook)] == ["request_failures"]
+    assert "fast_burn" in [alert.name for alert in harness.firing()]
+
+
+def test_the_time_that_a_follower_has_not_read_is_not_compliance(start, hook):
+    harness = start(format_config(hook), T0 + 600)
+    follow(harness, CountedEngine(scrape_seconds=30, labels=FROM_PROMETHEUS).make_samples())
+    [current] = harness.get_slo_statuses("first-token")
+
+    harness.now += 7200
+    [behind] = harness.get_slo_statuses("first-token")
+
+    assert (current.verdict, behind.verdict) == ("met", "too_little_data")
+    assert "unmonitored for 2 h" in behind.reason

@@ -81,7 +81,7 @@ def test_the_report_counts_each_request_once_and_shows_bounds_as_bounds(harness)
 
     assert SlaReport.model_validate_json(render_report(report, "json")) == report
     for text in (HtmlReport(report).text, " ".join(read_pdf_pages(render_report(report, "pdf")))):
-        assert "chat (720 of 1,440 requests), code come from the engine's metrics" in text
+        assert "the engine's metrics were used for chat (720 of 1,440 requests), code." in text
         assert "0.00 to 90.00%" in text
         assert "100 to 250 ms" in text
     figures = read_csv_frame(report)

@@ -14,6 +14,9 @@ from tailgauge.model.slo.engine_totals import EngineTotals
 from tailgauge.model.slo.objectives import LatencyMetric, Objective, ObjectiveKind
 from tailgauge.model.units import format_number
 
+# vLLM has one setting for the edges of these two.
+_BETWEEN_TOKENS = (LatencyMetric.TPOT, LatencyMetric.TOKEN_GAP)
+
 
 def explain_undecided(
     objective: Objective, metrics: Sequence[LatencyMetric], engines: Sequence[EngineTotals]
@@ -42,16 +45,33 @@ def explain_undecided(
 
 
 def describe_settling_edges(
-    objective: Objective, metrics: Sequence[LatencyMetric], engines: Sequence[EngineTotals]
+    objective: Objective,
+    metrics: Sequence[LatencyMetric],
+    engines: Sequence[EngineTotals],
+    all_objectives: Sequence[Objective],
 ) -> str | None:
-    """Says, in a line for each metric, how to give the engines the edges that the objective needs."""
+    """Says, in a line for each metric, how to give the engines the edges that the objective needs.
+
+    An engine's flag replaces all of a histogram's edges, so it keeps the limits of the other objectives too.
+    """
     kinds = {engine.rollup.kind for engine in engines}
     lines = [
-        describe_edges_setting(kinds, metric, edges)
+        describe_edges_setting(kinds, metric, sorted({*edges, *_list_limits(all_objectives, metric)}))
         for metric in metrics
         if (edges := _suggest_edges(objective, metric, _add_up_buckets(engines, metric)))
     ]
     return "\n".join(lines) or None
+
+
+def _list_limits(objectives: Sequence[Objective], metric: LatencyMetric) -> list[float]:
+    """Returns the objectives' limits on the latencies whose edges are set together with those of `metric`."""
+    metrics = _BETWEEN_TOKENS if metric in _BETWEEN_TOKENS else (metric,)
+    return [
+        seconds
+        for objective in objectives
+        for limited, seconds in objective.limits_seconds.items()
+        if limited in metrics
+    ]
 
 
 def _add_up_buckets(engines: Sequence[EngineTotals], metric: LatencyMetric) -> BucketHistogram:

@@ -108,7 +108,9 @@ def build_attainment_chart(
     caption = "Attainment by day. The dashed line is the target, and a day without data is a gap."
     if any(row["low"] is not None for row in rows):
         layers.append(
-            _mark_bounds(base, y_axis, len(days)).encode(color=alt.Color("verdict:N", scale=color_scale))
+            _mark_bounds(base, y_axis, math.sqrt(point_size)).encode(
+                color=alt.Color("verdict:N", scale=color_scale)
+            )
         )
         caption += " A bar spans the bounds."
     return ChartBlock(caption, _build_panel_spec(layers, rows, panels, columns, _ATTAINMENT_HEIGHT_PIXELS))
@@ -140,7 +142,10 @@ def build_latency_chart(
     ]
     caption = "P50 and P99 by day."
     if any(row["low"] is not None for row in rows):
-        layers.append(_mark_bounds(base, y_axis, len(days)).encode(opacity=alt.value(0.6)))
+        # P50 is drawn last and thinner, since both may lie in the same bucket.
+        for line, width_pixels in (("P99", 7), ("P50", 3)):
+            bars = _mark_bounds(base, y_axis, width_pixels / 2 if has_many_days else width_pixels)
+            layers.append(bars.transform_filter(alt.datum.line == line))
         caption += " A bar spans the bounds. If there is no upper one, it marks the lower."
     if any(row["before"] for row in rows):
         caption += f" Dashed lines: {previous_period.lower()}."
@@ -154,9 +159,8 @@ def count_panel_rows(objective_count: int, day_count: int) -> int:
     return math.ceil(objective_count / _count_attainment_columns(objective_count, day_count))
 
 
-def _mark_bounds(base: alt.Chart, y_axis: alt.Y, day_count: int) -> alt.Chart:
+def _mark_bounds(base: alt.Chart, y_axis: alt.Y, width_pixels: float) -> alt.Chart:
     """Returns a layer with a bar from `low` to `high`. Round ends keep it visible if the two are equal."""
-    width_pixels = 3 if day_count > _MAX_DAYS_IN_NARROW_PANEL else 6
     low_axis = y_axis.copy()
     low_axis["shorthand"] = "low:Q"
     bars: alt.Chart = base.mark_rule(strokeWidth=width_pixels, strokeCap="round").encode(

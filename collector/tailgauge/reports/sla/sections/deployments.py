@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tailgauge.model.latency.captions import format_percentile
+from tailgauge.model.latency.captions import PercentileName, format_percentile
+from tailgauge.model.latency.summary import Latency
 from tailgauge.model.sla import ReportedDeployment, SlaReport, TrafficSummary
 from tailgauge.model.slo.status import format_whole_percent
 from tailgauge.reports.sla.blocks import (
@@ -211,10 +212,13 @@ def _format_traffic(traffic: TrafficSummary | None) -> list[str]:
     texts = [format_figure(traffic.requests), format_figure(traffic.errors)]
     for metric in LATENCY_LABELS:
         latency = traffic.get_latency(metric)
-        texts += map(
-            spell_out_unknown, [format_percentile(latency, "p50"), format_percentile(latency, "p99")]
-        )
+        texts += [_format_percentile(latency, "p50"), _format_percentile(latency, "p99")]
     return texts
+
+
+def _format_percentile(latency: Latency | None, name: PercentileName) -> str:
+    """Formats a percentile. Bounds get two lines, so that they stay apart from those in the next column."""
+    return spell_out_unknown(format_percentile(latency, name)).replace("to ", "to\n")
 
 
 def _format_name(deployment: ReportedDeployment, wording: ReportWording) -> str:
