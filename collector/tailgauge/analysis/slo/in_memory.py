@@ -42,11 +42,14 @@ _USAGE_DTYPE = np.dtype([("start_us", "i8"), *((name, "f8") for name in Deployme
 def evaluate_slos_in_memory(
     policy: SloPolicy, requests: RequestSet, series: Sequence[Series], skips: Sequence[Skip] = ()
 ) -> list[SloStatus]:
-    """Returns the status of each objective and subject, from the first request's minute to the last one's."""
+    """Returns the status of each objective and subject, from the first request's minute to the last one's.
+
+    Where metrics stand in for spans, it runs to the last scrape, so that an engine which died is noticed.
+    """
     source = InMemorySliSource(policy.objectives, requests, series, skips)
     ends_us = requests.frame["end_unix_us"].tolist()
     ends_us += [gap_span.end_unix_us for gap_span in requests.gap_spans]
-    ends_us += source.list_untraced_ends_us()
+    ends_us += _list_untraced_edges_us(source, series)
     if not ends_us:
         return []
     time_range = TimeRange(min(ends_us), max(ends_us) + 1).align_outward(MINUTE_US)
@@ -57,6 +60,19 @@ def evaluate_slos_in_memory(
         for version in history.versions
         for subject in evaluator.list_subjects(version, time_range)
     ]
+
+
+def _list_untraced_edges_us(source: "InMemorySliSource", all_series: Sequence[Series]) -> list[int]:
+    """Returns the first request and the last scrapes of each deployment whose metrics stand in for spans."""
+    reader = SliReader(source, PolicyHistory([]), PLAUSIBLE_TIMES)
+    counted = reader.count_untraced_by_deployment(PLAUSIBLE_TIMES)
+    lifetimes = source.load_untraced_lifetimes()
+    last_scrapes_us = [
+        series.time_range.end_us - 1  # A sample covers the time before it.
+        for series in all_series
+        if series.key.scope == "engine" and series.labels.get("deployment") in counted and len(series.samples)
+    ]
+    return [*(lifetimes[name].start_us for name in counted if name in lifetimes), *last_scrapes_us]
 
 
 class InMemorySliSource:
@@ -93,17 +109,6 @@ class InMemorySliSource:
         self._usage_by_minute = {
             deployment: np.concatenate(parts) for deployment, parts in usage_parts.items()
         }
-
-    def list_untraced_ends_us(self) -> list[int]:
-        """Returns the first and the last minute in which metrics stand in for each deployment's spans."""
-        reader = SliReader(self, PolicyHistory([]), PLAUSIBLE_TIMES)
-        counted = reader.count_untraced_by_deployment(PLAUSIBLE_TIMES)
-        return [
-            end_us
-            for deployment, lifetime in self.load_untraced_lifetimes().items()
-            if deployment in counted
-            for end_us in (lifetime.start_us, lifetime.end_us - 1)
-        ]
 
     def load_cohort_totals(self, time_range: TimeRange, metric: LatencyMetric | None) -> list[CohortTotals]:
         """Sums the requests by replica and cohort, and adds an entry for each span of token gaps."""

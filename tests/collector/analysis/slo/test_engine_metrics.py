@@ -6,7 +6,7 @@ from tailgauge.analysis.slo.in_memory import evaluate_slos_in_memory
 from tailgauge.model.slo.objectives import Objective, SloPolicy
 from tests.collector.analysis.slo.test_verdicts import evaluate
 from tests.support.counted_requests import CountedEngine
-from tests.support.payloads import T0, export, read_batches, read_spans, span
+from tests.support.payloads import T0, batch, export, read_batches, read_spans, series, span
 from tests.support.service.harness import FAILED_SPAN_FIELDS
 
 TENANT = {"host.name": "gpu-07", "tailgauge.replica": "gpu-07", "tailgauge.tenant": "acme"}
@@ -154,6 +154,25 @@ def test_missed_scrapes_are_not_compliance_even_if_other_replicas_report(others)
 
     assert status.verdict == "too_little_data"
     assert ("not scraped for 10 min" if others else "unmonitored for 10 min") in status.reason
+
+
+@pytest.mark.parametrize(
+    ("values", "verdict"),
+    [
+        ({"engine_up": 0}, "too_little_data"),
+        (
+            {"requests_running": 3, "requests_finished_per_second": 0, "output_tokens_per_second": 0},
+            "too_little_data",
+        ),
+        ({"requests_running": 0, "requests_finished_per_second": 0, "output_tokens_per_second": 0}, "met"),
+    ],
+    ids=["down", "stuck", "idle"],
+)
+def test_an_engine_that_is_down_or_stuck_at_the_end_does_not_comply(values, verdict):
+    labels = {"kind": "vllm", "model": "qwen", "deployment": "chat", "replica": "gpu-07"}
+    later = batch(series("engine", "1:1", range(660, 7200, 60), labels, **values)) | {"interval_ms": 60_000}
+
+    assert judge(limit(0.25), samples=[CountedEngine().make_samples(), later]).verdict == verdict
 
 
 @pytest.mark.parametrize("traced", [(0, 930), (930, 1800), (400, 1300), (0, 1800)])
