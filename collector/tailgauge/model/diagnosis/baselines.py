@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from tailgauge.model.arrays import Floats
-from tailgauge.model.diagnosis.setups import ReplicaSetup as ReplicaSetup
+from tailgauge.model.diagnosis.setups import ReplicaSetup
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import to_datetime
 

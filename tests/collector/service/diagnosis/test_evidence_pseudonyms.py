@@ -74,7 +74,7 @@ def test_a_saved_bundle_names_no_other_customer_or_sibling(service, collector, l
     service.ingest.accept_samples(make_other_customers_samples())
     live([node, sibling], 600)
     live(None, 1000)
-    [([replica_gpu],), ([sibling_gpu],)] = sql("SELECT gpus FROM replicas ORDER BY node")
+    [([replica_gpu],), ([sibling_gpu],)] = sql("SELECT gpus FROM replicas WHERE gpus <> '{}' ORDER BY node")
     sql("TRUNCATE requests, sample_chunks, series, replica_windows, baselines CASCADE")
 
     bundle = collector.http.get(EVIDENCE_ROUTE).raise_for_status().content
