@@ -11,6 +11,7 @@ import re
 import shutil
 import ssl
 import subprocess
+import time
 import tomllib
 from contextlib import ExitStack, suppress
 
@@ -24,6 +25,7 @@ from packaging.utils import canonicalize_name
 from tailgauge.cli.main import app as collector_commands
 from tailgauge_agent.cli import app as agent_commands
 from tests.support.agent.exporters import make_http_exporter, make_sdk_spans
+from tests.support.cluster import Cluster
 from tests.support.kubernetes import CHART
 from tests.support.prerequisites import ROOT, require
 from tests.support.programs import (
@@ -34,6 +36,7 @@ from tests.support.programs import (
     run,
     running,
 )
+from tests.support.prometheus import running_prometheus
 from tests.support.service.auth import bearer_header, make_certificates
 
 DEPLOY = ROOT / "deploy"
@@ -293,6 +296,45 @@ def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_u
     }
     assert [path.name for path in (tmp_path / "tg-agent/tokens").iterdir()] == ["ingest"]
     assert {path.name for path in tmp_path.glob("tg-agent/tls/*")} <= {"ca.crt"}
+
+
+@pytest.mark.long
+def test_without_agents_the_chart_follows_a_prometheus_whose_secret_only_the_collector_has(
+    tmp_path, database_url
+):
+    cluster = Cluster(replicas=1, seconds=600, start_seconds=int(time.time()) - 900, events=(), cpus=1)
+    with running_prometheus(tmp_path, cluster.build_series()) as url, ExitStack() as stack:
+        values = {
+            "database": {"secret": "db"},
+            "encryptedElsewhere": True,
+            "agent": {"enabled": False},
+            "config": f'[[prometheus]]\nurl = "{url}"\ntoken = {{ env = "PROMETHEUS_SECRET" }}',
+            "collector": {"extraEnv": [{"name": "PROMETHEUS_SECRET", "value": "unchecked"}]},
+        }
+        (tmp_path / "values.json").write_text(json.dumps(values))
+        rendered = run_tool("helm", "template", "tg", CHART, "--values", tmp_path / "values.json")
+        secrets = {"db": {"url": database_url}}
+        kubelet = FakeKubelet(tmp_path, list(filter(None, yaml.safe_load_all(rendered))), secrets)
+        port, dashboard_port = free_port(), free_port()
+        replacements = {"=4318": f"={port}", "=4317": "=0", "=8501": f"={dashboard_port}"}
+        replacements["tg-collector.default.svc:4318"] = f"127.0.0.1:{port}"
+        http = stack.enter_context(
+            httpx2.Client(headers=bearer_header(secrets["tg-tokens"]["read"]), timeout=60)
+        )
+        for name, probe in [
+            ("collector", f"{port}/readyz"),
+            ("dashboard", f"{dashboard_port}/_stcore/health"),
+        ]:
+            arguments, environment = kubelet.prepare_command(f"tg-{name}", replacements)
+            program = stack.enter_context(running(tmp_path, "tailgauge", *arguments, environment=environment))
+            wait_until_serving(program, http, f"http://127.0.0.1:{probe}")
+
+        [deployment] = eventually(
+            lambda: http.get(f"http://127.0.0.1:{port}/api/v1/summary").json()["deployments"]
+        )
+
+    assert (deployment["name"], deployment["counted_from"]) == ("llm/chat", "metrics")
+    assert not re.search("DaemonSet|hostPID|hostNetwork|hostPath", rendered)
 
 
 @pytest.mark.long

@@ -87,6 +87,7 @@ class CountedEngine:
         values_by_metric = {
             "ttft": [0.2],
             "tpot": [self.tpot_seconds],
+            "e2e": [0.2 + GAPS_PER_REQUEST * self.tpot_seconds],
             "token_gap": [0.02] * (GAPS_PER_REQUEST - 1) + [self.last_gap_seconds],
         }
         for metric, edges in self.edges_seconds.items():

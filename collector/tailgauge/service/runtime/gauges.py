@@ -16,10 +16,12 @@ from prometheus_client.registry import Collector
 from tailgauge.model.alerting.alerts import Alert
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.health import FleetHealth
-from tailgauge.model.latency.summary import FleetSummary
+from tailgauge.model.latency.engine_rollups import EngineTraffic
+from tailgauge.model.latency.summary import DeploymentSummary, FleetSummary
 from tailgauge.model.prometheus_status import SourceStatus
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.slo.status import SloStatuses, Verdict
+from tailgauge.model.times import SECOND_US
 
 _PERCENTILES = (50, 90, 95, 99)
 
@@ -31,6 +33,22 @@ _GAUGES = {
     "latency_seconds": (
         "Latency percentiles of the last five minutes.",
         (*_DEPLOYMENT_LABELS, "metric", "percentile"),
+    ),
+    "latency_bound_seconds": (
+        "The least and the most that a percentile of the last five minutes can be, where spans lack it.",
+        (*_DEPLOYMENT_LABELS, "metric", "percentile", "bound"),
+    ),
+    "latency_mean_seconds": (
+        "The exact mean of each latency that has bounds.",
+        (*_DEPLOYMENT_LABELS, "metric"),
+    ),
+    "untraced_requests_per_second": (
+        "Requests of the last five minutes that only the engines' metrics counted.",
+        _DEPLOYMENT_LABELS,
+    ),
+    "untraced_failure_ratio": (
+        "The share of those requests that failed or were refused.",
+        _DEPLOYMENT_LABELS,
     ),
     "recent_requests": ("Requests that ended in the last five minutes.", _DEPLOYMENT_LABELS),
     "tail_ratio": ("P99 divided by P50, in the last five minutes.", (*_DEPLOYMENT_LABELS, "basis")),
@@ -47,6 +65,10 @@ _GAUGES = {
         _INCIDENT_LABELS,
     ),
     "incident_start_timestamp_seconds": ("When each of those incidents began.", _INCIDENT_LABELS),
+    "rollout_timestamp_seconds": (
+        "When a rollout of the last five minutes began.",
+        (*_DEPLOYMENT_LABELS, "change"),
+    ),
     "error_budget_left_ratio": (
         "The share of the error budget that is left in the objective's period. Negative once overspent.",
         _OBJECTIVE_LABELS,
@@ -122,6 +144,7 @@ def read_traffic(summary: FleetSummary, health: FleetHealth) -> Iterator[GaugeRe
                 for percent in _PERCENTILES:
                     seconds = getattr(percentiles, f"p{percent}")
                     yield GaugeReading("latency_seconds", (*labels, metric, percent), seconds)
+        yield from _read_bounds(deployment)
         if deployment.jitter.verdict is not Verdict.TOO_LITTLE_DATA:
             yield GaugeReading(
                 "tail_ratio", (*labels, deployment.jitter.basis), deployment.jitter.p99_over_p50
@@ -131,6 +154,44 @@ def read_traffic(summary: FleetSummary, health: FleetHealth) -> Iterator[GaugeRe
         yield GaugeReading("slowdown_ratio", replica_labels, replica.slowdown)
     yield from _read_open_incidents(summary)
     yield from _read_each_incident(summary)
+    for rollout in summary.rollouts:
+        rollout_labels = (rollout.deployment, rollout.simulated, rollout.label)
+        yield GaugeReading("rollout_timestamp_seconds", rollout_labels, rollout.at.timestamp())
+
+
+def _read_bounds(deployment: DeploymentSummary) -> Iterator[GaugeReading]:
+    """Yields the latencies that come from engines' histograms.
+
+    They are not exported as histograms, because `histogram_quantile` would interpolate in their wide buckets.
+    """
+    for metric in LatencyMetric:
+        if latency := getattr(deployment.bounds, metric.column):
+            labels = (deployment.name, deployment.simulated, metric)
+            yield GaugeReading("latency_mean_seconds", labels, latency.mean)
+            for percent in _PERCENTILES:
+                for bound, seconds in getattr(latency, f"p{percent}"):
+                    yield GaugeReading("latency_bound_seconds", (*labels, percent, bound), seconds)
+
+
+def read_untraced(engines_by_deployment: Mapping[str, EngineTraffic]) -> Iterator[GaugeReading]:
+    """Yields the gauges for the requests that have no spans. The roll-ups must be of single replicas."""
+    for name, engines in engines_by_deployment.items():
+        if not engines.untraced:
+            continue
+        seconds_by_replica: Counter[int] = Counter()
+        for rollup in engines.rollups:
+            seconds_by_replica[rollup.replica_id] += round(rollup.sampled_seconds)
+        # The newest samples have yet to arrive, so the rate is of the time that the others cover.
+        first_end_us = min(rollup.first_end_unix_us for rollup in engines.rollups)
+        last_end_us = max(rollup.last_end_unix_us for rollup in engines.rollups)
+        seconds = max((last_end_us - first_end_us) / SECOND_US, *seconds_by_replica.values(), 1)
+        labels = (name, any(replica.simulated for replica in engines.replicas))
+        request_count = sum(rollup.requests for rollup in engines.untraced)
+        yield GaugeReading("untraced_requests_per_second", labels, request_count / seconds)
+        checked = [rollup for rollup in engines.untraced if rollup.errors is not None]
+        if checked_count := sum(rollup.requests for rollup in checked):
+            error_count = sum(rollup.errors or 0 for rollup in checked)
+            yield GaugeReading("untraced_failure_ratio", labels, error_count / checked_count)
 
 
 def _read_open_incidents(summary: FleetSummary) -> Iterator[GaugeReading]:

@@ -16,6 +16,7 @@ from tailgauge.service.alerting.notifier import Notifier
 from tailgauge.service.alerting.silences import find_config_problems
 from tailgauge.service.diagnosis.replica_status import load_health
 from tailgauge.service.diagnosis.worker import AnalysisWorker
+from tailgauge.service.latency.deployment_traffic import load_engine_traffic
 from tailgauge.service.latency.fleet_summary import load_summary
 from tailgauge.service.prometheus.follower import PrometheusFollower
 from tailgauge.service.prometheus.status import load_source_statuses
@@ -210,6 +211,8 @@ class BackgroundJobs:
         window = TimeRange(now_us - _TRAFFIC_WINDOW_US, now_us).align_outward(MINUTE_US)
         summary = load_summary(self._database, window, max_exact_requests=_MAX_EXACT_REQUESTS)
         readings += gauges.read_traffic(summary, load_health(self._database, None, None, now_us))
+        with self._database.snapshot() as connection:
+            readings += gauges.read_untraced(load_engine_traffic(connection, window, pool_replicas=False))
         self._gauges.publish("traffic", readings, _TRAFFIC_GAUGES_LIFETIME_SECONDS)
 
     def _export_requests(self, now_us: int) -> None:
