@@ -182,8 +182,8 @@ def select_windows(windows: pd.DataFrame, time_range: TimeRange) -> pd.DataFrame
 
 
 def _move_bursts(baseline: Baseline, before_us: int) -> Baseline:
-    """Return the baseline with its bursts moved to just before a time. Only those of that day are usual."""
-    shift_minutes = before_us // MINUTE_US - max(baseline.burst_delays, default=0)
+    """Return the baseline with its bursts moved up to a later time. Only those of that day are usual."""
+    shift_minutes = max(before_us - baseline.learned_until_unix_us, 0) // MINUTE_US
     delays = {minute + shift_minutes: delay for minute, delay in baseline.burst_delays.items()}
     return baseline.model_copy(update={"burst_delays": delays})
 
