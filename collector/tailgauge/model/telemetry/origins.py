@@ -13,6 +13,7 @@ from tailgauge.model.arrays import Ints, Mask
 from tailgauge.model.telemetry.renames import SeriesOutline, find_renames, is_from_prometheus, rename_series
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.samples import MetricMatrix, Samples, Series, merge_samples, merge_series
+from tailgauge.model.times import PLAUSIBLE_TIMES
 from tailgauge_agent.shared.protocol import BUCKET_METRICS, INCREMENT_METRICS, LATENCY_SCOPE
 
 # Samples never follow each other to the millisecond, so a pause must be longer than this to be one.
@@ -31,9 +32,10 @@ def merge_origins(series: Sequence[Series], traced: Sequence[Replica] = ()) -> l
     and not across the two.
     """
     outlines = [SeriesOutline(part.key, part.labels, part.time_range) for part in series if len(part.samples)]
+    lifetimes = dict.fromkeys(traced, PLAUSIBLE_TIMES)
     traced_names = {replica.deployment for replica in traced}
     names = {outline.labels.get("deployment") for outline in outlines}
-    renames = find_renames(outlines, traced, lambda name: name in traced_names, lambda name: name in names)
+    renames = find_renames(outlines, lifetimes, lambda name: name in traced_names, lambda name: name in names)
     return prefer_agent([rename_series(part, renames) for part in series])
 
 

@@ -75,14 +75,15 @@ def rename_series(series: Series, renames: Sequence[Rename]) -> Series:
 
 def find_renames(
     outlines: Iterable[SeriesOutline],
-    traced: Sequence[Replica],
+    traced: Mapping[Replica, TimeRange],
     has_spans: Callable[[str], bool],
     is_known: Callable[[str], bool],
 ) -> list[Rename]:
     """Returns the renames that these series call for, in the order in which to apply them.
 
-    `traced` must include the replicas whose spans may be of these engines. `is_known` says whether there is a
-    deployment of some name. One that `has_spans` never loses its name, since requests are stored under it.
+    `traced` has the time of the spans of each replica that may be one of these engines. `is_known` says
+    whether there is a deployment of some name. One that `has_spans` never loses its name, since requests are
+    stored under it.
     """
     outlines = [outline for outline in outlines if outline.key.scope in ("gpu", "engine")]
     renames: list[Rename] = []
@@ -101,6 +102,7 @@ def find_renames(
     add(_replace_derived_names(outlines, has_spans))
     add(_link_deployments(outlines, has_spans))
     add(_link_engines(outlines))
+    add(_link_traced_nodes(outlines, traced, has_spans))
     return renames
 
 
@@ -119,7 +121,7 @@ def _link_nodes(outlines: Sequence[SeriesOutline]) -> Iterator[Rename]:
 
 
 def _replace_placeholders(
-    outlines: Sequence[SeriesOutline], traced: Sequence[Replica], is_known: Callable[[str], bool]
+    outlines: Sequence[SeriesOutline], traced: Mapping[Replica, TimeRange], is_known: Callable[[str], bool]
 ) -> Iterator[Rename]:
     """Keeps an engine in its deployment when tracing is turned on without a name for the service."""
     scraped_names = {
@@ -144,7 +146,7 @@ def _replace_placeholders(
 
 
 def _link_traced_pods(
-    outlines: Sequence[SeriesOutline], traced: Sequence[Replica], has_spans: Callable[[str], bool]
+    outlines: Sequence[SeriesOutline], traced: Mapping[Replica, TimeRange], has_spans: Callable[[str], bool]
 ) -> Iterator[Rename]:
     """Gives a deployment that nobody has named the name on its pods' spans, which may bypass any agent."""
     in_pods = [
@@ -200,6 +202,39 @@ def _link_engines(outlines: Sequence[SeriesOutline]) -> Iterator[Rename]:
         if any(scraped_names.get(label, value) != value for label, value in names.items()):
             identity = ("pod", "namespace") if "pod" in scraped.labels else ("deployment", "replica")
             yield Rename(_pick(scraped_names, ORIGIN_LABEL, NODE, *identity), names)
+
+
+def _link_traced_nodes(
+    outlines: Sequence[SeriesOutline], traced: Mapping[Replica, TimeRange], has_spans: Callable[[str], bool]
+) -> Iterator[Rename]:
+    """Gives the only engine on a node the names on the only spans from there, if no pod can link the two."""
+    engines_by_node: dict[str | None, list[SeriesOutline]] = {}
+    for engine in select_engines(outlines):
+        engines_by_node.setdefault(engine.key.node, []).append(engine)
+    traced_by_node: dict[str | None, list[Replica]] = {}
+    for replica in traced:
+        if replica.vantage is Vantage.ENGINE and replica.is_diagnosed:
+            traced_by_node.setdefault(replica.node, []).append(replica)
+
+    for node in engines_by_node.keys() & traced_by_node.keys():
+        for engine in engines_by_node[node]:
+            names = _pick(engine.labels, "deployment", "replica")
+            rivals = [other for other in engines_by_node[node] if _are_near(other, engine)]
+            senders = [
+                replica for replica in traced_by_node[node] if traced[replica].overlaps(engine.time_range)
+            ]
+            is_alone = all(_pick(other.labels, "deployment", "replica") == names for other in rivals)
+            if not is_alone or len({(sender.deployment, sender.name) for sender in senders}) != 1:
+                continue
+            # An agent gives an engine's spans and series the same names, so others are not that engine's.
+            is_told_apart = (senders[0].pod and "pod" in engine.labels) or (
+                senders[0].is_stamped and not all(map(is_from_prometheus, rivals))
+            )
+            name = names["deployment"]
+            is_free = name == senders[0].deployment or (name == derive_name(engine) and not has_spans(name))
+            changes = _pick(senders[0].to_series_labels(), *names)
+            if is_free and not is_told_apart and not changes.items() <= names.items():
+                yield Rename({NODE: engine.key.node, **names}, changes)
 
 
 def _pair_engines(outlines: Sequence[SeriesOutline]) -> Iterator[tuple[SeriesOutline, SeriesOutline]]:

@@ -134,7 +134,7 @@ def _file(
     outlines = engine_replicas.load_related_outlines(connection, nodes, deployments)
     if not select_engines(outlines):
         return arriving
-    traced = list(engine_replicas.load_span_lifetimes(connection, select_engines(outlines)))
+    traced = engine_replicas.load_span_lifetimes(connection, select_engines(outlines))
     has_spans = cache(partial(engine_replicas.has_spans, connection))
     new_renames = find_renames(outlines, traced, has_spans, partial(engine_replicas.is_known, connection))
     for rename in new_renames:

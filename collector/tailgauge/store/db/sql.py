@@ -61,8 +61,8 @@ def concatenate_bytes(column: sa.ColumnElement[Any]) -> sa.ColumnElement[bytes]:
     return sa.func.string_agg(column, sa.literal_column("''::bytea"), type_=sa.LargeBinary)
 
 
-def format_array(numbers: Iterable[int]) -> str:
-    """Formats integers as a Postgres array literal, such as "{1,2}", the fastest way to send many."""
+def format_array(numbers: Iterable[float]) -> str:
+    """Formats numbers as a Postgres array literal, such as "{1,2}", the fastest way to send many."""
     return "{" + ",".join(map(str, numbers)) + "}"
 
 

@@ -3,7 +3,6 @@
 Every DataFrame that is loaded here has `replica_id` and `start_unix_us`, and some of the `WINDOW_COLUMNS`.
 """
 
-import math
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -24,7 +23,7 @@ from tailgauge.model.frames import build_typed_frame
 from tailgauge.model.times import DAY_US, HOUR_US, SECOND_US, TimeRange, floor_to, to_datetime
 from tailgauge.store.db import sql, tables
 from tailgauge.store.db.bulk import fetch_aggregates, select_packed_columns, unpack_columns
-from tailgauge.store.db.database import Database, insert_new, upsert
+from tailgauge.store.db.database import Database
 from tailgauge.store.diagnosis.tail_digests import TAIL_DIGESTS, update_tail_digests
 from tailgauge.store.diagnosis.window_rollups import roll_up_windows
 from tailgauge.store.retention.expiry import load_unanalyzable_ranges
@@ -36,6 +35,17 @@ _TPOT_COLUMNS = [name for name in WINDOW_COLUMNS if "tpot" in name]
 _SAMPLE_COLUMNS = [*_TPOT_COLUMNS, "batch_size", "decoded_tokens"]
 # Values are rounded to this many decimals, because Postgres rejects a `real` that underflows.
 _STORED_DECIMALS = 9
+
+# Writes a replica's windows from an array for each column, which is far quicker than a statement for each
+# row. What to do with a stored window has to be appended.
+_INSERT_WINDOWS = f"""
+    INSERT INTO replica_windows (replica_id, start_time, {", ".join(WINDOW_COLUMNS)})
+    SELECT %s::int8, timestamptz 'epoch' + start_us * interval '1 us',
+        {", ".join(f"nullif({name}, 'NaN')" for name in WINDOW_COLUMNS)}
+    FROM unnest(%s::int8[]{", %s::float8[]" * len(WINDOW_COLUMNS)})
+        AS arriving (start_us, {", ".join(WINDOW_COLUMNS)})
+    ON CONFLICT (replica_id, start_time) DO """
+_REPLACE_WINDOW = "UPDATE SET " + ", ".join(f"{name} = excluded.{name}" for name in WINDOW_COLUMNS)
 
 
 def prepare_window_partitions(database: Database, windows: pd.DataFrame) -> None:
@@ -53,19 +63,16 @@ def save_windows(connection: sa.Connection, replica_id: int, windows: pd.DataFra
     # A window that was analyzed before some of its raw data expired is better than any that can be computed
     # now. So in those ranges, windows are only added, and never replaced.
     expired_ranges = load_unanalyzable_ranges(connection, replica_id, time_range)
-    rows_to_add = []
-    rows_to_replace = []
-    value_columns = [windows[name].round(_STORED_DECIMALS).tolist() for name in WINDOW_COLUMNS]
-    for start_us, *values in zip(starts_us, *value_columns, strict=True):
-        row = {"replica_id": replica_id, "start_time": start_us}
-        for name, value in zip(WINDOW_COLUMNS, values, strict=True):
-            row[name] = None if math.isnan(value) else value
-        if any(expired.start_us <= start_us < expired.end_us for expired in expired_ranges):
-            rows_to_add.append(row)
-        else:
-            rows_to_replace.append(row)
-    insert_new(connection, _WINDOWS, rows_to_add)
-    upsert(connection, _WINDOWS, rows_to_replace)
+    is_expired = np.zeros(len(windows), bool)
+    for expired in expired_ranges:
+        is_expired |= windows["start_unix_us"].between(*expired, inclusive="left").to_numpy()
+    for rows, action in ((windows[is_expired], "NOTHING"), (windows[~is_expired], _REPLACE_WINDOW)):
+        if len(rows):
+            values = rows[list(WINDOW_COLUMNS)].to_numpy(float).round(_STORED_DECIMALS)
+            arrays = [
+                sql.format_array(column) for column in (rows["start_unix_us"].tolist(), *values.T.tolist())
+            ]
+            connection.exec_driver_sql(_INSERT_WINDOWS + action, (replica_id, *arrays))
     roll_up_windows(connection, replica_id, time_range)
     update_tail_digests(connection, replica_id, time_range)
 

@@ -167,8 +167,8 @@ def load_span_lifetimes(
             for label in ("deployment", "pod", "pod_uid")
         )
     )
-    may_be_on_node = replicas.node.in_({engine.key.node for engine in engines}) | replicas.node.is_(None)
-    replica_query = sa.select(*REPLICA_COLUMNS).where(has_same_label, may_be_on_node)
+    is_on_node = replicas.node.in_({engine.key.node for engine in engines})
+    replica_query = sa.select(*REPLICA_COLUMNS).where(is_on_node | (replicas.node.is_(None) & has_same_label))
     candidates = {(replica := Replica(*row)).id: replica for row in connection.execute(replica_query)}
     rows = _select_span_totals().c
     query = (
@@ -185,7 +185,7 @@ def load_span_lifetimes(
 def find_engine_deployment(connection: sa.Connection, replica: Replica, until_us: int) -> str | None:
     """Returns the deployment of the latest engine that was in a replica's place by a time.
 
-    It returns None if there is none, or if the replica already has spans under its own name.
+    It returns None if that is in doubt, or if the replica already has spans under its own name.
     """
     if replica.pod:
         is_in_place = get_label_column("pod") == replica.pod
@@ -193,14 +193,22 @@ def find_engine_deployment(connection: sa.Connection, replica: Replica, until_us
             is_in_place &= get_label_column("namespace") == replica.namespace
     elif replica.node and replica.name:
         is_in_place = (_SERIES.node == replica.node) & (get_label_column("replica") == replica.name)
+    elif replica.node:
+        is_in_place = _SERIES.node == replica.node
     else:
         return None
-    query = (
-        sa.select(get_label_column("deployment"))
-        .where(is_in_place, _SERIES.scope == "engine", _SERIES.first_time <= until_us)
-        .order_by(_SERIES.last_time.desc())
+    engines = load_outlines(
+        connection, is_in_place & (_SERIES.scope == "engine") & (_SERIES.first_time <= until_us)
     )
-    deployment = connection.scalar(query.limit(1))
+    if not engines:
+        return None
+    latest = max(engines, key=lambda engine: engine.time_range.end_us)
+    names = {
+        engine.labels.get("deployment")
+        for engine in engines
+        if engine.time_range.widen(1).overlaps(latest.time_range.widen(1))
+    }
+    deployment = names.pop() if len(names) == 1 else None
     return None if deployment == replica.deployment or _has_spans(connection, [replica.id]) else deployment
 
 

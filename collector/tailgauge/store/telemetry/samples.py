@@ -22,7 +22,7 @@ from tailgauge.model.telemetry.samples import (
     concatenate_samples,
     merge_samples,
 )
-from tailgauge.model.times import HOUR_US, TimeRange, floor_to, merge_ranges, to_datetime
+from tailgauge.model.times import HOUR_US, MINUTE_US, TimeRange, floor_to, merge_ranges, to_datetime
 from tailgauge.store.db import sql, tables
 from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.diagnosis import analysis_queue
@@ -169,22 +169,16 @@ def _save_scraped_samples(connection: sa.Connection, node: str, node_series: Seq
             stored = concatenate_samples([_decode(*row) for row in sorted(stored_chunks.items())])
             merged = replace_samples(stored, series.samples, series.key.scope)
             changed = _select_changes(stored, merged)
-        chunks = {
-            start_us + _SCRAPED_OFFSET_US: encode_chunk(start_us // 1000, chunk_samples)
-            for start_us, chunk_samples in _split_into_chunks(merged, SCRAPED_CHUNK_MS)
-        }
-        if len(changed):
-            changed_series.append(replace(series, samples=changed))
-            changed_chunks |= {
-                (start_us, series_id): chunk
-                for start_us, chunk in chunks.items()
-                if chunk != stored_chunks.get(start_us)
-            }
-            for start_us in stored_chunks.keys() - chunks.keys():
-                is_emptied = (_CHUNKS.start_time == start_us) & (_CHUNKS.series_id == series_id)
-                connection.execute(
-                    sa.delete(tables.sample_chunks).where(_CHUNKS.node_id == node_id, is_emptied)
-                )
+        if not len(changed):
+            continue
+        changed_series.append(replace(series, samples=changed))
+        for start_us, chunk_samples in _split_into_chunks(merged, SCRAPED_CHUNK_MS):
+            chunk = encode_chunk(start_us // 1000, chunk_samples)
+            if chunk != stored_chunks.pop(start_us + _SCRAPED_OFFSET_US, None):
+                changed_chunks[start_us + _SCRAPED_OFFSET_US, series_id] = chunk
+        for emptied_us in stored_chunks:
+            is_emptied = (_CHUNKS.start_time == emptied_us) & (_CHUNKS.series_id == series_id)
+            connection.execute(sa.delete(tables.sample_chunks).where(_CHUNKS.node_id == node_id, is_emptied))
     if changed_chunks:
         _upsert_chunks(connection, node_id, changed_chunks)
         changed_ranges = [
@@ -325,13 +319,17 @@ def _queue_follow_up_work(
 def _get_sampled_ranges(series: Series) -> list[TimeRange]:
     """Returns ranges that cover a series' samples.
 
-    If the samples are far apart, each gets its own range, so that one wrong time does not queue years.
+    Samples that are far apart get separate ranges, so that one wrong time does not queue years.
     """
     ends_us = series.samples.time_unix_ms * 1000
     if ends_us[-1] - ends_us[0] <= HOUR_US:
         return [series.time_range]
     starts_us = ends_us - series.samples.interval_ms * 1000
-    return list(map(TimeRange, starts_us.tolist(), ends_us.tolist()))
+    after_pauses = (np.flatnonzero(starts_us[1:] > ends_us[:-1] + MINUTE_US) + 1).tolist()
+    return [
+        TimeRange(int(starts_us[first:stop].min()), int(ends_us[stop - 1]))
+        for first, stop in pairwise([0, *after_pauses, len(ends_us)])
+    ]
 
 
 def load_samples(connection: sa.Connection, node: str, time_range: TimeRange) -> list[Series]:

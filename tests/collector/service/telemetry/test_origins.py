@@ -123,6 +123,25 @@ def test_spans_that_bypass_any_agent_join_the_followed_deployment_by_their_pod(s
     ]
 
 
+@pytest.mark.parametrize(
+    ("resource", "expected"),
+    [
+        ({"service.name": "assistant", "tailgauge.replica": "blue"}, "assistant"),
+        ({"service.name": "unknown_service"}, "llama"),
+    ],
+)
+def test_without_pods_spans_join_the_only_engine_on_their_node(start, sql, resource, expected):
+    harness = start("", T0 + 900)
+    samples = scrape(deployment="llama", replica="gpu-07:8000")
+    del samples["series"][0]["labels"]["pod"]
+    harness.ingest.accept_samples(samples)
+
+    harness.ingest.accept_traces(export([span(T0 + 300)], {"host.name": "gpu-07", **resource}))
+    harness.ingest.accept_samples(samples)
+
+    assert list_replicas(sql) == [(expected, "gpu-07")]
+
+
 def test_engines_of_one_model_on_one_node_are_not_taken_for_each_other():
     scraped = [scrape(pod=f"localhost:{port}") for port in (8000, 8001)]
     batches = [*scraped, watch()]
