@@ -35,13 +35,6 @@ class Counters:
         self.is_first_rise = self._select_first_rises(is_new, counters)
         self.is_first_rise |= (last_values == 0) & ~np.isnan(values)  # Also one that is back after a restart.
 
-        # Since the scrape before. As for the agent, it is unknown if the series is new or was reset.
-        self.increases = np.diff(values, prepend=np.nan)
-        self.increases[self.is_restart | (self.increases < 0) | ~scrapes.is_continued] = np.nan
-        # Since the series' last value, or since zero. These add up to every event that a scrape has seen.
-        self.event_counts = values - np.where(self.is_restart | self.is_first_rise, 0, last_values)
-        self.event_counts[(self.event_counts < 0) | ~scrapes.is_continued] = np.nan
-
         self.has_restarted: Mask = self.is_restart.sum(axis=0) > 0  # For each scrape.
         # When the interval of each scrape's sample begins. A restarted engine did nothing while it was down.
         previous_ms = np.append(0, scrapes.time_unix_ms[:-1])
@@ -55,6 +48,20 @@ class Counters:
         return bool(
             (restarts[_MIXED_RESTARTS - 1 :] - restarts[: 1 - _MIXED_RESTARTS] < _MIXED_SCRAPES).any()
         )
+
+    def compute_increases(self) -> Floats:
+        """Returns the rises since the scrape before. As for the agent, that of a new series is unknown."""
+        increases = np.diff(self._scrapes.scalars.values, prepend=np.nan)
+        increases[self.is_restart | (increases < 0) | ~self._scrapes.is_continued] = np.nan
+        return increases
+
+    def count_events(self) -> Floats:
+        """Returns the rises since each series' last value, or since zero. No event is left out."""
+        values = self._scrapes.scalars.values
+        last_values = _find_last_values(values, self._scrapes.time_unix_ms)
+        counts = values - np.where(self.is_restart | self.is_first_rise, 0, last_values)
+        counts[(counts < 0) | ~self._scrapes.is_continued] = np.nan
+        return counts
 
     def _select_first_rises(self, is_new: Mask, counters: Sequence[Row]) -> Mask:
         """Returns which new series were zero before, as opposed to dropped or labeled differently.

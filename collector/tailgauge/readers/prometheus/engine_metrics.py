@@ -5,6 +5,7 @@ two together. Both choose among the series with `shared.engines.series`.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,14 +31,23 @@ _PREFILL_RATE = "prefill_tokens_per_second"
 _UNCACHED_TOKENS = "uncached_tokens"  # Not a metric: the prompt tokens less the hits, which can be negative.
 
 
+class _Tables(NamedTuple):
+    """Each has a row for each of an engine's scalar series, and a column for each scrape."""
+
+    values: Floats
+    increases: Floats
+    event_counts: Floats
+
+
 def compute_engine_metrics(scrapes: Scrapes, counters: Counters) -> dict[str | None, Metrics]:
     """Returns the metrics of each group that `split_by_rank` makes."""
     elapsed_seconds = (scrapes.time_unix_ms - counters.start_ms) / 1000
+    tables = _Tables(scrapes.scalars.values, counters.compute_increases(), counters.count_events())
     metrics_by_rank: dict[str | None, Metrics] = {}
     for rows, columns in scrapes.scalars.group_by_layout(np.flatnonzero(scrapes.is_continued)):
         for rank, rank_rows in split_by_rank(rows).items():
             metrics = metrics_by_rank.setdefault(rank, {})
-            run = _Run(rank_rows, columns, scrapes, counters)
+            run = _Run(rank_rows, columns, tables)
             for name, values in run.compute_metrics(elapsed_seconds[columns]).items():
                 if name not in metrics:
                     metrics[name] = np.full(len(scrapes), np.nan)
@@ -54,17 +64,17 @@ def compute_engine_metrics(scrapes: Scrapes, counters: Counters) -> dict[str | N
 class _Run:
     """Consecutive scrapes of one rank that have the same series."""
 
-    def __init__(self, rows: Sequence[Row], columns: Ints, scrapes: Scrapes, counters: Counters) -> None:
+    def __init__(self, rows: Sequence[Row], columns: Ints, tables: _Tables) -> None:
         self._rows = rows
         self._columns = columns
-        self._values = scrapes.scalars.values
-        self._event_counts = counters.event_counts
+        self._values = tables.values
+        self._event_counts = tables.event_counts
         self._rows_by_name = group_by_selector(rows)
         self._counter_rows = {
             name: select_series(self._rows_by_name, names) for name, names in COUNTERS.items()
         }
         self._increases = {
-            name: self._add_up(counters.increases, rows) for name, rows in self._counter_rows.items() if rows
+            name: self._add_up(tables.increases, rows) for name, rows in self._counter_rows.items() if rows
         }
         self._unknown = np.full(len(columns), np.nan)
 

@@ -26,7 +26,7 @@ from tailgauge.service.prometheus.queries import EngineQueries
 from tailgauge_agent.shared.errors import TailgaugeError
 
 # Pages begin short, as nothing is known of the fleet's size, and then hold about this many scalar samples.
-_PAGE_SAMPLES = 1_200_000
+_PAGE_SAMPLES = 1_800_000
 _MIN_PAGE_MS = 300_000  # Pages end at its multiples, which are also those of every step.
 _FIRST_PAGE_MS = 1_800_000
 _MAX_PAGE_MS = 12 * 3_600_000
@@ -95,6 +95,7 @@ class HistoryReader:
             page = Page(TimeRange(pending.start_ms * 1000, pending.end_ms * 1000), all_series)
             self._remember(page)
             pending = following
+            del targets  # They are most of a page's memory, and the next page's are arriving.
             yield page
 
     def require_engines(self) -> None:
