@@ -9,6 +9,7 @@ from tailgauge.cli.prometheus.source import PrometheusRequest
 from tailgauge.model.telemetry.samples import Series, SeriesKey, merge_series
 from tailgauge.service.prometheus.client import PrometheusClient
 from tailgauge.service.prometheus.history import HistoryReader
+from tailgauge.service.runtime.tuning import release_free_memory
 
 _MAX_UNMERGED_RATIO = 0.15
 
@@ -29,10 +30,12 @@ def read_history(request: PrometheusRequest) -> History:
         for page in read_with_progress(reader, request.time_range, stands_alone=True):
             for part in page.series:
                 _append(parts_by_key.setdefault(part.key, []), part)
+            release_free_memory()
         reader.require_engines()
         warnings = reader.describe()
     # Each series' parts are let go as it is merged, so that no more than one series is in memory twice.
     all_series = [series for key in list(parts_by_key) for series in merge_series(parts_by_key.pop(key))]
+    release_free_memory()
     return History(all_series, warnings, reader.describe_exporters())
 
 

@@ -36,3 +36,11 @@ def tune_process() -> None:
         mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD_BYTES)
         mallopt(_M_ARENA_MAX, 1)  # Otherwise each thread would keep that much free memory.
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+
+
+def release_free_memory() -> None:
+    """Returns the gaps in the heap to the kernel. Arrays that grow step by step leave many."""
+    import ctypes
+
+    with suppress(AttributeError):  # The C library may have no malloc_trim().
+        ctypes.CDLL(None).malloc_trim(0)
