@@ -105,6 +105,16 @@ def test_gap_spans_that_stop_leave_the_later_gaps_to_the_histogram(start):
     assert (deployment.token_gap_seconds.count, deployment.bounds.token_gap_seconds.count) == (4000, 12_000)
 
 
+def test_spans_from_the_node_of_a_scraped_engine_continue_its_deployment(start):
+    harness = start("", T0 + 9000)
+    engine = CountedEngine(labels={"deployment": "qwen", "replica": "gpu-07:8000", "origin": "prometheus"})
+
+    deliver(harness, engine.make_samples(), engine.make_spans(300))
+
+    deployment = summarize(harness)
+    assert (deployment.name, deployment.requests, deployment.untraced_requests) == ("chat", 1200, 600)
+
+
 def test_spans_that_passed_no_agent_cover_only_their_own_pod(start):
     harness = start("", T0 + 9000)
     traced = CountedEngine(labels={"pod": "chat-0"})
