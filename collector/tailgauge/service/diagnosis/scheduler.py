@@ -8,7 +8,7 @@ from tailgauge.analysis.diagnosis.triage import Triage, TriageSample
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Incident
 from tailgauge.model.times import HOUR_US, MINUTE_US, SECOND_US, to_unix_us
-from tailgauge.store.diagnosis.analysis_queue import AnalysisJob
+from tailgauge.store.diagnosis.analysis_queue import RECENT_DATA_US, AnalysisJob
 
 # A replica can jump the queue this soon after its last analysis: if it looks unusual, or if it has an
 # incident.
@@ -52,6 +52,11 @@ class AnalysisScheduler:
         first_jobs = {job.replica_id: job for job in reversed(oldest_first)}
         first_jobs |= {job.replica_id: job for job in oldest_first if job.replica_id in settled_ids}
         backlog = [job for job in oldest_first if job != first_jobs[job.replica_id]]
+        # Alerts depend on the recent past, and not on imported history.
+        recent_us = now_us - RECENT_DATA_US
+        backlog.sort(
+            key=lambda job: not (job.replica_id in settled_ids and job.time_range.end_us > recent_us)
+        )
         replica_ids = self._order_replicas(list(first_jobs), triage_samples, open_incidents, now_us)
         return [first_jobs[replica_id] for replica_id in replica_ids] + backlog
 

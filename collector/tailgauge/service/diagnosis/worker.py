@@ -90,7 +90,7 @@ class AnalysisWorker:
         self._database = database
         self._metrics = metrics
         self._scheduler = AnalysisScheduler()
-        self._last_pass_us = self.locally_analyzed_until_us
+        self.last_pass_us = self.locally_analyzed_until_us  # When the latest whole pass began.
         self._last_job_ids: set[int] = set()
         self._waiting_since_us: dict[int, int] = {}  # For each replica that the last pass had no time for.
         self._prefills_counted_until_us = self.clock_us() - MAX_DECODE_WAIT_US - _PREFILL_COUNT_LOOKBACK_US
@@ -154,12 +154,12 @@ class AnalysisWorker:
 
         self._scheduler.record_analyzed({job.replica_id for job in jobs[:done_count]}, began_us)
         self._waiting_since_us = {
-            job.replica_id: self._waiting_since_us.get(job.replica_id, self._last_pass_us)
+            job.replica_id: self._waiting_since_us.get(job.replica_id, self.last_pass_us)
             for job in jobs[done_count:]
         }
         if work.is_queue_longer:
             return False
-        self._last_pass_us = began_us
+        self.last_pass_us = began_us
         self.locally_analyzed_until_us = min(self._waiting_since_us.values(), default=began_us)
         self._metrics.analyzed_until.set(self.locally_analyzed_until_us / 1e6)
         return done_count == len(jobs)

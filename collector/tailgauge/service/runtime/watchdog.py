@@ -12,6 +12,7 @@ from tailgauge.service.diagnosis.worker import AnalysisWorker
 from tailgauge.service.runtime.periodic_task import PeriodicTask
 from tailgauge.store.alerting import outbox
 from tailgauge.store.db.database import Database
+from tailgauge.store.diagnosis import analysis_queue
 from tailgauge_agent.shared.errors import UnavailableError
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,8 @@ class Watchdog:
             if delay := self._format_if_overdue(task.last_success_us, now_us):
                 stalls["alerting"] = f"{task.name.capitalize()} has not run for {delay}."
         try:
+            if "analysis" in stalls and self._is_analyzing_history(now_us):
+                del stalls["analysis"]
             if delivery_problems := self._find_delivery_problems(now_us):
                 stalls["delivery"] = " ".join(delivery_problems)
         except UnavailableError:
@@ -84,6 +87,18 @@ class Watchdog:
         times_us.append(self._last_seen.last_stored_us)
         return max((at_us for at_us in times_us if at_us), default=None)
 
+    def _is_analyzing_history(self, now_us: int) -> bool:
+        """Whether the analysis keeps up with new data, and is behind only with history, as of an import."""
+        if self._format_if_overdue(self._worker.last_pass_us, now_us):
+            return False
+        with self._database.snapshot() as connection:
+            return analysis_queue.has_only_history(connection, now_us, round(self._limit_seconds * SECOND_US))
+
+    @property
+    def _limit_seconds(self) -> float:
+        heartbeat = self._get_config().heartbeat
+        return heartbeat.stalled_after_seconds if heartbeat else HeartbeatConfig.stalled_after_seconds
+
     def _has_started_working(self, heartbeat: HeartbeatConfig) -> bool:
         """Whether each check has run and data has arrived, so that a crash loop does not look healthy."""
         if heartbeat.needs_data and not self._last_stored_us:
@@ -92,12 +107,8 @@ class Watchdog:
 
     def _format_if_overdue(self, last_progress_us: int | None, now_us: int) -> str | None:
         """Returns the time since the last progress, or since the start, if it is long enough for a stall."""
-        heartbeat = self._get_config().heartbeat
-        limit_seconds = (
-            heartbeat.stalled_after_seconds if heartbeat else HeartbeatConfig.stalled_after_seconds
-        )
         idle_seconds = (now_us - (last_progress_us or self._started_us)) / SECOND_US
-        return format_duration(idle_seconds) if idle_seconds > limit_seconds else None
+        return format_duration(idle_seconds) if idle_seconds > self._limit_seconds else None
 
     def _find_delivery_problems(self, now_us: int) -> list[str]:
         """Returns a sentence for each destination whose messages are overdue, or whose latest one failed."""

@@ -14,6 +14,7 @@ from tailgauge.model.times import MINUTE_US, TimeRange, merge_ranges
 from tailgauge.store.db import sql, tables
 
 MAX_CHANGES_PER_PASS = 20_000
+RECENT_DATA_US = 30 * MINUTE_US  # Older data is history, for which no alert is waiting.
 
 _QUEUE = tables.analysis_queue
 
@@ -100,6 +101,16 @@ def load_changes(connection: sa.Connection, shard: ReplicaShard, until_us: int) 
         QueuedChange(change_id, replica_id, node, TimeRange(start_us, end_us))
         for change_id, replica_id, node, start_us, end_us in connection.execute(query)
     ]
+
+
+def has_only_history(connection: sa.Connection, now_us: int, max_wait_us: int) -> bool:
+    """Whether history is waiting to be analyzed, and no recent data is that is older than `max_wait_us`."""
+    recent_us = now_us - max(RECENT_DATA_US, 2 * max_wait_us)
+    has_history = sa.exists().where(_QUEUE.c.end_time < recent_us)
+    has_overdue = sa.exists().where(
+        sql.is_within(_QUEUE.c.end_time, TimeRange(recent_us, now_us - max_wait_us))
+    )
+    return bool(connection.scalar(sa.select(has_history & ~has_overdue)))
 
 
 def claim_changes(connection: sa.Connection, changes: Sequence[QueuedChange]) -> list[QueuedChange]:

@@ -94,6 +94,21 @@ def test_a_backlog_does_not_hold_up_new_data_and_finished_jobs_stay_done(service
     assert sql("SELECT count(*) FROM analysis_queue") == [(28,)]
 
 
+def test_a_long_backlog_of_history_is_no_stall_until_the_worker_stops(start, monkeypatch):
+    monkeypatch.setattr(worker, "_PASS_SECONDS", 0)
+    harness = start("")
+    harness.send([span(T0 - hours * 7200) for hours in range(1, 6)], service_name="old")
+    watchdog = harness.background_jobs.watchdog
+
+    for _ in range(2):
+        harness.now += 200
+        harness.send([span(harness.now)])
+        assert not harness.worker.run_pass(threading.Event())
+
+    assert "analysis" not in watchdog.find_stalls(harness.now_us())
+    assert "analysis" in watchdog.find_stalls((harness.now + 400) * 10**6)
+
+
 def test_a_replica_that_was_just_analyzed_keeps_its_place_at_the_back(service, monkeypatch):
     monkeypatch.setattr(worker, "_PASS_SECONDS", 0)
     analyzed = []
