@@ -18,7 +18,12 @@ from tailgauge.analysis.diagnosis.incidents.request_failures import ReplicaFindi
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries, infer_node, is_current_replica
 from tailgauge.analysis.diagnosis.replica.ownership import divide_engine_time
 from tailgauge.analysis.diagnosis.replica.worker_nodes import find_worker_nodes
-from tailgauge.analysis.diagnosis.screening.analyzer import ScreenedAnalyzer, select_windows, should_screen
+from tailgauge.analysis.diagnosis.screening.analyzer import (
+    ScreenedAnalyzer,
+    measure_scraped_time_us,
+    select_windows,
+    should_screen,
+)
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic, split_by_deployment
 from tailgauge.analysis.latency.recorded_engines import find_recorded_engines
 from tailgauge.analysis.latency.request_explanation import (
@@ -217,6 +222,7 @@ def _diagnose_separately(
     """Learns the baseline of each replica of one deployment, and diagnoses the replica against it."""
     lifetimes = {replica: _find_lifetime(rows) for replica, rows in rows_by_replica.items() if len(rows)}
     last_seen_us = {replica: lifetime.end_us for replica, lifetime in lifetimes.items()}
+    total_scraped_us = measure_scraped_time_us(series)
     extents_by_name = _index_extents_by_name(series, next(iter(rows_by_replica)).deployment)
     replicas = []
     for replica, rows in rows_by_replica.items():
@@ -250,11 +256,11 @@ def _diagnose_separately(
                 metrics_range=metrics_range,
             )
             siblings = [sibling.to_sibling() for sibling in manifest.siblings]
-        elif rows.empty and metrics_range and should_screen(replica, node_series):
+        elif rows.empty and metrics_range and should_screen(replica, node_series, total_scraped_us):
             screened = ScreenedAnalyzer(replica, node, rows, node_series, worker_nodes, metrics_range)
             screened.learn()
             # Its incidents are looked for only once, when its siblings are known.
-            replicas.append(DiagnosedReplica(screened, rows, ReplicaDiagnosis(screened.screen(), [], [])))
+            replicas.append(DiagnosedReplica(screened, rows, ReplicaDiagnosis(screened.windows, [], [])))
             continue
         else:
             is_current = rows.empty or is_current_replica(replica, last_seen_us)
@@ -297,25 +303,20 @@ def _diagnose_with_siblings(replicas: Sequence[DiagnosedReplica]) -> None:
         )
         for diagnosed in replicas
     ]
+    has_screened = any(isinstance(diagnosed.analyzer, ScreenedAnalyzer) for diagnosed in replicas)
+    if len(replicas) == 1 and not has_screened:
+        return
     for diagnosed in replicas:
-        analyzer = diagnosed.analyzer
-        if isinstance(analyzer, ScreenedAnalyzer):
-            diagnosed.siblings += siblings
-        elif len(replicas) > 1:
-            starts_us = diagnosed.diagnosis.windows["start_unix_us"].to_numpy()
-            lifetime = (
-                TimeRange(int(starts_us[0]), int(starts_us[-1]) + 1) if len(starts_us) else TimeRange(0, 0)
-            )
-            diagnosed.siblings += [
-                replace(sibling, windows=select_windows(sibling.windows, lifetime))
-                if isinstance(other.analyzer, ScreenedAnalyzer)
-                else sibling
-                for other, sibling in zip(replicas, siblings, strict=True)
+        others = siblings
+        starts_us = diagnosed.diagnosis.windows["start_unix_us"]
+        if has_screened and len(starts_us) and not isinstance(diagnosed.analyzer, ScreenedAnalyzer):
+            lifetime = TimeRange(int(starts_us.min()), int(starts_us.max()) + 1)
+            others = [
+                replace(sibling, windows=select_windows(sibling.windows, lifetime)) for sibling in siblings
             ]
-        else:
-            continue
-        analyzer.compare_redeploys(diagnosed.siblings)
-        diagnosed.diagnosis = analyzer.diagnose(diagnosed.siblings)
+        diagnosed.siblings += others
+        diagnosed.analyzer.compare_redeploys(diagnosed.siblings)
+        diagnosed.diagnosis = diagnosed.analyzer.diagnose(diagnosed.siblings)
 
 
 def _merge_failure_incidents(replicas: Sequence[DiagnosedReplica]) -> None:

@@ -7,11 +7,12 @@ import pytest
 from tailgauge.analysis.diagnosis.screening import analyzer as screening
 from tailgauge.analysis.recording import analyze_recording
 from tailgauge.cli.files.analyze import read_recording
-from tailgauge.model.times import DAY_US, HOUR_US
+from tailgauge.model.times import DAY_US, HOUR_US, TimeRange
 from tailgauge.readers.input_file import FileOptions
 from tailgauge.simulator.spec import ScrapeSpec
 from tests.support.cluster import CPU_NEIGHBOR_POD, START_SECONDS, Cluster, Event
-from tests.support.payloads import read_batches, read_spans
+from tests.support.payloads import batch, read_batches, read_spans
+from tests.support.payloads import series as make_series
 from tests.support.prometheus import format_reply
 from tests.support.scenes import simulate_scene
 
@@ -82,6 +83,19 @@ def test_a_clusters_history_has_the_same_incidents_rollout_and_coverage(history,
 
 
 @pytest.mark.long
+def test_short_lived_pods_are_screened_once_they_are_too_many_to_hold(history, monkeypatch):
+    two_hours = TimeRange((START_SECONDS + HOUR) * 10**6, (START_SECONDS + 3 * HOUR) * 10**6)
+    clipped = [part for series in history if len((part := series.clip_to(two_hours)).samples)]
+    full, no_ranges = analyze(clipped, monkeypatch, screening.MIN_SCREENED_US)
+
+    monkeypatch.setattr(screening, "_MAX_UNSCREENED_TOTAL_US", 3 * HOUR_US)
+    screened, chosen_ranges = analyze(clipped, monkeypatch, screening.MIN_SCREENED_US)
+
+    assert chosen_ranges and not no_ranges
+    assert_same_result(screened, full)
+
+
+@pytest.mark.long
 def test_an_incident_that_is_too_long_to_analyze_at_once_stays_one(history, monkeypatch):
     on_node = [series for series in history if series.key.node == "gpu-00"]
     whole, _ = analyze(on_node, monkeypatch, 0)
@@ -106,6 +120,25 @@ def test_time_without_samples_or_counters_is_not_covered(history, monkeypatch):
 
     assert deployment.coverage.diagnosed_seconds == pytest.approx(6.5 * HOUR, abs=60)
     assert deployment.coverage.gpu_counter_seconds == pytest.approx(5.5 * HOUR, abs=90)
+
+
+def test_an_engine_that_hangs_after_idle_hours_has_an_outage_and_no_diagnosed_time(monkeypatch):
+    labels = {"kind": "vllm", "deployment": "chat", "replica": "gpu-07", "origin": "prometheus"}
+    engine = make_series(
+        "engine",
+        "1",
+        range(15, 7 * HOUR, 15),
+        labels,
+        output_tokens_per_second=0,
+        requests_waiting=0,
+        requests_running=lambda second: 4 * (5 * HOUR < second < 5 * HOUR + 600),
+    )
+    series = read_batches(batch(engine) | {"interval_ms": 15_000}).build_series()
+
+    screened, _ = analyze(series, monkeypatch, screening.MIN_SCREENED_US)
+
+    assert [incident.cause for incident in screened.incidents] == ["engine_stall"]
+    assert_same_result(screened, analyze(series, monkeypatch, DAY_US)[0])
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tailgauge.analysis.diagnosis.screening.condensed import condense
 from tailgauge.analysis.diagnosis.screening.scrapes import EngineScrapes
 from tailgauge.analysis.diagnosis.screening.screen import EngineScreen, find_gpu_events
 from tailgauge.model.arrays import Floats
-from tailgauge.model.diagnosis.baselines import Baseline
+from tailgauge.model.diagnosis.baselines import Baseline, LoadCurve
 from tailgauge.model.diagnosis.bundles import SiblingReplica
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import Finding
@@ -26,8 +26,9 @@ from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import HOUR_US, MINUTE_US, TimeRange, merge_ranges, to_datetime
 
-# A shorter history is analyzed in full.
+# A shorter history is analyzed in full, unless those of all replicas together are too long to hold in memory.
 MIN_SCREENED_US = 6 * HOUR_US
+_MAX_UNSCREENED_TOTAL_US = 120 * HOUR_US
 # This much is analyzed on each side of a suspicious time. It must outlast a burst, which a rise in traffic
 # that stays is then told from.
 _CONTEXT_US = 8 * MINUTE_US
@@ -37,19 +38,25 @@ _EDGE_US = 2 * MINUTE_US
 _MAX_PART_US = 8 * HOUR_US
 
 
-def should_screen(replica: Replica, node_series: Sequence[Series]) -> bool:
-    """Whether a replica that has no spans has only a Prometheus's samples, and those for a long time."""
+def measure_scraped_time_us(all_series: Sequence[Series]) -> int:
+    """Return the time for which a Prometheus scraped engines, added up over all of them."""
+    engines = [series for series in all_series if series.key.scope == "engine" and len(series.samples)]
+    return sum(engine.time_range.length_us for engine in engines if is_from_prometheus(engine))
+
+
+def should_screen(replica: Replica, node_series: Sequence[Series], total_scraped_us: int) -> bool:
+    """Whether a replica that has no spans has only a Prometheus's samples, and too many of those."""
     engines = ReplicaSeries(replica, node_series).engines
     lifetimes = merge_ranges((engine.time_range for engine in engines), 0)
     is_long = sum(lifetime.length_us for lifetime in lifetimes) > MIN_SCREENED_US
-    return is_long and all(map(is_from_prometheus, engines))
+    return (is_long or total_scraped_us > _MAX_UNSCREENED_TOTAL_US) and all(map(is_from_prometheus, engines))
 
 
 class ScreenedAnalyzer(ReplicaAnalyzer):
     """An analyzer for a replica without spans, whose memory does not grow with the length of its history.
 
-    Its `segments` hold the condensed history, from which it learns. The windows that it gives are a minute
-    long, and have only the columns of latency and load.
+    It has no `segments`, and makes an ordinary analyzer for each part that it looks at. The windows that it
+    gives are a minute long, and have only the columns of latency and load.
     """
 
     def __init__(
@@ -65,41 +72,39 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
         self._series = ReplicaSeries(replica, self._node_series, worker_nodes)
         segments = find_segments(no_requests, self._series.restrict_to(None), [], True, metrics_range)
         self._segment_ranges = [segment.time_range for segment in segments]
-        condensed = condense(self._node_series, self._series.engines, self._segment_ranges)
-        super().__init__(
-            replica, node, no_requests, condensed, worker_nodes=worker_nodes, metrics_range=metrics_range
-        )
+        self._metrics_range = metrics_range
+        self._condensed = condense(self._node_series, self._series.engines, self._segment_ranges)
+        super().__init__(replica, node, no_requests, [], worker_nodes=worker_nodes)
         self.coverage = DiagnosisCoverage()  # As of the last screening.
-        self._screened_baselines: list[Baseline] = []
+        self._screened_curves: list[dict[str, LoadCurve]] | None = None
         self._suspicious_ranges: list[TimeRange] = []
-        self._windows = pd.DataFrame()
+        self.windows = pd.DataFrame()
         self._counted_failures: list[Finding] = []
 
-    def screen(self, siblings: Sequence[SiblingReplica] = ()) -> pd.DataFrame:
-        """Compare every scrape with its baseline, unless that has been done, and return the windows."""
-        baselines = [self.select_baseline(data, siblings) for data in self.segments]
-        if [baseline.curves for baseline in baselines] == [old.curves for old in self._screened_baselines]:
-            return self._windows
-        self._screened_baselines = baselines
-        screens = list(self._make_screens(siblings))
-        self._suspicious_ranges = [
-            *find_gpu_events(self._series),
-            *(time_range for screen in screens for time_range in screen.find_suspicious_ranges()),
-        ]
-        self._windows = _sum_by_minute(screens)
-        self.coverage = _measure_coverage(screens, self._series)
-        return self._windows
+    def learn(self, stored_findings: Sequence[Finding] = (), siblings: Sequence[SiblingReplica] = ()) -> None:
+        """Learn the baselines from the condensed history, and screen all of the history with them."""
+        reference = self._make_analyzer(self._condensed, self._metrics_range, [])
+        reference.learn(stored_findings, siblings)
+        self.baselines = reference.baselines
+        self._screen(reference, siblings)
+
+    def list_baselines_in_use(self) -> list[Baseline]:
+        return list(self.baselines.values())
 
     def diagnose(
         self, siblings: Sequence[SiblingReplica] = (), final_incidents: FinalIncidents = NO_FINAL_INCIDENTS
     ) -> ReplicaDiagnosis:
         """Diagnose the suspicious times. The siblings' windows may be five seconds or a minute long."""
-        windows = self.screen(siblings)
+        if len(siblings) > 1:  # A sibling may lend it a better baseline.
+            self._screen(
+                self._make_analyzer(self._condensed, self._metrics_range, self.list_baselines_in_use()),
+                siblings,
+            )
         findings = self.diagnose_ranges(self._suspicious_ranges, siblings)
         self._counted_failures = [
             finding for finding in findings if finding.incident.cause is Cause.REQUEST_FAILURES
         ]
-        return ReplicaDiagnosis(windows, findings, [])
+        return ReplicaDiagnosis(self.windows, findings, [])
 
     def find_counted_failures(self) -> list[Finding]:
         return self._counted_failures
@@ -127,11 +132,43 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
             for finding in findings
         ]
 
-    def _make_screens(self, siblings: Sequence[SiblingReplica]) -> Iterator[EngineScreen]:
-        """Yield a screen for each engine or rank in each segment."""
-        windows_by_data = {data: self.diagnose_segment(data, siblings).windows for data in self.segments}
+    def _make_analyzer(
+        self, node_series: Sequence[Series], time_range: TimeRange, baselines: Sequence[Baseline]
+    ) -> ReplicaAnalyzer:
+        return ReplicaAnalyzer(
+            self.replica,
+            self.node,
+            self._requests,
+            node_series,
+            baselines,
+            worker_nodes=self.worker_nodes,
+            metrics_range=time_range,
+        )
+
+    def _screen(self, reference: ReplicaAnalyzer, siblings: Sequence[SiblingReplica]) -> None:
+        """Compare every scrape with its baseline, unless that has been done with the same baselines."""
+        curves = [reference.select_baseline(data, siblings).curves for data in reference.segments]
+        if curves == self._screened_curves:
+            return
+        self._screened_curves = curves
+        screens = list(self._make_screens(reference, siblings))
+        self._suspicious_ranges = [
+            # A restarted engine may be slow until it has warmed up.
+            *(TimeRange(start_us, start_us) for start_us, _ in self._segment_ranges[1:]),
+            *find_gpu_events(self._series),
+            *(time_range for screen in screens for time_range in screen.find_suspicious_ranges()),
+        ]
+        self.windows = _sum_by_minute(screens)
+        self.coverage = _measure_coverage(screens, self._series)
+
+    def _make_screens(
+        self, analyzer: ReplicaAnalyzer, siblings: Sequence[SiblingReplica]
+    ) -> Iterator[EngineScreen]:
+        """Yield a screen for each engine or rank in each segment, given the condensed history's analyzer."""
+        windows_by_data = {
+            data: analyzer.diagnose_segment(data, siblings).windows for data in analyzer.segments
+        }
         for time_range in self._segment_ranges:
-            # A segment without traffic can be condensed to nothing. Then no latency is expected in it.
             data = max(
                 windows_by_data, key=lambda data: data.segment.time_range.clip_to(time_range).length_us
             )
@@ -152,17 +189,14 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
         edges_us = np.linspace(*time_range, part_count + 1).astype(np.int64).tolist()
         for part in map(TimeRange, edges_us, edges_us[1:]):
             clipped = (series.clip_to(part) for series in self._node_series)
-            analyzer = ReplicaAnalyzer(
-                self.replica,
-                self.node,
-                self._requests,
-                [series for series in clipped if len(series.samples)],
-                [_move_bursts(baseline, part.start_us) for baseline in self.baselines.values()],
-                worker_nodes=self.worker_nodes,
-                metrics_range=part,
+            baselines = [_move_bursts(baseline, part.start_us) for baseline in self.baselines.values()]
+            analyzer = self._make_analyzer(
+                [series for series in clipped if len(series.samples)], part, baselines
             )
             nearby_siblings = [
-                replace(sibling, windows=select_windows(sibling.windows, part)) for sibling in siblings
+                replace(sibling, windows=select_windows(sibling.windows, part))
+                for sibling in siblings
+                if sibling.replica != self.replica
             ]
             findings = _join_at(part.start_us, findings, analyzer.diagnose(nearby_siblings).findings)
         return findings

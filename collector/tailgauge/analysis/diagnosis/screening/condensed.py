@@ -57,7 +57,9 @@ def _choose_blocks(engines: Sequence[Series], first_block: int, stop_block: int)
         tokens += np.bincount(
             offsets[is_inside], np.nan_to_num(rates * samples.interval_ms)[is_inside], block_count
         )
-    by_load = np.argsort(tokens, kind="stable")[-max(int(np.count_nonzero(tokens)), 1) :]
+    if not tokens.any():
+        return np.array([first_block])
+    by_load = np.argsort(tokens, kind="stable")[np.count_nonzero(tokens == 0) :]
     if len(by_load) > _BLOCK_COUNT:
         by_load = by_load[np.round(_LOAD_QUANTILES * (len(by_load) - 1)).astype(int)]
     return by_load + first_block
