@@ -1,7 +1,8 @@
 """Measures how often the diagnosis is right, on simulated incidents and a quiet week.
 
 Run it with `.venv/bin/python benchmarks/diagnosis.py`. It exits with 1 if a target is missed. Develop with
-`--first-seed 0`, so that the rules are not tuned to the seeds that measure them.
+`--first-seed 0`, so that the rules are not tuned to the seeds that measure them. `--rows metrics` runs only
+the rows for an engine's metrics without spans, which take under two minutes of CPU.
 """
 
 import argparse
@@ -13,11 +14,18 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from multiprocessing import Pool
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from metrics_alone import (
+    MetricsCase,
+    list_metrics_cases,
+    list_missed_metrics_targets,
+    print_metrics_table,
+    score_metrics_case,
+)
 from scipy.stats import binom
-from scoring import NEIGHBOR_CAUSES, NO_INCIDENT, Score, score_scenario
+from scoring import NEIGHBOR_CAUSES, NO_INCIDENT, Score, Tally, score_scenario
 
 from tailgauge.model.slo.objectives import TAIL_RATIO_LIMIT
 from tailgauge.simulator.scenarios import (
@@ -40,6 +48,7 @@ MIN_SLOWDOWN = 1.2  # A cause's milder faults are reported in a separate line. A
 USUAL_HBM_THRESHOLD = 0.8
 HBM_THRESHOLDS = np.arange(0.3, 0.96, 0.05)
 QUIET = "quiet"
+METRICS = "metrics"  # Stands for all the rows of `metrics_alone.py`.
 
 
 class BenchmarkCase(NamedTuple):
@@ -51,27 +60,8 @@ class BenchmarkCase(NamedTuple):
 
 
 ScoredCase = tuple[BenchmarkCase, Score]
-
-
-class Tally(NamedTuple):
-    """How many outcomes were right, out of how many."""
-
-    right: int
-    total: int
-
-    @classmethod
-    def from_outcomes(cls, outcomes: Iterable[bool | None]) -> "Tally":
-        """Counts the outcomes that are not None."""
-        known = [outcome for outcome in outcomes if outcome is not None]
-        return cls(sum(known), len(known))
-
-    @property
-    def ratio(self) -> float:
-        """The share that was right. Without any outcome it is NaN, which misses no target."""
-        return self.right / self.total if self.total else math.nan
-
-    def __str__(self) -> str:
-        return f"{self.right}/{self.total}" if self.total else "-"
+CaseT = TypeVar("CaseT")
+ScoreT = TypeVar("ScoreT")
 
 
 class RowTallies(NamedTuple):
@@ -241,30 +231,47 @@ def print_mistakes(cases: Sequence[ScoredCase]) -> None:
 
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
-    rows = (*SHAPES, *CAUSES, QUIET)
+    rows = (*SHAPES, *CAUSES, QUIET, METRICS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows, metavar="ROW", help=", ".join(rows))
     parser.add_argument("--incidents", type=int, default=8, help="for each row and kind of arrivals")
     parser.add_argument("--quiet-hours", type=int, default=168, help="in all, with the arrivals in turn")
+    parser.add_argument(
+        "--metrics-scale", type=float, default=1, help="multiplies the cases of the rows for metrics"
+    )
     parser.add_argument("--first-seed", type=int, default=500_000)
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="with 1, no process is started")
     arrivals = parser.add_mutually_exclusive_group()
     arrivals.add_argument("--arrivals", choices=("poisson", "bursty"), help="the default is both")
     arrivals.add_argument("--trace", type=Path, help="a CSV file of real arrivals to replay instead")
     options = parser.parse_args(arguments)
-    if options.workers < 1 or min(options.incidents, options.quiet_hours) < 0 or not list_cases(options):
+    if (
+        options.workers < 1
+        or min(options.incidents, options.quiet_hours) < 0
+        or not (list_cases(options) or list_cases_of_metrics(options))
+    ):
         parser.error("give at least one worker, and at least one incident or quiet hour")
     return options
 
 
-def list_cases(options: argparse.Namespace) -> list[BenchmarkCase]:
-    arrival_kinds = [options.arrivals] if options.arrivals else ["poisson", "bursty"]
+def list_arrival_kinds(options: argparse.Namespace) -> list[str]:
     if options.trace:
-        arrival_kinds = ["trace"]
+        return ["trace"]
+    return [options.arrivals] if options.arrivals else ["poisson", "bursty"]
+
+
+def list_cases_of_metrics(options: argparse.Namespace) -> list[MetricsCase]:
+    if METRICS not in options.rows or options.trace or not (options.incidents or options.quiet_hours):
+        return []
+    return list_metrics_cases(list_arrival_kinds(options), options.first_seed, options.metrics_scale)
+
+
+def list_cases(options: argparse.Namespace) -> list[BenchmarkCase]:
+    arrival_kinds = list_arrival_kinds(options)
     cases = [
         BenchmarkCase(row, arrivals, options.first_seed + number)
         for row in options.rows
-        if row != QUIET
+        if row not in (QUIET, METRICS)
         for arrivals in arrival_kinds
         for number in range(options.incidents)
     ]
@@ -275,20 +282,25 @@ def list_cases(options: argparse.Namespace) -> list[BenchmarkCase]:
     return cases
 
 
+def score_all(
+    score: Callable[[CaseT], ScoreT], cases: Sequence[CaseT], workers: int
+) -> list[tuple[CaseT, ScoreT]]:
+    if workers == 1:
+        return [(case, score(case)) for case in cases]
+    with Pool(workers) as pool:
+        return list(zip(cases, pool.map(score, cases, chunksize=1), strict=True))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parse_options(arguments)
-    cases = list_cases(options)
     score = partial(score_case, read_trace(options.trace) if options.trace else None)
-    if options.workers == 1:
-        scores = list(map(score, cases))
-    else:
-        with Pool(options.workers) as pool:
-            scores = pool.map(score, cases, chunksize=1)
-    scored_cases = list(zip(cases, scores, strict=True))
+    scored_cases = score_all(score, list_cases(options), options.workers)
+    metrics_cases = score_all(score_metrics_case, list_cases_of_metrics(options), options.workers)
     incident_cases = [scored for scored in scored_cases if scored[0].row != QUIET]
     quiet_cases = [scored for scored in scored_cases if scored[0].row == QUIET]
 
-    print(f"Simulated: {len(incident_cases)} incidents and {len(quiet_cases)} quiet hours\n")
+    if scored_cases:
+        print(f"Simulated: {len(incident_cases)} incidents and {len(quiet_cases)} quiet hours\n")
     if incident_cases:
         print_table(incident_cases)
         print_comparison_with_simple_rules(incident_cases)
@@ -297,6 +309,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print()
     print_mistakes(scored_cases)
     missed = list_missed_targets(incident_cases, [score for _, score in quiet_cases])
+    if metrics_cases:
+        print(f"\nSimulated without spans: {len(metrics_cases)} incidents and quiet hours\n")
+        print_metrics_table(metrics_cases)
+        missed += list_missed_metrics_targets(metrics_cases)
     print("\nMissed targets:" if missed else "\nEvery target is met.", *missed, sep="\n")
     return 1 if missed else 0
 

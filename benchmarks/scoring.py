@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,27 @@ from tailgauge.simulator.runner import Scenario, ScenarioRun, TrueFault
 NO_INCIDENT = "nothing"
 NEIGHBOR_CAUSES = frozenset(cause.value for cause in Cause if cause.kind is CauseKind.NEIGHBOR)
 MAX_SHARE_ERROR = 0.15  # Within this, the reported shares tell a reader which cause to deal with first.
+
+
+class Tally(NamedTuple):
+    """How many outcomes were right, out of how many."""
+
+    right: int
+    total: int
+
+    @classmethod
+    def from_outcomes(cls, outcomes: Iterable[bool | None]) -> "Tally":
+        """Counts the outcomes that are not None."""
+        known = [outcome for outcome in outcomes if outcome is not None]
+        return cls(sum(known), len(known))
+
+    @property
+    def ratio(self) -> float:
+        """The share that was right. Without any outcome it is NaN, which misses no target."""
+        return self.right / self.total if self.total else math.nan
+
+    def __str__(self) -> str:
+        return f"{self.right}/{self.total}" if self.total else "-"
 
 
 @dataclass(frozen=True)
@@ -95,7 +117,7 @@ class IncidentMatcher:
 def score_scenario(scenario: Scenario) -> Score:
     """Simulates a scenario, analyzes its spans and samples as `tailgauge analyze` would, and scores that."""
     run = scenario.run()
-    requests, series = _read_telemetry(run)
+    requests, series = read_telemetry(run)
     incidents = analyze_recording(requests, series, []).incidents
     matcher = IncidentMatcher(scenario)
     overlapping = [incident for incident in incidents if matcher.measure_overlap_seconds(incident)]
@@ -176,7 +198,7 @@ def _check_shares(matcher: IncidentMatcher, incidents: Sequence[Incident], run: 
     )
 
 
-def _read_telemetry(run: ScenarioRun) -> tuple[RequestSet, list[Series]]:
+def read_telemetry(run: ScenarioRun) -> tuple[RequestSet, list[Series]]:
     span_reader = SpanReader()
     for export in run.exports:
         span_reader.read(export)

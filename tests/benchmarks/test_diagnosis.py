@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from benchmarks.scoring import IncidentMatcher, Score
+from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.diagnosis.incidents import CauseShare, Culprit, Incident
 from tailgauge.simulator.scenarios import SHAPES, shaped_scenario
 from tests.support.prerequisites import ROOT
@@ -117,3 +118,31 @@ def test_a_slice_of_the_benchmark_meets_its_targets(benchmark, arrivals, seed, r
     sizes = ["--incidents", "1", "--quiet-hours", "1", "--workers", "1"]
 
     assert benchmark.main(["--first-seed", seed, "--arrivals", arrivals, *sizes, "--rows", *rows]) == 0
+
+
+def test_metrics_alone_are_scored_on_telling_faults_from_own_load(benchmark):
+    from metrics_alone import MetricsCase, MetricsScore, list_missed_metrics_targets, tally_metrics_cases
+
+    def score(cause, reported, slowdown=1.5):
+        return MetricsCase(15, "poisson", cause, 0), MetricsScore(
+            slowdown, reported and Cause(reported), [], 0
+        )
+
+    cases = [
+        score("cpu_neighbor", "unexplained"),
+        score("cpu_neighbor", "own_load"),
+        score("gpu_neighbor", None),
+        score("gpu_neighbor", None, slowdown=1.2),
+        score("own_load", "unexplained"),
+        score("own_load", "own_load"),
+    ]
+
+    assert tally_metrics_cases(cases) == ((1, 2), (1, 3), (1, 2), (1, 2), (1, 5), 0)
+    assert len(list_missed_metrics_targets(cases)) == 2
+
+
+@pytest.mark.long
+def test_a_slice_of_the_rows_for_metrics_meets_its_targets(benchmark):
+    options = ["--first-seed", "0", "--arrivals", "poisson", "--metrics-scale", "0.08", "--workers", "1"]
+
+    assert benchmark.main([*options, "--rows", "metrics"]) == 0

@@ -24,6 +24,7 @@ from tailgauge.analysis.diagnosis.baseline.learner import BaselineLearner
 from tailgauge.analysis.diagnosis.detection.backlog import mark_backlog
 from tailgauge.analysis.diagnosis.detection.runs import mark_runs
 from tailgauge.analysis.diagnosis.incidents.counted_failures import CountedOutcomes
+from tailgauge.analysis.diagnosis.incidents.downtime import find_downtime
 from tailgauge.analysis.diagnosis.incidents.final_incidents import NO_FINAL_INCIDENTS, FinalIncidents
 from tailgauge.analysis.diagnosis.incidents.request_failures import find_source_failures
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries
@@ -105,6 +106,11 @@ class ReplicaAnalyzer:
         # Only the head shows a restart. A worker's series also come and go with the agent on its node.
         head_series = ReplicaSeries(replica, node_series, self.worker_nodes).restrict_to(None)
         segments = find_segments(self._requests, head_series, resets_us, is_current, metrics_range)
+        self._downtime = [
+            finding
+            for finding in find_downtime(head_series, node)
+            if metrics_range and depth is DiagnosisDepth.FULL and finding.time_range.overlaps(metrics_range)
+        ]
         # Each segment's data, in order, with the key of its baseline in `baselines`.
         self.segments: dict[SegmentData, int] = {}
         for segment in segments:
@@ -183,6 +189,8 @@ class ReplicaAnalyzer:
             outage.finding for outage in find_source_failures({self.replica: self._requests}, self.node)
         ]
         findings += self.find_counted_failures()
+        outages = [found.time_range for found in findings if found.incident.cause.traits.is_outage]
+        findings += [down for down in self._downtime if not any(map(down.time_range.overlaps, outages))]
 
         frames = [diagnosis.windows for diagnosis in diagnoses if self.depth is DiagnosisDepth.FULL]
         # Two segments can share the window in which one ends and the other begins.

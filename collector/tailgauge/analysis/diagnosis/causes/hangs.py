@@ -81,6 +81,8 @@ _ACTIVITY_METRICS = (
     "hbm_bandwidth_ratio",
     "memory_busy_time_ratio",
 )
+# An engine that uses under this share of a core, or of its GPUs' time, serves nothing.
+_MAX_IDLE_USE = 0.02
 # The KV cache is still held if it is this full, relative to just before the hang.
 _MIN_HELD_CACHE_RATIO = 0.5
 
@@ -298,7 +300,7 @@ class HangFinder(CauseDetector):
 
         An engine that was drained, or whose clients left, frees its KV cache and lets its GPU rest.
         """
-        stop = self._find_dead_stop(seconds, are_metrics_read=True)
+        stop = self._find_dead_stop(seconds, is_known_inactive=True)
         if stop is None:
             return None
         if self._is_spinning(stop.seconds):
@@ -316,7 +318,9 @@ class HangFinder(CauseDetector):
         running = self._engine.requests_running
         is_alive = np.repeat(self.counters.mark_reported(self.counters.replica_processes), WINDOW_SECONDS)
         for gap in find_unbroken_runs(np.isnan(running) & is_alive):
-            stop = self._find_dead_stop(gap) if gap.start and not np.isnan(running[gap.start - 1]) else None
+            if not gap.start or np.isnan(running[gap.start - 1]):
+                continue
+            stop = self._find_dead_stop(gap, self._is_inactive(gap))
             if stop is None:
                 continue
             if running[gap.start - 1] >= _ONE_REQUEST:
@@ -338,10 +342,11 @@ class HangFinder(CauseDetector):
             if stop and self._was_traffic_steady(stop.seconds):
                 yield stop._replace(sentence="The engine had steady traffic, and then finished no request")
 
-    def _find_dead_stop(self, seconds: slice, are_metrics_read: bool = False) -> Hang | None:
+    def _find_dead_stop(self, seconds: slice, is_known_inactive: bool = False) -> Hang | None:
         """Return the first part of these seconds, if many requests should have ended in it and none did.
 
-        Without spans, that is known only if the engine's metrics were read. The caller words its sentence.
+        Without spans, that is known only if something else showed that the engine did nothing.
+        The caller words its sentence.
         """
         ends = self._request_ends
         first_recent, first_later = np.searchsorted(
@@ -350,7 +355,7 @@ class HangFinder(CauseDetector):
         request_rate = (first_later - first_recent) / _REQUEST_RATE_LOOKBACK_SECONDS
         window_traffic = self.data.window_traffic
         recent = _to_windows(slice(max(seconds.start - _REQUEST_RATE_LOOKBACK_SECONDS, 0), seconds.start))
-        if are_metrics_read and window_traffic.is_spanless[recent].any():
+        if is_known_inactive and window_traffic.is_spanless[recent].any():
             started_count = np.nansum(window_traffic.counted_first_tokens[recent])
             request_rate = started_count / _REQUEST_RATE_LOOKBACK_SECONDS
         # A request that times out does not show that the engine is back.
@@ -365,6 +370,20 @@ class HangFinder(CauseDetector):
             return None
         measurements = list_measurement("Requests finished", 0, request_rate, "per_second")
         return Hang(slice(seconds.start, stop), "", measurements)
+
+    def _is_inactive(self, seconds: slice) -> bool:
+        """Whether an agent saw the engine use no CPU or no GPU, or only keep its GPU spinning."""
+        counters = self.counters
+        if counters.has_only_prometheus:
+            return False  # `incidents/downtime.py` judges its failed scrapes.
+        windows = _to_inner_windows(seconds)
+        cores = counters.read_max(counters.replica_processes, "cpu_cores")
+        gpu_activity = np.fmax(
+            counters.read_max(counters.gpus, "sm_active_ratio"),
+            counters.read_max(counters.gpus, "gpu_busy_time_ratio"),
+        )
+        is_idle = any(average_known(use[windows]) < _MAX_IDLE_USE for use in (cores, gpu_activity))
+        return is_idle or self._is_spinning(seconds)
 
     def _was_traffic_steady(self, seconds: slice) -> bool:
         """Whether requests had been arriving without any pause nearly as long as these seconds."""

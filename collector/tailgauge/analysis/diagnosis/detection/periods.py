@@ -86,8 +86,8 @@ class CandidatePeriod:
             return False
         if self.data.engine.windows_per_sample != 1:
             # One sample flags several windows, and one odd sample proves as little as one odd window.
-            min_windows = _MIN_SAMPLES * self.data.engine.windows_per_sample
-            if not self.is_counted or np.sum(self.windows & self.data.is_busy) < min_windows:
+            sample_count = self.data.engine.count_samples(self.windows & self.data.is_busy)
+            if not self.is_counted or sample_count < _MIN_SAMPLES:
                 return False
         return self.demand.batch_size.average(self.windows) >= _MIN_BATCH_SIZE or self.is_slow
 

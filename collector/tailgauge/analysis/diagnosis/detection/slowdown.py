@@ -42,8 +42,10 @@ _MIN_WINDOWS_TO_TRIM = 5
 _BASE_MODEL_ERROR = 0.008
 _MODEL_ERROR_RATIO = 0.025
 
-# A load that swings unseen within a sample makes its slowdown this uncertain, for each share of the swing.
-_NOISE_PER_UNEVENNESS = 0.2
+# A load that swings unseen within a sample makes its slowdown uncertain. For a swing of 100%, that is this
+# many of the curve's deviations, which show how much swings matter to the replica, and within this range.
+_UNEVEN_DEVIATION_FACTOR = 2.5
+_UNEVEN_NOISE_RANGE = (0.1, 0.22)
 
 # A curve knows the loads between these quantiles of its rows.
 _KNOWN_LOAD_QUANTILES = (0.02, 0.98)
@@ -127,7 +129,8 @@ class WindowSlowdowns:
         # A window with a quarter of the typical work has twice the noise. A busier one is given no less
         # noise.
         times_lighter = np.maximum(divide_or_nan(np.full(len(expected), curve.typical_weight), expected), 1)
-        uneven_noise = _NOISE_PER_UNEVENNESS * observations.unevenness
+        noise_per_unevenness = np.clip(_UNEVEN_DEVIATION_FACTOR * curve.deviation, *_UNEVEN_NOISE_RANGE)
+        uneven_noise = noise_per_unevenness * observations.unevenness
         return cls(
             log_slowdown=log_slowdown,
             noise=np.maximum(deviation * np.sqrt(times_lighter), uneven_noise * np.sqrt(redundancy)),

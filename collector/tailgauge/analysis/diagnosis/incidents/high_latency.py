@@ -28,6 +28,8 @@ _MIN_PREFILL_ONLY_SLOWDOWN = 1.5
 _MAX_MERGED_GAP_WINDOWS = 12
 # With this many requests waiting on average, even a backlog of a few seconds is more than chance.
 _MIN_SHORT_BACKLOG_REQUESTS = 8
+# A replica at three quarters of its capacity takes this many times an outage's length to catch up.
+_MAX_DRAIN_FACTOR = 3
 
 
 class HighLatencyAttributor:
@@ -169,10 +171,26 @@ class HighLatencyAttributor:
 
     def _is_backlog(self, period: CandidatePeriod) -> bool:
         """Whether the period is an incident's backlog: it follows one, and arrivals did not surge."""
+        if period.is_counted and self._is_left_by_outage(period):
+            return True
         just_before = slice(max(period.run.start - BACKLOG_GAP_WINDOWS, 0), period.run.start)
         follows_incident = not self._claims.is_unclaimed[just_before].all()
         return follows_incident and not any(
             rate.is_surging[period.run].any() for rate in self._demand.arrival_rates
+        )
+
+    def _is_left_by_outage(self, period: CandidatePeriod) -> bool:
+        """Whether the period follows an outage, and is short enough to be the work that piled up during it.
+
+        A hung engine counts nothing, so those requests seem to arrive only as it recovers.
+        """
+        gap_windows = BACKLOG_GAP_WINDOWS + 2 * self._windows_per_sample
+        return any(
+            claimed.is_outage
+            and 0 <= period.run.start - claimed.period.run.stop <= gap_windows
+            and period.run.stop - period.run.start
+            <= _MAX_DRAIN_FACTOR * (claimed.end_window - claimed.start_window + gap_windows)
+            for claimed in self._claims.attributions
         )
 
 

@@ -34,6 +34,8 @@ _CALM_NOISE = 0.01
 _NOISE_PER_UNREST = 0.15
 # Where prefills should take this share of the time, even the median gap holds one.
 _MAX_PREFILL_TIME_RATIO = 0.7
+# If the batch swung by more than this share between two scrapes, its own peaks are that sample's long gaps.
+_MAX_UNEVENNESS = 0.4
 # A prefill can end this long outside the row whose gap it lengthened, as neither time is exact.
 _PREFILL_MARGIN_SECONDS = 1
 # Steps at the same load differ, so a window's longest gap is above its prediction even on a healthy replica.
@@ -161,6 +163,8 @@ class WindowStalls:
         amounts_met = prefills.average_per_second(gaps.starts, gaps.ends) * gaps.total_seconds[:, None]
         terms = np.column_stack([np.ones(len(gaps.ends)), amounts_met / gaps.base_seconds[:, None]])
         is_final = prefills.is_known & ~self._has_preemptions
+        if gaps.source == "engine_histogram":
+            is_final &= self._data.engine.unevenness <= _MAX_UNEVENNESS
         return LatencyObservations(
             name=f"long_gaps.{gaps.source}.{prefills.name}",
             grid=grid,

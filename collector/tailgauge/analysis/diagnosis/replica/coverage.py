@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tailgauge.analysis.diagnosis.replica.counters import NodeCounters
+from tailgauge.analysis.diagnosis.replica.node_series import is_from_prometheus
 from tailgauge.model.arrays import Mask
 from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
 from tailgauge.model.telemetry.samples import Series
@@ -79,6 +80,8 @@ def _group_by_source(node: NodeCounters, scope: str, windows: Mask) -> list[list
         return [[gpu for gpu in node.gpus if gpu.key.id == gpu_id] for gpu_id in node.gpu_ids]
     series_by_process: dict[str, list[Series]] = {}
     for process in node.replica_processes:
+        if process.key.gpu and is_from_prometheus(process):
+            continue  # It only says which GPU the engine holds. Its container has a series of its own.
         series_by_process.setdefault(process.key.id, []).append(process)
     # A helper process that lives for only a part of the period says nothing about the workers.
     groups = [

@@ -19,7 +19,7 @@ from tailgauge.analysis.array_math import (
     sum_nearby,
 )
 from tailgauge.analysis.diagnosis.replica.grid import WindowGrid
-from tailgauge.model.arrays import Floats
+from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
 from tailgauge.model.telemetry.samples import Series
 from tailgauge_agent.shared.protocol import RANK_MEAN_METRICS
@@ -116,11 +116,27 @@ class EngineLoad:
                 )
         means = self.average_by_window(self.requests_decoding)
         # A batch that was gone at both scrapes may have lasted for any part of the time between them.
-        excess = (squares - means) / ((means + 1) * (lowest_batches + 1))
+        excess: Floats = (squares - means) / ((means + 1) * (lowest_batches + 1))
         excess = np.where(means > 0, excess.clip(max=_MAX_UNEVENNESS**2), np.nan).astype(np.float64)
         radius = _UNEVENNESS_RADIUS_SAMPLES * self.windows_per_sample
         nearby = divide_or_nan(sum_nearby(excess, radius), sum_nearby(1.0 * (means > 0), radius))
         return np.asarray(np.sqrt(np.fmax((excess + nearby) / 2, 0)))
+
+    def count_samples(self, windows: Mask) -> float:
+        """Return about how many samples cover the windows. One that spans a missed scrape counts once."""
+        return float(np.nansum(self._samples_per_window[windows]))
+
+    @cached_property
+    def _samples_per_window(self) -> Floats:
+        counts = self._grid.make_unknown()
+        for engine in self._engines:
+            samples = engine.samples
+            has_counts = ~np.isnan(samples.values.get("output_tokens_per_second", np.nan))
+            rates = np.where(has_counts, WINDOW_SECONDS * 1000 / np.maximum(samples.interval_ms, 1), np.nan)
+            counts = np.fmax(
+                counts, self._grid.average_by_window(replace(samples, values={"count": rates}), "count")
+            )
+        return counts
 
     def read_lower_end(self, metric: str) -> Floats:
         """Return, for each second, the lower of a gauge's readings before and after it."""

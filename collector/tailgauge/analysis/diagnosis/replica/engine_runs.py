@@ -44,7 +44,15 @@ def was_start_observed(run: EngineRun, runs: Sequence[EngineRun], replica_series
     """Whether the engine really started when the run begins. To a new agent, an old engine looks new too."""
     if run is not runs[0]:
         return True
-    start_us = run.time_range.start_us
+    # Each exporter is scraped at its own times, so a host's samples can begin a scrape or two earlier anyway.
+    scraped = filter(
+        is_from_prometheus,
+        (*replica_series.engines, *replica_series.replica_processes, *replica_series.hosts),
+    )
+    scrape_ms = max(
+        (int(np.median(series.samples.interval_ms)) for series in scraped if len(series.samples)), default=0
+    )
+    start_us = run.time_range.start_us - 2 * scrape_ms * 1000
     just_before = TimeRange(start_us - _AGENT_LOOKBACK_US, start_us - _SIMULTANEOUS_US)
     return any(len(host.clip_to(just_before).samples) for host in replica_series.hosts)
 

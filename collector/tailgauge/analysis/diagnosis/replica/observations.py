@@ -57,6 +57,8 @@ _ROUNDING_FLOOR = 1000
 _PREFILL_MARGIN_SECONDS = 1
 # With this many requests waiting on average, the mean TTFT is about the queue and not about the prefills.
 _MIN_QUEUE_REQUESTS = 1
+# Requests that come at once wait for each other's prefills, so TTFT rises this much more than a gap.
+_TTFT_UNEVENNESS_FACTOR = 3
 
 Term = Floats | float  # A value for each row, or one value for all rows.
 
@@ -392,7 +394,7 @@ class SegmentObservations:
             terms,
             is_usable=(traffic.counted_ttft_seconds > 0) & ~has_queue & ~np.isnan(terms).any(axis=1),
             is_final=self.engine.is_final & traffic.is_spanless,
-            unevenness=engine.unevenness,
+            unevenness=_TTFT_UNEVENNESS_FACTOR * engine.unevenness,
             windows_per_sample=engine.windows_per_sample,
         )
 

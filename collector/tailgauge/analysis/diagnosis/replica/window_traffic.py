@@ -107,17 +107,15 @@ class WindowTraffic:
 
     def count_affected(self, run: slice) -> int | None:
         """Return how many requests were in progress during a run of windows, or None if that is unknown."""
-        count = float(self._traffic.mark_overlapping(run).sum())
-        is_spanless = self.is_spanless[run]
-        if not is_spanless.any():
-            return int(count)
-        arrivals = self._counted_arrivals[run][is_spanless]
+        traced_count = int(self._traffic.mark_overlapping(run).sum())
+        if not self.is_spanless[run].any():
+            return traced_count
+        arrivals = self._counted_arrivals[run]
         if np.isnan(arrivals).all():
-            return int(count) or None
-        if is_spanless[0]:
-            second = run.start * WINDOW_SECONDS
-            count += np.nansum([self._engine.requests_running[second], self._engine.requests_waiting[second]])
-        return round(count + float(np.nansum(arrivals)))
+            return traced_count or None
+        second = run.start * WINDOW_SECONDS
+        held_count = np.nansum([self._engine.requests_running[second], self._engine.requests_waiting[second]])
+        return round(float(held_count + np.nansum(arrivals)))
 
     @cached_property
     def _counted_arrivals(self) -> Floats:

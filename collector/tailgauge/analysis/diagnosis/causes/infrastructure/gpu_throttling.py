@@ -34,6 +34,8 @@ _IDLE_BIT = 0x1
 _THROTTLING_BITS = sum(bits for bits, _ in THROTTLE_SIGNALS.values())
 # A flag is given as the reason if it was raised for this share of the period.
 _MIN_FLAGGED_RATIO = 0.2
+# Where no flag says why a clock fell, as by default with dcgm-exporter, this much warming is mentioned.
+_MIN_NOTABLE_WARMING_CELSIUS = 10
 # Decoding loses at least this share of what the clock fell.
 _MIN_COST_FACTOR = 0.4
 # A prefill's time includes the wait for a decode step, so the two differ by this many times more than it
@@ -142,6 +144,9 @@ class GpuThrottlingDetector(ContentionDetector):
             )
             if average_known(flagged_ratio[windows]) >= _MIN_FLAGGED_RATIO:
                 return _REASONS[flag_kind]
+        temperature, _ = self._context_signals
+        if temperature.average(windows) >= temperature.baseline + _MIN_NOTABLE_WARMING_CELSIUS:
+            return _UNKNOWN_REASON._replace(clause=f"at a temperature of {temperature.describe(windows)}")
         return _UNKNOWN_REASON
 
 

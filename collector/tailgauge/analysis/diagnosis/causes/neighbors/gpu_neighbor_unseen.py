@@ -25,6 +25,7 @@ from tailgauge.analysis.diagnosis.replica.node_series import is_from_prometheus
 from tailgauge.analysis.diagnosis.replica.observations import LatencyObservations
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.diagnosis.causes import Cause
+from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
 from tailgauge.model.telemetry.samples import Series
 
 # A counter's excess over its prediction counts only if it is this share of the GPU's capacity, and this many
@@ -187,6 +188,10 @@ class UnseenGpuNeighborDetector(ContentionDetector):
         activity = self._signals.data.counters.read(gpu, metric)
         # A GPU on which every process can be seen has no hidden neighbor, whatever another node may have.
         is_hidden = self._is_hidden & ~self._is_visible_by_gpu[gpu.key.node, gpu.key.id]
+        # Without spans, the work is known no better than the counter, and a few samples would fit any curve.
+        traffic = self._signals.data.window_traffic
+        gpu_windows = gpu.samples.find_usual_interval_ms(metric) / 1000 / WINDOW_SECONDS
+        windows_per_sample = max(gpu_windows, traffic.windows_per_sample) if traffic.is_mostly_counted else 1
         shares = grid.make_unknown()
         for work in self._work_by_source:
             terms = np.column_stack([grid.smooth_like(gpu.samples, metric, term) for term in work.terms])
@@ -199,6 +204,7 @@ class UnseenGpuNeighborDetector(ContentionDetector):
                 terms=terms,
                 is_usable=is_usable,
                 is_final=is_usable,
+                windows_per_sample=windows_per_sample,
             )
             curve = self._signals.learner.get_curve(observations, is_disturbed)
             if not curve:
@@ -235,7 +241,7 @@ class UnseenGpuNeighborDetector(ContentionDetector):
         rates = [
             step_rate,
             engine.output_token_rate,
-            step_rate * np.nan_to_num(engine.kv_cache_ratio),
+            step_rate * np.nan_to_num(engine.context_ratio),
             np.nan_to_num(engine.prefill_token_rate),
         ]
         engine_terms = [engine.average_by_window(rate) for rate in rates]

@@ -1,5 +1,7 @@
 """Detects `cpu_quota`: the engine's cgroup has reached its CPU limit, so the kernel throttles it."""
 
+import numpy as np
+
 from tailgauge.analysis.diagnosis.baseline.signals import SegmentSignals
 from tailgauge.analysis.diagnosis.causes.contention import ContentionDetector
 from tailgauge.analysis.diagnosis.causes.detector import CauseEvidence
@@ -35,8 +37,9 @@ class CpuQuotaDetector(ContentionDetector):
         return counters.read_max(self.counters.replica_processes, "cpu_throttled_ratio")
 
     def explain(self, period: CandidatePeriod) -> CauseEvidence:
-        # cAdvisor counts the periods in which a container was throttled at all, and not for how long.
-        if self.counters.has_only_prometheus:
+        # cAdvisor counts the periods with any throttling. Only a container's wait shows for how long.
+        wait = self.counters.read_max(self.counters.replica_processes, "runqueue_wait_ratio")
+        if self.counters.has_only_prometheus and np.isnan(wait[period.windows]).all():
             how_often = f"in {self.signal.describe(period.windows, ' of its scheduling periods')}"
         else:
             how_often = self.signal.describe(period.windows, " of the time")

@@ -119,6 +119,8 @@ def _summarize_totals(counts: Floats, tokens: Floats, repeats: int) -> tuple[flo
     groups = (np.cumsum(counts) // _PROMPTS_PER_GROUP).astype(int)
     group_tokens, group_counts = (np.bincount(groups, totals).astype(float) for totals in (tokens, counts))
     usual_length = find_quantile(divide_or_nan(group_tokens, group_counts))
+    if not usual_length > 0:  # Mostly, the engine did not count the prompts.
+        return np.nan, np.nan
     departures = np.abs(tokens / counts - usual_length) * np.sqrt(counts * repeats)
     return usual_length, find_quantile(departures, _ONE_DEVIATION_QUANTILE)
 
