@@ -111,6 +111,15 @@ def test_each_process_must_read_its_own_share(activity_by_pid, hidden_reason, ve
 
 
 @pytest.mark.parametrize(
+    ("first_ratio", "second_ratio", "verdict"), [(0.25, 0.75, "ok"), (0.99, 0, "WRONG"), (1, 1, "WRONG")]
+)
+def test_two_busy_processes_must_both_show_but_need_not_read_alike(first_ratio, second_ratio, verdict):
+    observation = observe(activity_by_pid={7: first_ratio, 8: second_ratio})
+
+    assert checks.check_process_activity("both", {7: 0.5, 8: 0.5}, observation).verdict == verdict
+
+
+@pytest.mark.parametrize(
     ("times", "verdict", "text"),
     [
         (NvmlCallTime(100, 0.2, 0.004), "ok", "100     2.000     4.000  nvmlGpmSampleGet"),

@@ -82,6 +82,7 @@ static int publish(int work, double bytes_per_second) {
     FILE *base = fopen("base", "r");
     file = fopen("new", "w");
     for (int character; (character = fgetc(base)) != EOF;) fputc(character, file);
+    fprintf(file, "kernel_percent %f\n", busy_count ? 100 * ratio : 0);
     fprintf(file, "sm_percent %f\ndram_percent %f\npcie_rx_mib %f\npcie_tx_mib %f\n", busy_count ? 100 * ratio : 0,
             100 * rates[WITHIN_GPU] / HBM_PEAK_BYTES_PER_SECOND, rates[TO_GPU] / (1 << 20), rates[TO_HOST] / (1 << 20));
     for (int i = 0; i < count; i++)

@@ -13,6 +13,7 @@ from tests.support.prerequisites import require
 GPU_0 = "GPU-000000a0-0000-0000-0000-000000000000"
 GPU_1 = "GPU-000000a1-0000-0000-0000-000000000000"
 BUSY_GPU_STATE = {
+    "kernel_percent": 96,
     "sm_percent": 83.5,
     "occupancy_percent": 18,
     "tensor_percent": 7,

@@ -246,6 +246,7 @@ nvmlReturn_t nvmlGpmSampleGet(nvmlDevice_t device, nvmlGpmSample_t sample) { ret
 
 nvmlReturn_t nvmlGpmMetricsGet(nvmlGpmMetricsGet_t *request) {
     static const char *const names[NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC + 1] = {
+        [NVML_GPM_METRIC_GRAPHICS_UTIL] = "kernel_percent",
         [NVML_GPM_METRIC_SM_UTIL] = "sm_percent",
         [NVML_GPM_METRIC_SM_OCCUPANCY] = "occupancy_percent",
         [NVML_GPM_METRIC_ANY_TENSOR_UTIL] = "tensor_percent",

@@ -8,7 +8,9 @@ from tailgauge_agent.commands.verify.gpu_observer import ACTIVITY_METRICS, Obser
 from tailgauge_agent.sources.gpu.nvml_supervisor import NvmlCallTime
 
 _RATE_TOLERANCE_RATIO = 0.25  # It is generous because the PCIe counters include packet headers.
-_ACTIVITY_TOLERANCE_RATIO = 0.2  # Of the whole GPU. It keeps idle, half and all of the GPU apart.
+_ACTIVITY_TOLERANCE_RATIO = 0.2  # Of the whole GPU.
+# Of two busy processes, the driver credits one or the other at a time, sometimes for over a second.
+_SHARED_ACTIVITY_TOLERANCE_RATIO = 0.35
 # The sampler rests for at least half of each interval, so with more time in NVML its samples come late.
 _MAX_TIME_IN_NVML_RATIO = 0.5
 _MAX_CALL_SECONDS = 1  # A longer call leaves a whole report without samples.
@@ -88,12 +90,14 @@ def check_process_activity(
     """
     parts = []
     verdicts = set()
+    is_shared = sum(map(bool, expected_by_pid.values())) > 1
+    tolerance_ratio = _SHARED_ACTIVITY_TOLERANCE_RATIO if is_shared else _ACTIVITY_TOLERANCE_RATIO
     for pid, expected in expected_by_pid.items():
         read = observation.activity_by_pid.get(pid)
         parts.append(f"pid {pid} used {expected:.0%} and read {'nothing' if read is None else f'{read:.0%}'}")
         if read is None:
             verdicts.add(Verdict.MISSING)
-        elif abs(read - expected) > _ACTIVITY_TOLERANCE_RATIO:
+        elif abs(read - expected) > tolerance_ratio:
             verdicts.add(Verdict.MISSING if observation.hidden_reason else Verdict.WRONG)
     parts += [
         f"pid {pid}, which is not one of these, read {read:.0%}"

@@ -22,7 +22,7 @@ class Observation(NamedTuple):
     """What the agent read from one GPU over some seconds."""
 
     medians: dict[str, float]  # By metric.
-    # The median activity of each process that NVML listed, or None if it gave none.
+    # The mean activity of each process that NVML listed, or None if it gave none.
     activity_by_pid: dict[int, float | None]
     problems: dict[str, str]  # Why each missing reading is missing.
     hidden_reason: str | None  # Why the agent would not see a neighbor, if it would not.
@@ -115,7 +115,7 @@ class GpuObserver:
         return Observation(
             medians={metric: statistics.median(values) for metric, values in values_by_metric.items()},
             activity_by_pid={
-                pid: statistics.median(ratios) if ratios else None for pid, ratios in ratios_by_pid.items()
+                pid: statistics.fmean(ratios) if ratios else None for pid, ratios in ratios_by_pid.items()
             },
             problems=problems,
             hidden_reason=problems.get("processes", "").removeprefix("not visible: ") or None,

@@ -21,6 +21,7 @@ _METRICS_BY_COPY = {
 # to account a process's activity.
 _SKIPPED_REPORTS_FOR_RATES = 1
 _SKIPPED_REPORTS_FOR_PROCESSES = 2
+_SHARED_OBSERVATION_FACTOR = 4  # The shares of two busy processes are noisy, so they are read for longer.
 
 
 def verify_gpu(device_number: int, seconds: float, force: bool, can_see_host_pids: bool) -> list[Check]:
@@ -96,7 +97,7 @@ def _run_two_processes(
     yield checks.check_process_activity("second process busy", {first.pid: 0, second.pid: 1}, observation)
 
     # The GPU gives two processes equal time slices in turn.
-    observation = _observe_busy(gpu, [first, second], report_count)
+    observation = _observe_busy(gpu, [first, second], _SHARED_OBSERVATION_FACTOR * report_count)
     yield checks.check_process_activity("both processes busy", {first.pid: 0.5, second.pid: 0.5}, observation)
 
 

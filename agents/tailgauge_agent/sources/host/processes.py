@@ -52,6 +52,7 @@ class ProcessSampler:
         self._requested_scan: threading.Event | None = None  # Set when the scan that was requested is done.
         self._requested_scan_lock = threading.Lock()
         self._tracked_by_id: dict[str, _TrackedProcess] = {}
+        self._seen_gpu_pids: set[int] = set()  # Those of NVML's latest report that /proc has shown.
         self._throttling = ThrottlingReader()
         self._read_at = 0.0
         self._read_count = 0
@@ -88,7 +89,10 @@ class ProcessSampler:
         engines_by_pid = {
             pid: engine for engine in self.running_engines for pid in engine.pids if pid in processes
         }
-        reported_pids = self._select_pids({*engines_by_pid, *gpu_uses_by_pid}, agent_pids)
+        # NVML's report is up to a second old. An engine that has exited since must not become a stranger.
+        self._seen_gpu_pids = gpu_uses_by_pid.keys() & (self._seen_gpu_pids | processes.keys())
+        exited_pids = self._seen_gpu_pids - processes.keys()
+        reported_pids = self._select_pids({*engines_by_pid, *gpu_uses_by_pid} - exited_pids, agent_pids)
         self._tracked_by_id = {
             processes[pid].id: self._track(processes[pid], is_engine=pid in engines_by_pid)
             for pid in reported_pids
@@ -100,7 +104,7 @@ class ProcessSampler:
 
         readings = []
         for pid in reported_pids:
-            # NVML can list a pid that /proc hides, or one that has just exited. It gets these defaults.
+            # NVML can list a pid that /proc hides, or one that came and went between two scans.
             process_id = f"{pid}:0"
             labels = {"pid": str(pid)}
             cores = self._table.get_cpu_cores(pid)

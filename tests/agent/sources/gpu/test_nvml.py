@@ -3,12 +3,16 @@
 Each case runs in a new process, because pynvml never unloads a library.
 """
 
+import gzip
+import json
 import subprocess
 import sys
 
 import pytest
 
+from tailgauge_agent.sources.gpu.nvml.processes import limit_activity
 from tests.support.agent.nvml import BUSY_GPU_STATE, GPU_0, GPU_1, NvmlStandIn, sample_gpu, sample_node
+from tests.support.prerequisites import ROOT
 
 GPM_READING = "HBM bandwidth, SM occupancy and PCIe rates (GPM)"
 
@@ -21,6 +25,7 @@ def test_readings_come_in_the_protocols_units(nvml):
     assert device["values"][1] == {
         "hbm_bandwidth_ratio": 0.61,
         "hbm_bytes_per_second": pytest.approx(0.61 * 3352.32e9),
+        "graphics_active_ratio": 0.96,
         "sm_active_ratio": 0.835,
         "sm_occupancy_ratio": 0.18,
         "tensor_active_ratio": 0.07,
@@ -301,6 +306,49 @@ def test_zeros_are_distrusted_from_the_second_time_until_there_is_activity(nvml,
     device = sample_gpu(nvml, steps=steps, **BUSY_GPU_STATE, **ALL_IDLE)
 
     assert (device["labels"]["processes_visible"], device["uses"][41]) == (is_visible, values)
+
+
+@pytest.mark.parametrize(
+    ("gpu_state", "activity_ratio"),
+    [
+        ({"kernel_percent": 0.01, "sm_percent": 0}, 0),  # As read on an H100 while pid 42 only copied.
+        ({"kernel_percent": 30, "sm_percent": 30}, 0.3),
+        ({"kernel_percent": 80, "sm_percent": 80}, 0.99),  # GPM and the processes cover slightly other times.
+        ({"kernel_percent": 100, "sm_percent": 1}, 0.99),  # A kernel on one SM still has the GPU to itself.
+        ({"gpm_error": 3}, 0.99),
+    ],
+)
+def test_a_process_is_not_credited_with_time_in_which_no_kernel_ran(nvml, gpu_state, activity_ratio):
+    state = BUSY_GPU_STATE | ALL_IDLE | {"pid0_sm_percent": 99} | gpu_state
+
+    uses = sample_gpu(nvml, steps=TWO_REPORTS, **state)["uses"]
+
+    assert uses == {
+        41: {"sm_active_ratio": pytest.approx(activity_ratio, abs=1e-3)},
+        42: {"sm_active_ratio": 0},
+    }
+
+
+def test_on_a_real_h100_only_the_copies_are_taken_from_the_processes():
+    with gzip.open(ROOT / "tests/data/h100/nvml.jsonl.gz", "rt") as lines:
+        rows = list(map(json.loads, lines))
+    copies_alone_from = [row["t"] for row in rows if row.get("load") == "host to GPU"][-1]
+    samples = [row for row in rows if "gpm" in row]
+    during_copies = []
+
+    for position, sample in enumerate(samples):
+        if isinstance(sample.get("p1000"), list):
+            read = [{"sm_active_ratio": percent / 100} for _, _, percent, _ in sample["p1000"]]
+            limited = [dict(values) for values in read]
+            limit_activity(
+                limited, sum(row["gpm"]["1"] for row in samples[position - 3 : position + 1]) / 400
+            )
+            if sample["t"] < copies_alone_from:
+                assert limited == read
+            elif read[0]["sm_active_ratio"] > 0.5:
+                during_copies.append(limited[0]["sm_active_ratio"])
+
+    assert during_copies == pytest.approx([0, 0, 0], abs=1e-3)
 
 
 def test_a_burst_in_one_of_several_samples_is_averaged_over_all_of_them(nvml):

@@ -1,6 +1,7 @@
 """Which processes are reported, and their CPU use, run-queue wait, throttling and container labels."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -179,6 +180,16 @@ def test_a_process_has_one_series_per_gpu_even_if_proc_hides_it(proc):
         ("77:0", "GPU-a", {"sm_active_ratio": 0.5}),
         ("77:0", "GPU-b", {"sm_active_ratio": 0.1}),
     ]
+
+
+def test_a_process_that_has_exited_does_not_come_back_without_its_name(proc):
+    proc.add_process(7, "engine", ticks=9000)
+    uses = [GpuUse("GPU-a", 7, {"sm_active_ratio": 0.99})]
+    assert [reading.labels["name"] for reading in proc.scan(uses=uses)] == ["engine"]
+
+    shutil.rmtree(proc.root / "7")
+
+    assert [proc.scan(uses=uses), proc.scan(uses=uses)] == [[], []]
 
 
 POD_LABELS = {"container": CONTAINER[:12], "pod_uid": POD_UID, "pod": "embedder-0", "namespace": "prod"}

@@ -14,7 +14,7 @@ from tailgauge.readers.input_file import FileOptions
 from tailgauge.readers.payloads import ReaderWarning, SampleBatchPayload
 from tailgauge_agent.shared.errors import TailgaugeError
 from tests.support.payloads import T0, read_batches
-from tests.support.prerequisites import find_outside_data
+from tests.support.prerequisites import ROOT, find_outside_data
 
 QUERY_LOG = """\
 timestamp, name, uuid, utilization.gpu [%], power.draw [W], clocks.current.sm [MHz], \
@@ -230,3 +230,18 @@ def test_dcgmis_other_lines_are_no_gpu(read_log, line):
     gpus, _ = read_log(f"{header}GPU 0 0.9 0.8 0.3 0.1 0.4 1000 2000\n\n{line}\n")
 
     assert list(gpus) == ["index-0"]
+
+
+def test_two_logs_of_a_real_h100_agree_with_each_other_and_with_its_load():
+    (dmon_by_id, dmon_problems), (query_by_id, query_problems) = (
+        read_log_file(ROOT / "tests/data/h100" / name) for name in ("dmon.txt", "query-gpu.csv")
+    )
+    [dmon], [query] = dmon_by_id.values(), query_by_id.values()
+
+    assert dmon_problems == query_problems == []
+    for metric in ("power_watts", "sm_clock_mhz", "gpu_memory_bytes", "gpu_busy_time_ratio"):
+        medians = [np.nanmedian(log.samples.values[metric]) for log in (dmon, query)]
+        assert medians[0] == pytest.approx(medians[1], rel=0.01)
+    # The copies moved 55 GB/s, and the counters include the packets' headers.
+    for metric in ("pcie_rx_bytes_per_second", "pcie_rx_spot_bytes_per_second"):
+        assert 55e9 < np.nanmax(dmon.samples.values[metric]) < 61e9

@@ -80,6 +80,13 @@ class NvmlDevice:
         ratios = [row.values[name] for row in self.rows for name in _BUSY_METRICS if name in row.values]
         return sum(ratios) / max(len(ratios), 1)
 
+    def compute_kernel_ratio(self) -> float | None:
+        """Return the share of the time of `rows` in which a kernel ran, or None unless all of them say."""
+        if not self.rows or any("graphics_active_ratio" not in row.values for row in self.rows):
+            return None
+        kernel_ms = sum(row.values["graphics_active_ratio"] * row.covered_ms for row in self.rows)
+        return kernel_ms / sum(row.covered_ms for row in self.rows)
+
 
 class PhysicalGpu(NvmlDevice):
     """A whole GPU. Beyond what a MIG instance has, it has clocks, power, temperature, links and errors."""

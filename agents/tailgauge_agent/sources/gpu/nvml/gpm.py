@@ -13,6 +13,7 @@ _PERCENT = 0.01
 _MIB = 2**20
 # For each NVML_GPM_METRIC id, our metric and the factor that converts to its unit.
 _METRICS_BY_ID = {
+    1: ("graphics_active_ratio", _PERCENT),
     2: ("sm_active_ratio", _PERCENT),
     3: ("sm_occupancy_ratio", _PERCENT),
     5: ("tensor_active_ratio", _PERCENT),

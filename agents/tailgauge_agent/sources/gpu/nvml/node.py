@@ -197,7 +197,7 @@ def _build_device_report(device: NvmlDevice, down_reason: str | None, list_proce
     values_by_pid = {}
     if list_processes and not down_reason:
         with suppress(GpuDownError):
-            values_by_pid = device.processes.read(device.compute_busy_ratio())
+            values_by_pid = device.processes.read(device.compute_busy_ratio(), device.compute_kernel_ratio())
     hidden_reason = down_reason or device.processes.hidden_reason
     problems = dict(device.call.problems)
     if hidden_reason:

@@ -1,7 +1,12 @@
-"""Reads which processes use a GPU or a MIG instance, with the memory and SM activity of each."""
+"""Reads which processes use a GPU or a MIG instance, with the memory and SM activity of each.
+
+The driver does not measure a process's activity. Every 200 ms it credits the time in which the GPU was busy,
+copies included, to the process that last ran a kernel. So one second's values are five draws, and only their
+mean over many seconds is a share of the GPU.
+"""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from tailgauge_agent.shared.protocol import METRICS
@@ -16,6 +21,8 @@ _ACTIVITY_READING = "process activity"
 _MIN_BUSY_RATIO = 0.1
 # The driver's figures for the processes can lag by a second, so one such read does not show that fault.
 _MIN_STUCK_READS = 2
+# The processes' activity can lag GPM's by one of the driver's draws, which is a fifth of a report.
+_MAX_UNEXPLAINED_ACTIVITY_RATIO = 0.25
 
 
 class GpuProcessReader:
@@ -56,10 +63,11 @@ class GpuProcessReader:
             return f"the driver does not say which one is active: {self._call.problems[_ACTIVITY_READING]}"
         return self._call.problems.get("processes")
 
-    def read(self, busy_ratio: float) -> dict[int, dict[str, float]]:
+    def read(self, busy_ratio: float, kernel_ratio: float | None) -> dict[int, dict[str, float]]:
         """Return each process's `gpu_memory_bytes` and `sm_active_ratio` by pid, where they are known.
 
         `busy_ratio` is how busy the whole device was since the previous call, or 0 if that is unknown.
+        `kernel_ratio` is the share of that time in which any kernel ran, if that is known.
         """
         call = self._call
         processes = call("processes", nvml.nvmlDeviceGetComputeRunningProcesses_v3, self._handle) or []
@@ -89,6 +97,8 @@ class GpuProcessReader:
                     mean_percent = sum(percents) / sample_count
                     values_by_pid.setdefault(pid, {})["sm_active_ratio"] = round(mean_percent / 100, 4)
         values_by_pid.pop(0, None)  # NVML sometimes reports pid 0, which is not a process.
+        if kernel_ratio is not None:
+            limit_activity(values_by_pid.values(), kernel_ratio)
         return values_by_pid
 
     def _is_activity_stuck(self, sm_percents_by_pid: dict[int, list[int]], busy_ratio: float) -> bool:
@@ -138,3 +148,15 @@ class GpuProcessReader:
             if error.value != NOT_SUPPORTED or newer_function is None:
                 raise
             return newer_function(self._handle, self._activity_since_us)
+
+
+def limit_activity(processes: Iterable[dict[str, float]], kernel_ratio: float) -> None:
+    """Scale the processes' activity down to the time in which kernels ran, if it is clearly more.
+
+    The rest was copies, which the driver credits to an idle process if another one made them.
+    """
+    active = [values for values in processes if "sm_active_ratio" in values]
+    total_ratio = sum(values["sm_active_ratio"] for values in active)
+    if total_ratio > kernel_ratio + _MAX_UNEXPLAINED_ACTIVITY_RATIO:
+        for values in active:
+            values["sm_active_ratio"] = round(values["sm_active_ratio"] * kernel_ratio / total_ratio, 4)
