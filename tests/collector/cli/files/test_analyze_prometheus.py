@@ -74,6 +74,7 @@ def test_the_burst_is_own_load_and_the_neighbor_is_not(url, saved_summary):
     assert [deployment["requests"] for deployment in summary["deployments"]] == [183]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("last", ["10m", "4h"])
 def test_a_server_and_its_saved_reply_together_count_once(url, last):
     result = analyze("--json", CAPTURE, f"--prometheus={url}", f"--last={last}", RANGE[1])
@@ -103,6 +104,7 @@ def test_a_server_that_gives_up_at_any_query_gives_no_verdict(url, monkeypatch):
             )
 
 
+@pytest.mark.long
 def test_an_agents_samples_of_the_same_engine_win_and_count_once():
     samples = CAPTURE.parents[1] / "vllm-cpu-jitter/samples.jsonl.gz"
 
@@ -159,6 +161,7 @@ def test_a_selector_may_lack_its_braces_and_quotes():
     assert parse_selector("namespace=llm,pod=~chat-.*") == ("namespace=`llm`", "pod=~`chat-.*`")
 
 
+@pytest.mark.long
 def test_replies_that_overlap_and_are_indented_read_as_one(tmp_path, saved_summary):
     middle_ms = (START_SECONDS + 450) * 1000
     (tmp_path / "first").write_bytes(format_reply(clip(load_reply(), 0, middle_ms + 60_000)))
@@ -209,6 +212,7 @@ def test_a_range_query_whose_steps_distort_the_scrapes_is_refused(url, step_seco
     assert "query_range" in analyze_in_vain(save_range_query(url, step_seconds, tmp_path / "reply.json"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("step_seconds", [15, 30])
 def test_a_range_query_whose_steps_hold_whole_scrapes_is_read(url, step_seconds, tmp_path):
     summary = analyze_json(save_range_query(url, step_seconds, tmp_path / "reply.json"))

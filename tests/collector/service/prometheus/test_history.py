@@ -23,6 +23,8 @@ from tests.support.scraped_engines import (
     select_scope,
 )
 
+pytestmark = pytest.mark.long
+
 END_MS = START_MS + 3_720_000
 
 
@@ -81,7 +83,6 @@ def test_a_range_that_stands_alone_counts_all_of_itself_and_no_more(url, fleet, 
     assert count_totals(all_series) == pytest.approx(count_totals(convert(fleet[0], 0, start_ms, end_ms)))
 
 
-@pytest.mark.long
 def test_a_server_that_allows_few_samples_gives_the_same(fleet, expected_values, tmp_path):
     with running_prometheus(tmp_path, fleet[0], "--query.max-samples=1000") as url:
         all_series, _ = read(url, START_MS, END_MS)
@@ -104,7 +105,6 @@ def test_no_engines_is_an_error_that_says_what_was_sought(url):
         read(url, START_MS, END_MS, selector='pod="typo"')
 
 
-@pytest.mark.long
 def test_a_gap_in_the_history_and_dropped_buckets_are_noted(tmp_path):
     engine = ScrapedEngine().run(20).run(80, up=None).run(20)
     without_buckets = [series for series in engine.series if "le" not in series.labels]
@@ -116,7 +116,6 @@ def test_a_gap_in_the_history_and_dropped_buckets_are_noted(tmp_path):
     assert "no engine has samples from 2026-09-21T14:20:00Z to 2026-09-21T14:40:15Z" in notes[1]
 
 
-@pytest.mark.long
 def test_of_two_jobs_the_one_that_keeps_buckets_counts(tmp_path):
     engine = ScrapedEngine().start().run(18)
     without_buckets = relabel([series for series in engine.series if "le" not in series.labels], job="a")
