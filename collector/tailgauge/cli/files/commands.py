@@ -23,7 +23,7 @@ commands = make_command_group()
 FilesArgument = Annotated[
     list[Path] | None,
     typer.Argument(
-        metavar="[FILE]...",
+        metavar="FILE",
         readable=False,
         help="OTLP traces, the agent's samples, saved replies of Prometheus, benchmark results, a table of"
         " requests or GPU logs. The format is recognized by the content, and may be gzipped.",
