@@ -6,7 +6,7 @@ import pytest
 
 from tailgauge.store.db.database import Database
 from tailgauge.store.telemetry.request_writer import save_requests
-from tailgauge.store.telemetry.samples import save_samples
+from tailgauge.store.telemetry.sample_writer import save_samples
 from tailgauge_agent.shared.otlp.bodies import parse_json
 from tailgauge_agent.shared.otlp.messages import Export
 from tests.collector.store.db.test_upgrade import ADDED_AFTER_0010, upgrade_to_revision, write_to_old_schema

@@ -28,6 +28,7 @@ from tailgauge.service.diagnosis.request_failures import revise_failure_incident
 from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.diagnosis import baselines, incidents
 from tailgauge.store.diagnosis.windows import prepare_window_partitions, save_windows
+from tailgauge.store.latency.engine_queries import load_engine_rollups
 from tailgauge.store.telemetry.dimensions import load_replicas_by_id
 from tailgauge.store.telemetry.replica_merges import hand_over_diagnosis
 from tailgauge.store.telemetry.requests import count_affected_requests
@@ -185,7 +186,9 @@ def _recount_requests(
     if finding is None or finding.time_range.clip_to(diagnosed_range) == finding.time_range:
         return revision
     request_count, tenants = count_affected_requests(connection, replica.id, finding.time_range)
-    # The requests of a time without spans are known only from the engine's counters.
+    rollups = load_engine_rollups(connection, [replica], finding.time_range.align_inward(MINUTE_US))
+    request_count += sum(rollup.requests for rollup in rollups if not rollup.is_traced)
+    # An engine's own counts are rolled up a little later than they are analyzed.
     if not request_count or request_count < (finding.incident.requests or 0):
         return revision
     incident = finding.incident.model_copy(update={"requests": request_count, "tenants": tenants})

@@ -31,6 +31,7 @@ from tailgauge.service.diagnosis.loader import LoadedReplica, ReplicaLoader
 from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.diagnosis import incidents
 from tailgauge.store.diagnosis.request_failures import count_outcomes
+from tailgauge.store.latency.engine_queries import load_engine_rollups
 from tailgauge.store.telemetry.dimensions import load_replicas_by_id
 from tailgauge.store.telemetry.requests import load_named_requests
 
@@ -110,7 +111,11 @@ def revise_failure_incidents(
         scope = RevisionScope(revisable_range, [diagnosed_range])
         for stored_id, finding in plan_revisions(stored_by_id, new_findings, scope):
             view_id = view_ids_by_label[finding.incident.replica] if finding else replica.id
-            recounted = _recount_failures(connection, view_id, finding, loaded_range) if finding else None
+            recounted = (
+                _recount_failures(connection, source_views[view_id], finding, loaded_range)
+                if finding
+                else None
+            )
             incidents.apply_revisions(connection, view_id, [IncidentRevision(stored_id, recounted)], now_us)
 
 
@@ -168,16 +173,19 @@ def _find_last_end_us(requests_by_view: Mapping[Replica, pd.DataFrame]) -> int:
 
 
 def _recount_failures(
-    connection: sa.Connection, view_id: int, finding: Finding, loaded_range: TimeRange
+    connection: sa.Connection, view: Replica, finding: Finding, loaded_range: TimeRange
 ) -> Finding:
     """Count an incident's failures in the database, if it reaches beyond the requests that were loaded."""
     if finding.time_range.clip_to(loaded_range) == finding.time_range:
         return finding
-    outcome_counts = count_outcomes(connection, [view_id], finding.time_range)
+    outcome_counts = count_outcomes(connection, [view.id], finding.time_range)
     failure_counts = [count for count in outcome_counts if count.is_server_failure]
+    rollups = load_engine_rollups(connection, [view], finding.time_range.align_outward(MINUTE_US))
+    failure_count = sum(count.requests for count in failure_counts)
+    failure_count += sum(rollup.errors or 0 for rollup in rollups if not rollup.is_traced)
     changes = {
-        # The failures of a time without spans are known only from the engine's counters.
-        "requests": max(sum(count.requests for count in failure_counts), finding.incident.requests or 0),
+        # An engine's own counts are rolled up a little later than they are analyzed.
+        "requests": max(failure_count, finding.incident.requests or 0),
         "tenants": sorted({count.tenant for count in failure_counts if count.tenant}),
     }
     return finding._replace(incident=finding.incident.model_copy(update=changes))

@@ -32,7 +32,7 @@ from tailgauge.store.telemetry.dimensions import load_replicas_by_id
 from tailgauge.store.telemetry.engine_replicas import Filing
 from tailgauge.store.telemetry.name_limits import save_replicas
 from tailgauge.store.telemetry.replica_merges import merge_replica
-from tailgauge.store.telemetry.samples import upsert_series
+from tailgauge.store.telemetry.sample_writer import upsert_series
 
 _LOCK_NAME = "engines"  # Spans and samples can arrive at once, and one of the two must see the other.
 _MAX_REMEMBERED_REPLICAS = 200_000

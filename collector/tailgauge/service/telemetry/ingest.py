@@ -32,7 +32,7 @@ from tailgauge.store.correlation.stages import load_attempts, load_stages, save_
 from tailgauge.store.db.database import Database
 from tailgauge.store.db.thread_turns import take_turns
 from tailgauge.store.telemetry.request_writer import ExtraWrite, save_requests
-from tailgauge.store.telemetry.samples import save_samples
+from tailgauge.store.telemetry.sample_writer import save_samples
 from tailgauge.store.telemetry.series_limits import CardinalityLimiter, check_chunk_count
 from tailgauge.store.telemetry.skips import save_skips
 from tailgauge_agent.shared.errors import UnavailableError

@@ -15,7 +15,7 @@ from tailgauge.model.telemetry.samples import Series
 from tailgauge.store.db import tables
 from tailgauge.store.slo import count_queue
 from tailgauge.store.telemetry.engine_replicas import ENGINE_SERIES, get_label_column, load_outlines
-from tailgauge.store.telemetry.samples import move_samples
+from tailgauge.store.telemetry.sample_writer import move_samples
 
 RENAMES = tables.define_table("renames", ["id"], id=sa.BigInteger, selector=JSONB, changes=JSONB)
 

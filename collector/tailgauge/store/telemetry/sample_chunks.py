@@ -21,7 +21,9 @@ from tailgauge_agent.shared.protocol import METRICS
 
 CHUNK_MS = 10_000
 SCRAPED_CHUNK_MS = 300_000
-SCRAPED_CHUNK_OFFSET_MS = 1000
+CHUNK_US = CHUNK_MS * 1000
+SCRAPED_CHUNK_US = SCRAPED_CHUNK_MS * 1000
+SCRAPED_OFFSET_US = 1_000_000
 
 _FORMAT_VERSION = 1
 _HEADER = struct.Struct("<BHH")  # The format's version, the number of samples, and the number of metrics.
@@ -71,6 +73,11 @@ def decode_chunk(start_unix_ms: int, chunk: bytes) -> Samples:
         words[_INTERVAL_ROW].astype(np.int64),
         MetricMatrix(names, words[_FIRST_METRIC_ROW:].view("<f4")[known_metrics]),
     )
+
+
+def decode_stored_chunk(stored_at_us: int, chunk: bytes) -> Samples:
+    """Decodes a chunk of either origin, given the time under which it is stored."""
+    return decode_chunk(stored_at_us // CHUNK_US * CHUNK_MS, chunk)
 
 
 @lru_cache(maxsize=4096)

@@ -24,7 +24,7 @@ from tailgauge.store.retention import partition_drop
 from tailgauge.store.retention.writable_days import find_rejected_days
 from tailgauge.store.slo import sli_counts
 from tailgauge.store.telemetry.request_writer import save_requests
-from tailgauge.store.telemetry.samples import save_samples
+from tailgauge.store.telemetry.sample_writer import save_samples
 from tailgauge.store.telemetry.skips import save_skips
 from tailgauge_agent.shared.errors import NotFoundError
 from tests.support.payloads import T0, at, batch, export, read_batches, read_spans, series, span

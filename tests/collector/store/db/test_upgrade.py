@@ -21,7 +21,7 @@ from tailgauge.store.retention.holds import list_holds, release_holds
 from tailgauge.store.slo import count_queue
 from tailgauge.store.telemetry import rollups
 from tailgauge.store.telemetry.request_writer import save_requests
-from tailgauge.store.telemetry.samples import save_samples
+from tailgauge.store.telemetry.sample_writer import save_samples
 from tests.support.payloads import T0, batch, export, read_batches, read_spans, series, span
 from tests.support.service.harness import FAILED_SPAN_FIELDS, FIRST_TOKEN_SLO, CollectorHarness
 
