@@ -1,7 +1,9 @@
-"""The set-up page: a live checklist of what is connected, and the commands that connect each engine."""
+"""The set-up page: a live checklist of what is connected, and the commands for each further step."""
+
+from typing import NamedTuple
 
 from tailgauge.charts.colors import AMBER, GRAY, GREEN, RED
-from tailgauge.model.pages.setup import DeploymentChecks, SetupCheck, SetupPage, SetupProgress
+from tailgauge.model.pages.setup import DeploymentChecks, SetupCheck, SetupPage, SetupProgress, SetupStep
 from tailgauge_agent.shared.engines.instructions import (
     AGENT_HTTP_URL,
     TAP_ADVICE,
@@ -49,6 +51,18 @@ _INSTRUCTIONS = {
     ),
 }
 _DEFAULT_ENGINE = "vllm"
+_EXAMPLE_PROMETHEUS_URL = "http://127.0.0.1:9090"
+_PROMETHEUS_ADVICE = (
+    "The command loads last week. With the two lines in the file of `--config`, the collector keeps reading."
+    " Use the address of the Prometheus that scrapes your vLLM, SGLang or TensorRT-LLM."
+)
+_SPANS_ADVICE = (
+    "In place of `chat`, give the name that the deployment has here, so that it keeps its history."
+)
+_TOKEN_GAPS_ADVICE = (
+    "The commands above for vLLM and SGLang already record every pause between two tokens."
+    " For any other engine, point its clients at the tap."
+)
 _AGENT_ADVICE = (
     "`tailgauge up --agent` does this on the collector's own machine. For another, start the"
     " collector with `--host`, `--tls-cert` and `--tls-key`, and give that address here."
@@ -59,6 +73,7 @@ _PROGRESS_BADGES = {
     SetupProgress.DONE: badge("✓ done", GREEN),
     SetupProgress.PARTLY: badge("◐ partly", AMBER),
     SetupProgress.MISSING: badge("✕ missing", RED),
+    SetupProgress.UNUSED: badge("○ not set up", GRAY),
     SetupProgress.WAITING: badge("… waiting", GRAY),
 }
 _MAX_DEPLOYMENT_ROWS = 20
@@ -75,7 +90,7 @@ def draw_setup(context: PageContext) -> None:
     headline = page.headline if has_requests else "No requests have arrived yet, so nothing can be judged."
     draw(
         tag("h1", "Set-up"),
-        muted(f"Checked every {REFRESH_SECONDS} s."),
+        muted(f"Each step is useful without the next. Checked every {REFRESH_SECONDS} s."),
         lead(headline),
         _render_checklist(page),
     )
@@ -91,13 +106,23 @@ def _render_instructions(context: PageContext) -> list[Html]:
     engine_titles = {key: instructions.title for key, instructions in _INSTRUCTIONS.items()}
     collector_arguments = _format_collector_arguments(context)
     return [
-        section("1. Start an agent on the engine's node"),
+        section("1. Read your Prometheus"),
+        tag(
+            "pre",
+            f"tailgauge import --prometheus {_EXAMPLE_PROMETHEUS_URL} --last 7d --url {collector_arguments}",
+        ),
+        tag("pre", f'[[prometheus]]\nurl = "{_EXAMPLE_PROMETHEUS_URL}"'),
+        muted(text_with_code(_PROMETHEUS_ADVICE)),
+        section("2. Start an agent on each engine's node"),
         tag("pre", f"pip install ./agents\ntailgauge-agent run --collector {collector_arguments}"),
         muted(text_with_code(_AGENT_ADVICE)),
-        section("2. Connect the engine"),
+        section("3. Send spans"),
         url_form(context.url, select_field("Engine", "engine", engine_titles, engine)),
         tag("pre", _INSTRUCTIONS[engine].commands),
-        muted(text_with_code(_INSTRUCTIONS[engine].advice)),
+        muted(text_with_code(f"{_INSTRUCTIONS[engine].advice} {_SPANS_ADVICE}")),
+        section("4. Record token gaps"),
+        tag("pre", f"{TAP_COMMAND} http://127.0.0.1:8000/v1"),
+        muted(_TOKEN_GAPS_ADVICE),
         section("Or load a recording"),
         tag("pre", f"tailgauge import FILE... --url {collector_arguments}"),
     ]
@@ -115,30 +140,50 @@ def _format_collector_arguments(context: PageContext) -> str:
     return f"{url} --token-file FILE"
 
 
+class _ChecklistRow(NamedTuple):
+    step_number: int
+    step: SetupStep
+    check: SetupCheck
+
+
 def _render_checklist(page: SetupPage) -> Html:
-    def render_finding(check: SetupCheck) -> Html:
-        fix = "" if check.progress is SetupProgress.DONE else muted(text_with_code(check.fix))
-        return tag("div", check.finding, fix)
+    def render_step(row: _ChecklistRow) -> Html | str:
+        if row.check is not row.step.checks[0]:
+            return ""
+        return tag("div", tag("strong", f"{row.step_number}. {row.step.title}"), muted(row.step.benefit))
 
-    def to_csv_record(check: SetupCheck) -> CsvRecord:
-        return {"title": check.title, "progress": check.progress, "finding": check.finding, "mend": check.fix}
+    def render_finding(row: _ChecklistRow) -> Html:
+        # The fix for a check that waits is in the check that it waits for.
+        needs_fix = row.check.progress not in (SetupProgress.DONE, SetupProgress.WAITING)
+        return tag("div", row.check.finding, muted(text_with_code(row.check.fix)) if needs_fix else "")
 
-    columns: list[HtmlColumn[SetupCheck]] = [
-        HtmlColumn("Step", lambda check: tag("strong", check.title)),
-        HtmlColumn("State", lambda check: _PROGRESS_BADGES[check.progress]),
-        HtmlColumn("What was found, and how to mend it", render_finding),
+    def to_csv_record(row: _ChecklistRow) -> CsvRecord:
+        check = row.check
+        record = {"title": check.title, "progress": check.progress, "finding": check.finding}
+        return {**record, "mend": check.fix, "step": row.step.title}
+
+    rows = [
+        _ChecklistRow(number, step, check)
+        for number, step in enumerate(page.steps, 1)
+        for check in step.checks
     ]
-    return render_table("checklist", page.checks, columns, to_csv_record)
+    columns: list[HtmlColumn[_ChecklistRow]] = [
+        HtmlColumn("Step, and what it adds", render_step),
+        HtmlColumn("Check", lambda row: row.check.title),
+        HtmlColumn("State", lambda row: _PROGRESS_BADGES[row.check.progress]),
+        HtmlColumn("What was found, and what to do", render_finding),
+    ]
+    return render_table("checklist", rows, columns, to_csv_record)
 
 
 def _render_deployment_table(page: SetupPage, context: PageContext) -> Html:
-    """Returns a table with a row for each deployment and a column for each step."""
+    """Returns a table with a row for each deployment and a column for each check."""
 
     def render_name(row: DeploymentChecks) -> Html:
         name_link = link(row.deployment, context.url.link_to("deployment", {"name": row.deployment}))
         return render_name_cell(name_link, row.simulated)
 
-    def make_step_column(index: int, title: str) -> HtmlColumn[DeploymentChecks]:
+    def make_check_column(index: int, title: str) -> HtmlColumn[DeploymentChecks]:
         def render_progress(row: DeploymentChecks) -> Html:
             check = row.checks[index]
             return tag("span", _PROGRESS_BADGES[check.progress], title=check.finding)
@@ -146,12 +191,12 @@ def _render_deployment_table(page: SetupPage, context: PageContext) -> Html:
         return HtmlColumn(title, render_progress)
 
     def to_csv_record(row: DeploymentChecks) -> CsvRecord:
-        progress_by_step = {check.title: check.progress for check in row.checks}
-        return {"deployment": row.deployment, **progress_by_step, "simulated": row.simulated}
+        progress_by_check = {check.title: check.progress for check in row.checks}
+        return {"deployment": row.deployment, **progress_by_check, "simulated": row.simulated}
 
     columns = [HtmlColumn("Deployment", render_name)]
     columns += [
-        make_step_column(index, check.title) for index, check in enumerate(page.deployments[0].checks)
+        make_check_column(index, check.title) for index, check in enumerate(page.deployments[0].checks)
     ]
     limit = RowLimit(_MAX_DEPLOYMENT_ROWS, context.url)
     return render_table("set-up by deployment", page.deployments, columns, to_csv_record, limit)

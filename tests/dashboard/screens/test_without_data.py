@@ -47,7 +47,7 @@ def test_pages_follow_an_empty_database_the_first_span_and_a_collector_restart(t
             expect(page.get_by_text(message)).to_be_visible()
             expect(page.get_by_text("✓")).to_have_count(0)
         spans_row = page.get_by_role("row", name="Spans arriving")
-        expect(spans_row).to_contain_text(re.compile("missing.*Start the engine"))
+        expect(spans_row).to_contain_text(re.compile("not set up.*Start the engine"))
 
         httpx2.post(f"{url}/v1/traces", json=document([span(time.time())])).raise_for_status()
         follow_link(page, "setup")

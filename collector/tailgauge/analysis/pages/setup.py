@@ -10,7 +10,8 @@ import pandas as pd
 from tailgauge.model.captions import MIN_FULL_COVERAGE_RATIO
 from tailgauge.model.config import CollectorConfig
 from tailgauge.model.latency.summary import DeploymentSummary
-from tailgauge.model.pages.setup import DeploymentChecks, SetupCheck, SetupPage, SetupProgress
+from tailgauge.model.pages.setup import DeploymentChecks, SetupCheck, SetupPage, SetupProgress, SetupStep
+from tailgauge.model.prometheus_status import SourceStatus
 from tailgauge.model.slo.objectives import WILDCARD
 from tailgauge.model.slo.sli import CohortTotals
 from tailgauge.model.telemetry.replicas import SYNTHETIC_SOURCES, Replica, Viewpoint
@@ -21,44 +22,49 @@ from tailgauge.model.units import format_count
 CHECKED_PERIOD_US = 15 * MINUTE_US
 
 _IN_CHECKED_PERIOD = "in the last 15 minutes"
+_NEEDS_SPANS = "It needs spans first."
 _MAX_NAMES_LISTED = 3
 
 
-class _DeploymentStep(StrEnum):
-    """The steps that are checked for each deployment, in order. Each value is the step's title."""
+class _DeploymentCheck(StrEnum):
+    """What is checked for each deployment, in order. Each value is the check's title."""
 
-    GPU_BINDING = "Bound to GPUs"
-    TOKEN_GAPS = "Token gaps"
-    GPU_COUNTERS = "GPU counters"
-    CPU_COUNTERS = "CPU counters"
     ENGINE_METRICS = "Engine metrics"
     BASELINE = "Baseline"
+    GPU_BINDING = "Bound to GPUs"
+    GPU_COUNTERS = "GPU counters"
+    CPU_COUNTERS = "CPU counters"
+    SPANS = "Traced"
+    TOKEN_GAPS = "Token gaps"
 
 
 _FIXES = {
-    _DeploymentStep.GPU_BINDING: (
-        "Send the engine's spans to the agent on its own node, at port 14317, and not to the collector."
-        " Run `tailgauge-agent doctor` on the node: it lists the engines that it has found, with their GPUs."
+    _DeploymentCheck.ENGINE_METRICS: (
+        "Prometheus or an agent must read the engine's /metrics. SGLang serves that with `--enable-metrics`,"
+        " and llama-server with `--metrics`. Ollama has none."
     ),
-    _DeploymentStep.TOKEN_GAPS: (
-        "Add the vLLM plugin, leave SGLang at trace level 3, or put the tap before the engine."
-        " Until then the tail ratio is judged on TPOT, which hides stalls."
+    _DeploymentCheck.BASELINE: (
+        "It takes some minutes of traffic that nothing disturbs. Until then no slowdown is found."
     ),
-    _DeploymentStep.GPU_COUNTERS: (
+    _DeploymentCheck.GPU_BINDING: (
+        "Run `tailgauge-agent doctor` on the node: it lists the engines that it has found, with their GPUs."
+        " Send any spans to the agent on the engine's node, at port 14317, and not to the collector."
+        " An engine that runs on CPUs needs nothing."
+    ),
+    _DeploymentCheck.GPU_COUNTERS: (
         "Run `tailgauge-agent doctor` on the node."
         " HBM bandwidth and SM occupancy take an H100 or later, or dcgm-exporter with `--dcgm-url`."
     ),
-    _DeploymentStep.CPU_COUNTERS: (
+    _DeploymentCheck.CPU_COUNTERS: (
         "In a container, the agent needs `hostPID: true` or `--pid=host` to see the engine."
     ),
-    _DeploymentStep.ENGINE_METRICS: (
-        "Turn on its Prometheus endpoint: `--enable-metrics` for SGLang, `--metrics` for llama-server."
-        " Ollama has none."
-    ),
-    _DeploymentStep.BASELINE: (
-        "It takes about a minute of traffic that nothing disturbs. Until then no slowdown is found."
+    _DeploymentCheck.SPANS: "Turn on the engine's tracing as shown below, or put the tap before it.",
+    _DeploymentCheck.TOKEN_GAPS: (
+        "Add the vLLM plugin, leave SGLang at trace level 3, or put the tap before the engine."
     ),
 }
+# Without an agent, these are not faults. They are what an agent would add.
+_AGENT_CHECKS = (_DeploymentCheck.GPU_BINDING, _DeploymentCheck.GPU_COUNTERS, _DeploymentCheck.CPU_COUNTERS)
 
 
 class DeploymentSetupData(NamedTuple):
@@ -67,79 +73,156 @@ class DeploymentSetupData(NamedTuple):
     summary: DeploymentSummary
     replicas: Sequence[Replica]  # Only those that are diagnosed.
     window_means: pd.DataFrame  # The means of the analysis windows, by replica id.
+    ids_with_engine_counts: set[int]  # The replicas whose engines' counts of requests are stored.
 
 
-class _StepState(NamedTuple):
+class FleetSetupData(NamedTuple):
+    """What the whole fleet has sent in the checked period."""
+
+    deployments: Sequence[DeploymentSetupData]
+    prometheus_sources: Sequence[SourceStatus]
+    is_reporting_by_agent_node: Mapping[str, bool]  # For each agent that sent samples, whether it still does.
+    skipped_spans: Mapping[str, int]  # How many were not kept, by reason.
+    has_lost_spans: bool
+    cohorts: Sequence[CohortTotals]
+
+
+class _CheckState(NamedTuple):
     progress: SetupProgress
     finding: str
 
 
-def build_setup_page(
-    deployments: Sequence[DeploymentSetupData],
-    is_reporting_by_node: Mapping[str, bool],
-    skipped_spans: Mapping[str, int],
-    has_lost_spans: bool,
-    tenants_check: SetupCheck,
-    destination_count: int,
-) -> SetupPage:
-    """Builds the checklist for the whole fleet and for each deployment.
-
-    `is_reporting_by_node` has each node that sent samples in the checked period, and says whether it
-    still does. `skipped_spans` counts the spans that were not kept, by reason.
-    """
-    deployment_checks = [_check_deployment(deployment) for deployment in deployments]
-    deployment_checks.sort(
+def build_setup_page(fleet: FleetSetupData, config: CollectorConfig) -> SetupPage:
+    """Builds the checklist for the whole fleet and for each deployment."""
+    has_agents = bool(fleet.is_reporting_by_agent_node)
+    deployments = [_check_deployment(deployment, has_agents) for deployment in fleet.deployments]
+    deployments.sort(
         key=lambda deployment: sum(check.progress is SetupProgress.DONE for check in deployment.checks)
     )
-    checks = [
-        _check_spans(deployments, skipped_spans, has_lost_spans),
-        _check_agents(is_reporting_by_node),
-        *(_combine_deployment_checks(step, deployment_checks) for step in _DeploymentStep),
-        tenants_check,
-        _check_destinations(destination_count),
+    combined = {title: _combine_deployment_checks(title, deployments) for title in _DeploymentCheck}
+    steps = [
+        SetupStep(
+            title="Prometheus",
+            benefit="Verdicts, rollouts, and slowdowns told from your own load. It changes no node.",
+            checks=[
+                _check_prometheus(fleet.prometheus_sources, has_agents),
+                combined[_DeploymentCheck.ENGINE_METRICS],
+                combined[_DeploymentCheck.BASELINE],
+            ],
+        ),
+        SetupStep(
+            title="Agents",
+            benefit="They name the process that took a GPU or CPU, even in bursts. No engine restarts.",
+            checks=[_check_agents(fleet), *(combined[title] for title in _AGENT_CHECKS)],
+        ),
+        SetupStep(
+            title="Spans",
+            benefit="Exact percentiles in place of bounds, tenants, and where one request's time went.",
+            checks=[_check_spans(fleet), _check_tenants(fleet.cohorts, config)],
+        ),
+        SetupStep(
+            title="Token gaps",
+            benefit="An exact tail ratio, and the length of each stall.",
+            checks=[combined[_DeploymentCheck.TOKEN_GAPS]],
+        ),
+        SetupStep(
+            title="Alerts",
+            benefit="Somebody is told. This works from the first step on.",
+            checks=[_check_destinations(len(config.destinations))],
+        ),
     ]
-    remaining_titles = [check.title for check in checks if check.progress is not SetupProgress.DONE]
-    if remaining_titles:
-        done_count = len(checks) - len(remaining_titles)
-        headline = f"{done_count} of {len(checks)} steps are done. Next: {remaining_titles[0]}."
+    return SetupPage(headline=_write_headline(steps), steps=steps, deployments=deployments)
+
+
+def _write_headline(steps: Sequence[SetupStep]) -> str:
+    """Names the first check that fails, or else the steps that have not been taken."""
+    checks = [check for step in steps for check in step.checks]
+    failing = [check for check in checks if check.progress in (SetupProgress.MISSING, SetupProgress.PARTLY)]
+    if failing:
+        attention = "needs" if len(failing) == 1 else "need"
+        return f"{format_count(len(failing), 'check')} {attention} attention. Start with: {failing[0].title}."
+    if unused := [step.title for step in steps if step.checks[0].progress is SetupProgress.UNUSED]:
+        return f"Not set up yet: {', '.join(unused)}."
+    if waiting := [check.title for check in checks if check.progress is not SetupProgress.DONE]:
+        return f"Waiting for: {', '.join(waiting)}."
+    return "Everything is connected."
+
+
+def _check_prometheus(sources: Sequence[SourceStatus], has_agents: bool) -> SetupCheck:
+    failing = [source for source in sources if source.state == "failing"]
+    behind = [source.name for source in sources if source.state != "following"]
+    fix = ""
+    if failing:
+        progress = _grade_progress(len(sources) - len(failing), len(sources))
+        finding = " ".join(f"{source.name}: {source.error}." for source in failing)
+        fix = "Nothing is lost while the server keeps its history. The collector tries again by itself."
+    elif behind:
+        progress = SetupProgress.WAITING
+        finding = f"Still reading the history of {_format_names(behind)}."
+    elif sources:
+        progress = SetupProgress.DONE
+        engines = format_count(sum(source.engines for source in sources), "engine")
+        finding = f"{engines} in {_format_names([source.url for source in sources])}."
+    elif has_agents:
+        progress = SetupProgress.DONE
+        finding = "It is not needed where an agent reads the engine's metrics."
     else:
-        headline = "Everything is connected."
-    return SetupPage(headline=headline, checks=checks, deployments=deployment_checks)
+        progress = SetupProgress.UNUSED
+        finding = "The collector follows no Prometheus."
+        fix = "Add a `[[prometheus]]` to the file of `--config`, as shown below."
+    return SetupCheck(title="Prometheus followed", progress=progress, finding=finding, fix=fix)
 
 
-def _check_spans(
-    deployments: Sequence[DeploymentSetupData], skipped_spans: Mapping[str, int], has_lost_spans: bool
-) -> SetupCheck:
-    request_count = sum(deployment.summary.requests for deployment in deployments)
-    requests = format_count(request_count, "request")
-    finding = f"{requests} of {format_count(len(deployments), 'deployment')} {_IN_CHECKED_PERIOD}."
-    if skipped_spans:
-        reasons = ", ".join(f"{count:,} ({reason})" for reason, count in skipped_spans.items())
-        finding += f" Spans that were not kept: {reasons}."
-    if has_lost_spans:
-        progress = SetupProgress.PARTLY
-        fix = "A spool was full, or the collector refused a batch. See the agent's or the tap's log."
-    else:
-        progress = SetupProgress.DONE if request_count else SetupProgress.MISSING
-        fix = (
-            "Start the engine as shown below, and send it a request."
-            " Its exporter waits a few seconds, and logs any failure."
-        )
-    return SetupCheck(title="Spans arriving", progress=progress, finding=finding, fix=fix)
-
-
-def _check_agents(is_reporting_by_node: Mapping[str, bool]) -> SetupCheck:
+def _check_agents(fleet: FleetSetupData) -> SetupCheck:
+    is_reporting_by_node = fleet.is_reporting_by_agent_node
+    engine_nodes = {
+        replica.node
+        for deployment in fleet.deployments
+        for replica in deployment.replicas
+        if replica.node and replica.runs_on_node
+    }
+    unwatched_nodes = sorted(engine_nodes - is_reporting_by_node.keys())
     stopped_nodes = sorted(node for node, is_reporting in is_reporting_by_node.items() if not is_reporting)
     reporting_count = len(is_reporting_by_node) - len(stopped_nodes)
-    finding = f"Samples are coming from {format_count(reporting_count, 'node')}."
+    progress = _grade_progress(reporting_count, len(is_reporting_by_node) + len(unwatched_nodes))
+    finding = f"Agents report from {format_count(reporting_count, 'node')}."
     if stopped_nodes:
         finding += f" They have stopped on {_format_names(stopped_nodes)}."
+    if unwatched_nodes:
+        finding += f" Engines run without one on {_format_names(unwatched_nodes)}."
     return SetupCheck(
         title="Agents reporting",
-        progress=_grade_progress(reporting_count, len(is_reporting_by_node)),
+        progress=progress if is_reporting_by_node else SetupProgress.UNUSED,
         finding=finding,
         fix="Start an agent on each engine's node, as shown below.",
     )
+
+
+def _check_spans(fleet: FleetSetupData) -> SetupCheck:
+    summaries = [deployment.summary for deployment in fleet.deployments]
+    traced = [summary for summary in summaries if summary.counted_from != "metrics"]
+    request_count = sum(summary.requests - summary.untraced_requests for summary in traced)
+    requests = format_count(request_count, "request")
+    finding = f"{requests} of {format_count(len(traced), 'deployment')} {_IN_CHECKED_PERIOD}."
+    untraced_names = [summary.name for summary in summaries if not summary.is_mostly_traced]
+    if untraced_names:
+        finding += f" Only the engines' metrics count some or all of {_format_names(untraced_names)}."
+    if fleet.skipped_spans:
+        reasons = ", ".join(f"{count:,} ({reason})" for reason, count in fleet.skipped_spans.items())
+        finding += f" Spans that were not kept: {reasons}."
+
+    fix = (
+        "Start the engine as shown below, and send it a request."
+        " Its exporter waits a few seconds, and logs any failure."
+    )
+    if fleet.has_lost_spans:
+        progress = SetupProgress.PARTLY
+        fix = "A spool was full, or the collector refused a batch. See the agent's or the tap's log."
+    elif request_count:
+        progress = SetupProgress.PARTLY if untraced_names else SetupProgress.DONE
+    else:
+        progress = SetupProgress.MISSING if fleet.skipped_spans else SetupProgress.UNUSED
+    return SetupCheck(title="Spans arriving", progress=progress, finding=finding, fix=fix)
 
 
 def _check_destinations(destination_count: int) -> SetupCheck:
@@ -147,13 +230,13 @@ def _check_destinations(destination_count: int) -> SetupCheck:
         progress = SetupProgress.DONE
         finding = f"Alerts go to {format_count(destination_count, 'destination')}."
     else:
-        progress = SetupProgress.MISSING
+        progress = SetupProgress.UNUSED
         finding = "Nobody is told."
     fix = "Add a `[[destination]]` to the file of `--config`, and run `tailgauge alerts test`."
     return SetupCheck(title="Alert destination", progress=progress, finding=finding, fix=fix)
 
 
-def check_tenants(cohorts: Sequence[CohortTotals], config: CollectorConfig) -> SetupCheck:
+def _check_tenants(cohorts: Sequence[CohortTotals], config: CollectorConfig) -> SetupCheck:
     """Checks that requests name their tenant wherever that matters.
 
     A request without a tenant is a problem if other requests of its deployment have one, or if an
@@ -161,7 +244,7 @@ def check_tenants(cohorts: Sequence[CohortTotals], config: CollectorConfig) -> S
     """
     counts_by_deployment = _count_requests_with_tenant(cohorts)
     if not counts_by_deployment:
-        return _wait_for_spans("Tenants")
+        return SetupCheck(title="Tenants", progress=SetupProgress.WAITING, finding=_NEEDS_SPANS, fix="")
     selectors = {objective.deployment for objective in config.slo_policy.objectives if objective.tenant}
     is_needed_everywhere = bool(config.report_schedule.tenants or selectors & {None, WILDCARD})
     problems: list[str] = []
@@ -212,8 +295,8 @@ def _count_requests_with_tenant(cohorts: Sequence[CohortTotals]) -> dict[str, tu
     }
 
 
-def _check_deployment(deployment: DeploymentSetupData) -> DeploymentChecks:
-    """Checks each step for one deployment, mostly by which metrics its replicas' analysis windows have."""
+def _check_deployment(deployment: DeploymentSetupData, has_agents: bool) -> DeploymentChecks:
+    """Makes the checks for one deployment, mostly by which metrics its replicas' analysis windows have."""
     replicas = deployment.replicas
     summary = deployment.summary
     window_means = deployment.window_means.reindex([replica.id for replica in replicas])
@@ -222,82 +305,99 @@ def _check_deployment(deployment: DeploymentSetupData) -> DeploymentChecks:
         has_metric = window_means[list(metrics)].notna().any(axis="columns")
         return set(window_means.index[has_metric])
 
-    def grade(replica_ids: set[int], feature: str) -> _StepState:
-        if not replicas or window_means.isna().all(axis=None):
-            return _StepState(SetupProgress.WAITING, "not analysed")
+    def grade(replica_ids: set[int], feature: str) -> _CheckState:
+        if not replica_ids and window_means.isna().all(axis=None):
+            return _CheckState(SetupProgress.WAITING, "not analyzed yet")
         finding = f"{len(replica_ids)} of {format_count(len(replicas), 'replica')} with {feature}"
-        return _StepState(_grade_progress(len(replica_ids), len(replicas)), finding)
+        return _CheckState(_grade_progress(len(replica_ids), len(replicas)), finding)
 
     with_full_counters = find_replicas_with("hbm_bandwidth_ratio")
     with_any_counters = find_replicas_with("hbm_bandwidth_ratio", "gpu_busy_time_ratio")
     with_declared_gpus = {replica.id for replica in replicas if replica.gpus}
+    with_metrics = find_replicas_with("kv_cache_ratio") | (
+        deployment.ids_with_engine_counts & {replica.id for replica in replicas}
+    )
 
     gpu_counters = grade(with_full_counters, "counters")
     counter_seconds = summary.coverage.gpu_counter_seconds
     decoding_seconds = summary.coverage.decoding_seconds
     has_coverage_gaps = counter_seconds < MIN_FULL_COVERAGE_RATIO * decoding_seconds
     if with_any_counters != with_full_counters:
-        gpu_counters = _StepState(SetupProgress.PARTLY, "only lower-grade readings")
+        gpu_counters = _CheckState(SetupProgress.PARTLY, "only lower-grade readings")
     elif gpu_counters.progress is SetupProgress.DONE and has_coverage_gaps:
         finding = f"for {counter_seconds / decoding_seconds:.0%} of the time"
-        gpu_counters = _StepState(SetupProgress.PARTLY, finding)
+        gpu_counters = _CheckState(SetupProgress.PARTLY, finding)
 
     baseline = grade(find_replicas_with("expected_tpot_seconds"), "a baseline")
     if baseline.progress is not SetupProgress.DONE:  # It needs only time, and nothing from the user.
-        baseline = baseline._replace(progress=SetupProgress.WAITING)
+        baseline = _CheckState(SetupProgress.WAITING, f"{baseline.finding}, so a slowdown can be missed")
 
     states = {
-        _DeploymentStep.GPU_BINDING: grade(with_any_counters | with_declared_gpus, "known GPUs"),
-        _DeploymentStep.TOKEN_GAPS: _grade_token_gaps(summary),
-        _DeploymentStep.GPU_COUNTERS: gpu_counters,
-        _DeploymentStep.CPU_COUNTERS: grade(find_replicas_with("runqueue_wait_ratio"), "counters"),
-        _DeploymentStep.ENGINE_METRICS: grade(find_replicas_with("kv_cache_ratio"), "metrics"),
-        _DeploymentStep.BASELINE: baseline,
+        _DeploymentCheck.ENGINE_METRICS: grade(with_metrics, "metrics"),
+        _DeploymentCheck.BASELINE: baseline,
+        _DeploymentCheck.GPU_BINDING: grade(with_any_counters | with_declared_gpus, "known GPUs"),
+        _DeploymentCheck.GPU_COUNTERS: gpu_counters,
+        _DeploymentCheck.CPU_COUNTERS: grade(find_replicas_with("runqueue_wait_ratio"), "counters"),
+        _DeploymentCheck.SPANS: _grade_spans(summary),
+        _DeploymentCheck.TOKEN_GAPS: _grade_token_gaps(summary),
     }
+    if not has_agents:
+        for title in _AGENT_CHECKS:
+            if states[title].progress in (SetupProgress.MISSING, SetupProgress.PARTLY):
+                states[title] = _CheckState(SetupProgress.WAITING, states[title].finding)
     checks = [
-        SetupCheck(title=step.value, progress=state.progress, finding=state.finding, fix=_FIXES[step])
-        for step, state in states.items()
+        SetupCheck(title=title.value, progress=state.progress, finding=state.finding, fix=_FIXES[title])
+        for title, state in states.items()
     ]
     return DeploymentChecks(deployment=summary.name, simulated=summary.simulated, checks=checks)
 
 
-def _grade_token_gaps(summary: DeploymentSummary) -> _StepState:
+def _grade_spans(summary: DeploymentSummary) -> _CheckState:
+    if summary.counted_from == "metrics":
+        return _CheckState(SetupProgress.UNUSED, "no spans")
+    if summary.is_mostly_traced:
+        return _CheckState(SetupProgress.DONE, "spans arrive")
+    return _CheckState(SetupProgress.PARTLY, f"{summary.untraced_requests:,} requests without spans")
+
+
+def _grade_token_gaps(summary: DeploymentSummary) -> _CheckState:
     if not summary.token_gap_seconds:
-        return _StepState(SetupProgress.MISSING, "none recorded")
+        finding = "only the engine's histogram" if summary.bounds.token_gap_seconds else "none recorded"
+        return _CheckState(SetupProgress.UNUSED, finding)
     if summary.jitter.basis == "token_gap":
-        return _StepState(SetupProgress.DONE, f"at the {summary.token_gaps_at}")
-    return _StepState(SetupProgress.PARTLY, "for some replicas")
+        return _CheckState(SetupProgress.DONE, f"at the {summary.token_gaps_at}")
+    return _CheckState(SetupProgress.PARTLY, "for some replicas")
 
 
-def _combine_deployment_checks(step: _DeploymentStep, deployments: Sequence[DeploymentChecks]) -> SetupCheck:
-    """Combines every deployment's check of one step into a single check for the fleet."""
+def _combine_deployment_checks(
+    title: _DeploymentCheck, deployments: Sequence[DeploymentChecks]
+) -> SetupCheck:
+    """Combines every deployment's check with one title into a single check for the fleet."""
     if not deployments:
-        return _wait_for_spans(step.value)
+        finding = f"No deployment had traffic {_IN_CHECKED_PERIOD}."
+        return SetupCheck(title=title.value, progress=SetupProgress.WAITING, finding=finding, fix="")
     unfinished_checks = {
         deployment.deployment: check
         for deployment in deployments
         for check in deployment.checks
-        if check.title == step and check.progress is not SetupProgress.DONE
+        if check.title == title and check.progress is not SetupProgress.DONE
     }
     if not unfinished_checks:
         finding = f"In order for {format_count(len(deployments), 'deployment')}."
-        return SetupCheck(title=step.value, progress=SetupProgress.DONE, finding=finding, fix=_FIXES[step])
+        return SetupCheck(title=title.value, progress=SetupProgress.DONE, finding=finding, fix=_FIXES[title])
 
     worst_progress = min(
         (check.progress for check in unfinished_checks.values()), key=list(SetupProgress).index
     )
-    if worst_progress is SetupProgress.MISSING and len(unfinished_checks) < len(deployments):
+    is_absent = worst_progress in (SetupProgress.MISSING, SetupProgress.UNUSED)
+    if is_absent and len(unfinished_checks) < len(deployments):
         worst_progress = SetupProgress.PARTLY
     names_by_finding: dict[str, list[str]] = {}
     for name, check in unfinished_checks.items():
         names_by_finding.setdefault(check.finding, []).append(name)
     sentences = [f"For {_format_names(names)}: {finding}." for finding, names in names_by_finding.items()]
     finding = " ".join(sentences[:_MAX_NAMES_LISTED])
-    return SetupCheck(title=step.value, progress=worst_progress, finding=finding, fix=_FIXES[step])
-
-
-def _wait_for_spans(title: str) -> SetupCheck:
-    return SetupCheck(title=title, progress=SetupProgress.WAITING, finding="It needs spans first.", fix="")
+    return SetupCheck(title=title.value, progress=worst_progress, finding=finding, fix=_FIXES[title])
 
 
 def _grade_progress(done_count: int, total_count: int) -> SetupProgress:

@@ -3,7 +3,9 @@
 import pytest
 
 from tailgauge_agent.shared.loss_reports import build_loss_report, count_requests
+from tests.support.counted_requests import CountedEngine
 from tests.support.payloads import T0, batch, export, series, span
+from tests.support.programs import free_port
 from tests.support.service.harness import FIRST_TOKEN_SLO
 from tests.support.service.page_data import make_steady_spans
 
@@ -11,9 +13,12 @@ SLO_FOR_ACME = FIRST_TOKEN_SLO + 'tenant = "acme"\n'
 TAP_RESOURCE = {"tailgauge_vantage": "gateway", "tailgauge_source": "tap", "tailgauge_deployment": "chat"}
 
 
+def get_checks(harness):
+    return {check["title"]: check for step in harness.page("setup")["steps"] for check in step["checks"]}
+
+
 def get_check(harness, title):
-    [check] = [check for check in harness.page("setup")["checks"] if check["title"] == title]
-    return check
+    return get_checks(harness)[title]
 
 
 def make_tap_spans(count, tenant):
@@ -61,15 +66,16 @@ def test_the_checklist_follows_what_arrives(pages):
     harness = pages(now=T0 + 60)
 
     def get_progress():
-        return {check["title"]: check["progress"] for check in harness.page("setup")["checks"]}
+        return {title: check["progress"] for title, check in get_checks(harness).items()}
 
-    assert set(get_progress().values()) == {"missing", "waiting"}
+    assert set(get_progress().values()) == {"unused", "waiting"}
 
     harness.send(make_steady_spans(1, 60), host_name="gpu-07")
     harness.analyze()
     progress = get_progress()
     assert progress["Spans arriving"] == "done"
-    assert progress["Bound to GPUs"] == progress["Token gaps"] == progress["GPU counters"] == "missing"
+    assert progress["Agents reporting"] == progress["Token gaps"] == "unused"
+    assert progress["Bound to GPUs"] == progress["GPU counters"] == "waiting"
 
     for metric, counter_progress in (("gpu_busy_time_ratio", "partly"), ("hbm_bandwidth_ratio", "done")):
         gpu = series("gpu", "GPU-1", range(1, 61), {"deployment": "chat"}, **{metric: 0.5})
@@ -81,3 +87,31 @@ def test_the_checklist_follows_what_arrives(pages):
 
     harness.now += 300
     assert get_progress()["Agents reporting"] == "missing"
+
+
+def test_metrics_from_a_prometheus_are_no_agent_and_no_spans_and_yet_no_fault(pages):
+    harness = pages(now=T0 + 600)
+    samples = CountedEngine(labels={"origin": "prometheus"}).make_samples()
+    host = series("host", "host", range(1, 600), {"origin": "prometheus"}, cpu_busy_ratio=0.1)
+    harness.ingest.accept_samples(samples)
+    harness.ingest.accept_samples(batch(host))
+    harness.run("counting")
+    harness.analyze()
+
+    checks = get_checks(harness)
+
+    assert checks["Engine metrics"]["progress"] == "done"
+    assert checks["Agents reporting"]["progress"] == checks["Spans arriving"]["progress"] == "unused"
+    assert "Engines run without one on gpu-07" in checks["Agents reporting"]["finding"]
+    assert {check["progress"] for check in checks.values()}.isdisjoint({"missing", "partly"})
+
+
+def test_a_prometheus_that_cannot_be_read_is_the_first_thing_to_fix(pages):
+    harness = pages(f'[[prometheus]]\nurl = "http://127.0.0.1:{free_port()}"\n', now=T0 + 600)
+    assert get_check(harness, "Prometheus followed")["progress"] == "waiting"
+
+    [server] = harness.background_jobs.config.current.prometheus_servers
+    harness.background_jobs.follower.read_once(server)
+
+    assert harness.page("setup")["headline"] == "1 check needs attention. Start with: Prometheus followed."
+    assert "cannot reach Prometheus" in get_check(harness, "Prometheus followed")["finding"]
