@@ -88,7 +88,8 @@ def test_an_engine_past_the_limit_on_deployments_is_filed_under_the_overflow_nam
     assert sql("SELECT deployment FROM replicas ORDER BY deployment = 'chat'") == [("(overflow)",), ("chat",)]
 
 
-@pytest.mark.parametrize("interval_seconds", [15, pytest.param(60, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("interval_seconds", [15, 60])
 def test_an_incident_from_scrapes_is_that_of_the_files_and_its_bundle_gives_it_again(
     start, on_record, interval_seconds
 ):

@@ -20,6 +20,8 @@ from tests.support.prometheus import running_prometheus
 from tests.support.scenes import get_incident_seconds
 from tests.support.service.harness import format_webhook_config, list_alert_events, list_notified_alerts
 
+pytestmark = pytest.mark.long
+
 DELAY_SECONDS = 60
 
 
@@ -75,7 +77,6 @@ def assert_stored_as_read_at_once(database, url, last_second):
             )
 
 
-@pytest.mark.long
 def test_a_followed_neighbor_is_one_incident_with_one_page(start, config, hook, on_record, sql):
     harness = start(config, START_SECONDS)
     states = {}
@@ -126,7 +127,7 @@ def test_restarts_crashes_and_a_second_collector_leave_no_gap_and_no_repeat(
 
 @pytest.mark.parametrize(
     "is_late",
-    [lambda series: True, pytest.param(lambda series: "token" in series.name, marks=pytest.mark.long)],
+    [lambda series: True, lambda series: "token" in series.name],
     ids=["whole scrapes", "parts of scrapes"],
 )
 def test_samples_that_reach_prometheus_late_are_read_after_all(
@@ -228,7 +229,6 @@ def test_an_import_pages_nobody_and_a_second_one_changes_nothing(
     assert f"{prometheus}: " in capsys.readouterr().out
 
 
-@pytest.mark.long
 @pytest.mark.usefixtures("without_waiting")
 def test_an_interrupted_import_says_how_far_it_got_and_can_be_repeated(
     pages, prometheus, database, monkeypatch
