@@ -117,9 +117,9 @@ class EngineLoad:
         means = self.average_by_window(self.requests_decoding)
         # A batch that was gone at both scrapes may have lasted for any part of the time between them.
         ratios = (squares - means) / ((means + 1) * (lowest_batches + 1))
-        excess = np.where(means > 0, ratios.clip(max=_MAX_UNEVENNESS**2), np.nan).astype(np.float64)
+        excess = np.where(means > 0, ratios.clip(max=_MAX_UNEVENNESS**2), np.nan)
         radius = _UNEVENNESS_RADIUS_SAMPLES * self.windows_per_sample
-        nearby = divide_or_nan(sum_nearby(excess, radius), sum_nearby(1.0 * (means > 0), radius))
+        nearby = divide_or_nan(sum_nearby(excess, radius), sum_nearby((means > 0).astype(float), radius))
         return np.asarray(np.sqrt(np.fmax((excess + nearby) / 2, 0)))
 
     def count_samples(self, windows: Mask) -> float:
