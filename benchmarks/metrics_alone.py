@@ -26,7 +26,7 @@ QUIET = "quiet"
 
 # For each interval, and each kind of arrivals.
 INCIDENTS_BY_INTERVAL_SECONDS = {1: 8, 15: 32, 30: 8, 60: 8}
-QUIET_HOURS_BY_INTERVAL_SECONDS = {1: 1, 15: 6, 30: 2, 60: 2}
+QUIET_HOURS_BY_INTERVAL_SECONDS = {1: 1, 15: 4, 30: 1, 60: 1}
 # Seeds cycle through these. Half are faults, and half are the replica's own load.
 _CAUSES = (
     *("gpu_neighbor", "own_load", "cpu_neighbor", "own_load", "unexplained", "long_prefill"),
