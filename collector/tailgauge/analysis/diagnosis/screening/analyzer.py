@@ -1,5 +1,7 @@
 """Diagnoses a replica's long history of scrapes, with the full analysis only where the screen asks for it."""
 
+import gc
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -36,6 +38,10 @@ _CONTEXT_US = 8 * MINUTE_US
 _EDGE_US = 2 * MINUTE_US
 # At most this much is analyzed at once, which bounds the memory.
 _MAX_PART_US = 8 * HOUR_US
+# An analysis leaves megabytes of arrays in reference cycles. Python counts objects and not bytes, so it would
+# let hundreds of those pile up. They are collected after this many analyses.
+_ANALYSES_PER_COLLECTION = 16
+_analysis_numbers = itertools.count(1)
 
 
 def measure_scraped_time_us(all_series: Sequence[Series]) -> int:
@@ -135,6 +141,8 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
     def _make_analyzer(
         self, node_series: Sequence[Series], time_range: TimeRange, baselines: Sequence[Baseline]
     ) -> ReplicaAnalyzer:
+        if next(_analysis_numbers) % _ANALYSES_PER_COLLECTION == 0:
+            gc.collect()
         return ReplicaAnalyzer(
             self.replica,
             self.node,
