@@ -20,11 +20,12 @@ _EDGES = ("0.01", "0.025", "0.05", "0.1", "1", "+Inf")
 class ScrapedEngine:
     """An engine that serves random requests between scrapes. `totals` counts what any scrape has seen."""
 
-    def __init__(self, kind="vllm", ranks=1, model="llama", seed=0, **target_labels):
+    def __init__(self, kind="vllm", ranks=1, model="llama", seed=0, with_tpot=False, **target_labels):
         self.totals = Counter()
         self.time_ms = START_MS
         self._kind = kind
         self._ranks = ranks
+        self._with_tpot = with_tpot
         self._model = model
         self._target = TARGET | target_labels
         self._random = np.random.default_rng(seed)
@@ -95,6 +96,10 @@ class ScrapedEngine:
             self._add("vllm:request_success_total", failures, own | {"finished_reason": "error"})
             self._observe("vllm:inter_token_latency_seconds", gaps, own)
             self._observe("vllm:time_to_first_token_seconds", ttfts, own)
+            if self._with_tpot:  # Every other reply has one token, and so a TPOT of 0.
+                is_long = np.arange(requests) % 2
+                self._observe("vllm:request_time_per_output_token_seconds", 0.04 * is_long, own)
+                self._observe("vllm:request_generation_tokens", 1 + 20 * is_long, own)
         elif self._kind == "sglang":
             for tp_rank in (2 * rank, 2 * rank + 1):
                 own = {"dp_rank": str(rank), "tp_rank": str(tp_rank)}

@@ -67,14 +67,17 @@ class LatencyConverter:
         """Returns what each histogram has gained. `samples` is one of the groups of `split_by_rank`."""
         histograms = find_histograms(sample for sample in samples if math.isfinite(sample.value))
         increases = self._counters.compute_increases(
-            sample for histogram in histograms for sample in chain(histogram.sums, *histogram.buckets)
+            sample
+            for histogram in histograms
+            for sample in chain(histogram.sums, histogram.zeros, *histogram.buckets)
         )
         if increases is None:
             return []
         all_counts = []
         for histogram in histograms:
             cumulative_counts = [sum(increases[part.key] for part in parts) for parts in histogram.buckets]
-            counts = [upper - lower for lower, upper in pairwise([0, *cumulative_counts])]
+            zero_count = sum(increases[part.key] for part in histogram.zeros)
+            counts = [upper - lower for lower, upper in pairwise([zero_count, *cumulative_counts])]
             if min(counts) < 0:
                 continue
             values = {name: count for name, count in zip(BUCKET_METRICS, counts, strict=False) if count}

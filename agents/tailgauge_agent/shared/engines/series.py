@@ -66,6 +66,7 @@ _HISTOGRAMS = {
     "tpot": ALL_SERIES.tpot_histograms,
     "e2e": ALL_SERIES.e2e_histograms,
 }
+_REPLY_LENGTH_BUCKETS = _add_suffix(ALL_SERIES.reply_length_histograms, "bucket")
 _OUTCOME_COUNTERS_BY_NAME = {counter.name: counter for counter in ALL_SERIES.outcome_counters}
 _GAUGE_NAMES = {name for names in GAUGES.values() for name in names}
 _HIT_COUNTERS = (*ALL_SERIES.cache_hit_tokens, *ALL_SERIES.cache_hit_blocks)
@@ -83,6 +84,7 @@ STEP_COUNTER_NAMES = {selector.partition("{")[0] for selector in ALL_SERIES.deco
 ENGINE_SERIES_NAMES = {
     *(selector.partition("{")[0] for selector in _SELECTORS),
     *(f"{name}_{suffix}" for name in chain(*_HISTOGRAMS.values()) for suffix in ("bucket", "sum")),
+    *_REPLY_LENGTH_BUCKETS,
     *_OUTCOME_COUNTERS_BY_NAME,
 }
 # Ray adds a prefix. It and the OpenTelemetry Collector can replace the colon.
@@ -118,6 +120,7 @@ class Histogram(NamedTuple, Generic[SeriesT]):
     edges_seconds: tuple[float, ...]
     buckets: list[list[SeriesT]]  # The cumulative counts at each edge, and last the count of all.
     sums: list[SeriesT]
+    zeros: list[SeriesT]  # The count of the values that stand for "none". Subtract it from each bucket.
 
 
 def normalize_series_name(name: str) -> str:
@@ -257,8 +260,15 @@ def find_histograms(samples: Iterable[SeriesT]) -> list[Histogram[SeriesT]]:
         if edges_seconds := thin_edges(sorted(edge for edge in common_edges if 0 <= edge < math.inf)):
             buckets = [[buckets_by_part[part][edge] for part in parts] for edge in (*edges_seconds, math.inf)]
             sums = [sums_by_part[part] for part in parts]
-            histograms.append(Histogram(metric, tuple(edges_seconds), buckets, sums))
+            zeros = _select_one_token_counts(samples_by_name) if metric == "tpot" else []
+            histograms.append(Histogram(metric, tuple(edges_seconds), buckets, sums, zeros))
     return histograms
+
+
+def _select_one_token_counts(samples_by_name: Mapping[str, list[SeriesT]]) -> list[SeriesT]:
+    """Returns the counts of the replies that have at most one token, and so no TPOT."""
+    buckets = select_series(samples_by_name, _REPLY_LENGTH_BUCKETS)
+    return [bucket for bucket in buckets if bucket.labels.get("le") in ("1", "1.0")]
 
 
 def _identify_part(sample: Labeled) -> frozenset[tuple[str, str]]:

@@ -75,6 +75,8 @@ class EngineSeries(NamedTuple):
     # Histograms with one value for each request, named likewise.
     ttft_histograms: tuple[str, ...] = ()
     tpot_histograms: tuple[str, ...] = ()
+    # Of a reply's tokens. Set it if the engine gives a TPOT of 0 to the replies that are too short for one.
+    reply_length_histograms: tuple[str, ...] = ()
     e2e_histograms: tuple[str, ...] = ()
     queue_histograms: tuple[str, ...] = ()
     prefill_histograms: tuple[str, ...] = ()  # From the end of the queue to the first token.

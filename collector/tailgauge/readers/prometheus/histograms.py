@@ -118,7 +118,9 @@ def estimate_long_gaps(edges_seconds: Sequence[float], counts: Floats) -> tuple[
 
 def _read_run(histogram: Histogram[Row], values: Floats, columns: Ints) -> _Run:
     positions = [[row.position for row in parts] for parts in (*histogram.buckets, histogram.sums)]
-    return _Run(columns, set(positions[-1]), values[positions].sum(axis=1))
+    totals = values[positions].sum(axis=1)
+    totals[:-1] -= values[[row.position for row in histogram.zeros]].sum(axis=0)
+    return _Run(columns, set(positions[-1]), totals)
 
 
 def _count_runs(

@@ -52,6 +52,7 @@ def convert_as_the_agent(all_series):
     [
         lambda: [series for series in load_reply() if series.labels["job"] == "vllm"],
         *(lambda kind=kind: ScrapedEngine(kind).run(20).run(3, requests=0).run(9).series for kind in KINDS),
+        lambda: ScrapedEngine(with_tpot=True).run(20).series,
         *(lambda kind=kind: ScrapedEngine(kind, ranks=3).run(20).series for kind in KINDS[:2]),
     ],
 )
@@ -67,6 +68,14 @@ def test_the_same_scrapes_give_the_values_that_the_agent_sends(make_series):
     }
     assert len(values) > 200
     assert values == pytest.approx(convert_as_the_agent(all_series), rel=1e-5)
+
+
+def test_a_reply_of_one_token_has_no_tpot():
+    samples = convert(ScrapedEngine(with_tpot=True).start().run(4).restart().run(6).series)
+
+    [tpot] = [series.samples for series in samples if series.labels.get("metric") == "tpot"]
+    totals = {name: np.nansum(values) for name, values in tpot.values.items() if np.nansum(values)}
+    assert totals == pytest.approx({"bucket_2": 30, "sum_seconds": 1.2})
 
 
 @pytest.mark.parametrize("step_ms", [0, 60_000, 300_000])

@@ -102,7 +102,8 @@ def count_good(
         within = latencies[metric].count_up_to(limit_seconds)
         # A TTFT is counted at the first token, so the histogram need not hold just the finished requests.
         timed = latencies[metric].value_count
-        fewest -= max(timed, successes) - within.lower
+        # A reply of one token has no TPOT, and passes that limit.
+        fewest -= (timed if metric is LatencyMetric.TPOT else max(timed, successes)) - within.lower
         most = min(most, within.upper + max(successes - timed, 0))
     return CountBounds(max(fewest, 0), most), successes
 
