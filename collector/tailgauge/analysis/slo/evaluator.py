@@ -435,7 +435,7 @@ def _compute_attainment(objective: Objective, evaluation: _SloEvaluation) -> _At
     """Returns the share of good requests, or nothing if it would mislead."""
     measurement = evaluation.measurement
     is_meaningful = evaluation.result.verdict is Verdict.BREACHED or can_show_met(objective, measurement)
-    if not measurement.total or not is_meaningful:
+    if not measurement.total or measurement.expired > measurement.total or not is_meaningful:
         return _Attainment()
     # If most requests lack the metric, the best case is given, as it is in the verdict's reason.
     assumed_good = measurement.counts.unmeasured if is_mostly_unmeasured(measurement) else 0

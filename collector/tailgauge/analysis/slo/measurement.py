@@ -44,7 +44,7 @@ class SliMeasurement:
     gap_coverage_ratio: float = 1  # The share of the tokens whose gaps were recorded.
     tokens_per_chunk: float | None = None  # The mean number of tokens that arrived after each gap.
     undecided: int = 0  # Those of `total` that may be good or bad, since only histograms tell of them.
-    expired: int = 0  # The undecided requests that retention dropped before they were counted.
+    expired: int = 0  # Requests that expired uncounted, and may be good or slow. They are not in `total`.
     engines: Sequence[EngineTotals] = ()  # The traffic without spans that is among the counts.
     has_spans_without_gaps: bool = False  # Their token gaps are among the undecided, beside engines' gaps.
     requests_by_deployment: Counter[str] = field(default_factory=Counter)

@@ -26,6 +26,7 @@ def evaluate_measurement(objective: Objective, measurement: SliMeasurement) -> R
     """Gives the verdict on the requests that were seen. Missing data and coverage are not considered yet."""
     result = _evaluate_by_kind_of_data(objective, measurement)
     result = _explain_bounds(objective, measurement, result)
+    result = _allow_for_expired(objective, measurement, result)
     result = _mention_unseen_failures(measurement, result)
     return _allow_for_contradictions(measurement, result)
 
@@ -211,17 +212,27 @@ def _explain_bounds(
     objective: Objective, measurement: SliMeasurement, result: ReasonedVerdict
 ) -> ReasonedVerdict:
     """Says why some values are undecided and, if that leaves the verdict open, what would settle it."""
-    if measurement.expired:
-        expired = (
-            f"{format_count(measurement.expired, 'request')} expired before this objective could count them"
-        )
-        effect = "and their histograms do not settle the verdict"
-        result = result.add_reason(
-            f"{expired}, {effect if result.bounds_disagree else 'which cannot change that'}."
-        )
     if result.bounds_disagree and (sentences := list_undecided_reasons(objective, measurement)):
         return result.add_reason(" ".join(sentences))
     return result
+
+
+def _allow_for_expired(
+    objective: Objective, measurement: SliMeasurement, result: ReasonedVerdict
+) -> ReasonedVerdict:
+    """Keeps the verdict only if it is the same whether the expired requests were all good or all slow."""
+    count = measurement.expired
+    if not count:
+        return result
+    total, undecided = measurement.total + count, measurement.undecided + count
+    with_expired = evaluate_counts(objective, measurement.counts.good, total, measurement.counted, undecided)
+    expired = f"{format_count(count, 'request')} expired before this objective could count them"
+    if with_expired.verdict is result.verdict and (
+        result.bounds_disagree or not with_expired.bounds_disagree
+    ):
+        return result.add_reason(f"Another {expired}, which cannot change that.")
+    reason = f"{expired}, and their histograms do not settle the verdict."
+    return ReasonedVerdict(Verdict.TOO_LITTLE_DATA, reason)
 
 
 def _mention_unseen_failures(measurement: SliMeasurement, result: ReasonedVerdict) -> ReasonedVerdict:

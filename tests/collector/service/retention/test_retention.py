@@ -185,6 +185,7 @@ def test_an_objective_added_after_expiry_is_counted_from_histograms_and_never_me
         "both": Verdict.TOO_LITTLE_DATA,
     }
     assert "30 requests expired before" in statuses["both"].reason
+    assert (statuses["both"].total, statuses["both"].attainment_ratio) == (271, 240 / 271)
     with harness.database.transaction() as connection:
         sli_counts.delete_other_deployments_counts(connection, replica_id)
     assert evaluate_objectives(harness) == statuses
