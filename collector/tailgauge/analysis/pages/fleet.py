@@ -20,6 +20,7 @@ from tailgauge.model.units import format_count
 SILENT_AFTER = timedelta(minutes=2)
 
 # Metrics arrive up to a scrape and a poll of Prometheus late, and are summed only once their minute is over.
+# The `delay` with which a Prometheus is followed comes on top of this.
 _MAX_METRICS_LAG = timedelta(minutes=3)
 # After this long without requests, a deployment is taken to be retired, and is not flagged as silent.
 _RETIRED_AFTER = timedelta(days=1)
@@ -41,10 +42,11 @@ class FleetData:
     rollouts: Sequence[Rollout] = ()
     slo_statuses: SloStatuses | None = None  # None while they are still being computed.
     firing_alerts: Sequence[Alert] = ()
+    prometheus_delay: timedelta = timedelta(0)
 
 
-def is_silent(summary: DeploymentSummary, end: datetime) -> bool:
-    lag = timedelta(0) if summary.counted_from == "spans" else _MAX_METRICS_LAG
+def is_silent(summary: DeploymentSummary, end: datetime, prometheus_delay: timedelta) -> bool:
+    lag = timedelta(0) if summary.counted_from == "spans" else _MAX_METRICS_LAG + prometheus_delay
     return end - summary.last_request > SILENT_AFTER + lag
 
 
@@ -104,14 +106,17 @@ def _build_row(deployment: KnownDeployment, fleet: FleetData, open_incidents: Se
     name = deployment.name
     summary = fleet.summaries.get(name)
     if summary:
-        has_fallen_silent = is_silent(summary, fleet.end)
+        has_fallen_silent = is_silent(summary, fleet.end, fleet.prometheus_delay)
     else:
-        has_fallen_silent = timedelta(0) < fleet.end - deployment.last_request < _RETIRED_AFTER
+        lag = timedelta(0) if deployment.has_spans else _MAX_METRICS_LAG + fleet.prometheus_delay
+        has_fallen_silent = lag < fleet.end - deployment.last_request < _RETIRED_AFTER
 
     last_samples = fleet.last_samples.get(name, {})
     quietest_node = min(last_samples, key=lambda node: last_samples[node], default=None)
     last_sample = last_samples[quietest_node] if quietest_node else None
-    lag = timedelta(0) if summary and summary.counted_from == "spans" else _MAX_METRICS_LAG
+    # The counters of a deployment with spans can come from a Prometheus too.
+    has_only_agents = summary and summary.counted_from == "spans" and not fleet.prometheus_delay
+    lag = timedelta(0) if has_only_agents else _MAX_METRICS_LAG + fleet.prometheus_delay
     have_samples_stopped = last_sample and fleet.end - last_sample > SILENT_AFTER + lag
 
     statuses = fleet.slo_statuses.objectives if fleet.slo_statuses else []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -39,6 +40,7 @@ from tailgauge.store.diagnosis.incidents import load_all_findings
 from tailgauge.store.diagnosis.notes import load_notes
 from tailgauge.store.diagnosis.windows import load_window_sample
 from tailgauge.store.latency.engine_queries import load_engine_activity
+from tailgauge.store.prometheus.sources import load_max_delay_us
 from tailgauge.store.slo.policies import load_policy_history
 from tailgauge.store.telemetry.dimensions import find_cohort_ids, load_cohorts, load_replicas
 from tailgauge.store.telemetry.rollup_queries import (
@@ -200,9 +202,10 @@ def _load_latencies(
             band.tail = None if band.longest_seconds is None else tails_by_window.get((band.start, band.end))
 
     by_concurrency, concurrency_finding = _load_concurrency(connection, traffic, time_range, findings)
+    prometheus_delay = timedelta(microseconds=load_max_delay_us(connection))
     return DeploymentLatencies(
         summary=aligned_summary,
-        is_silent=is_silent(summary, to_datetime(min(time_range.end_us, now_us))),
+        is_silent=is_silent(summary, to_datetime(min(time_range.end_us, now_us)), prometheus_delay),
         metric=metric,
         bands=bands,
         heatmap=latencies.build_heatmap(traffic, metric, time_range) if bands else None,

@@ -1,7 +1,7 @@
 """Loads the fleet page."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import chain
 
 from tailgauge.analysis.latency.summary import summarize_deployment
@@ -30,6 +30,7 @@ from tailgauge.store.diagnosis.incidents import (
     load_open_incidents,
 )
 from tailgauge.store.diagnosis.window_rollups import load_coverage
+from tailgauge.store.prometheus.sources import load_max_delay_us
 from tailgauge.store.slo.policies import load_policy_history
 from tailgauge.store.telemetry.dimensions import load_replicas
 from tailgauge.store.telemetry.rollups import ReplicaActivity, load_activity
@@ -89,6 +90,7 @@ def load_fleet_page(
         last_sample_us_by_node = load_last_sample_times(connection, time_range.start_us - DAY_US)
         firing_alerts = [stored_alert.alert for stored_alert in load_alerts(connection)]
         policy = load_policy_history(connection).get_policy_at(end_us)
+        prometheus_delay = timedelta(microseconds=load_max_delay_us(connection))
 
     summaries = {}
     for traffic in all_traffic:
@@ -115,6 +117,7 @@ def load_fleet_page(
         total_open_count=total_open_count,
         rollouts=rollouts,
         slo_statuses=slo_statuses,
+        prometheus_delay=prometheus_delay,
         firing_alerts=sorted(firing_alerts, key=lambda alert: -alert.severity.rank),
     )
     return build_fleet_page(fleet)

@@ -24,6 +24,7 @@ from tailgauge.model.units import format_count
 from tailgauge.store.db.database import Database
 from tailgauge.store.diagnosis.incidents import load_all_findings
 from tailgauge.store.latency.engine_queries import load_engine_activity
+from tailgauge.store.prometheus.sources import load_max_delay_us
 from tailgauge.store.retention.expiry import load_expired_ranges
 from tailgauge.store.slo import count_queue
 from tailgauge.store.telemetry.dimensions import load_replicas
@@ -35,7 +36,8 @@ from tailgauge_agent.shared.errors import NotFoundError
 
 # Samples up to this old count as the state at the moment. dcgm-exporter refreshes only every 30 s.
 _MAX_SAMPLE_AGE_US = 40 * SECOND_US
-# Scrapes from Prometheus count up to this age. Those of a node's exporters are at most the interval apart.
+# Scrapes from Prometheus count up to this age, plus the `delay` with which it is followed. Those of a node's
+# exporters are at most the interval apart.
 _MAX_SCRAPE_AGE_US = 5 * MINUTE_US
 _MAX_SCRAPE_INTERVAL_US = 70 * SECOND_US
 # A replica counts as serving at the moment if it has requests within this time of it.
@@ -140,7 +142,7 @@ def _load_nodes(
 def _add_scraped_series(connection: sa.Connection, nodes: Mapping[str, NodeData], moment_us: int) -> None:
     """Gives each node that no agent reports from its last scrapes in Prometheus, which arrive later."""
     names = [name for name, node in nodes.items() if all(map(is_from_prometheus, node.latest_series))]
-    search_range = TimeRange(moment_us - _MAX_SCRAPE_AGE_US, moment_us)
+    search_range = TimeRange(moment_us - _MAX_SCRAPE_AGE_US - load_max_delay_us(connection), moment_us)
     scraped_by_node: dict[str, list[Series]] = {}
     for series in load_samples_for_nodes(connection, names, search_range) if names else []:
         recent = series.clip_to(search_range)

@@ -9,6 +9,7 @@ from tailgauge.charts.latency import build_bands_figure, build_heatmap_figure
 from tailgauge.charts.time_axis import TimeAxis
 from tailgauge.model.pages.deployment import DeploymentPage
 from tailgauge.model.times import SECOND_US, to_datetime
+from tailgauge.store.prometheus.sources import SourceProgress, claim_source
 from tests.support.counted_requests import CountedEngine
 from tests.support.payloads import T0, batch, series
 
@@ -89,3 +90,11 @@ def test_a_node_from_prometheus_is_not_silent_while_its_scrapes_are_on_their_way
     [row] = harness.page("fleet", 0, 1000)["rows"]
     [node] = harness.page("gpus", 0, 1000)["nodes"]
     assert (row["is_silent"], row["silent_node"], node["is_reporting"]) == (True, "gpu-07", False)
+
+    with harness.database.transaction() as connection:
+        claim_source(connection, SourceProgress("slow", 0, 600_000, 0, 0, 0), 0, 1)
+    [row] = harness.page("fleet", 0, 1000)["rows"]
+    [node] = harness.page("gpus", 0, 1000)["nodes"]
+    assert (row["is_silent"], row["silent_node"], node["is_reporting"]) == (False, None, True)
+    assert not harness.page("deployment", 0, 1000, name="chat")["latencies"]["is_silent"]
+    assert not harness.page("fleet", 700, 1000)["rows"][0]["is_silent"]
