@@ -24,6 +24,7 @@ _COLUMNS = f"""
     failed_requests bigint,
     refused_requests bigint,
     aborted_requests bigint,
+    pod_uid text,
     {"".join(f"{name}_buckets bytea NOT NULL, " for name in _LATENCIES)}
     {"".join(f"{name}_sum_seconds double precision NOT NULL, " for name in _LATENCIES)}
 """

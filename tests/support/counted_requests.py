@@ -37,6 +37,7 @@ class CountedEngine:
     labels: dict = field(default_factory=dict)
     edges_seconds: dict = field(default_factory=EDGES_SECONDS.copy)
     failing_ratio: float | None = None  # None means that the engine counts no failures.
+    is_prefill: bool = False  # It then ends each reply after one token.
 
     @property
     def ends(self):
@@ -80,6 +81,10 @@ class CountedEngine:
             "token_gaps_per_second": to_rates(GAPS_PER_REQUEST),
             "requests_decoding": to_rates(GAPS_PER_REQUEST * self.tpot_seconds),
         }
+        if self.is_prefill:
+            rates = {
+                name: to_rates(1) for name in ("requests_finished_per_second", "output_tokens_per_second")
+            }
         if self.failing_ratio is not None:
             rates["requests_failed_per_second"] = to_rates(self.failing_ratio)
             rates["requests_succeeded_per_second"] = to_rates(1 - self.failing_ratio)
@@ -91,6 +96,8 @@ class CountedEngine:
             "token_gap": [0.02] * (GAPS_PER_REQUEST - 1) + [self.last_gap_seconds],
         }
         for metric, edges in self.edges_seconds.items():
+            if self.is_prefill and metric in ("tpot", "token_gap"):
+                continue
             values = values_by_metric[metric]
             columns = {
                 protocol.BUCKET_METRICS[bucket]: (counts * count).tolist()

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from tailgauge.analysis.correlation.contradictions import ViewData, find_contradiction
+from tailgauge.analysis.latency.engine_legs import find_engine_roles, trim_leg
 from tailgauge.analysis.latency.recorded_engines import RecordedEngine
 from tailgauge.analysis.latency.window_widths import MAX_WINDOWS, round_up_window_width_us
 from tailgauge.model.correlation.views import (
@@ -25,6 +26,7 @@ from tailgauge.model.correlation.views import (
     compute_gap_coverage,
 )
 from tailgauge.model.latency.engine_rollups import NO_ENGINES, EngineTraffic
+from tailgauge.model.slo.engine_totals import EngineTotals
 from tailgauge.model.slo.objectives import TAIL_RATIO_LIMIT, LatencyMetric
 from tailgauge.model.telemetry.histograms import Distribution, count_values
 from tailgauge.model.telemetry.replicas import (
@@ -314,7 +316,9 @@ def _roll_up_engines(engines: Sequence[RecordedEngine]) -> EngineTraffic:
     first_us = min(engine.minutes.first_ends_us[0] for engine in engines)
     last_us = max(engine.minutes.last_ends_us[-1] for engine in engines)
     step_us = round_up_window_width_us((last_us - first_us) / MAX_WINDOWS, MINUTE_US)
-    rollups = [rollup for engine in engines for rollup in engine.roll_up(step_us)]
+    steps = [EngineTotals(engine.replica, rollup) for engine in engines for rollup in engine.roll_up(step_us)]
+    roles = find_engine_roles(steps)
+    rollups = [trim_leg(step.rollup, roles) for step in steps]
     return EngineTraffic(list(dict.fromkeys(engine.replica for engine in engines)), rollups, step_us)
 
 

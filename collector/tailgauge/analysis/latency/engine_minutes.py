@@ -55,6 +55,7 @@ class EngineMinutes:
     replica: Replica
     kind: str | None
     model: str | None
+    pod_uid: str | None
     finished: FinishedMinutes
     first_ends_us: Ints
     last_ends_us: Ints
@@ -119,6 +120,7 @@ class EngineMinutes:
             "is_traced": is_traced,
             "kind": self.kind,
             "model": self.model,
+            "pod_uid": self.pod_uid,
         }
         return [
             EngineRollup(**shared, **dict(zip(columns, row, strict=True)))
@@ -127,22 +129,25 @@ class EngineMinutes:
 
 
 def sum_engines_by_minute(all_series: Iterable[Series]) -> list[EngineMinutes]:
-    """Returns the minutes of each engine among the series, with one entry for each model that it has served.
+    """Returns the minutes of each engine among the series, with one entry for each of its models and pods.
 
     An engine must be there only once at any time, and not both from an agent and from Prometheus.
     """
-    groups: dict[tuple[Replica, str | None], list[Series]] = {}
+    groups: dict[tuple[Replica, str | None, str | None], list[Series]] = {}
     for series in all_series:
         is_of_engine = series.key.scope in ("engine", protocol.LATENCY_SCOPE)
         if "engine_up" in series.samples.values:  # A failed scrape covers no time.
             series = replace(series, samples=series.samples[series.samples.values["engine_up"] != 0])
         if is_of_engine and "deployment" in series.labels and len(series.samples):
             replica = make_engine_replica(series.key.node, series.labels)
-            groups.setdefault((replica, series.labels.get("model")), []).append(series)
-    return [_sum_by_minute(replica, model, group) for (replica, model), group in groups.items()]
+            key = (replica, series.labels.get("model"), series.labels.get("pod_uid"))
+            groups.setdefault(key, []).append(series)
+    return [_sum_by_minute(*key, group) for key, group in groups.items()]
 
 
-def _sum_by_minute(replica: Replica, model: str | None, group: Sequence[Series]) -> EngineMinutes:
+def _sum_by_minute(
+    replica: Replica, model: str | None, pod_uid: str | None, group: Sequence[Series]
+) -> EngineMinutes:
     bins = _MinuteBins(group)
     engines = [series.samples for series in group if series.key.scope == "engine"]
     amounts = {name: bins.sum_rate(engines, rate).round() for name, rate in _RATES_BY_FIELD.items()}
@@ -164,6 +169,7 @@ def _sum_by_minute(replica: Replica, model: str | None, group: Sequence[Series])
         replica=replica,
         kind=next((series.labels["kind"] for series in group if "kind" in series.labels), None),
         model=model,
+        pod_uid=pod_uid,
         finished=FinishedMinutes(
             bins.starts_ms * 1000,
             finished,

@@ -4,9 +4,11 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 
+from tailgauge.analysis.latency.engine_legs import find_engine_roles, trim_leg
 from tailgauge.model.latency.engine_rollups import EngineRollup, add_engine_rollups
 from tailgauge.model.slo.activity import CountRows, DeploymentActivity
 from tailgauge.model.slo.engine_totals import EngineTotals
@@ -150,18 +152,29 @@ class SliReader:
     def _read_engine_totals(
         self, time_range: TimeRange, with_maintenance: bool = False
     ) -> list[EngineTotals]:
-        """Returns one entry for each replica and model, and another for the part that spans report too."""
-        groups: dict[tuple[Replica, str | None, bool], list[EngineRollup]] = {}
+        """Returns an entry for each replica, model and pod, and another for what spans report too."""
+        groups: dict[tuple[Replica, str | None, str | None, bool], list[EngineRollup]] = {}
         for piece, excluded in self._split_into_pieces(time_range, with_maintenance):
             for replica, rollup in self._cached_source.load_engine_totals(piece):
                 if replica.deployment not in excluded:
-                    groups.setdefault((replica, rollup.model, rollup.is_traced), []).append(rollup)
+                    key = (replica, rollup.model, rollup.pod_uid, rollup.is_traced)
+                    groups.setdefault(key, []).append(rollup)
         return [EngineTotals(key[0], add_engine_rollups(rollups)) for key, rollups in groups.items()]
 
     def _read_untraced_totals(
         self, time_range: TimeRange, with_maintenance: bool = False
     ) -> list[EngineTotals]:
-        """Returns the traffic that only engines' metrics report.
+        """Returns the traffic that only engines' metrics report, in which each request counts once."""
+        roles = find_engine_roles(self.read_engine_totals(time_range, with_maintenance))
+        return [
+            EngineTotals(
+                replace(replica, role=roles.get((replica.id, rollup.model))), trim_leg(rollup, roles)
+            )
+            for replica, rollup in self._select_untraced(time_range, with_maintenance)
+        ]
+
+    def _select_untraced(self, time_range: TimeRange, with_maintenance: bool = False) -> list[EngineTotals]:
+        """Returns what each engine counted in the time without spans.
 
         Metrics without any histogram cannot stand in for a deployment's spans. Its requests are then missing.
         """
@@ -177,9 +190,12 @@ class SliReader:
         return [engine for engine in engines if engine.replica.deployment not in without_buckets]
 
     def _count_untraced_by_deployment(self, time_range: TimeRange) -> Counter[str]:
-        """Counts the requests that each deployment's engines finished and only their metrics report."""
+        """Counts the requests that each deployment's engines finished and only their metrics report.
+
+        Coverage compares this with the engines' own counts, so a prefill and a decode leg count as two.
+        """
         finished: Counter[str] = Counter()
-        for engine in self.read_untraced_totals(time_range):
+        for engine in self._select_untraced(time_range):
             finished[engine.replica.deployment] += engine.rollup.finished_requests
         return finished
 

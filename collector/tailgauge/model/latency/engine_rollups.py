@@ -44,6 +44,7 @@ class EngineRollup(NamedTuple):
     failed_requests: int | None = None  # Each of these three is None if the engine does not count it.
     refused_requests: int | None = None
     aborted_requests: int | None = None
+    pod_uid: str | None = None  # A replica keeps its id when its pod is replaced by one of the same name.
     ttft_seconds: BucketHistogram = BucketHistogram()
     tpot_seconds: BucketHistogram = BucketHistogram()
     token_gap_seconds: BucketHistogram = BucketHistogram()

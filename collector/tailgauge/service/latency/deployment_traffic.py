@@ -6,10 +6,12 @@ import pandas as pd
 import sqlalchemy as sa
 
 from tailgauge.analysis.latency.deployment_traffic import DeploymentTraffic
+from tailgauge.analysis.latency.engine_legs import find_engine_roles, trim_leg
 from tailgauge.analysis.latency.window_widths import MAX_WINDOWS, round_up_window_width_us
 from tailgauge.model.latency.engine_rollups import NO_ENGINES, EngineRollup, EngineTraffic
 from tailgauge.model.retention import DataKind
-from tailgauge.model.telemetry.replicas import Replica
+from tailgauge.model.slo.engine_totals import EngineTotals
+from tailgauge.model.telemetry.replicas import Replica, ReplicaRole
 from tailgauge.model.telemetry.requests import TOKEN_GAP_COLUMN, Outcome
 from tailgauge.model.telemetry.rollups import Rollup
 from tailgauge.model.times import HOUR_US, MINUTE_US, TimeRange, ceil_to, floor_to
@@ -145,15 +147,39 @@ def load_engine_traffic(
     # Hours are stored, so a step just under one would cost sixty times as much for little more detail.
     step_us = max(step_us, HOUR_US) if step_us >= _MIN_STEP_ROUNDED_TO_HOUR_US else step_us
     rollups_by_name: dict[str, list[EngineRollup]] = {}
-    for rollup in load_engine_rollups(
-        connection, replicas, time_range, step_us, pool_replicas, with_traced_gaps=True
-    ):
+    for rollup in load_whole_requests(connection, replicas, time_range, step_us, pool_replicas):
         if model in (None, rollup.model):
             rollups_by_name.setdefault(all_replicas[rollup.replica_id].deployment, []).append(rollup)
     return {
         name: EngineTraffic([replica for replica in replicas if replica.deployment == name], rollups, step_us)
         for name, rollups in rollups_by_name.items()
     }
+
+
+def load_whole_requests(
+    connection: sa.Connection,
+    replicas: Sequence[Replica],
+    time_range: TimeRange,
+    step_us: int,
+    pool_replicas: bool,
+) -> list[EngineRollup]:
+    """Loads engine roll-ups in which a request counts once, even if a prefill and a decode engine saw it."""
+    replicas_by_id = {replica.id: replica for replica in replicas}
+    totals = load_engine_rollups(connection, replicas, time_range, with_histograms=False)
+    roles = find_engine_roles(EngineTotals(replicas_by_id[rollup.replica_id], rollup) for rollup in totals)
+    roles_by_id = {replica_id: role for (replica_id, _), role in roles.items()}
+    return [
+        trim_leg(rollup, roles)
+        for role in (None, *ReplicaRole)  # Engines are pooled only with those that do the same job.
+        for rollup in load_engine_rollups(
+            connection,
+            [replica for replica in replicas if roles_by_id.get(replica.id) is role],
+            time_range,
+            step_us,
+            pool_replicas,
+            with_traced_gaps=True,
+        )
+    ]
 
 
 def _extend_over_expired_minutes(time_range: TimeRange, expired_ranges: Sequence[TimeRange]) -> TimeRange:

@@ -15,12 +15,11 @@ from tailgauge.model.latency.engine_rollups import EngineTraffic
 from tailgauge.model.pages.deployment import DeploymentBreakdowns, PageFilters
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, TimeRange
-from tailgauge.service.latency.deployment_traffic import build_summary_detail
+from tailgauge.service.latency.deployment_traffic import build_summary_detail, load_whole_requests
 from tailgauge.service.pages.deployment import DeploymentSelection, choose_window_steps, load_selection
 from tailgauge.store.db.database import Database
 from tailgauge.store.diagnosis import window_rollups
 from tailgauge.store.diagnosis.incidents import count_incidents_by_replica
-from tailgauge.store.latency.engine_queries import load_engine_rollups
 from tailgauge.store.telemetry.rollup_queries import RequestFilter, load_rollups, load_ttft_by_band
 from tailgauge_agent.shared.errors import NotFoundError
 
@@ -105,13 +104,8 @@ def _add_recent_engines(
     model: str | None,
     end_us: int,
 ) -> DeploymentTraffic:
-    rollups = load_engine_rollups(
-        connection,
-        selection.matching_replicas,
-        _get_recent_weeks(end_us),
-        HOUR_US,
-        pool_replicas=True,
-        with_traced_gaps=True,
+    rollups = load_whole_requests(
+        connection, selection.matching_replicas, _get_recent_weeks(end_us), HOUR_US, pool_replicas=True
     )
     of_model = [rollup for rollup in rollups if model in (None, rollup.model)]
     return replace(weeks, engines=EngineTraffic(selection.matching_replicas, of_model, HOUR_US))

@@ -226,6 +226,7 @@ ENGINE_ROLLUP_COLUMNS = {
     "sampled_seconds": sa.Double,
     "last_traffic_time": Instant,
     **dict.fromkeys(COUNT_FIELDS, sa.BigInteger),
+    "pod_uid": sa.Text,
     **{f"{metric}_buckets": sa.LargeBinary for metric in LatencyMetric},
     **{f"{metric}_sum_seconds": sa.Double for metric in LatencyMetric},
 }

@@ -23,8 +23,9 @@ def load_engine_rollups(
     step_us: int | None = None,
     pool_replicas: bool = False,
     with_traced_gaps: bool = False,
+    with_histograms: bool = True,
 ) -> list[EngineRollup]:
-    """Loads a roll-up for each replica, model and time step, with the traced ones apart.
+    """Loads a roll-up for each replica, pod, model and time step, with the traced ones apart.
 
     A step of None covers the whole range. With `pool_replicas`, those of a deployment are added up under one
     of their ids. A traced roll-up has no histograms but its token gaps, and those only `with_traced_gaps`.
@@ -34,13 +35,15 @@ def load_engine_rollups(
     rows = _select_rows(time_range, step_us or HOUR_US)
     columns = rows.c
     group_by: list[Any] = [columns.is_traced, columns.model]
-    group_by.append(tables.replicas.c.deployment if pool_replicas else columns.replica_id)
+    group_by += [tables.replicas.c.deployment] if pool_replicas else [columns.replica_id, columns.pod_uid]
     start_time: Any = sa.func.min(columns.start_time)
     if step_us:
         start_time = sql.floor_time(columns.start_time, step_us)
         group_by.append(start_time)
 
     def is_needed(metric: LatencyMetric) -> sa.ColumnElement[bool]:
+        if not with_histograms:
+            return sa.false()
         return sa.true() if with_traced_gaps and metric is LatencyMetric.TOKEN_GAP else ~columns.is_traced
 
     query = sa.select(
@@ -54,6 +57,7 @@ def load_engine_rollups(
         sa.func.sum(columns.sampled_seconds),
         sql.to_unix_us(sa.func.max(columns.last_traffic_time)),
         *(sql.sum_as_bigint(columns[name]) for name in COUNT_FIELDS),
+        sa.func.max(columns.pod_uid),
         *(
             sql.concatenate_bytes(sa.case((is_needed(metric), columns[f"{metric}_buckets"]), else_=b""))
             for metric in LatencyMetric

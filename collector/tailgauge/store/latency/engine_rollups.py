@@ -137,7 +137,7 @@ def _to_row(node: str, rollup: EngineRollup) -> dict[str, Any]:
         "last_end_time": rollup.last_end_unix_us,
         "last_traffic_time": rollup.last_traffic_unix_us or None,
     }
-    for name in ("replica_id", "is_traced", "kind", "sampled_seconds", *COUNT_FIELDS):
+    for name in ("replica_id", "is_traced", "kind", "pod_uid", "sampled_seconds", *COUNT_FIELDS):
         row[name] = getattr(rollup, name)
     for metric in LatencyMetric:
         row[f"{metric}_buckets"], row[f"{metric}_sum_seconds"] = rollup.get_histogram(metric)

@@ -88,14 +88,6 @@ def load_filed_engines(connection: sa.Connection, time_range: TimeRange) -> list
     return [FiledEngine(_to_outline(row[:size]), Filing(*row[size:])) for row in connection.execute(query)]
 
 
-def load_engine_lifetimes(connection: sa.Connection, time_range: TimeRange) -> dict[int, TimeRange]:
-    """Returns, by replica id, the time from the first sample to the last of the series that touch a range."""
-    lifetimes: dict[int, TimeRange] = {}
-    for (_, _, extent), filing in load_filed_engines(connection, time_range):
-        lifetimes[filing.replica_id] = extent.extend_to(lifetimes.get(filing.replica_id, extent))
-    return lifetimes
-
-
 def load_outlines(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[SeriesOutline]:
     """Returns the series that meet a condition on the table `series`."""
     return list(map(_to_outline, connection.execute(sa.select(*_OUTLINE_COLUMNS).where(condition))))

@@ -227,3 +227,28 @@ def test_an_agent_wins_over_a_prometheus_that_reports_the_same_engine(tmp_path):
     [deployment] = analyze_recording(*read_recording(paths, FileOptions())).deployments
 
     assert (deployment.requests, deployment.bounds.ttft_seconds.count) == (1200, 1200)
+
+
+def test_a_request_that_a_prefill_and_a_decode_engine_count_is_one_request():
+    prefill = CountedEngine(node="gpu-06", is_prefill=True, requests_per_second=5, failing_ratio=0.2)
+
+    deployment = summarize([prefill, CountedEngine(), CountedEngine(node="gpu-08")])
+
+    assert (deployment.requests, deployment.errors) == (3000, 600)
+    assert (deployment.bounds.tpot_seconds.count, deployment.bounds.ttft_seconds) == (2400, None)
+
+
+@pytest.mark.parametrize(
+    ("other", "requests"),
+    [
+        (CountedEngine(node="gpu-08", is_prefill=True), 2400),
+        (CountedEngine(node="gpu-08", labels={"model": "llama"}), 2400),
+        (CountedEngine(node="gpu-08", first_scrape_second=660), 2400),
+        (CountedEngine(node="gpu-08", requests_per_second=0.1), 1260),
+    ],
+    ids=["alike", "another model", "later", "few requests"],
+)
+def test_replies_of_one_token_count_unless_another_engine_goes_on_with_them(other, requests):
+    deployment = summarize([CountedEngine(is_prefill=True), other])
+
+    assert deployment.requests == deployment.bounds.ttft_seconds.count == requests

@@ -5,7 +5,7 @@ import pytest
 from tailgauge.analysis.slo.in_memory import evaluate_slos_in_memory
 from tailgauge.model.slo.objectives import Objective, SloPolicy
 from tests.collector.analysis.slo.test_verdicts import evaluate
-from tests.support.counted_requests import CountedEngine
+from tests.support.counted_requests import CountedEngine, make_calls
 from tests.support.payloads import T0, batch, export, read_batches, read_spans, series, span
 from tests.support.service.harness import FAILED_SPAN_FIELDS
 
@@ -221,3 +221,54 @@ def test_a_canary_does_not_outvote_the_metrics_but_its_failures_count():
     status = judge(limit(0.25), export(calls, canary))
 
     assert (status.good, status.errors, status.traced_requests) == (1200, 2, 2)
+
+
+def test_prefill_and_decode_engines_show_the_speed_of_decoding_but_not_the_first_token():
+    samples = [CountedEngine().make_samples(), CountedEngine(node="gpu-08", is_prefill=True).make_samples()]
+
+    speed = judge(limit(0.025, "tpot", contractual=True), samples=samples)
+    first_token = judge(limit(0.25), samples=samples)
+
+    assert (speed.verdict, speed.total, speed.untraced_requests, speed.coverage.ratio) == (
+        "met",
+        1200,
+        1200,
+        1,
+    )
+    assert (first_token.verdict, first_token.total) == ("too_little_data", 1200)
+    assert "so TTFT needs spans" in first_token.reason
+
+
+@pytest.mark.parametrize(("later_pod_uid", "verdict"), [("second", "met"), ("first", "too_little_data")])
+def test_a_replica_that_was_scaled_down_has_missed_no_scrapes(later_pod_uid, verdict):
+    before, after = (
+        CountedEngine(seconds=1800, scrape_seconds=30, labels={"pod": "chat-1", "pod_uid": uid})
+        for uid in ("first", later_pod_uid)
+    )
+    later = after.make_samples(start=1200)
+    for entry in later["series"]:
+        entry["id"] = entry["id"].replace("1:1", "2:2")
+    steady = CountedEngine(seconds=1800, scrape_seconds=30, node="gpu-08")
+
+    status = judge(limit(0.25), samples=[before.make_samples(end=600), later, steady.make_samples()])
+
+    assert status.verdict == verdict
+
+
+def test_a_reply_without_a_tpot_passes_that_limit_of_a_goodput():
+    samples = CountedEngine().make_samples()
+    [tpot] = [entry for entry in samples["series"] if entry["labels"].get("metric") == "tpot"]
+    tpot["values"]["bucket_1"] = [count - 2 for count in tpot["values"]["bucket_1"]]
+
+    status = judge({"kind": "goodput", "limits_seconds": {"ttft": 0.25, "tpot": 0.025}}, samples=[samples])
+
+    assert (status.verdict, status.good) == ("met", 1200)
+
+
+def test_a_tap_before_only_one_of_two_engines_meets_no_objective():
+    engines = [CountedEngine(), CountedEngine(node="gpu-08")]
+    tap = make_calls(engines[0].ends, {"tailgauge.vantage": "gateway", "tailgauge.source": "tap"})
+
+    status = judge(limit(0.25), tap, samples=[engine.make_samples() for engine in engines])
+
+    assert status.verdict == "too_little_data"

@@ -4,6 +4,7 @@ import pytest
 
 from tailgauge.model.times import HOUR_US, PLAUSIBLE_TIMES, SECOND_US, TimeRange
 from tailgauge.service.latency.fleet_summary import load_summary
+from tailgauge.service.slo.status import compute_slo_statuses
 from tailgauge.service.telemetry.deployment_catalog import load_catalog
 from tailgauge_agent.shared import protocol
 from tests.support.counted_requests import CountedEngine, make_calls, summarize_counted
@@ -171,3 +172,36 @@ def test_rollups_outlive_their_samples_and_still_give_way_to_late_spans(start, s
 
     deliver(harness, engine.make_spans())
     assert (summarize(harness).counted_from, summarize(harness).requests) == ("spans", 1200)
+
+
+def test_a_request_of_a_prefill_and_a_decode_engine_counts_once(start):
+    harness = start("", T0 + 900)
+    engines = [
+        CountedEngine(scrape_seconds=30),
+        CountedEngine(scrape_seconds=30, node="gpu-08", is_prefill=True),
+    ]
+
+    deliver(harness, *(engine.make_samples() for engine in engines))
+
+    assert summarize(harness).requests == 1200
+    assert_same_figures(summarize(harness), summarize_counted(engines))
+
+
+def test_the_time_between_two_pods_of_one_name_is_not_missing_data(start):
+    config = '[[objective]]\nname = "fast"\nkind = "latency"\nmetric = "ttft"\nlimit = "250ms"'
+    harness = start(config, T0 + 7200)
+    later = CountedEngine(
+        seconds=7200, scrape_seconds=60, labels={"pod": "chat-1", "pod_uid": "b"}
+    ).make_samples(6000)
+    for entry in later["series"]:
+        entry["id"] = entry["id"].replace("1:1", "2:2")
+
+    deliver(
+        harness,
+        CountedEngine(scrape_seconds=60, labels={"pod": "chat-1", "pod_uid": "a"}).make_samples(),
+        CountedEngine(seconds=7200, scrape_seconds=60, node="gpu-08").make_samples(),
+        later,
+    )
+
+    statuses = compute_slo_statuses(harness.database, harness.now_us()).objectives
+    assert [status.verdict for status in statuses if status.objective == "fast"] == ["met"]

@@ -24,7 +24,9 @@ def explain_undecided(
     """Says why the engines' histograms of these metrics leave values undecided, and what would settle it."""
     for metric in metrics:
         histogram = _add_up_buckets(engines, metric)
-        if any(_lacks_buckets(engine, metric) for engine in engines):
+        if metric not in _BETWEEN_TOKENS and any(engine.replica.role for engine in engines):
+            yield f"Prefill and decode engines each time part of a request, so {metric.label} needs spans."
+        elif any(_lacks_buckets(engine, metric) for engine in engines):
             share = "some of the" if histogram else "these"
             yield f"The engine's metrics have no histogram of {metric.label} for {share} requests."
         if not _suggest_edges(objective, metric, histogram):

@@ -146,7 +146,8 @@ class MonitoringGapFinder:
     def _find_unscraped_time(self, deployment: str, time_range: TimeRange) -> UnscrapedTime:
         """Finds the time in which a replica without spans was down or not scraped, and came back afterwards.
 
-        The deployment has no gap then, as long as its other replicas report.
+        The deployment has no gap then, as long as its other replicas report. The time between two pods of
+        the same name is left out, since the replica was scaled down or replaced.
         """
         rollups_by_replica: dict[int, list[EngineRollup]] = {}
         for replica, rollup in self._reader.read_engine_totals(time_range):
@@ -156,10 +157,11 @@ class MonitoringGapFinder:
         for rollups in rollups_by_replica.values():
             untraced_requests = sum(rollup.requests for rollup in rollups if not rollup.is_traced)
             sampled_seconds = sum(rollup.sampled_seconds for rollup in rollups)
-            lifetime = _enclose(
-                TimeRange(rollup.first_end_unix_us, rollup.last_end_unix_us) for rollup in rollups
+            expected_us = sum(
+                part.length_us
+                for lifetime in _find_pod_lifetimes(rollups)
+                for part in self._subtract_maintenance(deployment, lifetime)
             )
-            expected_us = sum(part.length_us for part in self._subtract_maintenance(deployment, lifetime))
             unscraped_seconds = expected_us / SECOND_US - sampled_seconds
             if (
                 untraced_requests
@@ -355,6 +357,15 @@ def _enclose(ranges: Iterable[TimeRange]) -> TimeRange:
     """Returns the smallest range that contains all of these."""
     starts_us, ends_us = zip(*ranges, strict=True)
     return TimeRange(min(starts_us), max(ends_us))
+
+
+def _find_pod_lifetimes(rollups: Iterable[EngineRollup]) -> list[TimeRange]:
+    """Returns the time from the first sample to the last of each of a replica's pods, without overlaps."""
+    ranges_by_pod: dict[str | None, list[TimeRange]] = {}
+    for rollup in rollups:
+        sampled = TimeRange(rollup.first_end_unix_us, rollup.last_end_unix_us)
+        ranges_by_pod.setdefault(rollup.pod_uid, []).append(sampled)
+    return merge_ranges(map(_enclose, ranges_by_pod.values()), 0)
 
 
 def _merge_for_query(ranges: Sequence[TimeRange]) -> list[TimeRange]:
