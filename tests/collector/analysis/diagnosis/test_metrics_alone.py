@@ -177,6 +177,13 @@ def test_one_slow_scrape_is_no_incident(slow_seconds, causes):
     assert [incident.cause for incident in find_incidents(engine)] == causes
 
 
+def test_lower_acceptance_is_found_in_light_traffic():
+    light = {"requests_running": 1, "requests_decoding": 1, "token_gaps_per_second": 50}
+    engine = make_engine(tokens_per_step=during(600, 720, 1.8, 3), **light)
+
+    assert [incident.cause for incident in find_incidents(engine)] == ["speculation_misses"]
+
+
 def test_requests_that_came_just_before_a_scrape_were_not_stalled():
     rates = {"output_tokens_per_second": 202, "token_gaps_per_second": 200, "requests_decoding": 4}
     pause = {name: during(600, 660, 0, rate) for name, rate in rates.items()}

@@ -89,7 +89,10 @@ class CandidatePeriod:
             sample_count = self.data.engine.count_samples(self.windows & self.data.is_busy)
             if not self.is_counted or sample_count < _MIN_SAMPLES:
                 return False
-        return self.demand.batch_size.average(self.windows) >= _MIN_BATCH_SIZE or self.is_slow
+        # Lower acceptance of drafts slows no step, and is measured on every token of even a small batch.
+        has_fewer_drafts = self.is_counted and self.anomalies.steps.acceptance.has_fallen[self.windows].all()
+        is_batch_large = self.demand.batch_size.average(self.windows) >= _MIN_BATCH_SIZE
+        return bool(is_batch_large or self.is_slow or has_fewer_drafts)
 
     @cached_property
     def decode_slowdown(self) -> SlowdownEstimate:
