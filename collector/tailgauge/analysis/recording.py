@@ -81,18 +81,20 @@ def analyze_recording(
 
     `manifest` is given if the recording is an evidence bundle. `ratio_limit` is the limit on P99 over P50.
     """
-    replicas_by_deployment = dict(diagnose_recording(requests, series, manifest))
     engines = find_recorded_engines(requests, series)
     if manifest:  # A bundle has all series of its node, and is about only one replica.
         engines = [
             engine for engine in engines if requests.frame.empty and engine.replica == manifest.replica
         ]
+    all_traffic = list(split_by_deployment(requests, ratio_limit, engines))
+    del engines  # Their sums by minute are large, and the diagnosis can reuse that memory.
+    replicas_by_deployment = dict(diagnose_recording(requests, series, manifest))
     all_replicas = [diagnosed for replicas in replicas_by_deployment.values() for diagnosed in replicas]
     if observer:
         for diagnosed in all_replicas:
             observer.add_replica(diagnosed)
     deployments = []
-    for traffic in split_by_deployment(requests, ratio_limit, engines):
+    for traffic in all_traffic:
         deployments.append(_summarize_with_diagnosis(traffic, replicas_by_deployment.get(traffic.name, [])))
         if observer:
             observer.add_deployment(traffic, deployments[-1])
