@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tailgauge.model.telemetry.samples import merge_series
+from tailgauge.readers.prometheus.duplicates import DuplicateFinder
 from tailgauge.readers.prometheus.exporters import ExporterJoiner
 from tailgauge.readers.prometheus.histograms import HistogramSteps
 from tailgauge.readers.prometheus.pages import EnginePage, describe_targets
@@ -154,7 +155,7 @@ def clip(all_series, start_ms, end_ms):
 def convert(all_series, step_ms=0, start_ms=0, end_ms=2**50):
     """Returns the samples that these raw series give as one page."""
     all_series = merge_raw_series(all_series)
-    targets = find_targets(all_series)
+    targets = DuplicateFinder().resolve(find_targets(all_series))
     add_buckets(targets, all_series)
     joined = ExporterJoiner().join(describe_targets(targets), all_series, start_ms, end_ms)
     return EnginePage(targets, joined, HistogramSteps(step_ms), start_ms, end_ms).build_series()
@@ -221,15 +222,17 @@ def make_eventful_fleet():
 
 def split_between_two_servers(all_series):
     """Returns the series as two Prometheuses have them that take turns to scrape."""
+    times_ms = np.unique(np.concatenate([series.time_unix_ms for series in all_series]))
     return [
         [
             RawSeries(
                 series.name,
                 {**series.labels, "prometheus_replica": f"prometheus-{turn}"},
-                series.time_unix_ms[turn::2],
-                series.values[turn::2],
+                series.time_unix_ms[is_own],
+                series.values[is_own],
             )
             for series in all_series
+            if (is_own := np.isin(series.time_unix_ms, times_ms[turn::2])).any()
         ]
         for turn in (0, 1)
     ]

@@ -66,27 +66,20 @@ PayloadT = TypeVar("PayloadT", bound=FilePayload)
 def read_files(paths: Sequence[Path], options: FileOptions = _NO_OPTIONS) -> Iterator[Payload]:
     """Yields everything in the files. Their runs stay apart, and a copy of one gives duplicates."""
     registry = RunRegistry()
-    payloads = chain.from_iterable(_read_path(path, options, registry, paths) for path in paths)
+    payloads = chain.from_iterable(read_unconverted_file(path, options, registry, paths) for path in paths)
     return convert_saved_replies(payloads, options.deployment, stands_alone=True)
 
 
-def read_file(
-    path: Path,
-    options: FileOptions = _NO_OPTIONS,
-    registry: RunRegistry | None = None,
-    all_paths: Sequence[Path] = (),
-) -> Iterator[Payload]:
-    """Yields everything in the file, in order. Raises TailgaugeError if nothing in it can be used.
-
-    `registry` and `all_paths` are those of the whole command, if it reads several files.
-    """
-    payloads = _read_path(path, options, registry or RunRegistry(), all_paths)
+def read_file(path: Path, options: FileOptions = _NO_OPTIONS) -> Iterator[Payload]:
+    """Yields everything in the file, in order. Raises TailgaugeError if nothing in it can be used."""
+    payloads = read_unconverted_file(path, options, RunRegistry(), ())
     return convert_saved_replies(payloads, options.deployment)
 
 
-def _read_path(
+def read_unconverted_file(
     path: Path, options: FileOptions, registry: RunRegistry, all_paths: Sequence[Path]
 ) -> Iterator[FilePayload]:
+    """Like `read_file` for one of a command's files, whose `SavedReply`s are to be converted together."""
     try:
         with path.open("rb") as file:
             modified = datetime.fromtimestamp(int(path.stat().st_mtime), UTC)

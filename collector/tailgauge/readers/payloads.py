@@ -43,8 +43,15 @@ class ReaderWarning:
     unsound_deployment: str | None = None  # If set, this deployment's figures must not pass `--check`.
 
 
+@dataclass(frozen=True)
+class ExporterNotes:
+    """Says which exporters' series in the saved replies were joined to the engines, and which were not."""
+
+    sentences: Sequence[str]
+
+
 # Requests from every format become OTLP exports, so files and live traffic go through the same span reader.
-Payload = Export | SampleBatchPayload | Skip | ReaderWarning | TableColumns | NcclTest
+Payload = Export | SampleBatchPayload | Skip | ReaderWarning | TableColumns | NcclTest | ExporterNotes
 FilePayload = Payload | SavedReply  # What a file gives before its replies are converted.
 
 

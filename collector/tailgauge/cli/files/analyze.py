@@ -31,7 +31,7 @@ from tailgauge.model.telemetry.tables import TableColumns
 from tailgauge.readers.bundles import is_bundle, read_bundle
 from tailgauge.readers.files import read_files
 from tailgauge.readers.input_file import FileOptions
-from tailgauge.readers.payloads import Payload, ReaderWarning
+from tailgauge.readers.payloads import ExporterNotes, Payload, ReaderWarning
 from tailgauge.readers.recordings import gather_payloads
 from tailgauge.readers.spellings import unify_spellings
 from tailgauge_agent.shared.errors import TailgaugeError
@@ -130,6 +130,7 @@ def read_recording_with_notes(
     warnings_by_text: dict[str, ReaderWarning] = {}
     tables: list[TableColumns] = []
     nccl_tests: dict[str, NcclTest] = {}
+    saved_exporter_notes: list[str] = []
 
     def read_all_files() -> Iterator[Payload]:
         for payload in read_files(paths, options):
@@ -139,6 +140,8 @@ def read_recording_with_notes(
                 tables.append(payload)
             elif isinstance(payload, NcclTest):
                 nccl_tests.setdefault(payload.digest, payload)
+            elif isinstance(payload, ExporterNotes):
+                saved_exporter_notes.extend(payload.sentences)
             yield payload
 
     contents = gather_payloads(unify_spellings(read_all_files()))
@@ -150,7 +153,8 @@ def read_recording_with_notes(
     prometheus_series = add_saved_series(history.series, filter(is_from_prometheus, contents.series))
     series = merge_origins([*series, *prometheus_series], list(requests.replicas.values()))
     warnings = [warnings_by_text.get(text, ReaderWarning(text)) for text in warning_texts]
-    notes = ReadingNotes(warnings, tables, list(nccl_tests.values()), history.exporter_notes)
+    exporter_notes = history.exporter_notes or saved_exporter_notes
+    notes = ReadingNotes(warnings, tables, list(nccl_tests.values()), exporter_notes)
     return LoadedRecording(correlate_requests(requests), series, contents.skips), notes
 
 

@@ -24,11 +24,20 @@ from tailgauge.model.telemetry.skips import Skip
 from tailgauge.model.telemetry.tables import TableColumns
 from tailgauge.model.times import SECOND_US, floor_to, format_rfc3339, get_plausible_times, to_datetime
 from tailgauge.readers.bundles import is_bundle
-from tailgauge.readers.files import read_file
+from tailgauge.readers.files import read_unconverted_file
 from tailgauge.readers.input_file import FileOptions
 from tailgauge.readers.otlp.span_reader import SpanReader
-from tailgauge.readers.payloads import Payload, ReaderWarning, SampleBatchPayload, describe_problems
+from tailgauge.readers.payloads import (
+    ExporterNotes,
+    FilePayload,
+    Payload,
+    ReaderWarning,
+    SampleBatchPayload,
+    SavedReply,
+    describe_problems,
+)
 from tailgauge.readers.prometheus.batches import build_batches
+from tailgauge.readers.prometheus.saved_replies import convert_saved_replies
 from tailgauge.readers.run_registry import RunRegistry
 from tailgauge.service.prometheus.client import PrometheusClient
 from tailgauge.service.prometheus.history import HistoryReader
@@ -52,12 +61,13 @@ class ImportTotals:
     samples: int = 0
     problems: list[str] = field(default_factory=list)  # Warnings from the readers and from the collector.
     tables: list[TableColumns] = field(default_factory=list)
+    exporter_notes: list[str] = field(default_factory=list)
 
 
 class _FileToImport(NamedTuple):
-    path: Path
-    starts_with_samples: bool
-    payloads: Iterable[Payload]
+    name: str
+    first_kind: type[FilePayload]
+    payloads: Iterable[FilePayload]
 
 
 def run_import(
@@ -68,13 +78,15 @@ def run_import(
         # Every file is opened first, so that a bad one is found before anything is sent.
         registry = RunRegistry(client.claim_run)
         files = [_open_file(path, options, registry, paths) for path in paths]
+        files = _combine_saved_replies(files, options.deployment)
         # Samples go first, so that the collector has the evidence by the time it sees a slowdown.
-        files.sort(key=lambda file: not file.starts_with_samples)
+        files.sort(key=lambda file: file.first_kind is not SampleBatchPayload)
         for file in files:
-            totals = send_payloads(client, file.payloads, ImportHolds(client))
+            payloads = convert_saved_replies(file.payloads, options.deployment)
+            totals = send_payloads(client, payloads, ImportHolds(client))
             print_warnings(dict.fromkeys(totals.problems))
             print_tables(totals.tables)
-            print(f"{file.path}: {_describe_totals(totals)}")
+            print(*totals.exporter_notes, f"{file.name}: {_describe_totals(totals)}", sep="\n")
         if prometheus:
             _import_prometheus(client, prometheus)
         if client.wait_for_analysis(_ANALYSIS_WAIT_SECONDS):
@@ -118,15 +130,27 @@ def _open_file(
     if is_bundle(path):
         raise TailgaugeError(f"{path} is an evidence bundle, whose rows would count twice; use `analyze`")
     # Only the reading that is sent may take up a name.
-    payloads = read_file(path, options, None if path.is_file() else registry, all_paths)
+    payloads = read_unconverted_file(path, options, RunRegistry() if path.is_file() else registry, all_paths)
     first_payload = next(payloads)
     if isinstance(first_payload, NcclTest):
         raise TailgaugeError(f"{path} {_NCCL_HINT}")
-    starts_with_samples = isinstance(first_payload, SampleBatchPayload)
     if not path.is_file():  # A pipe can be read only once.
-        return _FileToImport(path, starts_with_samples, chain([first_payload], payloads))
+        return _FileToImport(str(path), type(first_payload), chain([first_payload], payloads))
     # A regular file is opened again when its turn comes, as there may be more files than descriptors.
-    return _FileToImport(path, starts_with_samples, read_file(path, options, registry, all_paths))
+    payloads = read_unconverted_file(path, options, registry, all_paths)
+    return _FileToImport(str(path), type(first_payload), payloads)
+
+
+def _combine_saved_replies(files: Sequence[_FileToImport], deployment: str | None) -> list[_FileToImport]:
+    """Makes one file of all saved replies, since each may hold only some of the time or of the exporters."""
+    saved = [file for file in files if file.first_kind is SavedReply]
+    others = [file for file in files if file.first_kind is not SavedReply]
+    if not saved:
+        return others
+    payloads = convert_saved_replies(chain.from_iterable(file.payloads for file in saved), deployment)
+    first_payload = next(payloads)  # This raises if the replies cannot be used.
+    name = ", ".join(file.name for file in saved)
+    return [_FileToImport(name, SampleBatchPayload, chain([first_payload], payloads)), *others]
 
 
 def _describe_totals(totals: ImportTotals) -> str:
@@ -153,6 +177,8 @@ def send_payloads(
             totals.problems += response.problems
         elif isinstance(payload, TableColumns):
             totals.tables.append(payload)
+        elif isinstance(payload, ExporterNotes):
+            totals.exporter_notes += payload.sentences
         elif isinstance(payload, NcclTest):
             totals.problems.append(f"{payload.file} {_NCCL_HINT}")
         else:

@@ -5,5 +5,6 @@ Start with `pages`, which converts the raw series of one time range. Nothing her
 
 - `replies` parses the query API's JSON into the `RawSeries` of `raw_series`.
 - `targets` sorts an engine's series by scrape target, and `scrapes` lines them up by time.
-- `engine_samples` and `latency_samples` compute the values, and `exporters` adds GPUs, hosts and pods.
+- `duplicates` finds the targets that scrape one engine at different addresses.
+- `engine_metrics` and `histograms` compute the values, and `exporters` adds GPUs, hosts and pods.
 """

@@ -38,17 +38,18 @@ class EngineNotes:
         notes = []
         if self._mixed_instances:
             notes.append(
-                f"the counters at {_list_examples(self._mixed_instances)} fall and rise as if several engines"
+                f"the counters at {list_examples(self._mixed_instances)} fall and rise as if several engines"
                 " responded in turn, so they were left out; scrape each pod, and not a load balancer"
             )
         if without_buckets := self._busy_deployments - self._deployments_with_buckets:
             notes.append(
-                f"there are no buckets of latency histograms for {_list_examples(without_buckets)}, and so no"
-                " percentiles; keep the series that end in _seconds_bucket and _seconds_sum"
+                f"there are no buckets of latency histograms for {list_examples(without_buckets)}, and so no"
+                " percentiles; keep the series that end in _seconds_bucket, _seconds_sum and _seconds_count,"
+                " and if Prometheus stores native histograms, also set always_scrape_classic_histograms"
             )
         return notes
 
 
-def _list_examples(names: set[str]) -> str:
+def list_examples(names: set[str]) -> str:
     examples = ", ".join(sorted(names)[:_MAX_EXAMPLES])
     return examples if len(names) <= _MAX_EXAMPLES else f"{examples} and {len(names) - _MAX_EXAMPLES} more"

@@ -37,7 +37,7 @@ def describe_targets(targets: Sequence[Target]) -> list[EngineTarget]:
     """Returns what the exporters' joiner needs to know of each target."""
     return [
         EngineTarget(
-            target.labels,
+            (target.original or target).labels,
             target.kind.name,
             target.model,
             int(target.scrape_times_ms[0]),

@@ -11,6 +11,7 @@ from tailgauge.model.arrays import Mask
 from tailgauge.model.telemetry.skips import Skip
 from tailgauge.readers.payloads import (
     BAD_LINE,
+    ExporterNotes,
     FilePayload,
     Payload,
     ReaderWarning,
@@ -18,6 +19,7 @@ from tailgauge.readers.payloads import (
     SavedReply,
 )
 from tailgauge.readers.prometheus.batches import build_batches
+from tailgauge.readers.prometheus.duplicates import DuplicateFinder
 from tailgauge.readers.prometheus.exporters import ExporterJoiner
 from tailgauge.readers.prometheus.histograms import STORED_STEP_MS, choose_histogram_steps
 from tailgauge.readers.prometheus.notes import SOUGHT_SERIES, EngineNotes
@@ -92,6 +94,8 @@ def _convert(replies: Sequence[SavedReply], deployment: str | None, stands_alone
 
     start_ms = min(int(series.time_unix_ms[0]) for series in all_series) - 1
     end_ms = max(int(series.time_unix_ms[-1]) for series in all_series)
+    duplicates = DuplicateFinder()
+    targets = duplicates.resolve(targets)
     add_buckets(targets, all_series)
     joiner = ExporterJoiner()
     joined = joiner.join(describe_targets(targets), all_series, start_ms, end_ms)
@@ -107,6 +111,7 @@ def _convert(replies: Sequence[SavedReply], deployment: str | None, stands_alone
         raise TailgaugeError(f"{subject}, but {reason}")
     yield from (SampleBatchPayload(batch, is_from_prometheus=True) for batch in build_batches(page_series))
     yield from (ReaderWarning(f"{name}: {note}") for note in notes.describe())
+    yield ExporterNotes([*joiner.describe(), *duplicates.describe()])
 
 
 def _find_common_step_ms(targets: Sequence[Target]) -> int | None:

@@ -46,6 +46,7 @@ class Target:
     scalars: list[RawSeries]  # All but the buckets, under the engine's own names and with their own labels.
     up: RawSeries | None = None
     buckets: list[RawSeries] = field(default_factory=list)
+    original: "Target | None" = None  # Set if that target scrapes the same engine at another address.
 
     @cached_property
     def scrape_times_ms(self) -> Ints:

@@ -15,6 +15,7 @@ import numpy as np
 
 from tailgauge.model.telemetry.samples import Series
 from tailgauge.model.times import TimeRange, format_rfc3339, merge_ranges, subtract_ranges, to_datetime
+from tailgauge.readers.prometheus.duplicates import DuplicateFinder
 from tailgauge.readers.prometheus.exporters import ExporterJoiner
 from tailgauge.readers.prometheus.histograms import STORED_STEP_MS, HistogramSteps, choose_histogram_steps
 from tailgauge.readers.prometheus.notes import SOUGHT_SERIES, EngineNotes
@@ -58,6 +59,7 @@ class HistoryReader:
         self._client = client
         self._queries = EngineQueries(client)
         self._joiner = ExporterJoiner()
+        self._duplicates = DuplicateFinder()
         self._notes = EngineNotes()
         self._max_page_ms = _MAX_PAGE_MS
         self._read_range: TimeRange | None = None
@@ -136,7 +138,7 @@ class HistoryReader:
 
     def describe_exporters(self) -> list[str]:
         """Returns sentences that say which exporters were joined to the engines."""
-        return self._joiner.describe()
+        return [*self._joiner.describe(), *self._duplicates.describe()]
 
     def _start_fetching(self, start_ms: int, end_ms: int) -> Future[list[Target]]:
         """Fetches a page's targets in the background, while the page before is converted."""
@@ -160,6 +162,7 @@ class HistoryReader:
     ) -> list[Series]:
         if not targets:
             return []
+        targets = self._duplicates.resolve(targets)
         engine_targets = describe_targets(targets)
         exporter_series = self._joiner.fetch(engine_targets, self._client, start_ms, end_ms)
         joined = self._joiner.join(engine_targets, exporter_series, start_ms, end_ms)

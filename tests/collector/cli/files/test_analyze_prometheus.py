@@ -171,6 +171,24 @@ def test_replies_that_overlap_and_are_indented_read_as_one(tmp_path, saved_summa
     assert analyze_json(tmp_path / "second", tmp_path / "first") == saved_summary
 
 
+def test_a_saved_reply_says_which_exporters_and_histograms_it_lacks(tmp_path):
+    gauges_and_counters = [
+        series for series in ScrapedEngine().run(9).series if "_seconds" not in series.name
+    ]
+    document = json.loads(format_reply(gauges_and_counters))
+    native = [[1_790_000_115, {"count": "6", "sum": "1.5", "buckets": [[0, "0.1", "1", "6"]]}]]
+    document["data"]["result"].append(
+        {"metric": {"__name__": "vllm:time_to_first_token_seconds"}, "histograms": native}
+    )
+    (tmp_path / "reply.json").write_text(json.dumps(document))
+
+    result = analyze("--check", tmp_path / "reply.json")
+
+    assert result.exit_code == 3
+    assert "always_scrape_classic_histograms" in result.stderr
+    assert "Not found for any replica: a GPU exporter" in result.stdout
+
+
 REPLY = format_reply(ScrapedEngine().run(9).series)
 
 

@@ -244,3 +244,52 @@ def test_an_address_that_leads_to_several_engines_is_left_out():
     in_turn = split_between_two_servers(young)[0] + split_between_two_servers(old)[1]
 
     assert convert(relabel(in_turn, prometheus_replica="one")) == []
+
+
+POD = {"pod": "chat-0", "namespace": "llm"}
+SERVICE = {"job": "services", "instance": "chat.llm.svc:80"}
+
+
+def scrape_at_two_addresses(engine, own_labels, other_labels):
+    """Returns an engine's scrapes, which two targets have made in turn."""
+    own, other = split_between_two_servers(engine.series)
+    return relabel(own, **own_labels), relabel(other, **other_labels)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("own_labels", "other_labels"),
+    [
+        (POD, POD | {"instance": "10.0.0.1:8200"}),
+        (POD, SERVICE),
+        ({}, {"instance": "gpu-1.example.com:8000"}),
+    ],
+)
+def test_an_engine_that_is_scraped_at_two_addresses_counts_once(kind, own_labels, other_labels):
+    engine = ScrapedEngine(kind).start().run(80, 7500).restart().run(2, 7500, requests=0).run(80, 7500)
+    own, other = scrape_at_two_addresses(engine, own_labels, other_labels)
+
+    samples = convert(own + other)
+
+    assert {series.key for series in samples} == {series.key for series in convert(own)}
+    assert count_totals(samples) == pytest.approx(engine.totals)
+
+
+@pytest.mark.parametrize("requests", [0, 6])
+def test_two_engines_in_one_pod_with_the_same_load_both_count(requests):
+    first = ScrapedEngine(**POD).start().run(40, requests=requests)
+    second = ScrapedEngine(seed=1, instance="10.0.0.1:8001", **POD)
+    second.time_ms += 7000
+    second.start().run(40, requests=requests)
+
+    assert len(select_scope(convert(first.series + second.series), "engine")) == 2
+
+
+def test_a_service_that_leads_to_one_pod_and_then_to_another_adds_nothing():
+    first, first_at_service = scrape_at_two_addresses(ScrapedEngine().run(80, 7500), POD, SERVICE)
+    second, second_at_service = scrape_at_two_addresses(
+        ScrapedEngine(instance="10.0.0.2:8000").run(80, 7500, requests=60), POD | {"pod": "chat-1"}, SERVICE
+    )
+    service = clip(first_at_service, 0, MIDDLE_MS) + clip(second_at_service, MIDDLE_MS, FOREVER_MS)
+
+    assert list_values(convert(first + second + service)) == list_values(convert(first + second))

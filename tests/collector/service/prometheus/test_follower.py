@@ -16,8 +16,9 @@ from tailgauge.service.prometheus.status import load_source_statuses
 from tailgauge.store.telemetry.samples import load_samples
 from tailgauge_agent.shared.errors import TailgaugeError, UnavailableError
 from tests.support.cluster import CPU_NEIGHBOR_POD, EVENTS, START_SECONDS, Cluster
-from tests.support.prometheus import running_prometheus
+from tests.support.prometheus import format_reply, running_prometheus
 from tests.support.scenes import get_incident_seconds
+from tests.support.scraped_engines import clip
 from tests.support.service.harness import format_webhook_config, list_alert_events, list_notified_alerts
 
 pytestmark = pytest.mark.long
@@ -227,6 +228,29 @@ def test_an_import_pages_nobody_and_a_second_one_changes_nothing(
     assert sql("SELECT * FROM sample_chunks ORDER BY 1, 2, 3") == chunks
     assert sql("SELECT count(*) FROM analysis_queue") == [(0,)]
     assert f"{prometheus}: " in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("without_waiting")
+def test_saved_replies_are_imported_together(pages, database, tmp_path, capsys):
+    harness = pages("", START_SECONDS + 700)
+    all_series = Cluster(replicas=1, seconds=600, events=()).build_series()
+    engine = [series for series in all_series if series.name.startswith("vllm:")]
+    middle_ms = (START_SECONDS + 300) * 1000
+    parts = {
+        "exporters": [series for series in all_series if series not in engine],
+        "first": clip(engine, 0, middle_ms),
+        "second": clip(engine, middle_ms, 2**50),
+    }
+    for name, part in parts.items():
+        (tmp_path / name).write_bytes(format_reply(part))
+
+    importer.run_import([tmp_path / name for name in parts], FileOptions(), str(harness.http.base_url))
+
+    with database.snapshot() as connection:
+        stored = {series.key.scope: series for series in load_samples(connection, "gpu-00", to_range(700))}
+    assert stored.keys() == {"engine", "latency", "gpu", "host", "process"}
+    assert len(stored["engine"].samples) == 39
+    assert "kube-state-metrics to 1 of 1 replica" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("without_waiting")
