@@ -16,12 +16,14 @@ NO_VALUE = ""  # That of a flag which stands alone.
 # Anything else that begins with a dash may really be a value.
 _FLAG_NAME = re.compile(r"[a-z][a-z0-9]{0,19}(-[a-z0-9]{1,20}){0,9}|O[0-3]")
 _JSON_KEY = re.compile(r"[a-z]{1,20}(_[a-z]{1,20}){0,7}")
-# With one of these words in a setting's name, not even a number is shown.
+# With one of these words in a setting's name, not even a number is shown. Those of the last line also occur
+# in harmless names, such as `--moe-token-dispatch-backend`, so they count only at the end.
 _SENSITIVE_NAME = re.compile(
-    r"\b(api-?key|auth\w*|account|bearer|cert\w*|cookie|credentials?|env|headers?|id|licen[sc]e"
-    r"|pass(wd|word|phrase|code)?|pin|pwd|salt|secrets?|sign\w*|token|user\w*)$"
+    r"\b(api-?keys?|auth\w*|bearer|cert\w*|cookies?|credentials?|otp|pass(wd|word|phrase|code)s?|pwd?|secrets?"
+    r"|(access|api|session)-(codes?|tokens?))\b"
+    r"|\b(account|env|headers?|id|licen[sc]e|pass|pin|salt|sign\w*|token|user\w*)$"
 )
-_HARMLESS_VALUE = re.compile(r"-?\d{1,9}(\.\d{1,9})?(e-?\d{1,2})?[kmg]?|true|false|none|auto", re.I | re.A)
+_HARMLESS_VALUE = re.compile(r"-?(\d{0,9}\.)?\d{1,9}(e-?\d{1,2})?[kmg]?|true|false|none|auto", re.I | re.A)
 # The settings whose value is one of the engine's own words, by how their names end.
 _CHOICE_SETTING = re.compile(
     r"\b(dtype|quantization|backend|policy|algorithm|algo|method|mode|impl|load-format|parser|runner"
