@@ -79,7 +79,7 @@ def load_fleet_page(
         all_active = [*active_replicas.values(), *(engines.replicas for engines in engines_by_name.values())]
         active_ids = list({replica.id for replicas in all_active for replica in replicas})
         coverage_by_replica = load_coverage(connection, active_ids, time_range)
-        rollouts = load_rollouts(connection, chain(*active_replicas.values()), time_range)
+        rollouts = load_rollouts(connection, chain(*all_active), time_range)
         # A stalled replica ends no request but can have an incident, so this includes inactive replicas.
         all_ids = [
             replica.id for replica in load_replicas(connection).values() if replica.deployment in names

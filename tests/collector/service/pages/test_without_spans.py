@@ -7,9 +7,12 @@ import pytest
 
 from tailgauge.charts.latency import build_bands_figure, build_heatmap_figure
 from tailgauge.charts.time_axis import TimeAxis
+from tailgauge.model.diagnosis.baselines import Baseline, Redeploy
 from tailgauge.model.pages.deployment import DeploymentPage
 from tailgauge.model.times import SECOND_US, to_datetime
+from tailgauge.store.diagnosis.baselines import save_baselines
 from tailgauge.store.prometheus.sources import SourceProgress, claim_source
+from tailgauge.store.telemetry.dimensions import load_replicas
 from tests.support.counted_requests import CountedEngine
 from tests.support.payloads import T0, batch, series
 
@@ -56,6 +59,7 @@ def test_every_page_has_the_deployment_and_says_what_needs_spans(pages):
     assert (one_replica["requests"], one_replica["errors"]) == (1200, 0)
 
 
+@pytest.mark.long
 def test_a_chart_has_bounds_until_spans_start_and_percentiles_from_then_on(pages):
     engine = CountedEngine(requests_per_second=3)
     harness = start_with(pages, engine)
@@ -98,3 +102,27 @@ def test_a_node_from_prometheus_is_not_silent_while_its_scrapes_are_on_their_way
     assert (row["is_silent"], row["silent_node"], node["is_reporting"]) == (False, None, True)
     assert not harness.page("deployment", 0, 1000, name="chat")["latencies"]["is_silent"]
     assert not harness.page("fleet", 700, 1000)["rows"][0]["is_silent"]
+
+
+def test_the_fleet_page_has_the_regressions_of_a_deployment_without_spans(pages):
+    harness = start_with(pages, CountedEngine(scrape_seconds=60))
+    slower = Redeploy(
+        deployment="chat",
+        replica="gpu-07",
+        at=to_datetime((T0 + 300) * SECOND_US),
+        before="a",
+        after="b",
+        tpot_ratio=1.3,
+        tpot_ratio_interval=(1.2, 1.4),
+        ttft_ratio=None,
+        regression=True,
+        summary="",
+        simulated=False,
+    )
+    with harness.database.transaction() as connection:
+        [replica_id] = load_replicas(connection)
+        save_baselines(
+            connection, replica_id, [Baseline(since_unix_us=(T0 + 300) * SECOND_US, redeploy=slower)]
+        )
+
+    assert [rollout["deployment"] for rollout in harness.page("fleet", 0, 600)["regressions"]] == ["chat"]
