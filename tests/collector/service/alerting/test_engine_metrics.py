@@ -54,6 +54,7 @@ def test_a_burn_fires_only_on_requests_that_are_surely_bad(start, hook):
     assert alert["evidence"] == ["Measured from the engine's metrics. Coverage: 100%"]
 
 
+@pytest.mark.long
 def test_alerts_reach_back_by_the_followers_delay(start, hook):
     harness = start(format_config(hook, "100ms"), T0 + 1020)
     engine = CountedEngine(seconds=300, scrape_seconds=30, last_gap_seconds=0.06, labels=FROM_PROMETHEUS)
@@ -78,6 +79,7 @@ def test_an_import_up_to_now_pages_nobody(start, hook):
     assert list_notified_alerts(hook) == []
 
 
+@pytest.mark.long
 def test_a_deployment_without_spans_alerts_only_when_its_metrics_stop(start, hook):
     harness = start(format_config(hook))
     engine = CountedEngine(seconds=900, scrape_seconds=30, labels=FROM_PROMETHEUS)
@@ -101,6 +103,7 @@ def test_a_deployment_without_spans_alerts_only_when_its_metrics_stop(start, hoo
     assert list_alert_events(hook) == ["firing", "resolved"]
 
 
+@pytest.mark.long
 def test_spans_that_stop_are_noticed_and_so_are_metrics_that_stop_later(start, hook):
     harness = start(format_config(hook))
     engine = CountedEngine()
@@ -144,6 +147,7 @@ def test_an_incident_in_a_prometheus_alerts_only_if_that_is_followed(start, hook
     assert not any("not confirmed" in resolution for resolution in resolutions)
 
 
+@pytest.mark.long
 def test_failures_that_the_engine_counts_page_once(start, hook):
     harness = start(format_config(hook), T0 + 300)
     harness.ingest.accept_samples(CountedEngine(seconds=300, failing_ratio=0.5).make_samples())

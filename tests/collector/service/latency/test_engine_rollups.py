@@ -187,6 +187,7 @@ def test_a_request_of_a_prefill_and_a_decode_engine_counts_once(start):
     assert_same_figures(summarize(harness), summarize_counted(engines))
 
 
+@pytest.mark.long
 def test_the_time_between_two_pods_of_one_name_is_not_missing_data(start):
     config = '[[objective]]\nname = "fast"\nkind = "latency"\nmetric = "ttft"\nlimit = "250ms"'
     harness = start(config, T0 + 7200)

@@ -94,6 +94,7 @@ def test_the_report_counts_each_request_once_and_shows_bounds_as_bounds(harness)
     assert any("without a span, whose tenant is unknown" in caveat for caveat in tenant_report.caveats)
 
 
+@pytest.mark.long
 def test_the_burn_down_of_a_breach_follows_the_most_that_can_be_left(harness):
     statuses = compute_slo_statuses(harness.database, harness.now_us())
 
