@@ -320,7 +320,7 @@ class InMemorySliSource:
         served_cohort_ids = [
             cohort_id
             for cohort_id, cohort in self._requests.cohorts.items()
-            if cohort.vantage is Vantage.ENGINE or cohort.outcome is Outcome.OK
+            if cohort.vantage is Vantage.ENGINE or not cohort.outcome.is_failure
         ]
         requests = self._select_requests(time_range)
         minute_count = time_range.length_us // MINUTE_US

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from tailgauge.model.frames import build_typed_columns
 from tailgauge.model.telemetry.replicas import Vantage
-from tailgauge.model.telemetry.requests import SUCCESS_OUTCOMES, Outcome
+from tailgauge.model.telemetry.requests import SUCCESS_OUTCOMES
 from tailgauge.model.telemetry.rollups import HISTOGRAM_COLUMNS, Rollup, merge_rollups, subtract_rollups
 from tailgauge.model.times import HOUR_US, MINUTE_US, PLAUSIBLE_TIMES, SECOND_US, TimeRange
 from tailgauge.store.db import sql, tables
@@ -220,7 +220,8 @@ def load_minute_counts(
     It counts only what an engine's counters would have counted too. Outside an engine, that is the successes.
     """
     rows = _select_totals(MINUTE_US, time_range)
-    reached_engine = (tables.cohorts.c.vantage == Vantage.ENGINE) | (tables.cohorts.c.outcome == Outcome.OK)
+    cohorts = tables.cohorts.c
+    reached_engine = (cohorts.vantage == Vantage.ENGINE) | cohorts.outcome.in_(SUCCESS_OUTCOMES)
     query = (
         sa.select(
             rows.c.replica_id,

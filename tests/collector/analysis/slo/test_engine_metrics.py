@@ -265,10 +265,12 @@ def test_a_reply_without_a_tpot_passes_that_limit_of_a_goodput():
     assert (status.verdict, status.good) == ("met", 1200)
 
 
-def test_a_tap_before_only_one_of_two_engines_meets_no_objective():
+@pytest.mark.parametrize(("fronted", "verdict"), [(1, "too_little_data"), (2, "met")])
+def test_a_gateway_meets_an_objective_only_if_it_fronts_all_engines(fronted, verdict):
     engines = [CountedEngine(), CountedEngine(node="gpu-08")]
-    tap = make_calls(engines[0].ends, {"tailgauge.vantage": "gateway", "tailgauge.source": "tap"})
+    ends = [end for engine in engines[:fronted] for end in engine.ends]
+    calls = make_calls(ends, {"tailgauge.vantage": "gateway", "tailgauge.source": "envoy"})
 
-    status = judge(limit(0.25), tap, samples=[engine.make_samples() for engine in engines])
+    status = judge(limit(0.25), calls, samples=[engine.make_samples() for engine in engines])
 
-    assert status.verdict == "too_little_data"
+    assert (status.verdict, status.coverage.ratio) == (verdict, fronted / 2)

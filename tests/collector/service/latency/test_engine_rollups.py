@@ -13,6 +13,7 @@ from tests.support.payloads import T0
 T0_US = T0 * SECOND_US
 DAY_SECONDS = 86_400
 GATEWAY = {"host.name": "edge-1", protocol.VANTAGE_KEY: "gateway", protocol.SOURCE_KEY: "envoy"}
+OBJECTIVE = '[[objective]]\nname = "fast"\nkind = "latency"\nmetric = "ttft"\nlimit = "250ms"'
 COMPARED_FIELDS = ("counted_from", "requests", "untraced_requests", "errors", "verdict")
 
 
@@ -27,6 +28,11 @@ def deliver(harness, *payloads):
 def summarize(harness, time_range=PLAUSIBLE_TIMES, **filters):
     [deployment] = load_summary(harness.database, time_range, **filters).deployments
     return deployment
+
+
+def find_status(harness):
+    statuses = compute_slo_statuses(harness.database, harness.now_us()).objectives
+    return next(status for status in statuses if status.objective == "fast")
 
 
 def assert_same_figures(stored, recorded):
@@ -189,8 +195,7 @@ def test_a_request_of_a_prefill_and_a_decode_engine_counts_once(start):
 
 @pytest.mark.long
 def test_the_time_between_two_pods_of_one_name_is_not_missing_data(start):
-    config = '[[objective]]\nname = "fast"\nkind = "latency"\nmetric = "ttft"\nlimit = "250ms"'
-    harness = start(config, T0 + 7200)
+    harness = start(OBJECTIVE, T0 + 7200)
     later = CountedEngine(
         seconds=7200, scrape_seconds=60, labels={"pod": "chat-1", "pod_uid": "b"}
     ).make_samples(6000)
@@ -204,5 +209,13 @@ def test_the_time_between_two_pods_of_one_name_is_not_missing_data(start):
         later,
     )
 
-    statuses = compute_slo_statuses(harness.database, harness.now_us()).objectives
-    assert [status.verdict for status in statuses if status.objective == "fast"] == ["met"]
+    assert find_status(harness).verdict == "met"
+
+
+def test_a_gateway_whose_spans_show_no_outcome_still_covers_what_the_engine_counted(start):
+    harness = start(OBJECTIVE, T0 + 600)
+    engine = CountedEngine(scrape_seconds=30, requests_per_second=0.5)
+
+    deliver(harness, engine.make_samples(), make_calls(engine.ends, GATEWAY))
+
+    assert (find_status(harness).verdict, find_status(harness).coverage.ratio) == ("met", 1)
