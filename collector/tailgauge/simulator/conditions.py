@@ -76,6 +76,7 @@ class Conditions:
 
     # Decoys: they show in the counters, and slow no replica.
     idle_cotenant: bool = False  # A process holds memory on the replica's GPU, and does nothing.
+    light_user_wakes_per_second: float = 0.0  # A process runs one tiny kernel there this often.
     near_gpu_busy_ratio: float = 0.0  # Another tenant's GPU, on the replica's PCIe switch.
     far_gpu_busy_ratio: float = 0.0  # Another tenant's GPU, on another switch.
     far_pcie_ratio: float = 0.0

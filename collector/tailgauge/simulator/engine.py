@@ -57,6 +57,7 @@ class StepTotals:
     gap_tokens: int = 0
     token_gap_seconds: float = 0.0
     step_gaps: list[StepGaps] = field(default_factory=list)
+    idle_periods: list[BusyPeriod] = field(default_factory=list)  # When it had no step to run, or could not.
     got_first_token: list[SimulatedRequest] = field(default_factory=list)
     finished: list[SimulatedRequest] = field(default_factory=list)
     rejections: int = 0  # The node counts these, since they never reach a step.
@@ -171,11 +172,14 @@ class SimulatedEngine:
             while incoming and incoming[0].arrived_at <= self._now:
                 self._queue.append(incoming.popleft())
             if conditions.gpu_lost or (conditions.stalled and self._decoding):
+                totals.idle_periods.append(BusyPeriod(self._now, until))
                 self._now = until
             elif self._decoding or self._queue or self._prefilling:
                 self._run_step(costs, conditions, drift, until, totals)
             else:
-                self._now = incoming[0].arrived_at if incoming else until
+                idle_until = incoming[0].arrived_at if incoming else until
+                totals.idle_periods.append(BusyPeriod(self._now, idle_until))
+                self._now = idle_until
         return totals
 
     def _run_step(

@@ -24,8 +24,9 @@ BURST_EVERY_SECONDS_RANGE = (1.0, 10.0)
 # Micro-bursts that take less of the engine's time than this harm nobody. With more, they are a steady load.
 _MIN_BURST_COST_RATIO = 0.02
 _MAX_BURST_TIME_RATIO = 0.15
-# Time-slicing gives a burst half of the GPU. One with several contexts or a higher priority takes more.
-_GPU_BURST_SHARES = (0.5, 0.8, 1.0)
+# Time slices are about 2 ms long, so a burst does not stop the engine. With the switching, it takes a little
+# over half of the GPU's time. A job with three contexts takes more.
+_GPU_BURST_SHARES = (0.55, 0.55, 0.77)
 
 
 class StrengthRange(NamedTuple):

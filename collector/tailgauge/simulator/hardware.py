@@ -15,6 +15,8 @@ DISK_BYTES_PER_SECOND = 7e9
 FABRIC_BYTES_PER_SECOND = 25e9
 NVLINK_BYTES_PER_SECOND = 350e9
 HBM_SATURATED_RATIO = 0.95  # The share of peak bandwidth that all kernels together can reach.
+# Of the time that an engine loses to a time-sliced neighbor, this share goes to switching between the two.
+SWITCHING_SHARE_OF_LOST_TIME = 0.15
 
 _ALL_REDUCE_LATENCY_SECONDS = {"nvlink": 8e-6, "pcie": 20e-6, "fabric": 30e-6}
 _ALL_REDUCES_PER_LAYER = 2

@@ -69,6 +69,10 @@ BURSTY_DECOYS = {
     "bursts-on-far-gpu": ("far_gpu_bursts", (0.8, 1.0)),
 }
 
+# A process that uses the replica's own GPU, but for under 1% of the time. The driver can credit it with more.
+LIGHT_GPU_USER = "light-gpu-user"
+_LIGHT_USER_WAKES_PER_SECOND_RANGE = (1.0, 15.0)
+
 
 def draw_replica(rng: random.Random, node: str, workload: Workload, **hardware_fields: Any) -> NodeSpec:
     """Draws the hardware, model and engine limits of a healthy replica.
@@ -167,6 +171,8 @@ def list_harmless_decoys(hardware: HardwareSpec) -> list[str]:
 
 def draw_decoy(rng: random.Random, name: str) -> dict[str, Any]:
     """Returns the fields of `Conditions` that make this decoy."""
+    if name == LIGHT_GPU_USER:
+        return {"light_user_wakes_per_second": draw_log_uniform(rng, *_LIGHT_USER_WAKES_PER_SECOND_RANGE)}
     if name not in BURSTY_DECOYS:
         return _DECOYS[name](rng)
     field, intensity_range = BURSTY_DECOYS[name]

@@ -52,6 +52,7 @@ _COINCIDING_DECOY_CHANCE = 0.5
 _PULSED_NEIGHBOR_CHANCE = 0.2
 _EXTRA_SIBLING_CHANCE = 0.12
 _BURSTY_DECOY_CHANCE = 0.5  # Among the scenarios with other decoys. Those with micro-bursts always get one.
+_LIGHT_USER_CHANCE = 0.5  # Likewise.
 _STAGGER_RANGE = (0.3, 0.6)  # A staggered fault comes later than the first by this share of their length.
 
 # The ranges of a replica's healthy load: its share of time in prefill, and its batch size.
@@ -149,6 +150,7 @@ def quiet_scenario(
 
     decoys = _draw_passing_decoys(rng, replicas.list_harmless_decoys(spec.hardware), seconds)
     decoys += _draw_passing_decoys(random.Random(f"decoys:{stream}"), list(replicas.BURSTY_DECOYS), seconds)
+    decoys += _draw_passing_decoys(random.Random(f"light-user:{stream}"), [replicas.LIGHT_GPU_USER], seconds)
     spec = replace(spec, conditions=ConditionTimeline(start, [change for _, change in decoys]))
     decoy_tags = sorted({tag for tag, _ in decoys})
     tags = (workload_name, *complications, *decoy_tags, *_describe_telemetry(spec))
@@ -221,6 +223,9 @@ def _draw_incident(
     if fault.burst_field or (has_decoys and decoy_rng.random() < _BURSTY_DECOY_CHANCE):
         name = decoy_rng.choice(list(replicas.BURSTY_DECOYS))
         decoys.append(_draw_decoy(decoy_rng, name, range(onset, end), total_seconds))
+    light_user_rng = random.Random(f"light-user:{stream}")
+    if has_decoys and light_user_rng.random() < _LIGHT_USER_CHANCE:
+        decoys.append(_draw_decoy(light_user_rng, replicas.LIGHT_GPU_USER, range(onset, end), total_seconds))
     tags += [tag for tag, _ in decoys] + _describe_telemetry(spec)
     # The decoys go first in the list, so that the fault wins where both set the same field.
     changes = [change for _, change in reversed(decoys)] + changes

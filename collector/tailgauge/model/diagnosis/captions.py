@@ -34,8 +34,10 @@ def describe_slowdown(incident: Incident) -> str | None:
 
 def describe_stalls(stalls: Stalls) -> str:
     """Returns a phrase such as "27 stalls, one every 4.1 s, each adding 250 ms to a token gap of 160 ms"."""
+    in_a_row = f"about {stalls.per_burst} in a row" if stalls.per_burst else "one"
+    interval = _format_interval(stalls.burst_every_seconds)
     description = (
-        f"{format_count(stalls.count, 'stall')}, one every {_format_interval(stalls.every_seconds)},"
+        f"{format_count(stalls.count, 'stall')}, {in_a_row} every {interval},"
         f" each adding {format_seconds(stalls.mean_seconds)} to a token gap of"
         f" {format_seconds(stalls.ordinary_gap_seconds)}"
     )
@@ -50,7 +52,9 @@ def describe_harm(incident: Incident) -> str | None:
 
 def format_stalls(stalls: Stalls) -> str:
     """Says in few words how long and how frequent stalls were, such as "250 ms every 4.1 s"."""
-    return f"{format_seconds(stalls.mean_seconds)} every {_format_interval(stalls.every_seconds)}"
+    in_a_row = f", {stalls.per_burst} in a row" if stalls.per_burst else ""
+    interval = _format_interval(stalls.burst_every_seconds)
+    return f"{format_seconds(stalls.mean_seconds)}{in_a_row} every {interval}"
 
 
 def format_harm(slowdown: float | None, stalls: Stalls | None) -> str:

@@ -76,6 +76,18 @@ class Stalls(BaseModel):
     every_seconds: float  # The mean time from one to the next.
     # What they were measured from: token gaps, the engine's histogram, or the suspect's bursts and TPOT.
     basis: Literal["token_gaps", "engine_histogram", "tpot"]
+    # How many come in a row, if each burst of a neighbor slowed several steps, as time slicing does.
+    per_burst: int | None = None
+
+    @property
+    def burst_seconds(self) -> float:
+        """How long one stalled gap, or one burst of them, lasts."""
+        return (self.per_burst or 1) * (self.ordinary_gap_seconds + self.mean_seconds)
+
+    @property
+    def burst_every_seconds(self) -> float:
+        """The mean time from one stall, or one burst of them, to the next."""
+        return (self.per_burst or 1) * self.every_seconds
 
     @property
     def is_major(self) -> bool:

@@ -46,7 +46,7 @@ class NodeCounterModel:
     def __init__(self, spec: NodeSpec, seed: str) -> None:
         self._spec = spec
         self._rng = random.Random(f"counters:{seed}")
-        self._gpus = GpuCounterModel(spec, self._rng)
+        self._gpus = GpuCounterModel(spec, seed)
         self._api_server_cores = 0.0 if spec.head_node else _API_SERVER_CORES
         self._blind_seconds = 0
         self._followed_until_by_pid: dict[int, int] = {}
@@ -119,7 +119,7 @@ class NodeCounterModel:
                 process.pid + index,
                 self._name_engine_process(gpu),
                 labels,
-                sm_active_ratio=0 if spec.mps_server else work.compute_engine_time_ratio(gpu),
+                sm_active_ratio=0 if spec.mps_server else self._gpus.credit_time(work, gpu).engine,
                 gpu_memory_bytes=_ENGINE_GPU_MEMORY_RATIO * spec.hardware.gpu.memory_bytes,
                 cpu_cores=totals.cpu_seconds + (0 if index else self._api_server_cores),
                 runqueue_wait_ratio=wait_ratio + totals.frozen_seconds,

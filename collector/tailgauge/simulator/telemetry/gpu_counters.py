@@ -13,16 +13,19 @@ from tailgauge.simulator.hardware import (
     HBM_SATURATED_RATIO,
     NVLINK_BYTES_PER_SECOND,
     PCIE_BYTES_PER_SECOND,
+    SWITCHING_SHARE_OF_LOST_TIME,
     ModelSpec,
     compute_granted_hbm_share,
     count_collective_bytes_per_token,
 )
 from tailgauge.simulator.spec import NodeSpec
+from tailgauge.simulator.telemetry.gpu_attribution import CreditedTime, credit_gpu_time
 from tailgauge.simulator.telemetry.readings import RankWork, TrueReading, make_process_reading
 
 _MPS_SERVER_PID = 6900
 _GPU_NEIGHBOR_PID = 7001
 _IDLE_COTENANT_PID = 7100
+_LIGHT_USER_PID = 7200
 _NEAR_GPU_PID = 7300
 _FAR_GPU_PID = 7400
 
@@ -40,6 +43,11 @@ _CELSIUS_PER_WATT = 0.06
 _THROTTLING_CELSIUS = 88
 _THERMAL_LAG_SECONDS = 8
 _CLOCK_STEP_MHZ = 15
+# A healthy GPU reaches its power cap in each stretch of arithmetic, such as a prefill, and its clock then
+# dips to these shares of its maximum. The speed of steps already includes that.
+_DIP_CLOCK_RATIO_RANGE = (0.665, 0.76)
+_TENSOR_RATIO_DURING_DIP = 0.7
+_TENSOR_RATIO_AT_HALF_CAPPED = 0.035  # With this use of its tensor cores, it is capped half of the time.
 
 _FAULT_REPEAT_SECONDS = 15
 _XID_FALLEN_OFF_THE_BUS = 79
@@ -66,9 +74,11 @@ class _ForeignGpuLoad(NamedTuple):
 class GpuCounterModel:
     """Gives the readings of a node's GPUs. The replica's come first, and then another tenant's, if any."""
 
-    def __init__(self, spec: NodeSpec, rng: random.Random) -> None:
+    def __init__(self, spec: NodeSpec, seed: str) -> None:
         self._spec = spec
-        self._rng = rng
+        self._rng = random.Random(f"clocks:{seed}")
+        self._credit_rng = random.Random(f"credits:{seed}")
+        self._last_credit_by_gpu: dict[int, tuple[int, CreditedTime]] = {}
         pcie_switches = [0] * spec.hardware.local_gpus
         if spec.hardware.foreign_gpus:
             pcie_switches += [0, 1]
@@ -123,6 +133,14 @@ class GpuCounterModel:
                     gpu_memory_bytes=40e9,
                 )
 
+    def credit_time(self, work: RankWork, gpu: int) -> CreditedTime:
+        """Returns the activity that the driver reports for each process. It is drawn once for each second."""
+        last_credit = self._last_credit_by_gpu.get(gpu)
+        if not last_credit or last_credit[0] != work.unix_second:
+            last_credit = (work.unix_second, credit_gpu_time(work, gpu, self._credit_rng))
+            self._last_credit_by_gpu[gpu] = last_credit
+        return last_credit[1]
+
     def _make_labels(self, index: int, pcie_switch: int) -> dict[str, str]:
         spec = self._spec
         labels = {
@@ -136,7 +154,7 @@ class GpuCounterModel:
         return labels
 
     def _read_gpu_sharers(self, index: int, gpu: int, work: RankWork) -> Iterator[TrueReading]:
-        """Yields the neighbor and the MPS server on one of the replica's GPUs, where there are any."""
+        """Yields the other processes on one of the replica's GPUs, where there are any."""
         spec = self._spec
         conditions = work.conditions
         labels = {"gpu": self.uuids[index]}
@@ -146,14 +164,23 @@ class GpuCounterModel:
             if conditions.streamer_hbm_demand:
                 neighbor_ratio = _STREAMER_TIME_RATIO
             else:
-                neighbor_ratio = work.compute_neighbor_time_ratio(gpu)
+                neighbor_ratio = self.credit_time(work, gpu).neighbor
             yield make_process_reading(
                 _GPU_NEIGHBOR_PID,
                 spec.gpu_neighbor,
                 labels,
-                cpu_cores=neighbor_ratio if conditions.gpu_bursts else 0.9,
+                cpu_cores=work.compute_neighbor_time_ratio(gpu) if conditions.gpu_bursts else 0.9,
                 gpu_memory_bytes=6e9,
                 sm_active_ratio=0 if spec.mps_server else neighbor_ratio,
+            )
+        if conditions.light_user_wakes_per_second and not gpu:
+            yield make_process_reading(
+                _LIGHT_USER_PID,
+                "health-probe",
+                labels,
+                cpu_cores=0.005,
+                gpu_memory_bytes=6e8,
+                sm_active_ratio=0 if spec.mps_server else self.credit_time(work, gpu).light_user,
             )
         if spec.mps_server:
             clients_ratio = max(neighbor_ratio, work.compute_engine_time_ratio(gpu))
@@ -199,8 +226,14 @@ class GpuCounterModel:
                 return {"gpu_available": 0, "xid_errors": 0}
             return {"gpu_available": 0, "xid_errors": 1, "xid_code": _XID_FALLEN_OFF_THE_BUS}
         engine_ratio = work.compute_engine_time_ratio(gpu)
-        neighbor_ratio = work.compute_neighbor_time_ratio(gpu)
+        lost_ratio = work.compute_neighbor_time_ratio(gpu)
+        neighbor_ratio = lost_ratio * (1 - SWITCHING_SHARE_OF_LOST_TIME)
         values = self._read_activity(work.totals, engine_ratio, neighbor_ratio, gpu_conditions)
+        if self._spec.current_agent or self._spec.prometheus:
+            # The GPU counts as busy while it switches between processes, though no SM works.
+            switching_ratio = lost_ratio - neighbor_ratio
+            busy_ratio = values["sm_active_ratio"] / KERNEL_SM_RATIO + switching_ratio
+            values["graphics_active_ratio"] = min(busy_ratio, 1)
         values |= self._read_links(model, work, neighbor_ratio)
         return values | self._read_health(index, values, gpu_conditions)
 
@@ -258,13 +291,21 @@ class GpuCounterModel:
             + _WATTS_AT_PEAK_TENSOR * activity["tensor_active_ratio"] * conditions.clock_ratio**2
         )
         watts = min(_IDLE_WATTS + working_watts, gpu.power_limit_watts)
-        clock_steps = round(gpu.max_clock_mhz * conditions.clock_ratio / _CLOCK_STEP_MHZ)
+        # The clock and its reasons are those of one instant.
+        tensor_ratio = activity["tensor_active_ratio"]
+        capped_ratio = tensor_ratio / (tensor_ratio + _TENSOR_RATIO_AT_HALF_CAPPED)
+        instant = self._rng.random()
+        dip_clock_ratio = self._rng.uniform(*_DIP_CLOCK_RATIO_RANGE)
+        clock_ratio = conditions.clock_ratio
+        if instant < tensor_ratio / _TENSOR_RATIO_DURING_DIP:
+            clock_ratio = min(clock_ratio, dip_clock_ratio)
+        clock_steps = round(gpu.max_clock_mhz * clock_ratio / _CLOCK_STEP_MHZ)
         values: dict[str, float] = {
             "power_watts": watts,
             "temperature_celsius": round(self._update_temperature(index, watts, conditions)),
             "sm_clock_mhz": _CLOCK_STEP_MHZ * clock_steps,
-            "clock_event_reasons": 0,
-            "power_capped_ratio": 0,
+            "clock_event_reasons": _CLOCK_EVENTS["power_cap"][0] if instant < capped_ratio else 0,
+            "power_capped_ratio": capped_ratio,
             "thermal_slowdown_ratio": 0,
             "power_brake_ratio": 0,
             "gpu_available": 1,
@@ -274,8 +315,7 @@ class GpuCounterModel:
         if conditions.clock_event:
             reason_bits, time_metric = _CLOCK_EVENTS[conditions.clock_event]
             values["clock_event_reasons"] = reason_bits
-            # As a decoy, the flag is set for part of the time while the clock stays up.
-            values[time_metric] = 1 if conditions.clock_ratio < 1 else self._rng.uniform(0.05, 0.6)
+            values[time_metric] = 1
         if self._fault_age_seconds % _FAULT_REPEAT_SECONDS == 0:
             values["ecc_uncorrected_errors"] = int(conditions.ecc_uncorrected)
             if conditions.xid_code:

@@ -8,7 +8,6 @@ import random
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from tailgauge.simulator.spec import NodeSpec, ScrapeSpec
-from tailgauge.simulator.telemetry.gpu_counters import KERNEL_SM_RATIO
 from tailgauge.simulator.telemetry.readings import TrueReading
 from tailgauge.simulator.telemetry.sampling import add_noise, aggregate
 from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN, Reading
@@ -135,9 +134,8 @@ class PrometheusSampler:
 
     def _limit_to_dcgm(self, gpu: TrueReading) -> TrueReading:
         values = _select(gpu.values, (*_DCGM_GAUGES, *_DCGM_MEANS))
-        if "sm_active_ratio" in gpu.values:
-            busy_ratio = min(gpu.values["sm_active_ratio"] / KERNEL_SM_RATIO, 1)
-            values |= {"graphics_active_ratio": busy_ratio, "gpu_busy_time_ratio": busy_ratio}
+        if "graphics_active_ratio" in values:
+            values["gpu_busy_time_ratio"] = values["graphics_active_ratio"]
         labels = {name: gpu.labels[name] for name in ("model", "index")} | {"processes_visible": "false"}
         labels["deployment"] = self._spec.deployment  # This stands for the pod that dcgm-exporter names.
         return gpu._replace(labels=labels, values=add_noise(values, self._rng))

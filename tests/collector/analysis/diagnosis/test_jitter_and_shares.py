@@ -45,7 +45,7 @@ def list_causes(incident):
     [
         ("gpu_bursts", "plugin", "gpu_neighbor", "embedder"),
         ("cpu_bursts", "tap", "cpu_neighbor", "log-compactor"),
-        ("gpu_bursts", None, "gpu_neighbor", "embedder"),
+        ("cpu_bursts", None, "cpu_neighbor", "log-compactor"),
     ],
 )
 def test_micro_bursts_are_jitter_with_their_length_and_rate(field, token_gaps, cause, culprit):
@@ -54,6 +54,19 @@ def test_micro_bursts_are_jitter_with_their_length_and_rate(field, token_gaps, c
     assert (incident.symptom, list_causes(incident)) == ("jitter", [(cause, culprit)])
     assert get_incident_seconds(incident) == pytest.approx((300, 420), abs=6)
     assert (incident.stalls.mean_seconds, incident.stalls.every_seconds) == pytest.approx((0.2, 4), rel=0.3)
+
+
+@pytest.mark.parametrize("token_gaps", ["plugin", None])
+def test_time_sliced_bursts_are_rows_of_slower_steps(token_gaps):
+    bursts = MicroBursts(seconds=0.4, every_seconds=4, intensity=0.55)
+
+    [incident] = find_scene_incidents(*simulate_scene(spec={"token_gaps": token_gaps}, gpu_bursts=bursts))
+
+    stalls = incident.stalls
+    assert (incident.symptom, list_causes(incident)) == ("jitter", [("gpu_neighbor", "embedder")])
+    assert get_incident_seconds(incident) == pytest.approx((300, 420), abs=6)
+    assert stalls.mean_seconds == pytest.approx(1.2 * stalls.ordinary_gap_seconds, rel=0.15)
+    assert (stalls.burst_seconds, stalls.burst_every_seconds) == pytest.approx((0.4, 4), rel=0.3)
 
 
 @pytest.mark.long

@@ -85,11 +85,13 @@ def is_refuted_by_timing(period: CandidatePeriod, detector: ContentionDetector, 
 
     # A steady neighbor's level also varies, with the engine's work, and its single seconds then show nothing.
     has_timing = detector.count_bursts(period.run) or (stalls and bursts.is_uneven(period.run))
-    factor = bursts.fit_cost(period.run) if has_timing else None
+    reliability = bursts.measure_reliability(period.run)
+    factor = bursts.fit_cost(period.run) if has_timing and reliability else None
     if not factor:
         return False
     return factor.value < min(
-        _MAX_HARMLESS_COST_FACTOR, _MIN_EXPECTED_COST_FACTOR - 2 * factor.standard_error
+        reliability * _MAX_HARMLESS_COST_FACTOR,
+        reliability * _MIN_EXPECTED_COST_FACTOR - 2 * factor.standard_error,
     )
 
 

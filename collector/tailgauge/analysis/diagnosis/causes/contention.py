@@ -87,6 +87,9 @@ class ContentionDetector(CauseDetector):
     faint_margin: float | None = None
     """If set, even this small a rise of the level is examined for harm. See `incidents/spells.py`."""
 
+    draw_seconds = 0.0
+    """If the level is not measured but drawn, the time that each draw stands for. See `ContentionBursts`."""
+
     min_steady_cost = 0.01
     """Faint contention that does not come in bursts is examined only if its `expected_cost` is this much."""
 
@@ -198,7 +201,9 @@ class ContentionDetector(CauseDetector):
     def _read_bursts(self) -> ContentionBursts | None:
         counters = SecondCounters(self.counters)
         level = self.read_level_by_second(counters)
-        return None if level is None else ContentionBursts(counters, level, self.data.is_busy)
+        return (
+            None if level is None else ContentionBursts(counters, level, self.data.is_busy, self.draw_seconds)
+        )
 
     def count_bursts(self, run: slice) -> int:
         """Return the number of short bursts in the run, or 0 if the contention did not come in bursts."""
@@ -210,6 +215,10 @@ class ContentionDetector(CauseDetector):
             return None
         count = self.count_bursts(period.run)
         return self.bursts.estimate_stalls(period.run, count, -float(np.expm1(-cost)), period.tpot_seconds)
+
+    def group_stalls(self, stalls: Stalls | None, run: slice) -> Stalls | None:
+        """Return the stalls with how many of them each of its bursts made, if that was several."""
+        return self.bursts.group_stalls(stalls, run) if stalls and self.bursts else stalls
 
     @cached_property
     def is_presumed_contended(self) -> Mask:

@@ -141,9 +141,17 @@ def _write_summary(attribution: Attribution) -> str:
 
 
 def _describe_stalls(stalls: Stalls) -> str:
+    if stalls.per_burst:
+        return (
+            f"For about {stalls.burst_seconds:.1f} s every {stalls.burst_every_seconds:.1f} s, each token"
+            f" took {format_seconds(stalls.mean_seconds)} longer than its own load explains"
+        )
+    # Frequent stalls may come in bursts that nothing shows.
+    averaged = " on average" if stalls.every_seconds < 1 else ""
     return (
         f"Tokens stalled for about {format_seconds(stalls.mean_seconds)}"
-        f" every {format_amount(stalls.every_seconds, 'count')} s, beyond what its own prefills explain"
+        f" every {format_amount(stalls.every_seconds, 'count')} s{averaged},"
+        " beyond what its own prefills explain"
     )
 
 

@@ -50,6 +50,10 @@ _MIN_DEVIATIONS_BY_SECOND = 3.5
 # It must also be at least this share of the time that the contention took, or the contention was harmless
 # and something else happened to coincide with it.
 _MIN_COST_FACTOR = 0.33
+_MIN_DRAWN_COST_FACTOR = 0.12  # A burst that is much shorter than a draw is credited with the whole draw.
+# Stalls are faint if they make this share of the expected cost, by this many standard errors.
+_MIN_FAINT_STALL_FACTOR = 0.2
+_MIN_FAINT_DEVIATIONS = 2
 # A steady user of a resource fills whatever pauses the engine makes by itself. So unless the level comes in
 # bursts, it must rise by this share of its baseline.
 _MIN_STEADY_RISE_RATIO = 0.75
@@ -182,7 +186,7 @@ class SpellAttributor:
             run.start,
             run.stop,
             contention_detector=detector,
-            stalls=harm.stalls,
+            stalls=detector.group_stalls(harm.stalls, run),
             slowdown=slowdown,
         )
         self._claims.claim(attribution, leaving=is_worse)
@@ -198,7 +202,13 @@ class SpellAttributor:
         if not expected_cost >= _MIN_STALL_COST:
             return None
 
-        def fit(estimator: CostEstimator, min_cost: float, blur_windows: int = 0) -> CostFactor | None:
+        def fit(
+            estimator: CostEstimator,
+            min_cost: float,
+            blur_windows: int = 0,
+            min_factor: float = _MIN_COST_FACTOR,
+            min_deviations: float = _MIN_DEVIATIONS,
+        ) -> CostFactor | None:
             slowdowns = estimator.slowdowns
             if np.sum(slowdowns.is_evaluated & period.windows) < _MIN_SPELL_WINDOWS:
                 return None
@@ -207,10 +217,10 @@ class SpellAttributor:
             allowance = slowdowns.estimate(period.windows, period.has_more_demand).load_allowance
             certain_cost = cost._replace(value=cost.value - allowance)
             is_in_proportion = (
-                max(min_cost, _MIN_COST_FACTOR * expected_cost) <= certain_cost.value
+                max(min_cost, min_factor * expected_cost) <= certain_cost.value
                 and detector.min_share_of_loss * cost.value <= expected_cost
             )
-            if not is_in_proportion or not certain_cost.is_beyond_chance(_MIN_DEVIATIONS):
+            if not is_in_proportion or not certain_cost.is_beyond_chance(min_deviations):
                 return None
             return (
                 cost if _changes_at_both_ends(estimator, suspect, period.run, is_comparable, cost) else None
@@ -234,6 +244,15 @@ class SpellAttributor:
             return harm
         if anomalies.may_be_speculation_misses(period.windows):
             return None
+        if detector.draw_seconds:
+            # Draws miss short bursts, and only a part of the steps that those slow become long gaps. So
+            # faint stalls show the bursts, and the mean has to confirm their cost.
+            faint_cost = fit(anomalies.stall_costs, 0, 0, _MIN_FAINT_STALL_FACTOR, _MIN_FAINT_DEVIATIONS)
+            cost = faint_cost and (
+                fit(anomalies.decode_costs, _MIN_STALL_COST, period.blur_windows) or stall_cost
+            )
+            if cost and (stalls := anomalies.stalls.measure(period.windows, quiet_windows)):
+                return _Harm(cost, stalls)
         min_cost = _MIN_MEAN_BURST_COST if comes_in_bursts else _MIN_STEADY_COST
         mean_cost = fit(anomalies.decode_costs, min_cost, period.blur_windows)
         return _Harm(mean_cost, detector.estimate_stalls(period, mean_cost.value)) if mean_cost else None
@@ -244,9 +263,14 @@ def fit_burst_cost(detector: ContentionDetector, run: slice) -> CostFactor | Non
     if not detector.bursts or not detector.bursts.is_uneven(run):
         return None
     factor = detector.bursts.fit_cost(run)
-    if factor and factor.value >= _MIN_COST_FACTOR and factor.is_beyond_chance(_MIN_DEVIATIONS_BY_SECOND):
-        return factor
-    return None
+    if not factor or not factor.is_beyond_chance(_MIN_DEVIATIONS_BY_SECOND):
+        return None
+    if not detector.bursts.is_drawn:
+        return factor if factor.value >= _MIN_COST_FACTOR else None
+    # Chance in the level lowers the fitted cost, so the fit shows only that the bursts cost what they took.
+    if factor.value < _MIN_DRAWN_COST_FACTOR:
+        return None
+    return CostFactor(max(factor.value, detector.cost_factor), detector.cost_factor_deviation)
 
 
 def _changes_at_both_ends(

@@ -33,7 +33,9 @@ def find_stalls(attribution: Attribution, is_unclaimed: Mask) -> Stalls | None:
     windows = mark_runs([period.run], len(is_unclaimed))
     cost = np.log(period.anomalies.decode.estimate(windows).value)
     stalls = period.measure_stalls(MIN_STALL_SHARE * cost, is_unclaimed)
-    return stalls or (detector.estimate_stalls(period, cost) if detector else None)
+    if not detector:
+        return stalls
+    return detector.group_stalls(stalls or detector.estimate_stalls(period, cost), period.run)
 
 
 def claim_unexplained_stalls(claims: WindowClaims, anomalies: WindowAnomalies) -> None:

@@ -33,6 +33,14 @@ _MIN_CORRELATION = 0.4
 _MIN_CORRELATION_DEVIATIONS = 4
 # It does not follow them if its correlation is under that one by this many standard errors.
 _MIN_UNRELATED_DEVIATIONS = 2
+# A level that is drawn comes in bursts only if the engine lost time when it was high, by this many standard
+# errors. Its timing can clear a suspect only if this share of its variance is more than chance.
+_MIN_DRAWN_BURST_DEVIATIONS = 3
+_MIN_RELIABILITY = 0.4
+# Such a level is that of a GPU, where a burst does not stop the engine. Each step takes this many times as
+# long, with the switching.
+_TIME_SLICED_SLOWDOWN = 2.2
+_MIN_STALLS_PER_BURST = 2
 
 
 class ContentionBursts:
@@ -40,11 +48,19 @@ class ContentionBursts:
 
     `is_busy` marks the windows with traffic. Contention while the engine is idle delays nothing, and is left
     out.
+
+    With `draw_seconds`, the level is a sum of draws that each stand for that long. Even a steady level then
+    looks like bursts, and many short bursts do not show at all.
     """
 
-    def __init__(self, counters: SecondCounters, level: Floats, is_busy: Mask) -> None:
+    def __init__(
+        self, counters: SecondCounters, level: Floats, is_busy: Mask, draw_seconds: float = 0
+    ) -> None:
         self.counters = counters
+        self.is_drawn = draw_seconds > 0
+        self._draw_seconds = draw_seconds
         self._engine = EngineSeconds(counters)
+        self._costs_by_run: dict[tuple[int, int], CostFactor | None] = {}
         self._level = np.where(is_busy.repeat(WINDOW_SECONDS) & ~self._engine.is_idle, level, np.nan)
 
     @cached_property
@@ -56,7 +72,38 @@ class ContentionBursts:
         """Return the number of short bursts in the run, or 0 if the level did not come in such bursts."""
         if self.is_sustained(run) or self._dips_during_prefills(run):
             return 0
+        if not self.is_drawn:
+            return count_bursts(self._level, run)
+        factor = self.fit_cost(run)
+        if not factor or not factor.is_beyond_chance(_MIN_DRAWN_BURST_DEVIATIONS):
+            return 0
         return count_bursts(self._level, run)
+
+    def _measure_burst_cost_seconds(self, run: slice) -> float:
+        """Return the time that the engine lost to one burst, or NaN if that is not certain.
+
+        Unlike a count of the bursts, this is right even if the draws missed many of them.
+        """
+        if not self.count_bursts(run):
+            return np.nan
+        is_hit = self._level > self.quiet_level
+        factor = self._engine.fit_cost(np.where(np.isnan(self._level), np.nan, is_hit), _to_seconds(run))
+        if not factor or not factor.is_beyond_chance(_MIN_DRAWN_BURST_DEVIATIONS):
+            return np.nan
+        return factor.value
+
+    def measure_reliability(self, run: slice) -> float:
+        """Return how much of the level's variance from second to second is real, or 0 if too little is.
+
+        Chance in the level lowers a fitted cost to this share of the true one, at worst.
+        """
+        if not self.is_drawn:
+            return 1.0
+        level = self._level[_to_seconds(run)]
+        mean_level = average_known(level)
+        variance = average_known(np.diff(level) ** 2) / 2
+        chance_variance = self._draw_seconds * mean_level * (1 - mean_level)
+        return 1 - chance_variance / variance if chance_variance < (1 - _MIN_RELIABILITY) * variance else 0.0
 
     def is_sustained(self, run: slice) -> bool:
         """Whether the level is too high on average for short bursts, however much it varies."""
@@ -75,7 +122,8 @@ class ContentionBursts:
         level = self._level[_to_seconds(run)]
         # A burst can straddle two seconds.
         pair_peak = find_quantile(level[1:] + level[:-1], _PEAK_QUANTILE) - find_quantile(level)
-        return float(np.fmax(find_quantile(level, _PEAK_QUANTILE), pair_peak))
+        peak_seconds = np.fmax(find_quantile(level, _PEAK_QUANTILE), pair_peak)
+        return float(np.maximum(peak_seconds, self._draw_seconds))
 
     def correlate_with(self, use: Floats, run: slice) -> float:
         """Return how closely a job's use in each second follows the level. Chance counts as 0."""
@@ -111,22 +159,43 @@ class ContentionBursts:
 
     def fit_cost(self, run: slice) -> CostFactor | None:
         """Return how much of each burst's time the engine lost, or None if its metrics cannot tell."""
-        return self._engine.fit_cost(self._level, _to_seconds(run))
+        key = (run.start, run.stop)
+        if key not in self._costs_by_run:
+            self._costs_by_run[key] = self._engine.fit_cost(self._level, _to_seconds(run))
+        return self._costs_by_run[key]
 
     def estimate_stalls(
         self, run: slice, count: int, lost_time_ratio: float, tpot_seconds: float
     ) -> Stalls | None:
-        """Describe the stalls as one for each of `count` bursts, or return None if there were none."""
+        """Describe the stalls that `count` bursts made, or return None if there were none."""
         if not count or np.isnan(tpot_seconds):
             return None
-        every_seconds = np.count_nonzero(~np.isnan(self._level[_to_seconds(run)])) / count
+        second_count = np.count_nonzero(~np.isnan(self._level[_to_seconds(run)]))
+        if self.is_drawn and (burst_cost_seconds := self._measure_burst_cost_seconds(run)) > 0:
+            count = max(round(lost_time_ratio * second_count / burst_cost_seconds), 1)
+        every_seconds = second_count / count
+        ordinary_gap_seconds = (1 - lost_time_ratio) * tpot_seconds
+        stalls_per_burst = 1.0
+        if self.is_drawn:
+            stall_seconds = (_TIME_SLICED_SLOWDOWN - 1) * ordinary_gap_seconds
+            stalls_per_burst = max(lost_time_ratio * every_seconds / stall_seconds, 1)
+        every_seconds /= stalls_per_burst
         return Stalls(
-            count=count,
+            count=round(count * stalls_per_burst),
             mean_seconds=round(lost_time_ratio * every_seconds, 4),
             every_seconds=round(every_seconds, 2),
-            ordinary_gap_seconds=round((1 - lost_time_ratio) * tpot_seconds, 5),
+            ordinary_gap_seconds=round(ordinary_gap_seconds, 5),
             basis="engine_histogram" if self._engine.has_gap_counts else "tpot",
         )
+
+    def group_stalls(self, stalls: Stalls, run: slice) -> Stalls:
+        """Return the stalls with how many of them one burst made, if it certainly made several."""
+        if not self.is_drawn or not stalls.mean_seconds:
+            return stalls
+        per_burst = self._measure_burst_cost_seconds(run) / stalls.mean_seconds
+        if not _MIN_STALLS_PER_BURST <= per_burst <= stalls.count / _MIN_BURSTS:
+            return stalls
+        return stalls.model_copy(update={"per_burst": round(per_burst)})
 
 
 def count_bursts(values: Floats, run: slice) -> int:

@@ -7,6 +7,7 @@ ordinary gap and the long ones alike, so this is far steadier than the slowdown 
 
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,16 @@ _PREFILL_MARGIN_SECONDS = 1
 # By how much is learned as this quantile. The cap keeps stalls that never cease from passing for that.
 _SCATTER_QUANTILE = 0.75
 _MAX_SCATTER_FACTOR = 1.4
+# The shortest long gaps are stalls of another kind than the longest if they are under this share of those.
+_MAX_SHORT_RATIO = 0.5
+
+
+class _Surplus(NamedTuple):
+    """The long gaps of some lengths that a period has beyond those of quiet times."""
+
+    score: float  # In standard errors.
+    stall_seconds: float  # The typical excess of one.
+    total_seconds: float
 
 
 @dataclass(frozen=True)
@@ -111,18 +122,17 @@ class WindowStalls:
         is_group_during = is_during[gaps.group_rows[groups]]
         surplus = gaps.group_counts[groups] * np.where(is_group_during, 1, -quiet_weight)
         excess_seconds = gaps.group_excess_seconds[groups]
-        # Each of these is a sum over a group and all longer ones.
-        surplus_seconds = np.cumsum(surplus * excess_seconds)
-        surplus_squares = np.cumsum(surplus * excess_seconds**2)
-        variances = np.cumsum(np.abs(surplus) * excess_seconds**2)
-        scores = np.where(surplus_squares > 0, surplus_seconds / np.sqrt(variances.clip(min=1e-12)), 0)
-        if scores.max(initial=0) <= 0:
+        longest = _find_surplus(surplus, excess_seconds)
+        shortest = _find_surplus(surplus[::-1], excess_seconds[::-1])
+        if max(longest.score, shortest.score) <= 0:
             return None
-        shortest = int(scores.argmax())
-        # Weighting each stall by its length keeps a few stray prefills from shortening the mean.
-        mean_seconds = surplus_squares[shortest] / surplus_seconds[shortest]
+        _, mean_seconds, stalled_seconds = longest
+        if shortest.score > longest.score and shortest.stall_seconds < _MAX_SHORT_RATIO * mean_seconds:
+            # A time-sliced neighbor slows many steps a little. What it adds to prefills counts as more.
+            mean_seconds = shortest.stall_seconds
+            stalled_seconds = max(shortest.total_seconds, stall_ratio * decode_seconds)
         # A stall is one gap of every running request, so each request meets all of them.
-        every_seconds = decode_seconds * mean_seconds / surplus_seconds[shortest]
+        every_seconds = decode_seconds * mean_seconds / stalled_seconds
         busy_seconds = np.sum(windows & self._data.is_busy) * WINDOW_SECONDS
         return Stalls(
             count=max(round(busy_seconds / every_seconds), 1),
@@ -232,6 +242,19 @@ class WindowStalls:
             if slowdowns.is_evaluated[windows].any():
                 return model.gaps
         return None
+
+
+def _find_surplus(surplus: Floats, excess_seconds: Floats) -> _Surplus:
+    """Return the surplus of the first so many groups of gaps, for the number at which it is most certain."""
+    total_seconds = np.cumsum(surplus * excess_seconds)
+    variances = np.cumsum(np.abs(surplus) * excess_seconds**2)
+    scores = total_seconds / np.sqrt(variances.clip(min=1e-12))
+    if scores.max(initial=0) <= 0:
+        return _Surplus(0, np.inf, 0)
+    last = int(scores.argmax())
+    # Unlike a mean, the length at half of the time is not moved by a few stray prefills.
+    middle = np.argmax(total_seconds >= total_seconds[last] / 2)
+    return _Surplus(scores[last], excess_seconds[middle], total_seconds[last])
 
 
 def _measure_batch_changes(batch_sizes: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """Detects `gpu_throttling`: a GPU's clock fell.
 
 A throttling flag alone is no evidence, since a healthy GPU often raises one. The flags only say why it fell.
+Nor are the dips that its own work makes under the power cap, which `clock_dips.py` leaves out.
 """
 
 from dataclasses import replace
@@ -19,6 +20,7 @@ from tailgauge.analysis.diagnosis.causes.contention import ContentionDetector
 from tailgauge.analysis.diagnosis.causes.detector import (
     CauseEvidence,
 )
+from tailgauge.analysis.diagnosis.causes.infrastructure.clock_dips import read_held_fall, read_peak_clock_mhz
 from tailgauge.analysis.diagnosis.causes.infrastructure.gpu_fault import DRAIN_AND_REPORT_STEP
 from tailgauge.analysis.diagnosis.causes.registry import SegmentDetectors
 from tailgauge.analysis.diagnosis.detection.periods import CandidatePeriod
@@ -36,6 +38,9 @@ _THROTTLING_BITS = sum(bits for bits, _ in THROTTLE_SIGNALS.values())
 _MIN_FLAGGED_RATIO = 0.2
 # Where no flag says why a clock fell, as by default with dcgm-exporter, this much warming is mentioned.
 _MIN_NOTABLE_WARMING_CELSIUS = 10
+# Data-center GPUs begin to slow down at about this temperature. It stands in for a flag that is not read.
+_HOT_CELSIUS = 83
+_PEAK_POWER_QUANTILE = 0.9
 # Decoding loses at least this share of what the clock fell.
 _MIN_COST_FACTOR = 0.4
 # A prefill's time includes the wait for a decode step, so the two differ by this many times more than it
@@ -100,11 +105,18 @@ class GpuThrottlingDetector(ContentionDetector):
         counters = signals.data.counters
         gpus = counters.gpus
         # The baseline is that of the fastest GPU, which exposes a GPU that has been slow from the start.
-        fastest_mhz = counters.read_max(gpus, "sm_clock_mhz")
+        peak_clocks_mhz = (read_peak_clock_mhz(counters, gpu) for gpu in gpus)
+        fastest_mhz = reduce(np.fmax, peak_clocks_mhz, counters.grid.make_unknown())
         self._baseline_mhz = signals.learner.get_highest_lasting_level(
             "clock_mhz", fastest_mhz, signals.data.is_busy
         )
-        self._clock_falls = [_compute_clock_fall(counters, gpu, self._baseline_mhz) for gpu in gpus]
+        is_busy = signals.data.is_busy
+        peak_watts = signals.learner.get_typical_level(
+            "peak_power", counters.read_max(gpus, "power_watts"), is_busy, _PEAK_POWER_QUANTILE
+        )
+        self._clock_falls = [
+            _compute_clock_fall(counters, gpu, self._baseline_mhz, peak_watts, is_busy) for gpu in gpus
+        ]
         self._context_signals = [
             signals.make_signal(
                 "temperature", "GPU temperature", "celsius", counters.read_max(gpus, "temperature_celsius")
@@ -138,10 +150,9 @@ class GpuThrottlingDetector(ContentionDetector):
 
     def _find_reason(self, gpu: Series, windows: Mask) -> _ThrottlingReason:
         """Return the first reason that the GPU reported often enough, as a flag or as a share of time."""
-        for flag_kind, (bits, metric) in THROTTLE_SIGNALS.items():
-            flagged_ratio = np.fmax(
-                _read_flagged_ratio(self.counters, gpu, bits), self.counters.read(gpu, metric)
-            )
+        # A busy GPU is at its power cap most of the time, so any other reason says more.
+        for flag_kind in sorted(THROTTLE_SIGNALS, key=lambda kind: kind is GpuFlagKind.POWER_CAP):
+            flagged_ratio = _read_throttled_ratio(self.counters, gpu, flag_kind)
             if average_known(flagged_ratio[windows]) >= _MIN_FLAGGED_RATIO:
                 return _REASONS[flag_kind]
         temperature, _ = self._context_signals
@@ -150,15 +161,29 @@ class GpuThrottlingDetector(ContentionDetector):
         return _UNKNOWN_REASON
 
 
-def _compute_clock_fall(counters: NodeCounters, gpu: Series, baseline_mhz: float) -> Floats:
+def _compute_clock_fall(
+    counters: NodeCounters, gpu: Series, baseline_mhz: float, peak_watts: float, is_busy: Mask
+) -> Floats:
     """Return the share by which the GPU's clock was under the baseline in each window."""
     clock_mhz = counters.read(gpu, "sm_clock_mhz")
     # No GPU's clock stands still, so zero is a counter that is stuck.
     clock_fall = np.where(clock_mhz > 0, np.maximum(1 - clock_mhz / baseline_mhz, 0), np.nan)
+    is_heat_unflagged = np.isnan(_read_throttled_ratio(counters, gpu, GpuFlagKind.THERMAL))
+    is_forced = is_heat_unflagged & (counters.read(gpu, "temperature_celsius") >= _HOT_CELSIUS)
+    for flag_kind in THROTTLE_SIGNALS.keys() - {GpuFlagKind.POWER_CAP}:
+        is_forced |= _read_throttled_ratio(counters, gpu, flag_kind) >= _MIN_FLAGGED_RATIO
+    held_fall = read_held_fall(counters, gpu, baseline_mhz, peak_watts, is_busy)
+    clock_fall = np.where(is_forced, clock_fall, np.minimum(clock_fall, held_fall))
     # A GPU with nothing to do lowers its clock by itself, as when the engine is starved of CPU.
     is_idle = _read_flagged_ratio(counters, gpu, _IDLE_BIT) > 0
     is_throttled = _read_flagged_ratio(counters, gpu, _THROTTLING_BITS) > 0
     return np.where(is_idle & ~is_throttled & ~np.isnan(clock_fall), 0.0, clock_fall)
+
+
+def _read_throttled_ratio(counters: NodeCounters, gpu: Series, flag_kind: GpuFlagKind) -> Floats:
+    """Return the share of each window with this kind of throttling, by its flag or by its share of time."""
+    bits, metric = THROTTLE_SIGNALS[flag_kind]
+    return np.asarray(np.fmax(_read_flagged_ratio(counters, gpu, bits), counters.read(gpu, metric)))
 
 
 def _read_flagged_ratio(counters: NodeCounters, gpu: Series, bits: int) -> Floats:

@@ -34,6 +34,9 @@ _MIN_WANTED_CPU_RATIO = 0.005
 # The hypervisor is not held responsible if the engine's wait was over this many times the steal.
 _MAX_WAIT_TO_STEAL_FACTOR = 2
 
+# On a host with less CPU pressure than this, a wait of exactly zero is believed.
+_MAX_IDLE_PRESSURE_RATIO = 0.005
+
 # A smaller use of CPUs, or a smaller rise in it, does not matter, unless it is this share of the engine's
 # wait.
 _MIN_NOTABLE_CORES = 0.15
@@ -110,8 +113,13 @@ class CpuNeighborDetector(ContentionDetector):
         return np.asarray(np.maximum(wait, np.nan_to_num(steal)))
 
     def was_observed(self, windows: Mask) -> bool:
-        # A kernel that keeps no scheduler statistics, as in some sandboxes, always reports zero.
-        return bool((self.runqueue_wait_ratio > 0).any()) and super().was_observed(windows)
+        # A kernel that keeps no scheduler statistics, as in some sandboxes, always reports zero. So does a
+        # real one for an engine with idle cores, but that kernel also shows that next to nothing waited.
+        pressure_ratio = average_known(
+            self.counters.read_max(self.counters.hosts, "cpu_pressure_ratio")[windows]
+        )
+        is_sound = (self.runqueue_wait_ratio > 0).any() or 0 < pressure_ratio < _MAX_IDLE_PRESSURE_RATIO
+        return bool(is_sound) and super().was_observed(windows)
 
     def count_bursts(self, run: slice) -> int:
         # Under a steady job the wait comes and goes too, as the engine needs less CPU during a long prefill.

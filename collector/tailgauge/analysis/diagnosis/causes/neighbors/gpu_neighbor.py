@@ -3,6 +3,7 @@
 `gpu_neighbor_unseen.py` detects the same cause where processes are hidden.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,11 @@ from tailgauge.analysis.diagnosis.causes.culprits import CulpritCandidate, name_
 from tailgauge.analysis.diagnosis.causes.detector import CauseEvidence
 from tailgauge.analysis.diagnosis.causes.infrastructure.gpu_throttling import GpuThrottlingDetector
 from tailgauge.analysis.diagnosis.causes.neighbors.cpu_neighbor import CpuNeighborDetector
+from tailgauge.analysis.diagnosis.causes.neighbors.gpu_activity import (
+    DRAW_SECONDS,
+    is_misattributed,
+    remove_sampling_noise,
+)
 from tailgauge.analysis.diagnosis.causes.registry import SegmentDetectors
 from tailgauge.analysis.diagnosis.causes.workload.cpu_quota import CpuQuotaDetector
 from tailgauge.analysis.diagnosis.detection.periods import CandidatePeriod
@@ -26,7 +32,7 @@ from tailgauge.analysis.diagnosis.replica.node_series import is_from_prometheus
 from tailgauge.analysis.diagnosis.replica.segment_data import SegmentData
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.diagnosis.causes import Cause
-from tailgauge.model.diagnosis.windows import SHARED_GPU_RATIO
+from tailgauge.model.diagnosis.windows import SHARED_GPU_RATIO, WINDOW_SECONDS
 from tailgauge.model.telemetry.samples import Series
 from tailgauge_agent.shared.protocol import DEFAULT_DEPLOYMENT
 
@@ -58,6 +64,7 @@ class GpuNeighborDetector(ContentionDetector):
     unseen_label = "who else used its GPUs"
     margin = SHARED_GPU_RATIO
     faint_margin = 0.01
+    draw_seconds = DRAW_SECONDS
     measures_time_lost = True
     # It also runs between the engine's steps, which costs nothing.
     cost_factor = 0.9
@@ -88,19 +95,20 @@ class GpuNeighborDetector(ContentionDetector):
                 self.is_fully_visible &= users.is_fully_visible
                 self.is_visible_by_gpu[node_counters.nodes[0], gpu_id] = users.is_fully_visible
                 activity = np.maximum(activity, users.foreign_activity)
-        # Seeing no activity is a measurement only if all activity could have been seen.
-        self.foreign_activity_ratio = np.where(self.is_fully_visible | (activity > 0), activity, np.nan)
-        # For the baseline it counts as zero all the same, or a process that shows up later would become the
-        # baseline.
         is_reported = counters.mark_reported(
             [*counters.gpus, *counters.replica_processes, *self._foreign_processes]
         )
+        activity = remove_sampling_noise(np.where(is_reported, activity, np.nan))
+        # Seeing no activity is a measurement only if all activity could have been seen.
+        self.foreign_activity_ratio = np.where(self.is_fully_visible | (activity > 0), activity, np.nan)
         # A neighbor's share of the GPU grows by itself when the GPU's clock falls or the engine lacks CPU.
         self._cpu_losses = (
             detectors.get(CpuQuotaDetector).excess_level + detectors.get(CpuNeighborDetector).excess_level
         )
         other_losses = self._cpu_losses + detectors.get(GpuThrottlingDetector).excess_level
-        super().__init__(signals, detectors, np.where(is_reported, activity, np.nan), other_losses)
+        # For the baseline, activity that could not be seen counts as zero. Otherwise a process that shows up
+        # later would become the baseline.
+        super().__init__(signals, detectors, activity, other_losses)
         self._context_signals = [
             signals.make_signal(metric, label, "ratio", counters.read_max(counters.gpus, metric))
             for metric, label in (
@@ -145,10 +153,12 @@ class GpuNeighborDetector(ContentionDetector):
             covers_period(self.is_fully_visible, windows) and did_gpus_answer(counters, windows) is not False
         )
 
-    def explain(self, period: CandidatePeriod) -> CauseEvidence:
+    def explain(self, period: CandidatePeriod) -> CauseEvidence | None:
         comes_in_bursts = self.count_bursts(period.run) > 0
         windows = period.windows if comes_in_bursts else period.windows & self.is_contended
         candidate = self.rank_culprits(windows)[0]
+        if self._was_credited_with_engines_work(candidate, period.windows):
+            return None
         name = candidate.culprit.label
         is_sole_culprit = candidate.use_during >= _MIN_SOLE_CULPRIT_RATIO * self.signal.average(windows)
         users = name if is_sole_culprit else f"{name} and others"
@@ -166,6 +176,27 @@ class GpuNeighborDetector(ContentionDetector):
             ],
         )
         return self.locate(name_culprit(evidence, candidate), candidate.node)
+
+    def _was_credited_with_engines_work(self, candidate: CulpritCandidate, windows: Mask) -> bool:
+        """Whether the job's activity is only an artifact of the driver, on each GPU that it is on."""
+        if not self.bursts:
+            return False
+        counters = self.bursts.counters
+
+        def is_artifact_on(gpu: str | None) -> bool:
+            def read_activity(processes: Iterable[Series]) -> Floats:
+                on_gpu = [process for process in processes if process.key.gpu == gpu]
+                return counters.read_sum(on_gpu, "sm_active_ratio")
+
+            engine_ratio = read_activity(self.counters.replica_processes)
+            busy_ratio = engine_ratio + np.nan_to_num(read_activity(self._foreign_processes))
+            use = np.nan_to_num(read_activity(candidate.processes))
+            seconds = windows.repeat(WINDOW_SECONDS) & (engine_ratio > 0)
+            return not use.any() or is_misattributed(use[seconds], busy_ratio[seconds])
+
+        gpus = {process.key.gpu for process in candidate.processes}
+        has_seconds = counters.read_sum(candidate.processes, "sm_active_ratio") > 0
+        return bool(has_seconds.any()) and all(map(is_artifact_on, gpus))
 
 
 def _find_gpu_users(data: SegmentData, counters: NodeCounters, gpu_id: str) -> _GpuUsers:
