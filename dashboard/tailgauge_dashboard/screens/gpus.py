@@ -4,7 +4,7 @@ from tailgauge.charts.colors import CAUSE_COLORS
 from tailgauge.charts.time_axis import TimeAxis
 from tailgauge.model.diagnosis.causes import Cause
 from tailgauge.model.pages.gpus import TILE_METRICS, GpusPage, GpuTile, NodeOverview, ProcessRow
-from tailgauge.model.telemetry.gpu_flags import GpuFlag, GpuFlagExtent
+from tailgauge.model.telemetry.gpu_flags import GpuFlag, GpuFlagExtent, GpuFlagKind
 from tailgauge.model.times import format_rfc3339
 from tailgauge.model.units import UNKNOWN, Unit, format_amount, format_count, format_duration
 from tailgauge_agent.shared.errors import BadPayloadError
@@ -262,7 +262,8 @@ def _describe_flag(flag: GpuFlag, context: PageContext) -> str:
         period = f"at times between {first} and {last}"
     else:
         period = f"{first} to {last}"
-    return f"{flag.label}, {period}"
+    note = " (usual for a busy GPU, and no fault)" if flag.kind is GpuFlagKind.POWER_CAP else ""
+    return f"{flag.label}, {period}{note}"
 
 
 def _render_process_table(node: NodeOverview) -> Html:
