@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tailgauge.model.arrays import Mask
-from tailgauge.model.names import clean_name
 from tailgauge.readers.prometheus.exporters.columns import read_at
 from tailgauge.readers.prometheus.exporters.labels import (
     is_address,
@@ -19,7 +18,7 @@ from tailgauge.readers.prometheus.exporters.labels import (
     read_pod,
     split_instance,
 )
-from tailgauge.readers.prometheus.notes import list_examples
+from tailgauge.readers.prometheus.notes import list_examples, name_instance
 from tailgauge.readers.prometheus.raw_series import RawSeries
 from tailgauge.readers.prometheus.scrapes import MAX_GAP_MS
 from tailgauge.readers.prometheus.targets import Address, Target
@@ -54,8 +53,13 @@ class DuplicateFinder:
             if not originals:
                 distinct.append(target)
                 continue
-            self._instances.add(clean_name(target.labels.get("instance", "")))
-            if len({(split_instance(each.labels), read_pod(each.labels)) for each in originals}) == 1:
+            self._instances.add(name_instance(target))
+            if (
+                len(
+                    {(split_instance(each.engine_labels), read_pod(each.engine_labels)) for each in originals}
+                )
+                == 1
+            ):
                 target.original = originals[0]
             else:
                 left_out.append(target)
@@ -79,10 +83,16 @@ class DuplicateFinder:
         return originals
 
 
+def have_different_counters(target: Target, other: Target) -> bool:
+    """Whether two targets are clearly not one engine."""
+    _, is_compared, is_matched = _compare(target, other)
+    return bool(is_compared.sum() >= _MIN_COMPARED_SCRAPES and is_matched.sum() < is_compared.sum() / 2)
+
+
 def _rank_address(target: Target) -> tuple[object, ...]:
     """Returns a sort key by which a pod's own address comes before a Service's, in any range."""
-    host, port = split_instance(target.labels)
-    return not read_pod(target.labels), not is_address(host), host, int(port or 0)
+    host, port = split_instance(target.engine_labels)
+    return not read_pod(target.engine_labels), not is_address(host), host, int(port or 0)
 
 
 def _may_repeat(target: Target, other: Target) -> bool:
@@ -90,8 +100,10 @@ def _may_repeat(target: Target, other: Target) -> bool:
 
     A job's list of like addresses is taken at its word: under an even load, such engines can count alike.
     """
-    labels, other_labels = target.labels, other.labels
-    if (target.kind, target.model) != (other.kind, other.model) or target.address[1] == other.address[1]:
+    labels, other_labels = target.engine_labels, other.engine_labels
+    if (target.kind, target.model) != (other.kind, other.model):
+        return False
+    if labels.get("instance") == other_labels.get("instance"):  # Their placement already makes them one.
         return False
     for read in (read_pod, read_node, read_cluster):
         if read(labels) and read(other_labels) and read(labels) != read(other_labels):

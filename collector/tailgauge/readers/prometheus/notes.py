@@ -21,13 +21,15 @@ class EngineNotes:
 
     def __init__(self) -> None:
         self._mixed_instances: set[str] = set()
+        self._shared_instances: set[str] = set()
         self._busy_deployments: set[str] = set()
         self._deployments_with_buckets: set[str] = set()
 
-    def add_page(self, all_series: Sequence[Series], mixed_targets: Sequence[Target]) -> None:
-        self._mixed_instances.update(
-            clean_name(target.labels.get("instance", "")) for target in mixed_targets
-        )
+    def add_page(
+        self, all_series: Sequence[Series], mixed_targets: Sequence[Target], hidden_targets: Sequence[Target]
+    ) -> None:
+        self._mixed_instances.update(map(name_instance, mixed_targets))
+        self._shared_instances.update(map(name_instance, hidden_targets))
         for series in all_series:
             if series.key.scope == LATENCY_SCOPE:
                 self._deployments_with_buckets.add(series.labels["deployment"])
@@ -41,6 +43,11 @@ class EngineNotes:
                 f"the counters at {list_examples(self._mixed_instances)} fall and rise as if several engines"
                 " responded in turn, so they were left out; scrape each pod, and not a load balancer"
             )
+        if self._shared_instances:
+            notes.append(
+                f"several engines have the address {list_examples(self._shared_instances)}, and only one of"
+                " them is counted; give each its own label `instance`, `pod` or `node`"
+            )
         if without_buckets := self._busy_deployments - self._deployments_with_buckets:
             notes.append(
                 f"there are no buckets of latency histograms for {list_examples(without_buckets)}, and so no"
@@ -48,6 +55,10 @@ class EngineNotes:
                 " and if Prometheus stores native histograms, also set always_scrape_classic_histograms"
             )
         return notes
+
+
+def name_instance(target: Target) -> str:
+    return clean_name(target.engine_labels.get("instance", "(none)"))
 
 
 def list_examples(names: set[str]) -> str:

@@ -11,6 +11,7 @@ from tailgauge.model.arrays import Floats, Ints, Mask
 from tailgauge.model.names import clean_name
 from tailgauge.model.telemetry.samples import MetricMatrix, Samples, Series, SeriesKey, merge_samples
 from tailgauge.readers.prometheus.counters import Counters
+from tailgauge.readers.prometheus.duplicates import have_different_counters
 from tailgauge.readers.prometheus.engine_metrics import Metrics, compute_engine_metrics
 from tailgauge.readers.prometheus.exporters import EngineTarget, JoinedPage, Placement
 from tailgauge.readers.prometheus.histograms import (
@@ -37,7 +38,7 @@ def describe_targets(targets: Sequence[Target]) -> list[EngineTarget]:
     """Returns what the exporters' joiner needs to know of each target."""
     return [
         EngineTarget(
-            (target.original or target).labels,
+            (target.original or target).engine_labels,
             target.kind.name,
             target.model,
             int(target.scrape_times_ms[0]),
@@ -72,6 +73,13 @@ class EnginePage:
         self._exporter_series = joined.series
         self.mixed_targets = [
             engine.scrapes.sources[0].target for engine in engines if engine.counters.are_mixed
+        ]
+        # Their labels make them one engine with another target, and so they are not counted.
+        self.hidden_targets = [
+            source.target
+            for first, *others in (engine.scrapes.sources for engine in self._engines)
+            for source in others
+            if have_different_counters(source.target, first.target)
         ]
 
     def list_irregular_targets(self) -> list[Target]:

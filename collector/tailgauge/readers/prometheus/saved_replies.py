@@ -105,7 +105,7 @@ def _convert(replies: Sequence[SavedReply], deployment: str | None, stands_alone
     page = EnginePage(targets, joined, steps, start_ms, end_ms)
     page_series = page.build_series(deployment)
     notes = EngineNotes()
-    notes.add_page(page_series, page.mixed_targets)
+    notes.add_page(page_series, page.mixed_targets, page.hidden_targets)
     if not any(series.key.scope == "engine" for series in page_series):
         reason = next(iter(notes.describe()), f"its samples are too far apart; {_RAW_QUERY_HINT}")
         raise TailgaugeError(f"{subject}, but {reason}")

@@ -19,6 +19,7 @@ BUCKET_NAMES = {name for name in ENGINE_SERIES_NAMES if name.endswith("_bucket")
 SCALAR_NAMES = {*ENGINE_SERIES_NAMES - BUCKET_NAMES, CACHE_INFO_SERIES}
 
 _MODEL_LABEL = "model_name"
+_RELAYED_LABEL = "exported_instance"
 # Every series of an engine may have these, and yet they do not tell one target from another.
 _OWN_LABELS = {
     "le",
@@ -28,7 +29,9 @@ _OWN_LABELS = {
     *ALL_SERIES.breakdown_labels,
 }
 # These always describe the target, even if some series at the same address lack them.
-_TARGET_LABELS = {"cluster", "namespace", "pod", "node"}
+_TARGET_LABELS = {"cluster", "namespace", "pod", "node", _RELAYED_LABEL}
+# Where a relay is scraped, these describe the relay.
+_SCRAPE_LABELS = {"job", "instance", "namespace", "pod", "container", "node"}
 
 Address = tuple[str, str]  # The labels `job` and `instance`.
 
@@ -58,6 +61,21 @@ class Target:
     @property
     def address(self) -> Address:
         return _get_address(self.labels)
+
+    @cached_property
+    def engine_labels(self) -> Mapping[str, str]:
+        """The labels that say where the engine runs.
+
+        A relay, such as an OpenTelemetry Collector or a Pushgateway, serves the series of many engines.
+        Prometheus then puts "exported_" before those of their labels that the relay's target has too.
+        """
+        if _RELAYED_LABEL not in self.labels:
+            return self.labels
+        return {
+            name.removeprefix("exported_"): value
+            for name, value in self.labels.items()
+            if name not in _SCRAPE_LABELS
+        }
 
     @property
     def last_attempt_ms(self) -> int:
@@ -97,7 +115,8 @@ def find_targets(all_series: Iterable[RawSeries]) -> list[Target]:
     targets = []
     for address, scalars in scalars_by_address.items():
         for target in _split_address(scalars):
-            target.up = _find_up(target, ups_by_address.get(address, ()))
+            if _RELAYED_LABEL not in target.labels:  # A relay's `up` says nothing of the engine.
+                target.up = _find_up(target, ups_by_address.get(address, ()))
             targets.append(target)
     return sorted(
         targets, key=lambda target: _rank_target(target, target.labels.get("job") in jobs_with_buckets)

@@ -174,7 +174,7 @@ class HistoryReader:
         irregular_targets = page.list_irregular_targets() if step_ms else []
         self._queries.fetch_buckets(targets, irregular_targets, fetch_from_ms, end_ms, step_ms)
         all_series = page.build_series(self._client.source.deployment)
-        self._notes.add_page(all_series, page.mixed_targets)
+        self._notes.add_page(all_series, page.mixed_targets, page.hidden_targets)
         return all_series
 
     def _remember(self, page: Page) -> None:

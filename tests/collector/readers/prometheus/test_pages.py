@@ -293,3 +293,15 @@ def test_a_service_that_leads_to_one_pod_and_then_to_another_adds_nothing():
     service = clip(first_at_service, 0, MIDDLE_MS) + clip(second_at_service, MIDDLE_MS, FOREVER_MS)
 
     assert list_values(convert(first + second + service)) == list_values(convert(first + second))
+
+
+def test_engines_behind_one_relay_all_count_and_are_not_down_when_it_is():
+    relay = {"job": "otel", "instance": "10.0.9.9:8889", "pod": "otel-0", "namespace": "monitoring"}
+    engines = [ScrapedEngine(seed=seed, exported_instance=f"10.0.0.{seed}:8000", **relay) for seed in (1, 2)]
+    all_series = [series for engine in engines for series in engine.start().run(9).run(3, up=0).series]
+
+    samples = convert(all_series)
+
+    assert {series.labels["replica"] for series in samples} == {"10.0.0.1:8000", "10.0.0.2:8000"}
+    assert count_totals(samples) == pytest.approx(engines[0].totals + engines[1].totals)
+    assert all(series.samples.values["engine_up"].all() for series in select_scope(samples, "engine"))
