@@ -80,7 +80,7 @@ LABELS_BY_SCOPE = {
         *_SOURCE_LABELS,
     ),
     "host": ("cpus", "instance", "processes_visible", *_SOURCE_LABELS),
-    "engine": (*_ENGINE_LABELS, "settings"),
+    "engine": (*_ENGINE_LABELS, "settings", "addresses", "port"),
     LATENCY_SCOPE: ("metric", "edges_seconds", *_ENGINE_LABELS),
 }
 

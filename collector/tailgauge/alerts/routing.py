@@ -1,7 +1,8 @@
 """Decides which destinations are notified of an alert, given the routes, silences and maintenance windows."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tailgauge.alerts.inhibition import Inhibition
@@ -70,6 +71,23 @@ def route_alert(
         "inhibited": inhibited,
     }
     return tracked.model_copy(update=changes), notifications
+
+
+def follow_renames(
+    config: CollectorConfig, silences: Sequence[Silence], new_names: Mapping[str, str]
+) -> tuple[CollectorConfig, list[Silence]]:
+    """Extends the routes and silences that name a deployment to the name that it has since been given."""
+    routes = []
+    for route in config.routes:
+        names = route.match.get("deployment", ())
+        added = tuple(new_names[name] for name in names if name in new_names)
+        routes.append(replace(route, match={**route.match, "deployment": names + added}) if added else route)
+    renamed_silences = [
+        silence.model_copy(update={"match": silence.match | {"deployment": new_names[name]}})
+        for silence in silences
+        if (name := silence.match.get("deployment", "")) in new_names
+    ]
+    return replace(config, routes=tuple(routes)), [*silences, *renamed_silences]
 
 
 def list_label_sets(tracked: TrackedAlert) -> list[AlertLabels]:

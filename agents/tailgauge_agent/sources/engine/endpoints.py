@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from tailgauge_agent.shared.daemon import format_host_port
 from tailgauge_agent.shared.engines.identity import build_identity_labels
@@ -39,6 +40,7 @@ _SCRAPE_RETRY_SECONDS = 5
 _VERSION_RETRY_SECONDS = 30
 _MAX_COVERED_MS = 3_600_000  # The collector accepts no longer sample.
 _SUM_DECIMALS = 6
+_MAX_ADDRESSES = 16  # So many fit in a label.
 _TTFT_COUNTS = RATE_COUNTERS["first_tokens_per_second"]
 
 # The keys of `EngineEndpoint.problems`, which `doctor` shows as what is missing.
@@ -62,6 +64,7 @@ class EngineEndpoint:
         # None until the endpoint is found, and after a failure.
         self.scraper: PrometheusScraper | None = None
         self.identity: dict[str, str] = {}  # Labels such as `model`, `config` and `speculative`.
+        self._address_labels: dict[str, str] = {}
         self._engine = engine
         self._binder = binder
         self._flags = read_flags(engine.arguments or ())
@@ -152,6 +155,7 @@ class EngineEndpoint:
         if self.scraper is None:
             url = self._engine.metrics_url or self._find_url()
             self.scraper = PrometheusScraper(url, {*ENGINE_SERIES_NAMES, CACHE_INFO_SERIES})
+            self._address_labels = self._build_address_labels(url)
         samples = self.scraper.scrape()
         if not samples:
             raise ScrapeError(f"{self.scraper.url} has none of the series that tailgauge reads")
@@ -183,6 +187,8 @@ class EngineEndpoint:
         engine = self._engine
         series_id = engine.root_process.id
         labels = {"kind": engine.kind.name} | self.identity | engine.container_labels | engine.labels
+        if "pod" not in labels:
+            labels |= self._address_labels
         if engine.node_count:
             labels["nodes"] = str(engine.node_count)
         if rank is not None:
@@ -238,6 +244,20 @@ class EngineEndpoint:
         listener = self._find_listener()
         host = self._choose_host(listener.address)
         return f"http://{format_host_port(host, listener.port)}{self._engine.kind.metrics_path}"
+
+    def _build_address_labels(self, url: str) -> dict[str, str]:
+        """Returns where a Prometheus may scrape the engine, so that the collector can match the two."""
+        root_pid = self._engine.root_process.pid
+        addresses = [
+            str(address)
+            for pid in (root_pid, "self")
+            for address in sorted(sockets.read_local_addresses(self._procfs, pid))
+        ]
+        labels = {"addresses": " ".join(list(dict.fromkeys(addresses))[:_MAX_ADDRESSES])}
+        # A container's port may be published under another number.
+        if sockets.is_in_agent_network(self._procfs, root_pid):
+            labels["port"] = str(urlsplit(url).port or "")
+        return {name: value for name, value in labels.items() if value}
 
     def _find_listener(self) -> sockets.TcpSocket:
         """Returns a socket on which the engine itself listens, so that no other program gets scraped."""

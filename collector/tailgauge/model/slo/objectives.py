@@ -4,6 +4,7 @@ The config file is translated into these models. Each version of the policy is s
 field names and defaults must not change.
 """
 
+from collections.abc import Mapping
 from datetime import time
 from enum import StrEnum
 from typing import Literal
@@ -245,6 +246,20 @@ class SloPolicy(FrozenModel):
     min_coverage_ratio: float = 0.9  # Below this coverage, contractual verdicts are withheld.
     issuer: str | None = None  # Who the reports are from.
     costs: CostRates = CostRates()
+
+    def rename_deployments(self, new_names: Mapping[str, str]) -> "SloPolicy":
+        """Returns the policy with these names of deployments replaced, in objectives and in maintenance."""
+
+        def rename(entries: tuple[Objective | MaintenanceEntry, ...]) -> tuple[FrozenModel, ...]:
+            return tuple(
+                entry.model_copy(update={"deployment": new_names[entry.deployment]})
+                if entry.deployment in new_names
+                else entry
+                for entry in entries
+            )
+
+        changes = {"objectives": rename(self.objectives), "maintenance": rename(self.maintenance)}
+        return self.model_copy(update=changes)
 
     @property
     def p99_over_p50_limit(self) -> float:

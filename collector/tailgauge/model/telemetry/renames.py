@@ -20,6 +20,10 @@ NODE = "node"  # In a rename, this stands for the series' node as if that were a
 # Pods' names and GPUs are used again, so two series are of the same thing only if they are this near in time.
 _MAX_TIME_APART_US = 10 * MINUTE_US
 _FROM_PROMETHEUS = {ORIGIN_LABEL: PROMETHEUS_ORIGIN}
+# Docker Compose reaches a container by the name of its service, which is usually the engine's.
+_LOCAL_HOSTS = {"localhost", "::1", "0.0.0.0", "host.docker.internal", "host.containers.internal"} | {
+    engine.name for engine in ENGINES
+}
 _DEFAULT_SERVICE_NAMES = {engine.default_service_name for engine in ENGINES}
 
 
@@ -240,24 +244,79 @@ def _link_traced_nodes(
 def _pair_engines(outlines: Sequence[SeriesOutline]) -> Iterator[tuple[SeriesOutline, SeriesOutline]]:
     """Yields each engine series from Prometheus with the agent's latest one of the same engine.
 
-    The pod is the link. Without one, it is the only engine of its model on its node.
+    The pod is the link. Without one, it is the only engine of its model on its machine, or on its port there.
     """
     engines = sorted(select_engines(outlines), key=lambda engine: engine.time_range)
     by_place: dict[tuple[str, str], list[SeriesOutline]] = {}
     for engine in engines:
-        by_place.setdefault((NODE, engine.key.node), []).append(engine)
-        if "pod" in engine.labels:
-            by_place.setdefault(("pod", engine.labels["pod"]), []).append(engine)
+        for place in _list_places(engine):
+            by_place.setdefault(place, []).append(engine)
+
+    def find_alike(engine: SeriesOutline, candidates: Iterable[SeriesOutline]) -> list[SeriesOutline]:
+        return [other for other in candidates if _are_near(other, engine) and _may_be_same(other, engine)]
+
+    def find_alike_in_place(engine: SeriesOutline) -> list[SeriesOutline]:
+        candidates = (other for place in _list_places(engine) for other in by_place[place])
+        # Two nodes of one origin are two machines, however alike their names are.
+        return [
+            other
+            for other in find_alike(engine, candidates)
+            if other.key.node == engine.key.node
+            or "pod" in engine.labels
+            or is_from_prometheus(other) != is_from_prometheus(engine)
+        ]
 
     for scraped in filter(is_from_prometheus, engines):
-        candidates = by_place[NODE, scraped.key.node] + by_place.get(
-            ("pod", scraped.labels.get("pod", "")), []
-        )
-        alike = [other for other in candidates if _are_near(other, scraped) and _may_be_same(other, scraped)]
+        alike = find_alike_in_place(scraped)
+        port = _get_port(scraped)
+        if is_local_host(scraped.key.node) and all(map(is_from_prometheus, alike)):
+            # It is on Prometheus's own machine, so it is one that Prometheus knows under no other address.
+            alike += [
+                other
+                for other in find_alike(scraped, engines)
+                if "pod" not in other.labels and _get_port(other) in (port, None)
+                if not any(map(is_from_prometheus, find_alike_in_place(other)))
+            ]
+        on_port = [other for other in alike if port and _get_port(other) == port]
+        if not all(map(is_from_prometheus, on_port)):
+            alike = on_port
         watched = [other for other in alike if not is_from_prometheus(other)]
         rivals = [other for other in alike if is_from_prometheus(other)]
         if watched and _count_replicas(watched, scraped) == _count_replicas(rivals, scraped) == 1:
             yield scraped, max(watched, key=lambda engine: engine.time_range.end_us)
+
+
+def _list_places(engine: SeriesOutline) -> list[tuple[str, str]]:
+    """Returns the names of an engine's node and pod. Outside pods, Prometheus may know only an address."""
+    places = [(NODE, engine.key.node)]
+    if "pod" in engine.labels:
+        return [*places, ("pod", engine.labels["pod"])]
+    if is_from_prometheus(engine):
+        host = _get_host(engine.key.node)
+        return [*places, ("host", host), ("short host", host.partition(".")[0])]
+    node = engine.key.node.lower()
+    # Of two names that differ in their domain, one must have none.
+    places += [("host", node.partition(".")[0]), ("host" if "." in node else "short host", node)]
+    return places + [("host", address) for address in engine.labels.get("addresses", "").split()]
+
+
+def _get_host(node: str) -> str:
+    """Returns a node from Prometheus without the cluster or the site that its name may begin with."""
+    return node.rpartition("/")[2].lower()
+
+
+def is_local_host(node: str) -> bool:
+    """Whether a node is named after a target on Prometheus's own machine, which could be any machine."""
+    host = _get_host(node)
+    return host in _LOCAL_HOSTS or host.startswith("127.")
+
+
+def _get_port(engine: SeriesOutline) -> str | None:
+    """Returns the port of an engine outside a pod. One from Prometheus has it at the end of its id."""
+    if "pod" in engine.labels or not is_from_prometheus(engine):
+        return engine.labels.get("port")
+    port = engine.key.id.partition(":")[2].rpartition(":")[2].partition("/")[0]
+    return port if port.isdecimal() else None
 
 
 def _count_replicas(engines: Sequence[SeriesOutline], scraped: SeriesOutline) -> int:
@@ -268,7 +327,9 @@ def _count_replicas(engines: Sequence[SeriesOutline], scraped: SeriesOutline) ->
         for engine in engines
         if engine.time_range.clip_to(latest.time_range).length_us or engine is latest
     ]
-    return len({(engine.labels.get("pod"), engine.labels.get("replica")) for engine in concurrent})
+    return len(
+        {(engine.labels.get("pod", engine.key.node), engine.labels.get("replica")) for engine in concurrent}
+    )
 
 
 def _may_be_same(first: SeriesOutline, second: SeriesOutline) -> bool:
@@ -280,9 +341,7 @@ def _may_be_same(first: SeriesOutline, second: SeriesOutline) -> bool:
 
     if not agree_on("kind", "pod", "namespace", "pod_uid"):
         return False
-    if "pod" in first.labels and "pod" in second.labels:
-        return True
-    return first.key.node == second.key.node and agree_on("model")
+    return ("pod" in first.labels and "pod" in second.labels) or agree_on("model")
 
 
 def _are_near(first: SeriesOutline, second: SeriesOutline) -> bool:

@@ -12,7 +12,7 @@ from tailgauge.alerts.inhibition import INHIBITING_ALERTS, find_inhibition
 from tailgauge.alerts.lifecycle import AlertTransition, advance_alerts
 from tailgauge.alerts.links import DashboardLinks
 from tailgauge.alerts.messages import build_message
-from tailgauge.alerts.routing import route_alert
+from tailgauge.alerts.routing import follow_renames, route_alert
 from tailgauge.alerts.rules.incident import INCIDENT_ALERTS, RECENT_INCIDENT_US
 from tailgauge.alerts.rules.prometheus_error import evaluate_source
 from tailgauge.alerts.rules.silent_sender import SILENT_SENDER_ALERTS
@@ -29,6 +29,7 @@ from tailgauge.service.runtime.live_config import LiveConfig
 from tailgauge.store.alerting import alerts, outbox
 from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.slo.policies import load_policy_history
+from tailgauge.store.telemetry.renames import load_new_names
 
 # Resolved alerts are loaded this far back, so that an incident that is over is not reported a second time.
 _RESOLVED_LOOKBACK_US = 2 * RECENT_INCIDENT_US
@@ -60,9 +61,9 @@ class AlertEvaluator:
         self._apply_conditions(INCIDENT_ALERTS, conditions, now_us)
 
     def check_objectives(self, now_us: int) -> None:
-        policy = self._config.current.alert_policy
+        config = self._config.current
         with self._database.snapshot() as connection:
-            conditions = find_objective_conditions(connection, policy, self._links, now_us)
+            conditions = find_objective_conditions(connection, config, self._links, now_us)
         self._apply_conditions(OBJECTIVE_ALERTS, conditions, now_us)
 
     def check_silent_senders(self, now_us: int, is_leader: bool) -> None:
@@ -138,6 +139,7 @@ def _route_and_save(
 ) -> None:
     """Queues the messages that are due for each alert, and saves the alerts that differ from `stored`."""
     silences = alerts.load_silences(connection, now_us)
+    config, silences = follow_renames(config, silences, load_new_names(connection))
     maintenance = load_policy_history(connection).get_maintenance_windows(TimeRange(now_us, now_us + 1))
     alert_ids = [transition.tracked.alert.id for transition in transitions]
     failed_deliveries = outbox.find_failed_deliveries(connection, alert_ids, now_us - _RESEND_AFTER_US)

@@ -10,9 +10,10 @@ import sqlalchemy as sa
 
 from tailgauge.model.alerting.alerts import MAX_CLOCK_LAG_US
 from tailgauge.model.alerting.state import LastSeen
+from tailgauge.model.prometheus_status import SourceStatus
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.samples import Series, drop_failed_scrapes
-from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, TimeRange, ceil_to
+from tailgauge.model.times import DAY_US, MINUTE_US, SECOND_US, TimeRange, ceil_to, to_unix_us
 from tailgauge.store.alerting.alerts import load_last_seen
 from tailgauge.store.latency.engine_queries import load_engine_activity
 from tailgauge.store.telemetry.dimensions import load_replicas
@@ -113,12 +114,20 @@ def _is_from_prometheus(series: Series) -> bool:
     return series.labels.get(ORIGIN_LABEL) == PROMETHEUS_ORIGIN
 
 
-def load_metrics_lags_us(connection: sa.Connection) -> dict[str, int]:
+def load_metrics_lags_us(
+    connection: sa.Connection, sources: Sequence[SourceStatus] = (), now_us: int = 0
+) -> dict[str, int]:
     """Returns how late the metrics arrive, in whole minutes, of each deployment that sends them live.
 
     A deployment whose metrics were only imported is left out. The lag is 0 while its spans arrive too,
-    because those count in place of the metrics.
+    because those count in place of the metrics. It grows while their source cannot be read, so that
+    no alert fires or resolves merely because data has left its window.
     """
+    stops_us = [
+        to_unix_us(source.read_until)
+        for source in sources
+        if source.read_until and source.state != "following"
+    ]
     senders = load_last_seen(connection, ["deployment", "metrics", "newest_metrics"])
     times_us = {(sender.kind, sender.name): sender.at_us for sender in senders}
     lags_us = {}
@@ -126,6 +135,8 @@ def load_metrics_lags_us(connection: sa.Connection) -> dict[str, int]:
         if kind == "metrics":
             arrival_us = times_us[kind, deployment]
             newest_us = times_us.get(("newest_metrics", deployment), arrival_us)
+            if any(abs(stop_us - newest_us) < _MAX_LIVE_AGE_US for stop_us in stops_us):
+                arrival_us = now_us
             has_spans = times_us.get(("deployment", deployment), 0) > newest_us - MINUTE_US
             lag_us = 0 if has_spans else max(arrival_us - newest_us - _MAX_LAG_JITTER_US, 0)
             lags_us[deployment] = ceil_to(lag_us, MINUTE_US)

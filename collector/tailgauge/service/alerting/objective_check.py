@@ -14,7 +14,7 @@ from tailgauge.analysis.slo.evaluator import SloEvaluator
 from tailgauge.analysis.slo.reader import SliReader
 from tailgauge.model.alerting.alerts import MAX_CLOCK_LEAD_US, OBJECTIVE_ALERTS
 from tailgauge.model.alerting.state import AlertCondition
-from tailgauge.model.config import AlertPolicy
+from tailgauge.model.config import CollectorConfig
 from tailgauge.model.slo.history import ObjectiveVersion
 from tailgauge.model.slo.objectives import WILDCARD, LatencyMetric, ObjectiveKind
 from tailgauge.model.slo.sli import SliSource
@@ -23,6 +23,7 @@ from tailgauge.model.telemetry.failures import OutcomeCount
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.times import MINUTE_US, TimeRange, ceil_to, floor_to
 from tailgauge.service.alerting.last_seen import load_clock_lags_us, load_metrics_lags_us
+from tailgauge.service.prometheus.status import load_source_statuses
 from tailgauge.store.alerting.alerts import load_alerts
 from tailgauge.store.diagnosis.incidents import load_all_findings
 from tailgauge.store.diagnosis.request_failures import count_outcomes
@@ -32,12 +33,14 @@ from tailgauge.store.telemetry.dimensions import load_replicas
 
 
 def find_objective_conditions(
-    connection: sa.Connection, policy: AlertPolicy, links: DashboardLinks, now_us: int
+    connection: sa.Connection, config: CollectorConfig, links: DashboardLinks, now_us: int
 ) -> list[AlertCondition]:
     """Checks every current objective for each of its subjects, such as each deployment or each tenant."""
     history = load_policy_history(connection)
     firing_keys = {tracked.key for tracked in load_alerts(connection, names=OBJECTIVE_ALERTS)}
-    metrics_lags_us = load_metrics_lags_us(connection)
+    metrics_lags_us = load_metrics_lags_us(
+        connection, load_source_statuses(connection, config, now_us), now_us
+    )
     late_metrics = {deployment: lag_us for deployment, lag_us in metrics_lags_us.items() if lag_us}
     clock_lags_us = late_metrics | load_clock_lags_us(connection, now_us)
     longest_window = _build_window_with_lead(burn_rate.MAX_WINDOW_US, now_us)
@@ -70,7 +73,7 @@ def find_objective_conditions(
             if is_tail_ratio:
                 conditions += tail_ratio.evaluate_tail_ratio_alert(context)
             else:
-                conditions += burn_rate.evaluate_burn_rates(context, policy)
+                conditions += burn_rate.evaluate_burn_rates(context, config.alert_policy)
     return conditions
 
 

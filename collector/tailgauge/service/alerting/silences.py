@@ -25,6 +25,7 @@ from tailgauge.service.alerting.last_seen import load_active_replicas
 from tailgauge.store.alerting import alerts
 from tailgauge.store.alerting.label_values import load_label_values
 from tailgauge.store.telemetry.dimensions import load_replicas
+from tailgauge.store.telemetry.renames import load_new_names
 from tailgauge.store.telemetry.samples import load_replica_series_labels
 from tailgauge_agent.shared.errors import TailgaugeError
 
@@ -80,7 +81,10 @@ def find_config_problems(connection: sa.Connection, config: CollectorConfig) -> 
     used_labels = {label for route in config.routes for label in route.match}
     if any(window.deployment for window in config.slo_policy.maintenance):
         used_labels.add("deployment")
-    problems += find_misspelled_names(config, _load_known_names(connection, config, used_labels))
+    known_names = _load_known_names(connection, config, used_labels)
+    if "deployment" in known_names:
+        known_names["deployment"].update(load_new_names(connection))  # Their former names still apply.
+    problems += find_misspelled_names(config, known_names)
     return problems
 
 

@@ -27,6 +27,7 @@ from tailgauge.model.telemetry.samples import Series, SeriesKey
 from tailgauge.model.times import MINUTE_US, TimeRange, ceil_to
 from tailgauge.store.db.database import Database, take_lock
 from tailgauge.store.slo import count_queue
+from tailgauge.store.slo.policies import enqueue_new_rules, load_policy_history
 from tailgauge.store.telemetry import engine_replicas, renames
 from tailgauge.store.telemetry.dimensions import load_replicas_by_id
 from tailgauge.store.telemetry.engine_replicas import Filing
@@ -137,6 +138,7 @@ def _file(
     traced = engine_replicas.load_span_lifetimes(connection, select_engines(outlines))
     has_spans = cache(partial(engine_replicas.has_spans, connection))
     new_renames = find_renames(outlines, traced, has_spans, partial(engine_replicas.is_known, connection))
+    old_history = load_policy_history(connection) if new_renames else None
     for rename in new_renames:
         renames.add_rename(connection, rename)
     arriving = [rename_series(series, new_renames) for series in arriving]
@@ -149,6 +151,8 @@ def _file(
         span_lifetimes = engine_replicas.load_span_lifetimes(connection, engines)
     intervals_ms = {series.key: _find_interval_ms(series) for series in select_engines(arriving)}
     _assign_replicas(connection, engines, span_lifetimes, intervals_ms)
+    if old_history:  # An objective follows its deployment to the new name.
+        enqueue_new_rules(connection, old_history)
     return arriving
 
 

@@ -10,13 +10,22 @@ from tailgauge.model.times import MINUTE_US, TimeRange, ceil_to
 from tailgauge.store.db import tables
 from tailgauge.store.db.database import take_lock
 from tailgauge.store.slo import count_queue
+from tailgauge.store.telemetry.renames import load_new_names
 
 _POLICIES = tables.terms
 
 
 def load_policy_history(connection: sa.Connection) -> PolicyHistory:
+    """Returns every version of the policy, in which a deployment that was renamed has today's name."""
+    changes = _load_changes(connection)
+    if new_names := load_new_names(connection):
+        changes = [change._replace(policy=change.policy.rename_deployments(new_names)) for change in changes]
+    return PolicyHistory(changes)
+
+
+def _load_changes(connection: sa.Connection) -> list[PolicyChange]:
     rows = connection.execute(sa.select(_POLICIES).order_by(_POLICIES.c.id))
-    return PolicyHistory([PolicyChange(row.id, row.since, _parse_policy(row.document)) for row in rows])
+    return [PolicyChange(row.id, row.since, _parse_policy(row.document)) for row in rows]
 
 
 def record_policy(connection: sa.Connection, policy: SloPolicy | None, now_us: int) -> None:
@@ -27,14 +36,18 @@ def record_policy(connection: sa.Connection, policy: SloPolicy | None, now_us: i
     """
     take_lock(connection, "terms")
     old_history = load_policy_history(connection)
-    latest = old_history.changes[-1]
+    latest = PolicyHistory(_load_changes(connection)).changes[-1]
     policy = policy or latest.policy
     if latest.id and policy == latest.policy:
         return
     # Another collector's clock may be ahead, and changes must stay in order.
     since_us = max(ceil_to(now_us, MINUTE_US), latest.since_us)
     connection.execute(sa.insert(_POLICIES).values(since=since_us, document=policy.model_dump_json()))
+    enqueue_new_rules(connection, old_history)
 
+
+def enqueue_new_rules(connection: sa.Connection, old_history: PolicyHistory) -> None:
+    """Queues the requests that objectives now reach back to, and did not in the old history."""
     new_rules = _list_counted_rules(load_policy_history(connection)) - _list_counted_rules(old_history)
     if new_rules:
         _enqueue_stored_requests(connection, min(in_force.start_us for _, in_force in new_rules))

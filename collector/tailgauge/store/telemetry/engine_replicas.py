@@ -17,6 +17,7 @@ from tailgauge.model.times import PLAUSIBLE_TIMES, TimeRange
 from tailgauge.store.db import sql, tables
 from tailgauge.store.db.database import upsert
 from tailgauge.store.telemetry.dimensions import REPLICA_COLUMNS
+from tailgauge_agent.shared.protocol import ORIGIN_LABEL
 
 ENGINE_SERIES = tables.define_table(
     "engine_series",
@@ -98,7 +99,8 @@ def load_related_outlines(
 ) -> list[SeriesOutline]:
     """Returns the engines and GPUs on these nodes or in these deployments, and their namesakes elsewhere.
 
-    A namesake is a series of the same pod or GPU, whose origin may have another name for the node.
+    A namesake is a series of the same pod or GPU, whose origin may have another name for the node. Outside
+    pods, it is any engine of the same model, if both Prometheus and agents report that model.
     """
     is_engine = _SERIES.scope == "engine"
     is_gpu = sa.text("scope = 'gpu'")  # Written exactly as in the index on GPUs.
@@ -110,6 +112,13 @@ def load_related_outlines(
         is_gpu, _SERIES.source_id.in_(gpu_ids)
     )
     namesakes = load_outlines(connection, is_namesake)
+    if models := {outline.labels.get("model") for outline in outlines if "pod" not in outline.labels} - {
+        None
+    }:
+        is_of_model = is_engine & get_label_column("pod").is_(None) & get_label_column("model").in_(models)
+        origins = sa.select(get_label_column(ORIGIN_LABEL)).select_from(tables.series).where(is_of_model)
+        if len(connection.execute(origins.distinct()).all()) > 1:
+            namesakes += load_outlines(connection, is_of_model)
     return list({outline.key: outline for outline in (*outlines, *namesakes)}.values())
 
 

@@ -58,6 +58,20 @@ def withdraw_renames(connection: sa.Connection, deployments: Iterable[str]) -> N
     connection.execute(sa.delete(RENAMES).where(old_name.in_(deployments), new_name != old_name))
 
 
+def load_new_names(connection: sa.Connection) -> dict[str, str]:
+    """Returns today's name of each deployment that has been renamed as a whole, by its former name."""
+    old_name, new_name = (column["deployment"].astext for column in RENAMES.c["selector", "changes"])
+    is_in_use = sa.exists().where(tables.replicas.c.deployment == old_name)
+    query = sa.select(old_name, sa.func.min(new_name)).where(new_name != old_name, ~is_in_use)
+    # One that was split among several has no single successor.
+    query = query.group_by(sa.text("1")).having(sa.func.count(new_name.distinct()) == 1)
+    successors = dict(connection.execute(query).all())
+    new_names = dict(successors)
+    for _ in successors:  # It may have been renamed again.
+        new_names = {old: successors.get(new, new) for old, new in new_names.items()}
+    return new_names
+
+
 def prune_renames(connection: sa.Connection) -> None:
     """Deletes the renames of pods that no longer have any series."""
     pod = RENAMES.c.selector["pod"].astext

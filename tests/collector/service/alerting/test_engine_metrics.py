@@ -2,7 +2,9 @@
 
 import pytest
 
+from tailgauge.model.times import SECOND_US
 from tailgauge.simulator.spec import ScrapeSpec
+from tailgauge.store.prometheus.sources import SourceProgress, claim_source
 from tailgauge_agent.shared.protocol import ORIGIN_LABEL, PROMETHEUS_ORIGIN
 from tests.support.counted_requests import CountedEngine
 from tests.support.payloads import T0, batch, read_batches, series
@@ -65,6 +67,21 @@ def test_alerts_reach_back_by_the_followers_delay(start, hook):
     alerts = {alert["name"]: alert for _, alert in list_notified_alerts(hook)}
     assert set(alerts) == {"fast_burn", "tail_ratio"}
     assert alerts["tail_ratio"]["title"] == "tail-ratio for chat is 2.00 to 7.50×"
+
+
+def test_a_burn_does_not_resolve_while_prometheus_cannot_be_read(start, hook):
+    harness = start(format_config(hook, "100ms") + '[[prometheus]]\nurl = "http://127.0.0.1:1"\n', T0 + 360)
+    follow(harness, CountedEngine(seconds=300, scrape_seconds=30, labels=FROM_PROMETHEUS).make_samples())
+    [server] = harness.background_jobs.config.current.prometheus_servers
+    times_us = [(T0 + second) * SECOND_US for second in (0, 300, 360)]
+    with harness.database.transaction() as connection:
+        progress = SourceProgress(server.name, server.digest, 60_000, *times_us, error="cannot reach it")
+        claim_source(connection, progress, harness.now_us(), harness.now_us())
+
+    for second in (360, 1200, 2400, 3000):
+        check(harness, second)
+
+    assert list_alert_events(hook, "fast_burn") == ["firing"]
 
 
 def test_an_import_up_to_now_pages_nobody(start, hook):

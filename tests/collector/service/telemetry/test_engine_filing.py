@@ -2,15 +2,17 @@
 
 import pytest
 
+from tailgauge.model.alerting.alerts import NewSilence
 from tailgauge.model.telemetry.origins import merge_origins
-from tailgauge.model.times import PLAUSIBLE_TIMES, SECOND_US, TimeRange
+from tailgauge.model.times import PLAUSIBLE_TIMES, SECOND_US, TimeRange, to_datetime
 from tailgauge.service.diagnosis.replica_status import load_health
 from tailgauge.service.latency.fleet_summary import load_summary
 from tailgauge.simulator.spec import ScrapeSpec
+from tailgauge.store.alerting.alerts import add_silence
 from tailgauge.store.telemetry.samples import load_samples
 from tests.support.payloads import T0, batch, export, read_batches, series, span
 from tests.support.scenes import get_incident_seconds, make_faulty_node
-from tests.support.service.harness import format_webhook_config, list_alert_events
+from tests.support.service.harness import FIRST_TOKEN_SLO, format_webhook_config, list_alert_events
 
 POD = "chat-7d9f8b6c5-x2k4p"
 OTHER_POD = "chat-7d9f8b6c5-m5n8t"
@@ -142,6 +144,26 @@ def test_without_pods_spans_join_the_only_engine_on_their_node(start, sql, resou
     assert list_replicas(sql) == [(expected, "gpu-07")]
 
 
+@pytest.mark.parametrize("is_silenced", [False, True])
+def test_objectives_routes_and_silences_follow_a_deployment_to_its_new_name(start, hook, is_silenced):
+    route = '[[route]]\nto = ["hook"]\nmatch = { deployment = "chat" }\n'
+    objective = FIRST_TOKEN_SLO + 'deployment = "chat"\n'
+    harness = start(objective + format_webhook_config(hook.url) + route, T0 + 400)
+    harness.ingest.accept_samples(scrape(last=300))
+    if is_silenced:
+        silence = NewSilence(match={"deployment": "chat"}, end=to_datetime((T0 + 900) * SECOND_US))
+        with harness.database.transaction() as connection:
+            add_silence(connection, silence, harness.now_us())
+
+    slow_spans = [span(T0 + 300 + index / 3, ttft=2) for index in range(300)]
+    harness.ingest.accept_traces(export(slow_spans, {"service.name": "assistant", "k8s.pod.name": POD}))
+    harness.run("counting", "check of objectives")
+
+    [alert] = [alert for alert in harness.firing() if alert.name == "fast_burn"]
+    assert alert.labels["deployment"] == "assistant"
+    assert list_alert_events(hook, "fast_burn") == ([] if is_silenced else ["firing"])
+
+
 def test_engines_of_one_model_on_one_node_are_not_taken_for_each_other():
     scraped = [scrape(pod=f"localhost:{port}") for port in (8000, 8001)]
     batches = [*scraped, watch()]
@@ -151,6 +173,76 @@ def test_engines_of_one_model_on_one_node_are_not_taken_for_each_other():
     merged = merge_origins([part for samples in batches for part in read_batches(samples).build_series()])
 
     assert sorted(part.labels["replica"] for part in merged) == [REPLICA, "localhost:8000", "localhost:8001"]
+
+
+def scrape_address(host, port=8000):
+    """Returns what Prometheus has of an engine outside Kubernetes, where no exporter names the machine."""
+    samples = scrape(host, f"{host}:{port}", deployment="llama")
+    del samples["series"][0]["labels"]["pod"]
+    return samples
+
+
+def watch_machine(node="gpu-07", port=8000, address="10.0.3.7"):
+    labels = {"deployment": "llama", "replica": f"{node}/{port}", "port": str(port)}
+    labels["addresses"] = f"{address} 172.17.0.1"
+    return make_engine_batch(node, f"{port}:1", range(101, 206), 1, labels, 3)
+
+
+def merge_files(batches):
+    return merge_origins([part for samples in batches for part in read_batches(samples).build_series()])
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["Prometheus first", "the agent first"])
+def test_on_plain_machines_each_engine_counts_once(start, sql, order):
+    harness = start("", T0 + 900)
+    batches = [
+        *(scrape_address("127.0.0.1"), watch_machine()),
+        *(scrape_address("10.0.3.8"), watch_machine("gpu-08", address="10.0.3.8")),
+        *(scrape_address("10.0.3.8", 8001), watch_machine("gpu-08", 8001, "10.0.3.8")),
+    ]
+    batches[2]["series"] += batches.pop(4)["series"]
+    batches[3]["series"] += batches.pop(4)["series"]
+
+    for samples in 2 * batches[::order]:
+        harness.ingest.accept_samples(samples)
+        harness.run("counting")
+
+    assert list_replicas(sql) == [("llama", "gpu-07"), ("llama", "gpu-08"), ("llama", "gpu-08")]
+    assert summarize(harness) == {"llama": pytest.approx(3 * (3 * 105 + 2 * 495), abs=3)}
+
+
+@pytest.mark.parametrize(
+    ("host", "node", "is_same"),
+    [
+        ("localhost", "gpu-07", True),
+        ("host.docker.internal", "gpu-07", True),
+        ("vllm", "gpu-07", True),
+        ("eu/10.0.3.7", "gpu-07", True),
+        ("GPU-07.example.com", "gpu-07", True),
+        ("gpu-07", "gpu-07.example.com", True),
+        ("gpu-07.eu.example.com", "gpu-07.us.example.com", False),
+        ("gpu-08", "gpu-07", False),
+        ("10.0.3.8", "gpu-07", False),
+        ("10.0.3.8", "10.0.3.7", False),
+    ],
+)
+def test_a_scraped_address_is_matched_with_the_machine_that_has_it(host, node, is_same):
+    merged = merge_files([scrape_address(host), watch_machine(node)])
+
+    assert {part.key.node for part in merged} == ({node} if is_same else {host, node})
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        [watch_machine(port=8001)],
+        [watch_machine(), scrape_address("10.0.3.7")],
+        [watch_machine(), watch_machine("gpu-08", address="10.0.3.8")],
+    ],
+    ids=["another port", "scraped at its own address", "two would fit"],
+)
+def test_a_target_on_loopback_is_not_matched_in_doubt(others):
+    assert "127.0.0.1" in {part.key.node for part in merge_files([scrape_address("127.0.0.1"), *others])}
 
 
 def test_two_servers_that_scrape_at_other_moments_count_each_moment_once(start):
