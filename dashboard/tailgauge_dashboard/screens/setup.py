@@ -1,5 +1,7 @@
 """The set-up page: a live checklist of what is connected, and the commands for each further step."""
 
+import shlex
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tailgauge.charts.colors import AMBER, GRAY, GREEN, RED
@@ -56,9 +58,8 @@ _PROMETHEUS_ADVICE = (
     "The command loads last week. With the two lines in the file of `--config`, the collector keeps reading."
     " Use the address of the Prometheus that scrapes your vLLM, SGLang or TensorRT-LLM."
 )
-_SPANS_ADVICE = (
-    "In place of `chat`, give the name that the deployment has here, so that it keeps its history."
-)
+_EXAMPLE_DEPLOYMENT = "chat"  # As the engines' instructions have it.
+_NAME_ADVICE = f"In place of `{_EXAMPLE_DEPLOYMENT}`, give the name that the deployment has here."
 _TOKEN_GAPS_ADVICE = (
     "The commands above for vLLM and SGLang already record every pause between two tokens."
     " For any other engine, point its clients at the tap."
@@ -94,17 +95,20 @@ def draw_setup(context: PageContext) -> None:
         lead(headline),
         _render_checklist(page),
     )
-    draw(*_render_instructions(context))
+    draw(*_render_instructions(context, [row.deployment for row in page.deployments]))
     if len(page.deployments) > 1:
         draw(section("By deployment"), _render_deployment_table(page, context))
 
 
-def _render_instructions(context: PageContext) -> list[Html]:
+def _render_instructions(context: PageContext, deployments: Sequence[str]) -> list[Html]:
     engine = context.url.get("engine") or ""
     if engine not in _INSTRUCTIONS:
         engine = _DEFAULT_ENGINE
     engine_titles = {key: instructions.title for key, instructions in _INSTRUCTIONS.items()}
     collector_arguments = _format_collector_arguments(context)
+    # With another name, the commands would rename the deployment, or start a second one beside it.
+    name = shlex.quote(deployments[0]) if len(deployments) == 1 else _EXAMPLE_DEPLOYMENT
+    name_advice = _NAME_ADVICE if len(deployments) > 1 else ""
     return [
         section("1. Read your Prometheus"),
         tag(
@@ -118,11 +122,11 @@ def _render_instructions(context: PageContext) -> list[Html]:
         muted(text_with_code(_AGENT_ADVICE)),
         section("3. Send spans"),
         url_form(context.url, select_field("Engine", "engine", engine_titles, engine)),
-        tag("pre", _INSTRUCTIONS[engine].commands),
-        muted(text_with_code(f"{_INSTRUCTIONS[engine].advice} {_SPANS_ADVICE}")),
+        tag("pre", _INSTRUCTIONS[engine].commands.replace(_EXAMPLE_DEPLOYMENT, name)),
+        muted(text_with_code(f"{_INSTRUCTIONS[engine].advice} {name_advice}")),
         section("4. Record token gaps"),
-        tag("pre", f"{TAP_COMMAND} http://127.0.0.1:8000/v1"),
-        muted(_TOKEN_GAPS_ADVICE),
+        tag("pre", f"{TAP_COMMAND} http://127.0.0.1:8000/v1".replace(_EXAMPLE_DEPLOYMENT, name)),
+        muted(text_with_code(f"{_TOKEN_GAPS_ADVICE} {name_advice}")),
         section("Or load a recording"),
         tag("pre", f"tailgauge import FILE... --url {collector_arguments}"),
     ]

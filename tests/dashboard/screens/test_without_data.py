@@ -49,9 +49,11 @@ def test_pages_follow_an_empty_database_the_first_span_and_a_collector_restart(t
         spans_row = page.get_by_role("row", name="Spans arriving")
         expect(spans_row).to_contain_text(re.compile("not set up.*Start the engine"))
 
-        httpx2.post(f"{url}/v1/traces", json=document([span(time.time())])).raise_for_status()
+        spans = document([span(time.time())], {"service.name": "my llama"})
+        httpx2.post(f"{url}/v1/traces", json=spans).raise_for_status()
         follow_link(page, "setup")
         expect(spans_row).to_contain_text(re.compile("done.*1 request of 1 deployment"))
+        expect(page.get_by_text("OTEL_SERVICE_NAME='my llama'")).to_be_visible()
 
         collector_stack.close()
         follow_link(page, "runbook?name=TailgaugeDown")

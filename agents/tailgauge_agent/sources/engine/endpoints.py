@@ -22,6 +22,7 @@ from tailgauge_agent.shared.engines.series import (
 from tailgauge_agent.shared.engines.spec import EngineSpec
 from tailgauge_agent.shared.engines.vllm import CACHE_INFO_SERIES
 from tailgauge_agent.shared.protocol import (
+    LABELS_BY_SCOPE,
     LATENCY_INTERVAL_MS,
     LATENCY_SCOPE,
     Reading,
@@ -131,7 +132,9 @@ class EngineEndpoint:
         readings = []
         for rank, samples in scrape.samples_by_rank.items():
             engine = self._build_reading(rank, scrape.time_unix_ms, LATENCY_INTERVAL_MS, {})
-            engine_labels = {name: text for name, text in engine.labels.items() if name != "settings"}
+            engine_labels = {
+                name: text for name, text in engine.labels.items() if name in LABELS_BY_SCOPE[LATENCY_SCOPE]
+            }
             for labels, values in self._latency_converters_by_rank[rank].convert(samples):
                 rounded_values = values | {"sum_seconds": round(values["sum_seconds"], _SUM_DECIMALS)}
                 readings.append(

@@ -185,7 +185,9 @@ def _check_agents(fleet: FleetSetupData) -> SetupCheck:
     stopped_nodes = sorted(node for node, is_reporting in is_reporting_by_node.items() if not is_reporting)
     reporting_count = len(is_reporting_by_node) - len(stopped_nodes)
     progress = _grade_progress(reporting_count, len(is_reporting_by_node) + len(unwatched_nodes))
-    finding = f"Agents report from {format_count(reporting_count, 'node')}."
+    finding = "No agent reports."
+    if reporting_count:
+        finding = f"Agents report from {format_count(reporting_count, 'node')}."
     if stopped_nodes:
         finding += f" They have stopped on {_format_names(stopped_nodes)}."
     if unwatched_nodes:
@@ -204,9 +206,11 @@ def _check_spans(fleet: FleetSetupData) -> SetupCheck:
     request_count = sum(summary.requests - summary.untraced_requests for summary in traced)
     requests = format_count(request_count, "request")
     finding = f"{requests} of {format_count(len(traced), 'deployment')} {_IN_CHECKED_PERIOD}."
+    if not request_count:
+        finding = f"No request had a span {_IN_CHECKED_PERIOD}."
     untraced_names = [summary.name for summary in summaries if not summary.is_mostly_traced]
-    if untraced_names:
-        finding += f" Only the engines' metrics count some or all of {_format_names(untraced_names)}."
+    if untraced_names and request_count:
+        finding += f" Some or all requests of {_format_names(untraced_names)} had no span."
     if fleet.skipped_spans:
         reasons = ", ".join(f"{count:,} ({reason})" for reason, count in fleet.skipped_spans.items())
         finding += f" Spans that were not kept: {reasons}."

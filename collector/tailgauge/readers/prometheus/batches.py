@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tailgauge.model.telemetry.renames import is_local_host
 from tailgauge.model.telemetry.samples import Samples, Series
 from tailgauge_agent.shared.protocol import BATCH_VERSION
 
@@ -15,7 +16,8 @@ _VALUES_PER_SERIES = 50  # What a series' id and labels count as.
 def build_batches(all_series: Iterable[Series]) -> Iterator[dict[str, Any]]:
     """Yields batches of a bounded size, each of one node, that together hold all of the samples."""
     series_by_node: dict[str, list[Series]] = {}
-    for series in all_series:
+    # A target on loopback is matched with whichever agent's engine the other targets leave, so it is last.
+    for series in sorted(all_series, key=lambda series: is_local_host(series.key.node)):
         series_by_node.setdefault(series.key.node, []).append(series)
     for node, node_series in series_by_node.items():
         entries: list[dict[str, Any]] = []

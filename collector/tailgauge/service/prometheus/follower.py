@@ -195,5 +195,5 @@ def _describe_missing_engines(source: PrometheusSource) -> str:
     selection = f" with {source.selector}" if source.selector else ""
     return (
         f"it has no current series of vLLM, SGLang or TensorRT-LLM{selection}; check that it scrapes the"
-        " engines' /metrics, and raise `delay` if their samples reach it late"
+        " engines' /metrics, and raise its delay if their samples reach it late"
     )

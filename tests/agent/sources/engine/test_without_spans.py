@@ -77,6 +77,19 @@ def engine(proc, monkeypatch):
     return ScrapedEngine(proc, monkeypatch)
 
 
+@pytest.mark.parametrize("container_ip", [None, "192.0.2.9"])
+def test_an_engine_says_where_a_prometheus_may_scrape_it(proc, engine, container_ip):
+    proc.add_vllm(100)
+    proc.add_socket(100, "0.0.0.0", 8000, pod_ip=container_ip)
+    proc.write("self/net/fib_trie", "|-- 198.51.100.5\n /32 host LOCAL\n")
+
+    engine.run(2, ttft_seconds=0.1)
+
+    labels = engine.list_readings("engine")[-1].labels
+    expected = ("192.0.2.9 198.51.100.5", None) if container_ip else ("198.51.100.5", "8000")
+    assert (labels["addresses"], labels.get("port")) == expected
+
+
 def test_each_latency_is_sent_once_in_its_bucket(proc, engine):
     proc.add_vllm(100)
     engine.run(1, ttft_seconds=9)  # What the first scrape shows may have happened at any time before.

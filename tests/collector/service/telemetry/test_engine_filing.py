@@ -5,6 +5,7 @@ import pytest
 from tailgauge.model.alerting.alerts import NewSilence
 from tailgauge.model.telemetry.origins import merge_origins
 from tailgauge.model.times import PLAUSIBLE_TIMES, SECOND_US, TimeRange, to_datetime
+from tailgauge.readers.prometheus.batches import build_batches
 from tailgauge.service.diagnosis.replica_status import load_health
 from tailgauge.service.latency.fleet_summary import load_summary
 from tailgauge.simulator.spec import ScrapeSpec
@@ -243,6 +244,37 @@ def test_a_scraped_address_is_matched_with_the_machine_that_has_it(host, node, i
 )
 def test_a_target_on_loopback_is_not_matched_in_doubt(others):
     assert "127.0.0.1" in {part.key.node for part in merge_files([scrape_address("127.0.0.1"), *others])}
+
+
+def test_a_target_on_loopback_does_not_take_the_agent_of_one_that_is_read_with_it(start, sql):
+    harness = start("", T0 + 900)
+    harness.ingest.accept_samples(watch_machine())
+    page = read_batches(scrape_address("127.0.0.1"), scrape_address("10.0.3.7")).build_series()
+
+    for samples in build_batches(page):
+        harness.ingest.accept_samples(samples)
+
+    assert list_replicas(sql) == [("llama", "127.0.0.1"), ("llama", "gpu-07")]
+
+
+@pytest.mark.parametrize(
+    "resource",
+    [
+        {},
+        {"host.name": "gpu-07"},
+        {"host.name": "gpu-07", "tailgauge.vantage": "gateway", "tailgauge.deployment": "llama"},
+    ],
+    ids=["no node", "a host name", "a gateway"],
+)
+@pytest.mark.parametrize("host", ["127.0.0.1", "10.0.3.7"])
+def test_spans_that_bypass_any_agent_on_a_plain_machine_count_once(start, resource, host):
+    harness = start("", T0 + 900)
+    harness.ingest.accept_samples(scrape_address(host))
+
+    spans = [span(T0 + 300.2 + index / 2) for index in range(600)]
+    harness.ingest.accept_traces(export(spans, resource | {"service.name": "llama"}))
+
+    assert summarize(harness) == {"llama": pytest.approx(2 * 600, abs=3)}
 
 
 def test_two_servers_that_scrape_at_other_moments_count_each_moment_once(start):
