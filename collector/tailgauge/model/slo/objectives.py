@@ -253,7 +253,7 @@ class SloPolicy(FrozenModel):
         def rename(entries: tuple[Objective | MaintenanceEntry, ...]) -> tuple[FrozenModel, ...]:
             return tuple(
                 entry.model_copy(update={"deployment": new_names[entry.deployment]})
-                if entry.deployment in new_names
+                if entry.deployment and entry.deployment in new_names
                 else entry
                 for entry in entries
             )

@@ -4,6 +4,7 @@ Each of them can call the same node, deployment or replica something else. A `Re
 mean one thing. The name that a user chose wins over one that was derived, and the agent's over Prometheus's.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
@@ -24,6 +25,7 @@ _FROM_PROMETHEUS = {ORIGIN_LABEL: PROMETHEUS_ORIGIN}
 _LOCAL_HOSTS = {"localhost", "::1", "0.0.0.0", "host.docker.internal", "host.containers.internal"} | {
     engine.name for engine in ENGINES
 }
+_PORT_IN_ID = re.compile(r":(\d+)(?![\w:])")
 _DEFAULT_SERVICE_NAMES = {engine.default_service_name for engine in ENGINES}
 
 
@@ -312,11 +314,11 @@ def is_local_host(node: str) -> bool:
 
 
 def _get_port(engine: SeriesOutline) -> str | None:
-    """Returns the port of an engine outside a pod. One from Prometheus has it at the end of its id."""
+    """Returns the port of an engine outside a pod. One from Prometheus has it in its id, after its node."""
     if "pod" in engine.labels or not is_from_prometheus(engine):
         return engine.labels.get("port")
-    port = engine.key.id.partition(":")[2].rpartition(":")[2].partition("/")[0]
-    return port if port.isdecimal() else None
+    port = _PORT_IN_ID.search(engine.key.id)
+    return port[1] if port else None
 
 
 def _count_replicas(engines: Sequence[SeriesOutline], scraped: SeriesOutline) -> int:

@@ -65,7 +65,7 @@ def load_new_names(connection: sa.Connection) -> dict[str, str]:
     query = sa.select(old_name, sa.func.min(new_name)).where(new_name != old_name, ~is_in_use)
     # One that was split among several has no single successor.
     query = query.group_by(sa.text("1")).having(sa.func.count(new_name.distinct()) == 1)
-    successors = dict(connection.execute(query).all())
+    successors: dict[str, str] = dict(connection.execute(query).all())
     new_names = dict(successors)
     for _ in successors:  # It may have been renamed again.
         new_names = {old: successors.get(new, new) for old, new in new_names.items()}

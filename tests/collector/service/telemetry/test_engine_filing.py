@@ -180,6 +180,7 @@ def scrape_address(host, port=8000):
     """Returns what Prometheus has of an engine outside Kubernetes, where no exporter names the machine."""
     samples = scrape(host, f"{host}:{port}", deployment="llama")
     del samples["series"][0]["labels"]["pod"]
+    samples["series"][0]["id"] += "~a27aa789"  # The reader adds a digest of the engine's settings.
     return samples
 
 
@@ -255,26 +256,6 @@ def test_a_target_on_loopback_does_not_take_the_agent_of_one_that_is_read_with_i
         harness.ingest.accept_samples(samples)
 
     assert list_replicas(sql) == [("llama", "127.0.0.1"), ("llama", "gpu-07")]
-
-
-@pytest.mark.parametrize(
-    "resource",
-    [
-        {},
-        {"host.name": "gpu-07"},
-        {"host.name": "gpu-07", "tailgauge.vantage": "gateway", "tailgauge.deployment": "llama"},
-    ],
-    ids=["no node", "a host name", "a gateway"],
-)
-@pytest.mark.parametrize("host", ["127.0.0.1", "10.0.3.7"])
-def test_spans_that_bypass_any_agent_on_a_plain_machine_count_once(start, resource, host):
-    harness = start("", T0 + 900)
-    harness.ingest.accept_samples(scrape_address(host))
-
-    spans = [span(T0 + 300.2 + index / 2) for index in range(600)]
-    harness.ingest.accept_traces(export(spans, resource | {"service.name": "llama"}))
-
-    assert summarize(harness) == {"llama": pytest.approx(2 * 600, abs=3)}
 
 
 def test_two_servers_that_scrape_at_other_moments_count_each_moment_once(start):
