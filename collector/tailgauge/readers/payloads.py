@@ -41,6 +41,7 @@ class ReaderWarning:
 
     text: str
     unsound_deployment: str | None = None  # If set, this deployment's figures must not pass `--check`.
+    lacks_engines: bool = False  # If so, its source has engines that were left out, and nothing may pass.
 
 
 @dataclass(frozen=True)

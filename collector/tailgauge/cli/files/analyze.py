@@ -105,6 +105,9 @@ def run_analyze(
     if exit_code == 0 and any(warning.unsound_deployment for warning in warnings):
         print_warnings(["a level that was cut off, or whose client could not keep up, cannot pass --check"])
         return EXIT_TOO_LITTLE_DATA
+    if exit_code == 0 and any(warning.lacks_engines for warning in warnings):
+        print_warnings(["some engines were left out, so --check cannot pass; fix that, or use --selector"])
+        return EXIT_TOO_LITTLE_DATA
     return exit_code
 
 
@@ -146,13 +149,13 @@ def read_recording_with_notes(
 
     contents = gather_payloads(unify_spellings(read_all_files()))
     history = read_history(prometheus) if prometheus else History([], [], [])
-    warning_texts = contents.warnings + history.warnings
-    print_warnings(warning_texts)
+    warnings = [warnings_by_text.get(text, ReaderWarning(text)) for text in contents.warnings]
+    warnings += history.warnings
+    print_warnings(warning.text for warning in warnings)
     agent_series = [series for series in contents.series if not is_from_prometheus(series)]
     requests, series = correct_recording(contents.requests, agent_series)
     prometheus_series = add_saved_series(history.series, filter(is_from_prometheus, contents.series))
     series = merge_origins([*series, *prometheus_series], list(requests.replicas.values()))
-    warnings = [warnings_by_text.get(text, ReaderWarning(text)) for text in warning_texts]
     exporter_notes = history.exporter_notes or saved_exporter_notes
     notes = ReadingNotes(warnings, tables, list(nccl_tests.values()), exporter_notes)
     return LoadedRecording(correlate_requests(requests), series, contents.skips), notes

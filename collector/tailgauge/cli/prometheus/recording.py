@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tailgauge.cli.prometheus.progress import read_with_progress
 from tailgauge.cli.prometheus.source import PrometheusRequest
 from tailgauge.model.telemetry.samples import Series, SeriesKey, merge_series
+from tailgauge.readers.payloads import ReaderWarning
 from tailgauge.service.prometheus.client import PrometheusClient
 from tailgauge.service.prometheus.history import HistoryReader
 from tailgauge.service.runtime.tuning import release_free_memory
@@ -18,7 +19,7 @@ class History(NamedTuple):
     """All that a Prometheus has about the engines in a range."""
 
     series: list[Series]
-    warnings: list[str]
+    warnings: list[ReaderWarning]
     exporter_notes: list[str]  # Which exporters were found, and what the others would add.
 
 
@@ -32,7 +33,7 @@ def read_history(request: PrometheusRequest) -> History:
                 _append(parts_by_key.setdefault(part.key, []), part)
             release_free_memory()
         reader.require_engines()
-        warnings = reader.describe()
+        warnings = [ReaderWarning(text, lacks_engines=reader.lacks_engines) for text in reader.describe()]
     # Each series' parts are let go as it is merged, so that no more than one series is in memory twice.
     all_series = [series for key in list(parts_by_key) for series in merge_series(parts_by_key.pop(key))]
     release_free_memory()

@@ -36,6 +36,11 @@ class EngineNotes:
             elif np.nansum(series.samples.values.get("output_tokens_per_second", 0)):
                 self._busy_deployments.add(series.labels["deployment"])
 
+    @property
+    def lacks_engines(self) -> bool:
+        """Whether some engine was left out. The warnings then say why."""
+        return bool(self._mixed_instances or self._shared_instances)
+
     def describe(self) -> list[str]:
         notes = []
         if self._mixed_instances:

@@ -110,7 +110,9 @@ def _convert(replies: Sequence[SavedReply], deployment: str | None, stands_alone
         reason = next(iter(notes.describe()), f"its samples are too far apart; {_RAW_QUERY_HINT}")
         raise TailgaugeError(f"{subject}, but {reason}")
     yield from (SampleBatchPayload(batch, is_from_prometheus=True) for batch in build_batches(page_series))
-    yield from (ReaderWarning(f"{name}: {note}") for note in notes.describe())
+    yield from (
+        ReaderWarning(f"{name}: {note}", lacks_engines=notes.lacks_engines) for note in notes.describe()
+    )
     yield ExporterNotes([*joiner.describe(), *duplicates.describe()])
 
 

@@ -136,6 +136,10 @@ class HistoryReader:
             )
         return notes
 
+    @property
+    def lacks_engines(self) -> bool:
+        return self._notes.lacks_engines
+
     def describe_exporters(self) -> list[str]:
         """Returns sentences that say which exporters were joined to the engines."""
         return [*self._joiner.describe(), *self._duplicates.describe()]

@@ -189,11 +189,15 @@ def test_a_saved_reply_says_which_exporters_and_histograms_it_lacks(tmp_path):
     assert "Not found for any replica: a GPU exporter" in result.stdout
 
 
-def test_engines_that_no_known_label_tells_apart_get_a_warning(tmp_path):
+def test_engines_that_no_known_label_tells_apart_cannot_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr("tailgauge.cli.files.analyze.choose_exit_code", lambda _: 0)  # The other one passes.
     engines = [ScrapedEngine(shard=str(count)).start().run(20, requests=count) for count in (6, 60)]
     (tmp_path / "reply.json").write_bytes(format_reply(engines[0].series + engines[1].series))
 
-    assert "several engines have the address 10.0.0.1:8000" in analyze(tmp_path / "reply.json").stderr
+    result = analyze("--check", tmp_path / "reply.json")
+
+    assert "several engines have the address 10.0.0.1:8000" in result.stderr
+    assert (result.exit_code, "--check cannot pass" in result.stderr) == (3, True)
 
 
 REPLY = format_reply(ScrapedEngine().run(9).series)
