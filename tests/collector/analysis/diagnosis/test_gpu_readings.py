@@ -80,8 +80,13 @@ def test_the_dips_of_a_gpus_own_prefills_are_not_throttling(prometheus):
 
 
 @pytest.mark.long
-def test_a_lowered_power_limit_is_throttling():
-    [incident] = find_scene_incidents(*simulate_scene(clock_ratio=0.6, clock_event="power_cap"))
+@pytest.mark.parametrize(
+    ("prometheus", "reason"), [(None, "under its power cap"), (ScrapeSpec(15), "no stated")]
+)
+def test_a_lowered_power_limit_is_throttling(prometheus, reason):
+    fault = {"clock_ratio": 0.55, "clock_event": "power_cap", "spec": {"prometheus": prometheus}}
+
+    [incident] = find_scene_incidents(*simulate_scene(seconds=900, start=600, end=720, **fault))
 
     assert (incident.cause, incident.responsible) == ("gpu_throttling", "unknown")
-    assert "under its power cap" in incident.summary
+    assert reason in incident.summary

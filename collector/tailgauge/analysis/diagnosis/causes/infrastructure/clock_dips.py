@@ -24,6 +24,8 @@ _DIP_CHANCE_IF_UNKNOWN = 0.3
 # Low readings in a row are dips unless they last this long, and chance makes that many less often than this.
 _MIN_HELD_SECONDS = 2 * WINDOW_SECONDS
 _MAX_CHANCE = 0.02
+# A reading that fell by more than this counts twice. Only GPUs with a low power limit dip so far.
+_MAX_USUAL_DIP_RATIO = 0.36
 # A GPU that draws this share of its usual peak has the power limit that it always had.
 _MIN_FULL_POWER_RATIO = 0.95
 
@@ -49,7 +51,7 @@ def read_held_fall(
     for start, stop in edges.reshape(-1, 2)[np.diff(edges)[::2] * interval_seconds >= _MIN_HELD_SECONDS]:
         run = readings[start:stop]
         # A dip lasts for a fraction of a second, so readings within a second are not independent.
-        independent_count = len(run) * min(interval_seconds, 1)
+        independent_count = np.sum(1 + (falls[run] > _MAX_USUAL_DIP_RATIO)) * min(interval_seconds, 1)
         ends = counters.grid.to_seconds(gpu.samples.time_unix_ms[run[[0, -1]]] * 1000)
         first, last = counters.grid.to_window_index(ends - interval_seconds / 2)
         windows = np.arange(first, last + 1)
@@ -57,9 +59,10 @@ def read_held_fall(
             pd.Series(counters.read(gpu, metric)[windows[is_busy[windows]]]).mean()
             for metric in ("tensor_active_ratio", "power_watts")
         )
+        tensor_ratio *= 1 - falls[run].mean()  # At a low clock, the same work keeps them active for longer.
         dip_chance = np.nan_to_num(tensor_ratio / _TENSOR_RATIO_DURING_DIP, nan=_DIP_CHANCE_IF_UNKNOWN)
         is_by_chance = np.clip(dip_chance, *_DIP_CHANCE_RANGE) ** independent_count > _MAX_CHANCE
-        if not is_by_chance and not watts >= _MIN_FULL_POWER_RATIO * usual_peak_watts:
+        if not is_by_chance and len(run) > 1 and not watts >= _MIN_FULL_POWER_RATIO * usual_peak_watts:
             held_falls[run] = falls[run]
     return _average_by_window(counters, gpu, held_falls)
 
