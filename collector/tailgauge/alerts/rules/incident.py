@@ -246,10 +246,10 @@ def _describe_observed_and_expected(incident: Incident) -> tuple[str, str]:
 def _build_title(incident: Incident, part: CauseShare, where: str) -> str:
     if part.cause is Cause.REQUEST_FAILURES:
         return f"Requests to {where} fail with {Failure(incident.http_status, incident.error).label}"
-    if not incident.stalls:
+    if part.cause is Cause.UNEXPLAINED:
+        link_words = "jitter in" if incident.stalls else "slowdown in"
+    elif not incident.stalls:
         link_words = "in" if part.cause.kind is CauseKind.OWN else "hurts"
-    elif part.cause is Cause.UNEXPLAINED:
-        link_words = "jitter in"
     else:
         link_words = "causes jitter in"
     title = f"{part.headline} {link_words} {where}"

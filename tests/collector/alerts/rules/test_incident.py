@@ -84,6 +84,14 @@ def test_the_alert_for_jitter_gives_the_stalls_and_not_the_mean():
     assert "1.04" not in alert.model_dump_json()
 
 
+def test_an_unexplained_slowdown_is_called_one():
+    findings = [make_finding(make_share("unexplained"))]
+
+    [condition] = evaluate_incidents(findings, {}, {}, DashboardLinks(None), (T0 + 100) * SECOND_US)
+
+    assert condition.content.title == "Unexplained slowdown in chat on gpu-07"
+
+
 def test_a_neighbor_that_is_the_second_cause_is_named_even_if_the_first_raises_no_alert():
     finding = make_finding(make_share("cpu_quota", 0.5), NEIGHBOR_HALF)
 

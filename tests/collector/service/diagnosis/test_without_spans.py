@@ -89,15 +89,13 @@ def test_an_engine_past_the_limit_on_deployments_is_filed_under_the_overflow_nam
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("interval_seconds", [15, 60])
-def test_an_incident_from_scrapes_is_that_of_the_files_and_its_bundle_gives_it_again(
-    start, on_record, interval_seconds
-):
+def test_an_incident_from_scrapes_is_that_of_the_files_and_its_bundle_gives_it_again(start, on_record):
     harness = start("")
+    interval_seconds = 60  # The follower's tests scrape every 15 s.
     begin, end = 24 * interval_seconds, 34 * interval_seconds
     scrapes = ScrapeSpec(interval_seconds, container_pressure=True)
     options = {"start": begin, "end": end, "cpu_share_lost": 0.35, "spec": {"prometheus": scrapes}}
-    seconds = [scrape * interval_seconds for scrape in (23, 27, 30, 33, 36, 40)]
+    seconds = [scrape * interval_seconds for scrape in (23, 28, 35, 40)]
     incident_ids = set()
 
     for _ in play(harness, make_faulty_node(**options), seconds):

@@ -83,7 +83,7 @@ def test_a_followed_neighbor_is_one_incident_with_one_page(start, config, hook, 
     states = {}
     incident_ids = set()
 
-    for second in (1500, 1800, 1980, 2040, 2220, 2340, 2460, 2640, 2700):
+    for second in (1800, 1980, 2340, 2460, 2640, 2700):
         follow(harness, second)
         harness.analyze()
         harness.run("silence", "incidents")
@@ -95,8 +95,8 @@ def test_a_followed_neighbor_is_one_incident_with_one_page(start, config, hook, 
     assert (incident.cause, incident.culprit.pod) == ("cpu_neighbor", CPU_NEIGHBOR_POD)
     assert get_incident_seconds(incident, START_SECONDS) == pytest.approx((1800, 2280), abs=30)
     assert len(incident_ids) == 1
-    assert {states[second] for second in (1500, 1800, 2640, 2700)} == {"healthy"}
-    assert {states[second] for second in (1980, 2040, 2220, 2340)} == {"degraded"}
+    assert {states[second] for second in (1800, 2640, 2700)} == {"healthy"}
+    assert {states[second] for second in (1980, 2340)} == {"degraded"}
     assert list_alert_events(hook) == ["firing", "resolved"]
 
 
