@@ -208,6 +208,8 @@ def _link_engines(outlines: Sequence[SeriesOutline]) -> Iterator[Rename]:
         if any(scraped_names.get(label, value) != value for label, value in names.items()):
             identity = ("pod", "namespace") if "pod" in scraped.labels else ("deployment", "replica")
             yield Rename(_pick(scraped_names, ORIGIN_LABEL, NODE, *identity), names)
+        if scraped.key.node.endswith(f"/{watched.key.node}"):  # It has its cluster before the same name.
+            yield Rename(_pick(scraped_names, ORIGIN_LABEL, NODE), {NODE: watched.key.node})
 
 
 def _link_traced_nodes(

@@ -58,3 +58,17 @@ def test_a_pod_is_left_out_only_while_an_agent_sees_the_processes(processes_visi
     )
 
     assert count_seconds(pod, "cpu_cores") == expected_seconds
+
+
+def test_a_node_of_a_named_cluster_is_the_agents_node_that_runs_the_same_pod():
+    def read_node(node, seconds, labels):
+        engine = ENGINE | {"pod": "chat-0", "namespace": "llm"} | labels
+        entries = (
+            series("engine", node, seconds, engine, requests_running=1),
+            series("host", "host", seconds, labels, cpu_busy_ratio=0.5),
+        )
+        return read_batches(batch(*entries, node=node)).build_series()
+
+    scraped = read_node("eu/n1", range(1, 60), {"origin": "prometheus"})
+
+    assert {part.key.node for part in merge_origins(scraped + read_node("n1", range(60, 90), {}))} == {"n1"}

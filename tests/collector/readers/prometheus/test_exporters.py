@@ -177,7 +177,7 @@ def test_a_shared_gpu_shows_who_held_it_but_gives_no_pod_the_copied_values(joine
 
 
 def test_a_real_prometheus_gives_in_any_pages_what_the_raw_series_give(fleet, joined_fleet, tmp_path):
-    whole = {series.key: series for series in joined_fleet[0].series}
+    whole = {series.key._replace(node=f"eu/{series.key.node}"): series for series in joined_fleet[0].series}
     # Another cluster has the same names and addresses, and a busier node.
     elsewhere = replace(FLEET, replicas=1, cluster="us", events=(Event("harmless_job", 0, 0, 1800),))
     here = [replace(series, labels={**series.labels, "cluster": "eu"}) for series in fleet]
@@ -286,10 +286,12 @@ def test_two_clusters_with_the_same_names_stay_apart():
     page, _ = join([pod_engine(cluster="us"), pod_engine(cluster="eu")], series)
     assert [(each.node, each.labels["deployment"]) for [each] in page.placements] == [
         ("us/n1", "us/llm/chat"),
-        ("n1", "eu/llm/chat"),
+        ("eu/n1", "eu/llm/chat"),
     ]
     pressures = {host.key.node: round(float(mean(host, "cpu_pressure_ratio")), 3) for host in page.series}
-    assert pressures == {"n1": 0.1, "us/n1": 0.5}
+    assert pressures == {"eu/n1": 0.1, "us/n1": 0.5}
+    alone, _ = join([pod_engine(cluster="us")], series)
+    assert alone.placements == page.placements[:1]
 
 
 def test_each_prometheus_has_its_own_localhost():

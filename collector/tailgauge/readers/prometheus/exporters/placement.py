@@ -176,7 +176,7 @@ class EngineLocator:
 
     def _describe_pod_host(self, pod: Pod, cluster: str) -> _Host:
         machine = Machine(pod.node, frozenset(filter(None, [pod.node, pod.host_ip])))
-        return _Host(self._claim_node(pod.node, cluster), machine, is_guessed=False)
+        return _Host(_name_node(pod.node, cluster), machine, is_guessed=False)
 
     def _find_pod_host(self, target: EngineTarget, pod: PodName) -> _Host:
         """Find a pod's node by the target's own label, or else by where its containers or GPUs are."""
@@ -193,25 +193,26 @@ class EngineLocator:
         nodes = next((nodes - {None} for nodes in candidates if nodes - {None}), set())
         node = nodes.pop() if len(nodes) == 1 else None
         if node is None:
-            own_node = self._claim_node(pod.name, "/".join(filter(None, [cluster, pod.namespace])))
+            own_node = self._claim_node(_name_node(pod.name, cluster), pod.namespace)
             return _Host(own_node, Machine(None, frozenset()), is_guessed=True)
         # The kubelet, which serves cAdvisor's series, is scraped at the node's address.
         kubelets = [series for series in containers if series.labels.get("job") == "kubelet"]
         hosts = {node, *(split_instance(series.labels)[0] for series in kubelets)} - {""}
-        return _Host(self._claim_node(node, cluster), Machine(node, frozenset(hosts)), is_guessed=False)
+        return _Host(_name_node(node, cluster), Machine(node, frozenset(hosts)), is_guessed=False)
 
     def _find_plain_host(self, target: EngineTarget) -> _Host:
         """Name the machine of an engine outside Kubernetes as its agent would: by its own host name."""
         address, _ = split_instance(target.labels)
         scraper = read_scraper(target.labels)
-        site = "/".join(scraper.values()) or read_cluster(target.labels)
+        cluster = read_cluster(target.labels)
+        site = "/".join(scraper.values()) or cluster
         node = read_node(target.labels)
         machine = Machine(node, frozenset(filter(None, [address, node])))
         if name := node or read_first(scraper, ("host", "hostname")):
-            return _Host(self._claim_node(name, site), machine, is_guessed=False)
+            return _Host(self._claim_node(_name_node(name, cluster), site), machine, is_guessed=False)
         place = "/".join(filter(None, [site, address]))
         if hostname := node_exporter.find_hostname(self._node_names, machine, target.labels):
-            return _Host(self._claim_node(hostname, place), machine, is_guessed=False)
+            return _Host(self._claim_node(_name_node(hostname, cluster), place), machine, is_guessed=False)
         return _Host(clean_name(place or target.kind), machine, is_guessed=True)
 
     def _claim_node(self, name: str, qualifier: str) -> str:
@@ -287,3 +288,8 @@ def _build_location(
         end_ms=target.end_ms + MARGIN_MS,
         process_labels={name: value for name, value in placement.labels.items() if name != "nodes"},
     )
+
+
+def _name_node(name: str, cluster: str) -> str:
+    """Return a machine's name after its cluster's, if any, as another cluster may have one of that name."""
+    return clean_name("/".join(filter(None, [cluster, name])))
