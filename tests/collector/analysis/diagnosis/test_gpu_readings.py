@@ -45,6 +45,13 @@ def test_a_small_steady_neighbor_is_no_jitter_although_it_reads_like_bursts():
     assert (incident.symptom, incident.culprit.name) == ("slowdown", "embedder")
 
 
+@pytest.mark.long
+def test_pulses_of_many_seconds_are_no_short_bursts():
+    [incident] = find_scene_incidents(*simulate_scene(gpu_share_lost=0.27, duty=(9, 15)))
+
+    assert (incident.symptom, incident.culprit.name) == ("slowdown", "embedder")
+
+
 def test_a_light_user_is_not_blamed_for_the_work_of_a_partly_idle_engine():
     workload = replace(CHAT, requests_per_second=3, median_output_tokens=12)
     scene = simulate_scene(light_user_wakes_per_second=15, unseen_slowdown=1.15, spec={"workload": workload})

@@ -37,6 +37,8 @@ _MIN_UNRELATED_DEVIATIONS = 2
 # errors. Its timing can clear a suspect only if this share of its variance is more than chance.
 _MIN_DRAWN_BURST_DEVIATIONS = 3
 _MIN_RELIABILITY = 0.4
+# Above this mean, it is more likely pulses of many seconds, in which chance leaves holes.
+_MAX_DRAWN_BURST_LEVEL = 0.14
 # Such a level is that of a GPU, where a burst does not stop the engine. Each step takes this many times as
 # long, with the switching.
 _TIME_SLICED_SLOWDOWN = 2.2
@@ -74,6 +76,8 @@ class ContentionBursts:
             return 0
         if not self.is_drawn:
             return count_bursts(self._level, run)
+        if average_known(self._level[_to_seconds(run)]) >= _MAX_DRAWN_BURST_LEVEL:
+            return 0
         factor = self.fit_cost(run)
         if not factor or not factor.is_beyond_chance(_MIN_DRAWN_BURST_DEVIATIONS):
             return 0
