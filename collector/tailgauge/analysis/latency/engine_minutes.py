@@ -6,7 +6,7 @@ A sample belongs to the minute in which it ends, so counts stay whole and add up
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from tailgauge.model.latency.buckets import BucketHistogram
 from tailgauge.model.latency.engine_rollups import COUNT_FIELDS, EngineRollup, merge_engine_rollups
 from tailgauge.model.slo.objectives import LatencyMetric
 from tailgauge.model.telemetry.replicas import Replica, make_engine_replica
-from tailgauge.model.telemetry.samples import Samples, Series
+from tailgauge.model.telemetry.samples import Samples, Series, drop_failed_scrapes
 from tailgauge.model.times import MINUTE_US, PLAUSIBLE_TIMES, TimeRange
 from tailgauge_agent.shared import protocol
 
@@ -136,13 +136,16 @@ def sum_engines_by_minute(all_series: Iterable[Series]) -> list[EngineMinutes]:
     groups: dict[tuple[Replica, str | None, str | None], list[Series]] = {}
     for series in all_series:
         is_of_engine = series.key.scope in ("engine", protocol.LATENCY_SCOPE)
-        if "engine_up" in series.samples.values:  # A failed scrape covers no time.
-            series = replace(series, samples=series.samples[series.samples.values["engine_up"] != 0])
-        if is_of_engine and "deployment" in series.labels and len(series.samples):
+        if is_of_engine and "deployment" in series.labels:
             replica = make_engine_replica(series.key.node, series.labels)
             key = (replica, series.labels.get("model"), series.labels.get("pod_uid"))
             groups.setdefault(key, []).append(series)
-    return [_sum_by_minute(*key, group) for key, group in groups.items()]
+    all_minutes = []
+    for key, group in groups.items():
+        # A failed scrape covers no time. Dropping those copies the samples, so it is done group by group.
+        if scraped := [series for series in map(drop_failed_scrapes, group) if len(series.samples)]:
+            all_minutes.append(_sum_by_minute(*key, scraped))
+    return all_minutes
 
 
 def _sum_by_minute(
