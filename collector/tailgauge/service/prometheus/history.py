@@ -23,7 +23,7 @@ from tailgauge.readers.prometheus.pages import EnginePage, describe_targets
 from tailgauge.readers.prometheus.scrapes import LOOKBACK_MS, MAX_GAP_MS
 from tailgauge.readers.prometheus.targets import UP_SERIES, Target
 from tailgauge.service.prometheus.client import PrometheusClient, QueryTooLargeError
-from tailgauge.service.prometheus.queries import EngineQueries
+from tailgauge.service.prometheus.queries import Buckets, EngineQueries
 from tailgauge_agent.shared.errors import TailgaugeError
 
 # Pages begin short, as nothing is known of the fleet's size, and then hold about this many scalar samples.
@@ -49,7 +49,7 @@ class NoEnginesError(TailgaugeError):
 class _PendingPage(NamedTuple):
     start_ms: int
     end_ms: int
-    targets: Future[list[Target]]
+    engines: Future[tuple[list[Target], Buckets]]
 
 
 class HistoryReader:
@@ -78,16 +78,20 @@ class HistoryReader:
             if page_start_ms >= end_ms:
                 return None
             page_end_ms = _choose_page_end_ms(page_start_ms, min(length_ms, self._max_page_ms), end_ms)
-            targets = self._start_fetching(_find_lookback_start_ms(page_start_ms, steps), page_end_ms)
-            return _PendingPage(page_start_ms, page_end_ms, targets)
+            # For a short page, one query for all buckets is cheaper than three.
+            step_ms = steps.step_ms if page_end_ms - page_start_ms > _MIN_PAGE_MS else 0
+            engines = self._start_fetching(
+                _find_lookback_start_ms(page_start_ms, steps), page_end_ms, step_ms
+            )
+            return _PendingPage(page_start_ms, page_end_ms, engines)
 
         pending = start_page(start_ms, _FIRST_PAGE_MS)
         while pending:
-            targets = pending.targets.result()
+            targets, buckets = pending.engines.result()
             length_ms = pending.end_ms - pending.start_ms
             following = start_page(pending.end_ms, _choose_page_length_ms(targets, length_ms))
             try:
-                all_series = self._convert(targets, steps, pending.start_ms, pending.end_ms)
+                all_series = self._convert(targets, buckets, steps, pending.start_ms, pending.end_ms)
             except QueryTooLargeError:
                 if length_ms <= _MIN_PAGE_MS:
                     raise
@@ -97,7 +101,7 @@ class HistoryReader:
             page = Page(TimeRange(pending.start_ms * 1000, pending.end_ms * 1000), all_series)
             self._remember(page)
             pending = following
-            del targets  # They are most of a page's memory, and the next page's are arriving.
+            del targets, buckets  # They are most of a page's memory, and the next page's are arriving.
             yield page
 
     def require_engines(self) -> None:
@@ -144,25 +148,28 @@ class HistoryReader:
         """Returns sentences that say which exporters were joined to the engines."""
         return [*self._joiner.describe(), *self._duplicates.describe()]
 
-    def _start_fetching(self, start_ms: int, end_ms: int) -> Future[list[Target]]:
-        """Fetches a page's targets in the background, while the page before is converted."""
-        targets: Future[list[Target]] = Future()
+    def _start_fetching(
+        self, start_ms: int, end_ms: int, step_ms: int
+    ) -> Future[tuple[list[Target], Buckets]]:
+        """Fetches a page's targets and buckets in the background, while the page before is converted."""
+        engines: Future[tuple[list[Target], Buckets]] = Future()
 
         def fetch() -> None:
             try:
-                targets.set_result(self._queries.fetch_targets(start_ms, end_ms))
+                targets = self._queries.fetch_targets(start_ms, end_ms)
+                engines.set_result((targets, self._queries.fetch_buckets(targets, start_ms, end_ms, step_ms)))
             except Exception as error:
-                targets.set_exception(error)
+                engines.set_exception(error)
 
         # An executor's thread would keep a command that fails or is interrupted waiting for the server.
         threading.Thread(target=fetch, name="prometheus", daemon=True).start()
-        return targets
+        return engines
 
     def _has_history_at(self, time_ms: int) -> bool:
         return bool(self._client.query(f"count({UP_SERIES})", time_ms))
 
     def _convert(
-        self, targets: list[Target], steps: HistogramSteps, start_ms: int, end_ms: int
+        self, targets: list[Target], buckets: Buckets, steps: HistogramSteps, start_ms: int, end_ms: int
     ) -> list[Series]:
         if not targets:
             return []
@@ -171,12 +178,7 @@ class HistoryReader:
         exporter_series = self._joiner.fetch(engine_targets, self._client, start_ms, end_ms)
         joined = self._joiner.join(engine_targets, exporter_series, start_ms, end_ms)
         page = EnginePage(targets, joined, steps, start_ms, end_ms)
-
-        # For a short page, one query for everything is cheaper than three.
-        step_ms = steps.step_ms if end_ms - start_ms > _MIN_PAGE_MS else 0
-        fetch_from_ms = _find_lookback_start_ms(start_ms, steps)
-        irregular_targets = page.list_irregular_targets() if step_ms else []
-        self._queries.fetch_buckets(targets, irregular_targets, fetch_from_ms, end_ms, step_ms)
+        self._queries.hand_out_buckets(buckets, page, targets)
         all_series = page.build_series(self._client.source.deployment)
         self._notes.add_page(all_series, page.mixed_targets, page.hidden_targets)
         return all_series

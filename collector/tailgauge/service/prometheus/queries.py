@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tailgauge.model.prometheus import parse_selector
+from tailgauge.readers.prometheus.pages import EnginePage
 from tailgauge.readers.prometheus.raw_series import RawSeries, build_selector, match_any, merge_raw_series
 from tailgauge.readers.prometheus.scrapes import MAX_OUTAGE_MS
 from tailgauge.readers.prometheus.targets import (
@@ -22,6 +24,17 @@ from tailgauge_agent.shared.engines.series import GAP_BUCKETS
 
 _PREFIXED_NAME = re.compile(r"(\w+):(\w+)")
 _TTFT_BUCKETS = [f"{name}_bucket" for name in ALL_SERIES.ttft_histograms]
+
+
+class Buckets(NamedTuple):
+    """The series of all targets' buckets in a range."""
+
+    start_ms: int
+    end_ms: int
+    step_ms: int
+    raw: list[RawSeries]  # These have every scrape.
+    stepped: list[RawSeries]  # These have only the last scrape of each step.
+    stepped_names: set[str]
 
 
 class EngineQueries:
@@ -45,25 +58,32 @@ class EngineQueries:
             all_series += self._fetch_up(last_scrapes, start_ms - MAX_OUTAGE_MS, end_ms)
         return find_targets(merge_raw_series(all_series))
 
-    def fetch_buckets(
-        self, targets: Sequence[Target], irregular: Sequence[Target], start_ms: int, end_ms: int, step_ms: int
-    ) -> None:
-        """Gives the targets their buckets: of every scrape, or with `step_ms` only of each step's last.
+    def fetch_buckets(self, targets: Sequence[Target], start_ms: int, end_ms: int, step_ms: int) -> Buckets:
+        """Returns the targets' buckets: of every scrape, or with `step_ms` only of each step's last.
 
-        The buckets of token gaps, which show jitter, and all those of `irregular` are of every scrape.
+        The buckets of token gaps, which show jitter, are always of every scrape.
         """
         names = {name for target in targets for name in _list_bucket_names(target)}
         stepped_names = names.difference(GAP_BUCKETS) if step_ms else set()
+        raw, stepped = [], []
         if raw_names := names - stepped_names:
-            add_buckets(targets, self._client.read_raw(self._select(raw_names), start_ms, end_ms))
-        if not stepped_names:
-            return
-        if irregular:
-            selector = self._select(stepped_names, *_match_addresses(target.labels for target in irregular))
-            add_buckets(irregular, self._client.read_raw(selector, start_ms, end_ms))
-        if regular := [target for target in targets if target not in irregular]:
+            raw = self._client.read_raw(self._select(raw_names), start_ms, end_ms)
+        if stepped_names:
             promql = f"last_over_time({self._select(stepped_names)}[{step_ms // 1000}s])"
-            add_buckets(regular, self._client.read_steps(promql, start_ms, end_ms, step_ms), step_ms)
+            stepped = self._client.read_steps(promql, start_ms, end_ms, step_ms)
+        return Buckets(start_ms, end_ms, step_ms, raw, stepped, stepped_names)
+
+    def hand_out_buckets(self, buckets: Buckets, page: EnginePage, targets: Sequence[Target]) -> None:
+        """Gives the targets their buckets. Those of the page's irregular ones are read again, in full."""
+        add_buckets(targets, buckets.raw)
+        irregular = page.list_irregular_targets() if buckets.stepped_names else []
+        if irregular:
+            addresses = _match_addresses(target.labels for target in irregular)
+            selector = self._select(buckets.stepped_names, *addresses)
+            add_buckets(irregular, self._client.read_raw(selector, buckets.start_ms, buckets.end_ms))
+        add_buckets(
+            [target for target in targets if target not in irregular], buckets.stepped, buckets.step_ms
+        )
 
     def _select(self, names: Iterable[str], *matchers: str) -> str:
         """Returns the selector for these series, also under the names that Ray and others give them."""
