@@ -6,14 +6,15 @@ import pytest
 
 from tailgauge.analysis.diagnosis.screening import analyzer as screening
 from tailgauge.analysis.recording import analyze_recording
-from tailgauge.cli.files.analyze import read_recording
 from tailgauge.model.times import DAY_US, HOUR_US, TimeRange
-from tailgauge.readers.input_file import FileOptions
+from tailgauge.readers.prometheus.exporters import ExporterJoiner
+from tailgauge.readers.prometheus.histograms import HistogramSteps
+from tailgauge.readers.prometheus.pages import EnginePage, describe_targets
+from tailgauge.readers.prometheus.targets import add_buckets, find_targets
 from tailgauge.simulator.spec import ScrapeSpec
 from tests.support.cluster import CPU_NEIGHBOR_POD, START_SECONDS, Cluster, Event
 from tests.support.payloads import batch, read_batches, read_spans
 from tests.support.payloads import series as make_series
-from tests.support.prometheus import format_reply
 from tests.support.scenes import simulate_scene
 
 HOUR = 3600
@@ -29,12 +30,24 @@ EVENTS = (
 )
 
 
+def read_cluster(replicas, hours, events):
+    """Returns a cluster's series as the reader converts them, without the time that JSON would take."""
+    cluster = Cluster(replicas=replicas, seconds=hours * HOUR, events=tuple(events), cpus=2)
+    raw, bounds_ms = cluster.build_series(), (cluster.start_ms, cluster.end_ms)
+    targets = find_targets(raw)
+    add_buckets(targets, raw)
+    joined = ExporterJoiner().join(describe_targets(targets), raw, *bounds_ms)
+    return EnginePage(targets, joined, HistogramSteps(300_000), *bounds_ms).build_series()
+
+
+def clip_to_hours(all_series, start, end):
+    time_range = TimeRange(*(round(START_SECONDS + hours * HOUR) * 10**6 for hours in (start, end)))
+    return [part for series in all_series if len((part := series.clip_to(time_range)).samples)]
+
+
 @pytest.fixture(scope="module")
-def history(tmp_path_factory):
-    cluster = Cluster(replicas=2, seconds=7 * HOUR, events=EVENTS, cpus=2)
-    path = tmp_path_factory.mktemp("history") / "reply.json"
-    path.write_bytes(format_reply(cluster.build_series()))
-    return read_recording([path], FileOptions()).series
+def history():
+    return read_cluster(2, 7, EVENTS)
 
 
 def analyze(series, monkeypatch, min_screened_us):
@@ -78,14 +91,55 @@ def test_a_clusters_history_has_the_same_incidents_rollout_and_coverage(history,
     assert (redeploy.at, redeploy.regression) == (expected.at, True)
     assert redeploy.tpot_ratio == pytest.approx(expected.tpot_ratio, abs=0.03)
     assert chosen_ranges and not no_ranges
+
+
+@pytest.mark.long
+def test_a_harmless_job_is_not_analyzed_in_full(monkeypatch):
+    series = read_cluster(1, 7, [Event("harmless_job", 0, 3 * HOUR, 3 * HOUR + 600)])
+
+    screened, chosen_ranges = analyze(series, monkeypatch, screening.MIN_SCREENED_US)
+
+    assert screened.deployments[0].coverage.diagnosed_seconds == pytest.approx(7 * HOUR, abs=60)
     harmless_us = (START_SECONDS + 3 * HOUR + 300) * 10**6
     assert not any(start_us <= harmless_us < end_us for start_us, end_us in chosen_ranges)
 
 
 @pytest.mark.long
+def test_bursts_are_usual_by_how_often_they_really_came(monkeypatch):
+    starts = range(900, 12 * HOUR, 1200)
+    series = read_cluster(1, 12, (Event("burst", 0, start, start + 120, factor=3) for start in starts))
+
+    screened, chosen_ranges = analyze(series, monkeypatch, screening.MIN_SCREENED_US)
+
+    full, _ = analyze(series, monkeypatch, DAY_US)
+    assert 0 < len(screened.incidents) == len(full.incidents) < len(starts) / 4
+    assert len(chosen_ranges) <= 4  # One analysis for each burst would take minutes for a week.
+
+
+@pytest.mark.long
+def test_a_pod_that_is_added_hours_after_a_rollout_is_no_second_one(monkeypatch):
+    series = read_cluster(2, 5, (Event("rollout", replica, HOUR // 2, factor=1.25) for replica in (0, 1)))
+    added = clip_to_hours([each for each in series if each.key.node == "gpu-01"], 4.5, 5)
+
+    screened, _ = analyze([*(each for each in series if each.key.node == "gpu-00"), *added], monkeypatch, 0)
+
+    [redeploy] = screened.redeploys
+    assert redeploy.at.timestamp() < START_SECONDS + HOUR
+
+
+@pytest.mark.long
+def test_scrapes_with_too_little_traffic_to_judge_are_not_diagnosed_time(monkeypatch):
+    series = read_cluster(1, 4, [Event("burst", 0, 0, factor=0.02)])
+
+    screened, full = (analyze(series, monkeypatch, limit_us)[0] for limit_us in (0, DAY_US))
+
+    expected_seconds = full.deployments[0].coverage.diagnosed_seconds
+    assert screened.deployments[0].coverage.diagnosed_seconds == pytest.approx(expected_seconds, rel=0.02)
+
+
+@pytest.mark.long
 def test_short_lived_pods_are_screened_once_they_are_too_many_to_hold(history, monkeypatch):
-    two_hours = TimeRange((START_SECONDS + HOUR) * 10**6, (START_SECONDS + 3 * HOUR) * 10**6)
-    clipped = [part for series in history if len((part := series.clip_to(two_hours)).samples)]
+    clipped = clip_to_hours(history, 1, 3)
     full, no_ranges = analyze(clipped, monkeypatch, screening.MIN_SCREENED_US)
 
     monkeypatch.setattr(screening, "_MAX_UNSCREENED_TOTAL_US", 3 * HOUR_US)

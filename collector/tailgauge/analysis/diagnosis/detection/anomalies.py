@@ -105,10 +105,7 @@ class WindowAnomalies:
         )
         is_tpot_far_above = data.tpot_seconds > self._far_tpot_seconds
         self.is_far_above: Mask = is_evaluated & (is_tpot_far_above | (ttft_seconds > self._far_ttft_seconds))
-        raised_tpot_seconds = np.minimum(
-            self._far_tpot_seconds, _RAISED_TPOT_FACTOR * self.baseline_tpot_seconds
-        )
-        self.is_raised: Mask = self.is_far_above | (is_evaluated & (data.tpot_seconds > raised_tpot_seconds))
+        self.is_raised: Mask = is_evaluated & self.mark_raised(data.tpot_seconds, ttft_seconds)
 
         # Sampled traces hide most of the load. Without the engine's metrics, the only sign of that is that
         # the load in the spans explains little of how TPOT varies.
@@ -116,6 +113,13 @@ class WindowAnomalies:
         curve_deviation = min((curve.deviation for curve in self.steps.span_curves), default=np.nan)
         is_fit_poor = curve_deviation > _POOR_FIT_RATIO * max(tpot_deviation, _MIN_TPOT_DEVIATION)
         self.is_whole_load_known = self.steps.has_engine_curve or not is_fit_poor
+
+    def mark_raised(self, tpot_seconds: Floats, ttft_seconds: Floats) -> Mask:
+        """Apply the test of `is_raised` to any latencies."""
+        max_tpot_seconds = np.minimum(
+            self._far_tpot_seconds, _RAISED_TPOT_FACTOR * self.baseline_tpot_seconds
+        )
+        return np.asarray((tpot_seconds > max_tpot_seconds) | (ttft_seconds > self._far_ttft_seconds))
 
     def is_far_above_baseline(self, tpot_seconds: float, ttft_seconds: float) -> bool:
         """Apply the test of `is_far_above` to the latencies of a whole period."""

@@ -3,7 +3,7 @@
 import gc
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from tailgauge.analysis.array_math import divide_or_nan
 from tailgauge.analysis.diagnosis.analyzer import ReplicaAnalyzer, ReplicaDiagnosis
 from tailgauge.analysis.diagnosis.incidents.final_incidents import NO_FINAL_INCIDENTS, FinalIncidents
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries, is_from_prometheus
+from tailgauge.analysis.diagnosis.replica.segment_data import SegmentData
 from tailgauge.analysis.diagnosis.replica.segments import find_segments
 from tailgauge.analysis.diagnosis.screening.condensed import condense
 from tailgauge.analysis.diagnosis.screening.scrapes import EngineScrapes
@@ -26,7 +27,7 @@ from tailgauge.model.diagnosis.windows import WINDOW_US
 from tailgauge.model.latency.summary import DiagnosisCoverage
 from tailgauge.model.telemetry.replicas import Replica
 from tailgauge.model.telemetry.samples import Series
-from tailgauge.model.times import HOUR_US, MINUTE_US, TimeRange, merge_ranges, to_datetime
+from tailgauge.model.times import DAY_US, HOUR_US, MINUTE_US, TimeRange, merge_ranges, to_datetime
 
 # A shorter history is analyzed in full, unless those of all replicas together are too long to hold in memory.
 MIN_SCREENED_US = 6 * HOUR_US
@@ -38,6 +39,10 @@ _CONTEXT_US = 8 * MINUTE_US
 _EDGE_US = 2 * MINUTE_US
 # At most this much is analyzed at once, which bounds the memory.
 _MAX_PART_US = 8 * HOUR_US
+# Starting an analysis takes as long as analyzing hours more. So times that are this near to each other are
+# analyzed together, up to a length that leaves room in a part to follow an incident further.
+_MAX_BRIDGED_GAP_US = 2 * HOUR_US
+_MAX_BRIDGED_RANGE_US = 7 * HOUR_US
 # An analysis leaves megabytes of arrays in reference cycles. Python counts objects and not bytes, so it would
 # let hundreds of those pile up. They are collected after this many analyses.
 _ANALYSES_PER_COLLECTION = 16
@@ -62,7 +67,7 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
     """An analyzer for a replica without spans, whose memory does not grow with the length of its history.
 
     It has no `segments`, and makes an ordinary analyzer for each part that it looks at. The windows that it
-    gives are a minute long, and have only the columns of latency and load.
+    gives are a minute long, and have only the columns of latency and load, and `burst_delay_seconds`.
     """
 
     def __init__(
@@ -93,6 +98,15 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
         reference.learn(stored_findings, siblings)
         self.baselines = reference.baselines
         self._screen(reference, siblings)
+        # A baseline stands for all of its segments. By that time, a new pod's is told from a rollout.
+        for data, key in reference.segments.items():
+            end_us = self._find_segment(data).end_us
+            self.baselines[key] = self.baselines[key].model_copy(update={"learned_until_unix_us": end_us})
+
+    def _find_segment(self, condensed: SegmentData) -> TimeRange:
+        """Return the segment of the whole history that a condensed one was made from."""
+        overlap = condensed.segment.time_range.clip_to
+        return max(self._segment_ranges, key=lambda time_range: overlap(time_range).length_us)
 
     def list_baselines_in_use(self) -> list[Baseline]:
         return list(self.baselines.values())
@@ -106,7 +120,7 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
                 self._make_analyzer(self._condensed, self._metrics_range, self.list_baselines_in_use()),
                 siblings,
             )
-        findings = self.diagnose_ranges(self._suspicious_ranges, siblings)
+        findings = self._diagnose_ranges(self._suspicious_ranges, siblings)
         self._counted_failures = [
             finding for finding in findings if finding.incident.cause is Cause.REQUEST_FAILURES
         ]
@@ -115,14 +129,14 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
     def find_counted_failures(self) -> list[Finding]:
         return self._counted_failures
 
-    def diagnose_ranges(
-        self, time_ranges: Sequence[TimeRange], siblings: Sequence[SiblingReplica] = ()
+    def _diagnose_ranges(
+        self, time_ranges: Sequence[TimeRange], siblings: Sequence[SiblingReplica]
     ) -> list[Finding]:
         """Run the full analysis around some times, and further for as long as an incident goes on."""
         if not self._segment_ranges:
             return []
         lifetime = TimeRange(self._segment_ranges[0].start_us, self._segment_ranges[-1].end_us)
-        wanted = [time_range.widen(_CONTEXT_US) for time_range in time_ranges]
+        wanted = _bridge_gaps(time_range.widen(_CONTEXT_US) for time_range in time_ranges)
         findings_by_range: dict[TimeRange, list[Finding]] = {}
         while True:
             ranges = [part.clip_to(lifetime) for part in merge_ranges(wanted, 0) if part.overlaps(lifetime)]
@@ -131,7 +145,7 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
                 break
             for time_range in new_ranges:
                 findings_by_range[time_range] = self._diagnose_in_parts(time_range, siblings)
-                wanted.append(_extend_over_incidents(time_range, findings_by_range[time_range]))
+                wanted += _extend_over_incidents(time_range, findings_by_range[time_range])
         findings = [finding for time_range in ranges for finding in findings_by_range[time_range]]
         return [
             finding if lifetime.end_us - finding.time_range.end_us < _CONTEXT_US else finding.to_closed()
@@ -173,13 +187,9 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
         self, analyzer: ReplicaAnalyzer, siblings: Sequence[SiblingReplica]
     ) -> Iterator[EngineScreen]:
         """Yield a screen for each engine or rank in each segment, given the condensed history's analyzer."""
-        windows_by_data = {
-            data: analyzer.diagnose_segment(data, siblings).windows for data in analyzer.segments
-        }
+        diagnoses = {data: analyzer.diagnose_segment(data, siblings) for data in analyzer.segments}
         for time_range in self._segment_ranges:
-            data = max(
-                windows_by_data, key=lambda data: data.segment.time_range.clip_to(time_range).length_us
-            )
+            data = max(diagnoses, key=lambda data: data.segment.time_range.clip_to(time_range).length_us)
             references = {engine.key: engine for engine in data.counters.engines}
             for engine in self._series.engines:
                 ends_us = engine.samples.time_unix_ms * 1000
@@ -189,7 +199,7 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
                         references.get(engine.key, replace(engine, samples=engine.samples[first : first + 1]))
                     )
                     scrapes = EngineScrapes(replace(engine, samples=engine.samples[first:stop]))
-                    yield EngineScreen(scrapes, self._series, reference, data.counters, windows_by_data[data])
+                    yield EngineScreen(scrapes, self._series, reference, diagnoses[data])
 
     def _diagnose_in_parts(self, time_range: TimeRange, siblings: Sequence[SiblingReplica]) -> list[Finding]:
         findings: list[Finding] = []
@@ -197,7 +207,8 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
         edges_us = np.linspace(*time_range, part_count + 1).astype(np.int64).tolist()
         for part in map(TimeRange, edges_us, edges_us[1:]):
             clipped = (series.clip_to(part) for series in self._node_series)
-            baselines = [_move_bursts(baseline, part.start_us) for baseline in self.baselines.values()]
+            bursts = {"burst_delays": _select_burst_delays(self.windows, part.widen(DAY_US))}
+            baselines = [baseline.model_copy(update=bursts) for baseline in self.baselines.values()]
             analyzer = self._make_analyzer(
                 [series for series in clipped if len(series.samples)], part, baselines
             )
@@ -223,22 +234,35 @@ def select_windows(windows: pd.DataFrame, time_range: TimeRange) -> pd.DataFrame
     return pd.DataFrame({"start_unix_us": (starts_us[first:stop, np.newaxis] + offsets_us).ravel()} | columns)
 
 
-def _move_bursts(baseline: Baseline, before_us: int) -> Baseline:
-    """Return the baseline with its bursts moved up to a later time. Only those of that day are usual."""
-    shift_minutes = max(before_us - baseline.learned_until_unix_us, 0) // MINUTE_US
-    delays = {minute + shift_minutes: delay for minute, delay in baseline.burst_delays.items()}
-    return baseline.model_copy(update={"burst_delays": delays})
-
-
-def _extend_over_incidents(time_range: TimeRange, findings: Sequence[Finding]) -> TimeRange:
-    """Return the range, made twice as long toward each end that an incident reaches."""
-    inner = time_range.widen(-_EDGE_US)
-    starts_early = any(finding.time_range.start_us < inner.start_us for finding in findings)
-    ends_late = any(finding.time_range.end_us > inner.end_us for finding in findings)
-    length_us = time_range.length_us
-    return TimeRange(
-        time_range.start_us - length_us * starts_early, time_range.end_us + length_us * ends_late
+def _select_burst_delays(windows: pd.DataFrame, time_range: TimeRange) -> dict[int, float]:
+    """Return the delays in a range by Unix minute, as a baseline keeps them."""
+    starts_us, delays = (windows[name].to_numpy() for name in ("start_unix_us", "burst_delay_seconds"))
+    is_selected = (delays > 0) & (starts_us >= time_range.start_us) & (starts_us < time_range.end_us)
+    return dict(
+        zip((starts_us[is_selected] // MINUTE_US).tolist(), delays[is_selected].tolist(), strict=True)
     )
+
+
+def _bridge_gaps(time_ranges: Iterable[TimeRange]) -> list[TimeRange]:
+    """Merge the ranges that overlap, and those that are near each other, in order."""
+    bridged: list[TimeRange] = []
+    for start_us, end_us in merge_ranges(time_ranges, 0):
+        is_near = bridged and start_us - bridged[-1].end_us <= _MAX_BRIDGED_GAP_US
+        if is_near and end_us - bridged[-1].start_us <= _MAX_BRIDGED_RANGE_US:
+            start_us = bridged.pop().start_us
+        bridged.append(TimeRange(start_us, end_us))
+    return bridged
+
+
+def _extend_over_incidents(time_range: TimeRange, findings: Sequence[Finding]) -> Iterator[TimeRange]:
+    """Yield, for each incident that reaches an end of the range, as long a time again beyond that end."""
+    inner = time_range.widen(-_EDGE_US)
+    for finding in findings:
+        length_us = finding.time_range.length_us + _CONTEXT_US
+        if finding.time_range.start_us < inner.start_us:
+            yield TimeRange(time_range.start_us - length_us, time_range.start_us)
+        if finding.time_range.end_us > inner.end_us:
+            yield TimeRange(time_range.end_us, time_range.end_us + length_us)
 
 
 def _join_at(cut_us: int, earlier: Sequence[Finding], later: Sequence[Finding]) -> list[Finding]:
@@ -307,6 +331,7 @@ def _sum_by_minute(screens: Sequence[EngineScreen]) -> pd.DataFrame:
         ),
         "batch_size": divide_or_nan(decode_seconds, sampled_seconds),
         "requests_waiting": divide_or_nan(add_up_metric("requests_waiting"), sampled_seconds),
+        "burst_delay_seconds": add_up([screen.measure_burst_delays() for screen in screens]),
     }
     windows = pd.DataFrame(columns, dtype=np.float32).assign(start_unix_us=used_minutes * MINUTE_US)
     windows.attrs["length_us"] = MINUTE_US

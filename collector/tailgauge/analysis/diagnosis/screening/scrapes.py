@@ -26,7 +26,11 @@ class EngineScrapes:
         # Their ratio is the mean token gap. Not every engine counts the first two.
         self.batch_size = coalesce(self.read("requests_decoding"), self.read("requests_running"))
         self.gap_rate = coalesce(self.read("token_gaps_per_second"), self.token_rate)
-        self.gap_seconds = divide_or_nan(self.batch_size, self.gap_rate)
+        # The full analysis does not judge a sample with under a second of decoding, or without a whole gap.
+        is_usable = np.minimum(self.batch_size, self.gap_rate) * self.seconds >= 1
+        self.gap_seconds = np.where(is_usable, divide_or_nan(self.batch_size, self.gap_rate), np.nan)
+        self.prompt_rate = self.read("first_tokens_per_second")
+        self.ttft_seconds = divide_or_nan(self.read("ttft_seconds_per_second"), self.prompt_rate)
 
     def read(self, metric: str) -> Floats:
         values = self.samples.values.get(metric)

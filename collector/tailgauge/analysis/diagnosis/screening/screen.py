@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
 from tailgauge.analysis.array_math import divide_or_nan, find_quantile
 from tailgauge.analysis.diagnosis.baseline.regression import estimate_median_and_deviation
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries
 from tailgauge.analysis.diagnosis.screening.scrapes import EngineScrapes, fit_linear, predict_linear
+from tailgauge.analysis.diagnosis.segment_diagnosis import SegmentDiagnosis
 from tailgauge.model.arrays import Floats, Mask
 from tailgauge.model.times import TimeRange
 
@@ -54,7 +54,7 @@ _MIN_QUEUE_FACTOR = 2
 class EngineScreen:
     """Compares one engine's or rank's scrapes with those of a reference, which the full analysis has seen.
 
-    `reference_windows` are the result of that analysis. So the latency that the screen expects is the
+    `reference_diagnosis` is the result of that analysis. So the latency that the screen expects is the
     baseline's, even if the reference has a fault in it.
     """
 
@@ -63,14 +63,15 @@ class EngineScreen:
         scrapes: EngineScrapes,
         series: ReplicaSeries,
         reference: EngineScrapes,
-        reference_series: ReplicaSeries,
-        reference_windows: pd.DataFrame,
+        reference_diagnosis: SegmentDiagnosis,
     ) -> None:
         self.scrapes = scrapes
         self._series = series
         self._reference = reference
-        self._reference_series = reference_series
+        self._reference_series = reference_diagnosis.data.counters
+        self._anomalies = reference_diagnosis.anomalies
 
+        reference_windows = reference_diagnosis.windows
         starts_us = reference_windows["start_unix_us"].to_numpy()
         ratios = reference_windows["expected_tpot_seconds"] / reference_windows["observed_tpot_seconds"]
         windows = np.searchsorted(starts_us, reference.middles_ms * 1000, side="right")
@@ -78,17 +79,33 @@ class EngineScreen:
         coefficients = fit_linear(reference.load_terms, reference_expected)
         self.expected_gap_seconds = predict_linear(scrapes.load_terms, coefficients)
         self._reference_expected = predict_linear(reference.load_terms, coefficients)
+        self._has_baseline = not np.isnan(coefficients).any()
 
     def find_suspicious_ranges(self) -> Iterator[TimeRange]:
         samples = self.scrapes.samples
-        is_suspicious = self._mark_outages()
-        if not np.isnan(self.expected_gap_seconds).all():
-            is_suspicious |= self._mark_slow() | self._mark_stalls() | self._mark_slow_prefills()
-            is_suspicious |= self._mark_high_latency()
+        is_suspicious = self._may_be_fault
+        if self._has_baseline:
+            is_suspicious = is_suspicious | self._mark_high_latency()
         changes = np.flatnonzero(np.diff(is_suspicious, prepend=False, append=False))
         starts_ms = (samples.time_unix_ms - samples.interval_ms)[changes[::2]]
         for start_ms, end_ms in zip(starts_ms, samples.time_unix_ms[changes[1::2] - 1], strict=True):
             yield TimeRange(int(start_ms) * 1000, int(end_ms) * 1000)
+
+    def measure_burst_delays(self) -> Floats:
+        """Return the delay that the replica's own bursts caused in each second, as `bursts` defines it."""
+        scrapes, anomalies = self.scrapes, self._anomalies
+        waits = (scrapes.ttft_seconds - anomalies.baseline_ttft_seconds) * scrapes.prompt_rate
+        token_delays = (scrapes.gap_seconds - anomalies.baseline_tpot_seconds) * scrapes.gap_rate
+        is_burst = anomalies.mark_raised(scrapes.gap_seconds, scrapes.ttft_seconds) & ~self._may_be_fault
+        return np.where(is_burst, np.fmax(waits, 0) + np.fmax(token_delays, 0), 0)
+
+    @cached_property
+    def _may_be_fault(self) -> Mask:
+        """Marks the symptoms that the load does not explain."""
+        is_marked = self._mark_outages()
+        if self._has_baseline:
+            is_marked |= self._mark_slow() | self._mark_stalls() | self._mark_slow_prefills()
+        return is_marked
 
     def _mark_outages(self) -> Mask:
         scrapes = self.scrapes
@@ -123,7 +140,7 @@ class EngineScreen:
                 scrapes.read("long_gap_excess_seconds_per_second"), scrapes.batch_size
             )
             prefill_rate = np.nan_to_num(scrapes.read("prefill_tokens_per_second"))
-            prompt_rate = np.nan_to_num(scrapes.read("first_tokens_per_second"))
+            prompt_rate = np.nan_to_num(scrapes.prompt_rate)
             return 1 + excess_ratio, np.column_stack([np.ones(len(prefill_rate)), prefill_rate, prompt_rate])
 
         slowdowns = self._compare_with_fit(observe(self.scrapes), observe(self._reference))
@@ -133,10 +150,10 @@ class EngineScreen:
 
     def _mark_slow_prefills(self) -> Mask:
         def observe(scrapes: EngineScrapes) -> tuple[Floats, Floats]:
-            prompt_rate = scrapes.read("first_tokens_per_second")
-            ttft_seconds = divide_or_nan(scrapes.read("ttft_seconds_per_second"), prompt_rate)
-            length = divide_or_nan(np.nan_to_num(scrapes.read("prefill_tokens_per_second")), prompt_rate)
-            return ttft_seconds, np.column_stack([np.ones(len(length)), length, scrapes.batch_size])
+            length = divide_or_nan(
+                np.nan_to_num(scrapes.read("prefill_tokens_per_second")), scrapes.prompt_rate
+            )
+            return scrapes.ttft_seconds, np.column_stack([np.ones(len(length)), length, scrapes.batch_size])
 
         slowdowns = self._compare_with_fit(observe(self.scrapes), observe(self._reference))
         return self._mark_excess(*slowdowns, _MIN_PREFILL_SLOWDOWN, _MIN_SLOWDOWN)
@@ -187,11 +204,9 @@ class EngineScreen:
         """Mark where latency was far above its usual level, or noticeably so while demand rose."""
 
         def measure(scrapes: EngineScrapes) -> list[Floats]:
-            prompt_rate = scrapes.read("first_tokens_per_second")
-            ttft_seconds = divide_or_nan(scrapes.read("ttft_seconds_per_second"), prompt_rate)
             means = (
                 scrapes.average(scrapes.gap_seconds, _SHORT_SCRAPES, scrapes.gap_rate),
-                scrapes.average(ttft_seconds, _SHORT_SCRAPES, prompt_rate),
+                scrapes.average(scrapes.ttft_seconds, _SHORT_SCRAPES, scrapes.prompt_rate),
             )
             return [np.log(np.where(mean > 0, mean, np.nan)) for mean in means]
 
@@ -209,12 +224,11 @@ class EngineScreen:
 
     def _mark_more_demand(self) -> Mask:
         def measure(scrapes: EngineScrapes) -> list[Floats]:
-            prompt_rate = scrapes.read("first_tokens_per_second")
             prefill_rate = scrapes.read("prefill_tokens_per_second")
             return [
-                prompt_rate,
+                scrapes.prompt_rate,
                 prefill_rate,
-                divide_or_nan(prefill_rate, prompt_rate),
+                divide_or_nan(prefill_rate, scrapes.prompt_rate),
                 scrapes.token_rate,
                 scrapes.read("preemptions_per_second"),
                 1 - scrapes.read("prefix_cache_hit_ratio"),
