@@ -170,6 +170,7 @@ class ReplicaAnalyzer:
             sibling.windows
             for sibling in select_comparable_siblings(self.replica, siblings)
             if sibling.node and self.node and sibling.node not in (self.node, *self.worker_nodes)
+            if not sibling.windows.empty
         ]
         learner = BaselineLearner.from_baseline(self.select_baseline(data, siblings), data.grid.size)
         return SegmentDiagnosis(data, learner, windows_on_other_nodes, final_incidents)

@@ -118,13 +118,18 @@ def _list_possible_lenders(
         lender = max(begun, key=lambda candidate: candidate.chosen_unix_us, default=None)
         if not lender or not _is_ready_to_compare(lender) or baseline.setup.differs_from(lender.setup):
             continue
-        busy_starts_us = sibling.windows["start_unix_us"][sibling.windows["decoded_tokens"] > 0]
-        was_serving = busy_starts_us.between(*time_range).any()
         # A sibling that is gone may have had another configuration, unless both digests are known.
         has_same_config = baseline.setup.config and lender.setup.config
-        if (was_serving or has_same_config) and _sees_whole_load(baseline, lender):
+        if (has_same_config or _was_serving(sibling, time_range)) and _sees_whole_load(baseline, lender):
             lenders.append(lender)
     return lenders
+
+
+def _was_serving(sibling: SiblingReplica, time_range: TimeRange) -> bool:
+    windows = sibling.windows
+    if windows.empty:
+        return False
+    return bool(windows["start_unix_us"][windows["decoded_tokens"] > 0].between(*time_range).any())
 
 
 def _choose_surest(baseline: Baseline, lenders: Sequence[Baseline]) -> Baseline:

@@ -48,6 +48,9 @@ _MAX_BRIDGED_RANGE_US = 7 * HOUR_US
 _ANALYSES_PER_COLLECTION = 16
 _analysis_numbers = itertools.count(1)
 
+_COMPARED_COLUMNS = ("decoded_tokens", "observed_tpot_seconds", "expected_tpot_seconds")
+_NO_WINDOWS = pd.DataFrame(columns=["start_unix_us", *_COMPARED_COLUMNS], dtype=float)
+
 
 def measure_scraped_time_us(all_series: Sequence[Series]) -> int:
     """Return the time for which a Prometheus scraped engines, added up over all of them."""
@@ -226,10 +229,11 @@ def select_windows(windows: pd.DataFrame, time_range: TimeRange) -> pd.DataFrame
     starts_us = windows["start_unix_us"].to_numpy()
     length_us = windows.attrs.get("length_us", WINDOW_US)
     first, stop = np.searchsorted(starts_us, [time_range.start_us - length_us, time_range.end_us])
+    if first == stop:  # That is so for most of a week's pods, and making a frame for each would add up.
+        return _NO_WINDOWS
     offsets_us = np.arange(0, length_us, WINDOW_US)
     columns = {
-        name: windows[name].to_numpy()[first:stop].repeat(len(offsets_us))
-        for name in ("decoded_tokens", "observed_tpot_seconds", "expected_tpot_seconds")
+        name: windows[name].to_numpy()[first:stop].repeat(len(offsets_us)) for name in _COMPARED_COLUMNS
     }
     return pd.DataFrame({"start_unix_us": (starts_us[first:stop, np.newaxis] + offsets_us).ravel()} | columns)
 
