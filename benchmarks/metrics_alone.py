@@ -2,6 +2,7 @@
 
 At 1 s the agent reads them, and the node too. At longer intervals a Prometheus with exporters does.
 The question is whether a fault is told from the replica's own load, since few causes can be named from that.
+The simulated engine counts its steps, as vLLM does. One that does not fares worse in bursty traffic.
 """
 
 from collections.abc import Sequence
@@ -33,6 +34,14 @@ _CAUSES = (
     *("gpu_throttling", "own_load", "cpu_neighbor", "cache_misses", "gpu_neighbor", "own_load"),
     *("cpu_quota", "kv_cache_pressure", "unexplained", "own_load"),
 )
+_LEGEND = f"""\
+precision      Of the faults that were reported, those that were real. Quiet hours count too.
+recall         Of the real faults from {MIN_SLOWDOWN}x, those that were reported, and not as own load.
+own_...        The same two, for the replica's own load.
+cause          Of the incidents from {MIN_SLOWDOWN}x, those with the exact cause. Scrapes often hide it.
+accusations    Neighbors that were blamed wrongly.
+small_strays   Faults under {MIN_SLOWDOWN}x that were reported at a healthy time. Precision omits them.
+"""
 _MIN_LEAD_SECONDS = 600
 _LEAD_SCRAPES = 20
 _MISSED_SCRAPE_RATIO = 0.02
@@ -52,7 +61,8 @@ class MetricsScore(NamedTuple):
 
     true_slowdown: float
     reported_cause: Cause | None  # The one that was reported for most of the incident's time.
-    stray_faults: list[Incident]  # At other times, and not put down to the traffic.
+    # Those that were not put down to the traffic although there was no fault, other than the reported one.
+    stray_faults: list[Incident]
     wrong_accusations: int
 
 
@@ -60,14 +70,15 @@ ScoredMetricsCase = tuple[MetricsCase, MetricsScore]
 
 
 class MetricsTallies(NamedTuple):
-    """One row of the table. The fields are its columns."""
+    """One row of the table. The fields are its columns, which `_LEGEND` explains."""
 
-    precision: Tally  # Of the faults that were reported. A large one at another time counts as wrong.
+    precision: Tally  # Of the faults that were reported. Each large stray counts as wrong.
     recall: Tally
     own_precision: Tally  # The same two, for the replica's own load.
     own_recall: Tally
     cause: Tally
     accusations: int  # Only the wrong ones.
+    small_strays: int
 
 
 def list_metrics_cases(arrival_kinds: Sequence[str], first_seed: int, scale: float) -> list[MetricsCase]:
@@ -112,13 +123,19 @@ def score_metrics_case(case: MetricsCase) -> MetricsScore:
 def score_incidents(scenario: Scenario, incidents: Sequence[Incident], true_slowdown: float) -> MetricsScore:
     matcher = IncidentMatcher(scenario)
     seconds_by_cause: dict[Cause, float] = {}
-    stray_faults = []
     for incident in incidents:
         if seconds := matcher.measure_overlap_seconds(incident):
             seconds_by_cause[incident.cause] = seconds_by_cause.get(incident.cause, 0) + seconds
-        elif not incident.cause.traits.follows_traffic:
-            stray_faults.append(incident)
     reported_cause = max(seconds_by_cause, key=seconds_by_cause.__getitem__, default=None)
+    has_fault = any(not Cause(fault.cause).traits.follows_traffic for fault in scenario.faults)
+    stray_faults = [
+        incident
+        for incident in incidents
+        if not incident.cause.traits.follows_traffic
+        and not (
+            matcher.measure_overlap_seconds(incident) and (has_fault or incident.cause is reported_cause)
+        )
+    ]
     wrong_accusations = len(matcher.list_wrong_accusations(incidents))
     return MetricsScore(true_slowdown, reported_cause, stray_faults, wrong_accusations)
 
@@ -132,27 +149,23 @@ def tally_metrics_cases(cases: Sequence[ScoredMetricsCase]) -> MetricsTallies:
         for reported in [score.reported_cause]
     ]
     clear = [outcome for outcome in outcomes if outcome[-1].true_slowdown >= MIN_SLOWDOWN]
-    strays = [
-        False
-        for case, score in cases
-        if case.cause != QUIET
-        for stray in score.stray_faults
-        if _is_large(stray)
-    ]
+    are_strays_large = [_is_large(stray) for _, score in cases for stray in score.stray_faults]
     return MetricsTallies(
         precision=Tally.from_outcomes(
-            [not is_own for is_own, said_own, *_ in outcomes if said_own is False] + strays
+            [not is_own for is_own, said_own, *_ in outcomes if said_own is False]
+            + [False] * sum(are_strays_large)
         ),
         recall=Tally.from_outcomes(said_own is False for is_own, said_own, *_ in clear if not is_own),
         own_precision=Tally.from_outcomes(is_own for is_own, said_own, *_ in clear if said_own),
         own_recall=Tally.from_outcomes(said_own is True for is_own, said_own, *_ in clear if is_own),
         cause=Tally.from_outcomes(score.reported_cause == case.cause for *_, case, score in clear),
         accusations=sum(score.wrong_accusations for _, score in cases),
+        small_strays=are_strays_large.count(False),
     )
 
 
 def _is_large(incident: Incident) -> bool:
-    """Returns whether an incident is beyond a noisy machine's wander, which is no mistake to report."""
+    """Returns whether an incident is as large as those that the target is about."""
     return incident.slowdown is None or incident.slowdown >= MIN_SLOWDOWN
 
 
@@ -174,7 +187,7 @@ def print_metrics_table(cases: Sequence[ScoredMetricsCase]) -> None:
     )
     for key, row in rows.items():
         print(f"{_name_row(*key):<28}" + "".join(f"{tally!s:>14}" for tally in tally_metrics_cases(row)))
-    print()
+    print(f"\n{_LEGEND}")
     for key, row in rows.items():
         quiet_scores = [score for case, score in row if case.cause == QUIET]
         strays = [incident for score in quiet_scores for incident in score.stray_faults]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 
@@ -137,8 +138,13 @@ def test_metrics_alone_are_scored_on_telling_faults_from_own_load(benchmark):
         score("own_load", "own_load"),
     ]
 
-    assert tally_metrics_cases(cases) == ((1, 2), (1, 3), (1, 2), (1, 2), (1, 5), 0)
+    assert tally_metrics_cases(cases) == ((1, 2), (1, 3), (1, 2), (1, 2), (1, 5), 0, 0)
     assert len(list_missed_metrics_targets(cases)) == 2
+
+    strays = [SimpleNamespace(slowdown=slowdown) for slowdown in (1.2, 1.4)]
+    quiet_hour = MetricsCase(15, "poisson", "quiet", 0), MetricsScore(1, None, strays, 0)
+    tallies = tally_metrics_cases([*cases, quiet_hour])
+    assert (tallies.precision, tallies.small_strays) == ((1, 3), 1)
 
 
 @pytest.mark.long
