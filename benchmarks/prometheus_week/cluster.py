@@ -56,6 +56,7 @@ _ENGINE_COUNTS = {
     "vllm:prefix_cache_hits_total": None,
     "vllm:num_preemptions_total": "preemptions_per_second",
     "vllm:request_queue_time_seconds_count": "queue_times_per_second",
+    "vllm:iteration_tokens_total_count": "steps_per_second",
     "vllm:request_prefill_time_seconds_count": "prefill_times_per_second",
 }
 _ENGINE_SUMS = {

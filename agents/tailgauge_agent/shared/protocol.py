@@ -214,6 +214,7 @@ METRICS: Mapping[str, MetricSpec] = {
     "requests_refused_per_second": MetricSpec(74, ("engine",), 1e7),
     "requests_aborted_per_second": MetricSpec(75, ("engine",), 1e7),
     "engine_up": MetricSpec(77, ("engine",), 1),  # Whether a Prometheus could scrape the engine.
+    "steps_per_second": MetricSpec(78, ("engine",), 1e7),  # The engine's steps that gave any token.
     "sum_seconds": MetricSpec(76, (LATENCY_SCOPE,), 1e13),
     **{
         name: MetricSpec(code, (LATENCY_SCOPE,), 1e12)

@@ -16,7 +16,7 @@ from tailgauge.analysis.diagnosis.baseline.rollouts import find_rollouts, list_e
 from tailgauge.analysis.diagnosis.incidents.groups import group_incidents
 from tailgauge.analysis.diagnosis.incidents.request_failures import ReplicaFinding, find_deployment_failures
 from tailgauge.analysis.diagnosis.replica.node_series import ReplicaSeries, infer_node, is_current_replica
-from tailgauge.analysis.diagnosis.replica.ownership import divide_engine_time
+from tailgauge.analysis.diagnosis.replica.ownership import divide_engine_time, find_unplaced_times
 from tailgauge.analysis.diagnosis.replica.worker_nodes import find_worker_nodes
 from tailgauge.analysis.diagnosis.screening.analyzer import (
     ScreenedAnalyzer,
@@ -171,6 +171,9 @@ def diagnose_recording(
         if engine.key.scope == "engine" and "deployment" in engine.labels and len(engine.samples)
     )
     metrics_ranges = divide_engine_time(engine_replicas, span_lifetimes, spans_take_over=True)
+    # A file may also hold the time before spans that name no node, so only their own time is left out.
+    traced_times = {} if manifest else find_unplaced_times(engine_replicas, span_lifetimes)
+    metrics_ranges |= dict.fromkeys(traced_times, PLAUSIBLE_TIMES)
     if manifest:  # A bundle has all series of its node, and is about only one replica.
         metrics_ranges = {manifest.replica: PLAUSIBLE_TIMES}
     for replica in metrics_ranges:
@@ -185,7 +188,13 @@ def diagnose_recording(
     for deployment, rows_by_replica in sorted(rows_by_deployment.items()):
         rows_by_replica |= _borrow_tap_gaps(rows_by_replica, gap_spans_by_replica)
         replicas = _diagnose_separately(
-            rows_by_replica, gap_spans_by_replica, series, series_by_node, manifest, metrics_ranges
+            rows_by_replica,
+            gap_spans_by_replica,
+            series,
+            series_by_node,
+            manifest,
+            metrics_ranges,
+            traced_times,
         )
         _diagnose_with_siblings(replicas)
         _merge_failure_incidents(replicas)
@@ -220,6 +229,7 @@ def _diagnose_separately(
     series_by_node: Mapping[str | None, list[Series]],
     manifest: BundleManifest | None,
     metrics_ranges: Mapping[Replica, TimeRange],
+    traced_times: Mapping[Replica, TimeRange],
 ) -> list[DiagnosedReplica]:
     """Learns the baseline of each replica of one deployment, and diagnoses the replica against it."""
     lifetimes = {replica: _find_lifetime(rows) for replica, rows in rows_by_replica.items() if len(rows)}
@@ -243,6 +253,8 @@ def _diagnose_separately(
             for replica_node in (node, *worker_nodes)
             for member in series_by_node.get(replica_node, [])
         ]
+        if replica in traced_times:
+            node_series = _leave_out(node_series, traced_times[replica])
         gap_spans = gap_spans_by_replica.get(replica.id, [])
 
         if manifest and manifest.replica == replica:
@@ -282,6 +294,17 @@ def _diagnose_separately(
             siblings = []
         replicas.append(DiagnosedReplica(analyzer, rows, analyzer.diagnose(siblings), siblings))
     return replicas
+
+
+def _leave_out(series: Sequence[Series], time_range: TimeRange) -> list[Series]:
+    """Returns the series without the samples that end in a range."""
+    kept = []
+    for member in series:
+        ends_us = member.samples.time_unix_ms * 1000
+        is_kept = (ends_us < time_range.start_us) | (ends_us >= time_range.end_us)
+        if is_kept.any():
+            kept.append(replace(member, samples=member.samples[is_kept]))
+    return kept
 
 
 def _index_extents_by_name(series: Sequence[Series], deployment: str) -> dict[str, list[SeriesExtent]]:

@@ -53,6 +53,7 @@ class StepTotals:
     cached_tokens: int = 0  # Those of them that were there.
     loaded_tokens: int = 0  # Cached tokens that were loaded, which happens again after a preemption.
     preemptions: int = 0
+    steps: int = 0  # Only those that gave a token, as vLLM counts them.
     token_gaps: int = 0  # One for each step and request, however many tokens the step gave it.
     gap_tokens: int = 0
     token_gap_seconds: float = 0.0
@@ -225,6 +226,7 @@ class SimulatedEngine:
         totals.step_seconds += seconds
         totals.healthy_step_seconds += healthy_seconds
         self._step_count += 1
+        totals.steps += bool(batch or prefills.completed)
         if batch:
             tokens = batch + self._accept_drafts(conditions) if self.model.draft_tokens else batch
             gap_seconds = self._now - self._last_step_end

@@ -35,6 +35,7 @@ RATE_COUNTERS = {
     # The seconds of token gaps that pass in one second are the mean number of requests that are decoding.
     "requests_decoding": _add_suffix(ALL_SERIES.token_gap_histograms, "sum"),
     "token_gaps_per_second": _add_suffix(ALL_SERIES.token_gap_histograms, "count"),
+    "steps_per_second": _add_suffix(ALL_SERIES.step_histograms, "count"),
     "ttft_seconds_per_second": _add_suffix(ALL_SERIES.ttft_histograms, "sum"),
     "first_tokens_per_second": _add_suffix(ALL_SERIES.ttft_histograms, "count"),
     "queue_seconds_per_second": _add_suffix(ALL_SERIES.queue_histograms, "sum"),

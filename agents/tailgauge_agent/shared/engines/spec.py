@@ -80,6 +80,7 @@ class EngineSeries(NamedTuple):
     e2e_histograms: tuple[str, ...] = ()
     queue_histograms: tuple[str, ...] = ()
     prefill_histograms: tuple[str, ...] = ()  # From the end of the queue to the first token.
+    step_histograms: tuple[str, ...] = ()  # With one value for each step. Only their count is used.
     # Unlike the alternatives in the other fields, all of these are used.
     outcome_counters: tuple[OutcomeCounter, ...] = ()
     # Labels that give the data-parallel rank. Each rank has requests of its own.

@@ -161,6 +161,7 @@ VLLM = EngineSpec(
         queue_histograms=("vllm:request_queue_time_seconds",),
         prefill_histograms=("vllm:request_prefill_time_seconds",),
         reply_length_histograms=("vllm:request_generation_tokens",),
+        step_histograms=("vllm:iteration_tokens_total",),
         # Each reason that a release can count has a series from the start. Older ones have no "error".
         outcome_counters=(
             OutcomeCounter("vllm:request_success_total", read_finish_reason),

@@ -63,7 +63,7 @@ def read_counters(spec: NodeSpec, totals: StepTotals, seconds: int, has_drafts: 
         if has_drafts and totals.token_gaps:
             ratios["tokens_per_step"] = totals.gap_tokens / totals.token_gaps
     if spec.has_histograms:
-        increases |= _count_requests(spec, totals)
+        increases |= _count_requests(spec, totals) | {"steps_per_second": totals.steps}
     if seconds == 1:
         return increases | ratios
     return {name: increase / seconds for name, increase in increases.items()} | ratios

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tailgauge.analysis.diagnosis.baseline.regression import find_slow_run
 from tailgauge.analysis.diagnosis.replica.ownership import divide_engine_time
 from tailgauge.analysis.recording import analyze_recording
 from tailgauge.model.telemetry.replicas import Replica, Vantage, make_engine_replica
@@ -90,6 +91,7 @@ def test_spans_that_name_no_node_keep_their_time_from_all_engines():
     assert [ranges[engine].overlaps(SPAN_LIFETIME) for engine in engines] == [False, False]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("traced_seconds", [(0, 0), (360, 600), (0, 360), (0, 150), (480, 600)])
 def test_a_fault_is_one_incident_wherever_spans_start_or_stop(traced_seconds):
     spans, samples = simulate_scene(spec={"engine_histograms": True}, **GPU_NEIGHBOR)
@@ -105,6 +107,7 @@ def test_a_fault_is_one_incident_wherever_spans_start_or_stop(traced_seconds):
     assert incident.requests == pytest.approx(affected_count, rel=0.1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("is_frozen", "causes"), [(True, ["engine_stall"]), (False, [])])
 def test_metrics_that_stop_answering_the_agent_are_a_stall_only_if_the_engine_rests(is_frozen, causes):
     _, samples = simulate_scene(spec={"traced": False}, stalled=is_frozen)
@@ -118,7 +121,8 @@ def test_metrics_that_stop_answering_the_agent_are_a_stall_only_if_the_engine_re
     assert [incident.cause for incident in find_incidents(*all_series)] == causes
 
 
-@pytest.mark.parametrize("interval_seconds", [15, pytest.param(30, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("interval_seconds", [15, 30])
 def test_cpu_pressure_and_a_busy_pod_are_shown_and_not_accused(interval_seconds):
     [incident] = find_scraped_incidents(interval_seconds, scrapes={"missed_ratio": 0.05}, cpu_share_lost=0.6)
 
@@ -192,6 +196,99 @@ def test_requests_that_came_just_before_a_scrape_were_not_stalled():
         return np.where(elapsed == 660, 30, during(585, 645, 0, 4)(elapsed))
 
     assert find_incidents(make_engine(requests_running=count_running, **pause)) == []
+
+
+@pytest.mark.parametrize(("ttft_seconds", "causes"), [(40, ["engine_stall"]), (0.1, [])])
+def test_a_hang_with_empty_gauges_shows_in_the_latencies_after_it(ttft_seconds, causes):
+    rates = {"output_tokens_per_second": 202, "token_gaps_per_second": 200, "requests_decoding": 4}
+    rates |= {"requests_running": 4, "first_tokens_per_second": 2}
+    pause = {name: during(600, 660, 0, rate) for name, rate in rates.items()}
+
+    def sum_ttfts(elapsed):
+        return 2 * np.where(elapsed == 675, ttft_seconds, during(600, 660, 0, 0.1)(elapsed))
+
+    incidents = find_incidents(make_engine(ttft_seconds_per_second=sum_ttfts, **pause))
+
+    assert [(incident.cause, get_incident_seconds(incident)) for incident in incidents] == [
+        (cause, (600, 660)) for cause in causes
+    ]
+
+
+def test_an_exporters_readings_do_not_rule_out_a_blocked_driver():
+    engine = make_engine(output_tokens_per_second=during(600, 720, 0, 202))
+    readings = {"gpu_busy_time_ratio": np.full(len(engine.samples), 0.9, np.float32)}
+    gpu = Series(
+        SeriesKey("gpu-07", "gpu", "GPU-1", None), engine.labels, replace(engine.samples, values=readings)
+    )
+
+    [incident] = find_incidents(engine, gpu)
+
+    assert (incident.cause, incident.responsible) == ("engine_stall", "unknown")
+    assert "whether the GPU driver answered" in incident.unseen
+    assert incident.next_step.startswith("Run nvidia-smi")
+
+
+def make_bursty_engine(batch_size, slowdown=1):
+    """Returns an engine that is idle at every scrape, and decodes for four request-seconds a second."""
+
+    def count_gaps(elapsed):
+        factor = slowdown(elapsed) if callable(slowdown) else slowdown
+        return 4 / (factor * (0.01 + 0.001 * batch_size(elapsed)))
+
+    return make_engine(
+        requests_running=0,
+        token_gaps_per_second=count_gaps,
+        output_tokens_per_second=count_gaps,
+        steps_per_second=lambda elapsed: count_gaps(elapsed) / batch_size(elapsed),
+    )
+
+
+@pytest.mark.parametrize(("batch_size", "slowdown", "is_fault"), [(30, 1, False), (5, 1.5, True)])
+def test_the_count_of_steps_shows_the_batch_of_a_burst_between_scrapes(batch_size, slowdown, is_fault):
+    def get_batch_size(elapsed):
+        return during(600, 720, batch_size, 5 + elapsed // 15 % 4 * 5)(elapsed)
+
+    incidents = find_incidents(make_bursty_engine(get_batch_size, during(600, 720, slowdown, 1)))
+
+    assert [get_incident_seconds(incident) for incident in incidents if not incident.is_own] == [
+        (600, 720)
+    ] * is_fault
+
+
+def test_one_slow_scrape_in_bursty_traffic_does_not_make_those_beside_it_a_fault():
+    def get_slowdown(elapsed):
+        return during(600, 615, 2.2, during(585, 630, 1.2, 1)(elapsed))(elapsed)
+
+    assert find_incidents(make_bursty_engine(lambda elapsed: 5 + elapsed // 15 % 4 * 5, get_slowdown)) == []
+
+
+def test_a_slow_run_is_found_although_it_would_bend_the_fit():
+    loads = np.array([1, 2, 3, 4, 2, 3] * 3 + [4, 5, 3, 5, 4, 5] + [1, 2, 3, 4, 2, 3])
+    terms = np.column_stack([np.ones(30), loads])
+    is_slow = np.arange(30) // 6 == 3
+
+    assert find_slow_run(terms, (4 + loads) * np.where(is_slow, 1.4, 1), 6).tolist() == is_slow.tolist()
+    assert not find_slow_run(terms, 4.0 + loads, 6).any()
+
+
+@pytest.mark.long
+def test_spans_that_name_no_node_leave_the_time_before_them_to_the_engines():
+    spans, _ = simulate_scene(1800, origin=T0 + 1200)
+    requests = read_spans(spans).to_requests()
+    [(replica_id, traced)] = requests.replicas.items()
+    requests = replace(requests, replicas={replica_id: Replica(traced.deployment)})
+    slow = make_engine(
+        1800,
+        token_gaps_per_second=lambda elapsed: during(1500, 1620, 100, during(600, 720, 100, 200)(elapsed))(
+            elapsed
+        ),
+    )
+    other = make_engine(1800)
+
+    series = [slow, replace(other, key=other.key._replace(node="gpu-08"))]
+    [incident] = analyze_recording(requests, series, []).incidents
+
+    assert (incident.node, get_incident_seconds(incident)) == ("gpu-07", (600, 720))
 
 
 @pytest.mark.parametrize("outcome", ["failed", "refused"])

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tailgauge.analysis.recording import analyze_recording
@@ -75,6 +76,17 @@ def test_a_real_prometheus_tells_the_neighbor_from_the_burst(tmp_path):
     )
     assert "more traffic than usual" in neighbor.ruled_out
     assert "the engine's wait for a CPU" in neighbor.unseen
+
+
+def test_the_real_engines_steps_give_the_batch_that_its_gaps_do(tmp_path):
+    (tmp_path / "reply.json").write_bytes(format_reply(load_reply()))
+    _, all_series, *_ = read_recording([tmp_path / "reply.json"], FileOptions())
+
+    [values] = [series.samples.values for series in all_series if series.key.scope == "engine"]
+    is_busy = values["requests_decoding"] > 2
+    batch_sizes = values["token_gaps_per_second"][is_busy] / values["steps_per_second"][is_busy]
+
+    assert np.median(batch_sizes / values["requests_decoding"][is_busy]) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize(("step", "first"), [(2, 0), (2, 1), (4, 0), (4, 2), (4, 3)])

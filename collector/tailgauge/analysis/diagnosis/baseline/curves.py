@@ -16,6 +16,7 @@ from tailgauge.analysis.diagnosis.baseline.regression import (
     RegressionFit,
     estimate_median_and_deviation,
     find_fastest_run,
+    find_slow_run,
     fit_robustly,
 )
 from tailgauge.analysis.diagnosis.replica.observations import LatencyObservations
@@ -34,6 +35,8 @@ MIN_CLEAN_WINDOWS = 6
 # A curve is fitted to at least this many undisturbed requests or, if its rows are windows, a minute of them.
 _MIN_REQUEST_ROWS = 30
 _MIN_WINDOW_ROWS = 12
+# A short history of scrapes is searched for a slow run of this many, which is left out.
+_SLOW_RUN_SAMPLES = 6
 
 # This keeps a prediction above zero, so that one can divide by it and take its logarithm.
 _MIN_PREDICTION = 1e-9
@@ -122,6 +125,9 @@ def learn_curve(
 
     data_start_seconds = grid.start_us / SECOND_US
     per_unit = divide_or_nan(observations.observed, observations.units)
+    if observations.has_coarse_gaps and not old_curve:
+        run_rows = round(_SLOW_RUN_SAMPLES * repeats)
+        is_clean[is_clean] = ~find_slow_run(observations.terms[is_clean], per_unit[is_clean], run_rows)
     rows = np.column_stack([data_start_seconds + observations.ends, per_unit, observations.terms])[is_clean]
     thinning_step = -(-len(rows) // MAX_FIT_POINTS)
     rows = rows[::thinning_step]

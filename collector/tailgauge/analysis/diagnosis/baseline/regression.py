@@ -57,6 +57,14 @@ _MAX_DEVIATION_GROWTH = 1.2
 # At least one in this many of the points that it leaves out must be at such a load.
 _MAX_OUTLIERS_PER_COMPARABLE = 3
 
+# A slow run is looked for if the points are this many times as many as it has. Of more, it cannot bend a fit.
+_SLOW_RUN_COUNT_RANGE = (4, 40)
+_SLOW_RUN_STARTS_PER_LENGTH = 6
+# All but this share of its errors must lie above the others' median by this many deviations, and this much.
+_SLOW_RUN_QUANTILE = 0.25
+_MIN_SLOW_RUN_DEVIATIONS = 1.5
+_MIN_SLOW_RUN_ERROR = 0.15
+
 
 class RegressionFit(NamedTuple):
     """The result of a fit. `errors` and `is_inlier` have one value for each point."""
@@ -111,6 +119,32 @@ def find_fastest_run(errors: Floats, point_count: int) -> tuple[Mask, float]:
     medians = pd.Series(errors).rolling(length).median().to_numpy()[length - 1 :]
     offsets = np.arange(len(errors)) - int(medians.argmin())
     return (offsets >= 0) & (offsets < point_count), float(medians.min())
+
+
+def find_slow_run(terms: Floats, observed: Floats, point_count: int) -> Mask:
+    """Mark the `point_count` consecutive points that lie highest above a fit of the others, if clearly above.
+
+    Among few and noisy points, a slow run bends the fit toward itself, and so is not found to be outliers.
+    """
+    from scipy.optimize import nnls
+
+    positions = np.arange(len(observed))
+    slowest_run = np.zeros(len(observed), bool)
+    if not _SLOW_RUN_COUNT_RANGE[0] <= len(observed) / point_count <= _SLOW_RUN_COUNT_RANGE[1]:
+        return slowest_run
+    weighted_terms = terms / np.maximum(terms.mean(axis=0), 1e-12) / observed[:, None]
+    highest_score = 1.0
+    for start in range(0, len(observed) - point_count + 1, -(-point_count // _SLOW_RUN_STARTS_PER_LENGTH)):
+        is_in_run = (positions >= start) & (positions < start + point_count)
+        others = weighted_terms[~is_in_run]
+        solution, _ = nnls(others, np.ones(len(others)), maxiter=_MAX_SOLVER_ITERATIONS)
+        errors = -np.log(np.maximum(weighted_terms @ solution, 1 / _PREDICTION_FLOOR_DIVISOR))
+        median_error, deviation = estimate_median_and_deviation(errors[~is_in_run])
+        rise = np.quantile(errors[is_in_run], _SLOW_RUN_QUANTILE) - median_error
+        score = rise / max(_MIN_SLOW_RUN_DEVIATIONS * deviation, _MIN_SLOW_RUN_ERROR)
+        if score > highest_score:
+            slowest_run, highest_score = is_in_run, score
+    return slowest_run
 
 
 def _is_even_over_time(fit: RegressionFit) -> bool:

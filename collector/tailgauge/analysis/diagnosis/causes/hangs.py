@@ -4,7 +4,8 @@ Whose fault that was is left to the detectors of `driver_stall` and `engine_stal
 gauges after each step, so those of a hung one keep their last values, which can be zero. A hang therefore
 shows in any of these ways:
 
-- The engine counts no token, while its gauges show requests or its spans later show that requests waited.
+- The engine counts no token, while its gauges show requests, or its spans or its sums of latencies later show
+  that requests waited.
 - The engine counts no token and reports no request, but steady traffic stopped dead, and the engine is not at
   rest: it keeps its GPU spinning, or its KV cache full.
 - Its metrics endpoint stops answering, its process lives on, and steady traffic stops dead.
@@ -198,7 +199,11 @@ class HangFinder(CauseDetector):
                 most = list_measurement("Most requests running or waiting", max_requests, np.nan, "count")
                 yield Hang(seconds, f"The engine held up to {held} and produced no token", no_tokens + most)
         for seconds in self._find_long_runs(self._is_tokenless & ~has_requests, _MIN_STALL_SECONDS):
-            hang = self._find_waiting_requests(seconds) or self._find_restless_stop(seconds)
+            hang = (
+                self._find_waiting_requests(seconds)
+                or self._find_counted_waits(seconds)
+                or self._find_restless_stop(seconds)
+            )
             if hang and not self._is_one_long_prefill(hang.seconds):
                 yield hang._replace(measurements=no_tokens + hang.measurements)
 
@@ -294,6 +299,41 @@ class HangFinder(CauseDetector):
             " although it reported none",
             list_measurement("Requests that waited, by their spans", waited_count, np.nan, "count"),
         )
+
+    def _find_counted_waits(self, seconds: slice) -> Hang | None:
+        """Return the end of a time without tokens, if the next sample's latencies are too long to fit in it.
+
+        Had the engine been idle, each request in that sample would have got its first token there, and have
+        spent at most the sample's length on that and its gaps. Any more was spent before.
+        """
+        is_spanless = self.data.window_traffic.is_spanless[_to_windows(seconds)].any()
+        if not is_spanless or not self._kinds.isdisjoint(_KINDS_COUNTING_AT_END):
+            return None
+        for engine in self.counters.engines:
+            samples = engine.samples
+            ends = self.data.grid.to_seconds(samples.time_unix_ms * 1000)
+            has_tokens = samples.values.get("output_tokens_per_second", np.nan) > 0
+            for index in np.flatnonzero(has_tokens & (ends > seconds.stop))[:1]:
+                length = samples.interval_ms[index] / 1000
+                first_tokens, ttft_seconds, gap_seconds = (
+                    samples.values[metric][index] * length if metric in samples.values else np.nan
+                    for metric in ("first_tokens_per_second", "ttft_seconds_per_second", "requests_decoding")
+                )
+                spent_seconds = ttft_seconds + gap_seconds
+                earlier_seconds = float(spent_seconds - first_tokens * length)
+                is_next = ends[index] - length <= seconds.stop + _MAX_SKEW_SECONDS
+                if is_next and earlier_seconds >= _MIN_WAITING_REQUESTS * _MIN_STALL_SECONDS:
+                    # Of requests that arrive evenly, the first waits twice as long as the mean.
+                    longest_seconds = max(2 * spent_seconds / max(first_tokens, 1), _MIN_STALL_SECONDS)
+                    return Hang(
+                        slice(max(seconds.start, round(seconds.stop - longest_seconds)), seconds.stop),
+                        "The engine produced no token and reported no request, but the latencies that it"
+                        " counted next show that requests were waiting",
+                        list_measurement(
+                            "Least time that they waited in all", earlier_seconds, np.nan, "seconds"
+                        ),
+                    )
+        return None
 
     def _find_restless_stop(self, seconds: slice) -> Hang | None:
         """Return a hang if steady traffic stopped dead, and the engine does not look idle.

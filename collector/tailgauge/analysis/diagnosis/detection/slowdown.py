@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tailgauge.analysis.array_math import average_by_weight, divide_or_nan, sum_nearby
-from tailgauge.analysis.diagnosis.baseline.curves import predict_beside_observed
+from tailgauge.analysis.diagnosis.baseline.curves import predict_beside_observed, predict_per_unit
 from tailgauge.analysis.diagnosis.baseline.regression import MIN_TERM_VALUE
 from tailgauge.analysis.diagnosis.replica.grid import WindowGrid
 from tailgauge.analysis.diagnosis.replica.observations import BATCH_TERM, LatencyObservations
@@ -43,9 +43,18 @@ _BASE_MODEL_ERROR = 0.008
 _MODEL_ERROR_RATIO = 0.025
 
 # A load that swings unseen within a sample makes its slowdown uncertain. For a swing of 100%, that is this
-# many of the curve's deviations, which show how much swings matter to the replica, and within this range.
-_UNEVEN_DEVIATION_FACTOR = 2.5
-_UNEVEN_NOISE_RANGE = (0.1, 0.22)
+# many of the curve's deviations, which show how much swings matter to the replica. It is at least this base,
+# plus this much of the share of the expected time that is due to the load.
+_UNEVEN_DEVIATION_FACTOR = 1.2
+_BASE_UNEVEN_NOISE = 0.06
+_UNEVEN_NOISE_PER_LOAD_SHARE = 0.12
+_LIGHT_LOAD_QUANTILE = 0.05
+# With a swing of this much, a sample can be far slower than its mean load explains, but seldom two in a row.
+_MIN_MISLEADING_UNEVENNESS = 0.3
+# Noise grows with this power of how much less work a window has than usual. A scrape's mean gap has enough
+# tokens even in light traffic, and its error comes from the load that is unseen.
+_LIGHTNESS_EXPONENT = 0.5
+_COARSE_LIGHTNESS_EXPONENT = 0.15
 
 # A curve knows the loads between these quantiles of its rows.
 _KNOWN_LOAD_QUANTILES = (0.02, 0.98)
@@ -126,14 +135,17 @@ class WindowSlowdowns:
         # Windows that share one reading of the load also share its error, so they are worth fewer samples.
         redundancy = max(observations.windows_per_sample / WINDOWS_PER_INDEPENDENT_SAMPLE, 1)
         deviation = curve.deviation * np.sqrt(redundancy)
-        # A window with a quarter of the typical work has twice the noise. A busier one is given no less
-        # noise.
+        # A window with less than the typical work has more noise. A busier one is given no less.
         times_lighter = np.maximum(divide_or_nan(np.full(len(expected), curve.typical_weight), expected), 1)
-        noise_per_unevenness = np.clip(_UNEVEN_DEVIATION_FACTOR * curve.deviation, *_UNEVEN_NOISE_RANGE)
-        uneven_noise = noise_per_unevenness * observations.unevenness
+        exponent = _COARSE_LIGHTNESS_EXPONENT if observations.has_coarse_gaps else _LIGHTNESS_EXPONENT
+        noise = deviation * times_lighter**exponent
+        if np.any(observations.unevenness):
+            uneven_noise = _estimate_swing_noise(curve, per_unit) * observations.unevenness
+            noise = np.maximum(noise, uneven_noise * np.sqrt(redundancy))
+            log_slowdown = _limit_lone_samples(log_slowdown, observations)
         return cls(
             log_slowdown=log_slowdown,
-            noise=np.maximum(deviation * np.sqrt(times_lighter), uneven_noise * np.sqrt(redundancy)),
+            noise=noise,
             load_allowance=_compute_load_allowance(observations, curve),
             curve_error=deviation * np.sqrt(WINDOWS_PER_INDEPENDENT_SAMPLE / curve.windows),
             threshold=threshold,
@@ -253,6 +265,25 @@ def compute_slowdowns(
         for observations, curve in choices
     ]
     return reduce(WindowSlowdowns.fill_from, slowdowns)
+
+
+def _estimate_swing_noise(curve: LoadCurve, expected_per_unit: Floats) -> Floats:
+    """Return the noise that each window would have if its load swung by 100% within its sample."""
+    at_light_load = np.quantile(predict_per_unit(curve, curve.terms), _LIGHT_LOAD_QUANTILE)
+    load_share = np.fmax(1 - at_light_load / expected_per_unit, 0)
+    min_noise = _BASE_UNEVEN_NOISE + _UNEVEN_NOISE_PER_LOAD_SHARE * load_share
+    return np.asarray(np.maximum(_UNEVEN_DEVIATION_FACTOR * curve.deviation, min_noise))
+
+
+def _limit_lone_samples(log_slowdown: Floats, observations: LatencyObservations) -> Floats:
+    """Take a sample with an uneven load to be no slower than the slower of the two beside it."""
+    is_known = ~np.isnan(log_slowdown)
+    step = round(observations.windows_per_sample)
+    padded = np.pad(log_slowdown[is_known], step)
+    limits = np.full(len(log_slowdown), np.nan)
+    limits[is_known] = np.maximum(padded[: -2 * step], padded[2 * step :]).clip(min=0)
+    may_mislead = observations.unevenness > _MIN_MISLEADING_UNEVENNESS
+    return np.where(may_mislead, np.minimum(log_slowdown, limits), log_slowdown)
 
 
 def _compute_load_allowance(observations: LatencyObservations, curve: LoadCurve) -> Floats:

@@ -72,7 +72,9 @@ def find_gpu_blackouts(counters: NodeCounters) -> list[GpuBlackout]:
 
 
 def did_gpus_answer(counters: NodeCounters, windows: Mask) -> bool | None:
-    """Whether the replica's GPUs were read in nearly all of the windows, or None if none ever was."""
+    """Whether the replica's GPUs surely answered in nearly all windows, or None if none was ever read."""
+    if counters.has_only_prometheus:
+        return False  # An exporter goes on serving its last readings while the driver is blocked.
     is_down = np.any([mark_sampler_down(node) for node in counters.split_by_node()], axis=0)
     if not counters.gpus:
         return False if (is_down & windows).any() else None

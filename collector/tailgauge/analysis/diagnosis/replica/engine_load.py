@@ -77,7 +77,9 @@ class EngineLoad:
         # A gauge that is read so seldom says little about the time between its readings. A counter does.
         self.is_coarse = self.windows_per_sample > 1 and not np.isnan(self.requests_decoding).all()
         if self.is_coarse:
-            self.batch_size = np.maximum(self.requests_decoding, 1)
+            # The mean over time includes the pauses between bursts. The mean over the steps does not.
+            gaps_per_step = divide_or_nan(self.token_gap_rate, self._read_rate("steps_per_second"))
+            self.batch_size = np.maximum(self.requests_decoding, np.fmax(gaps_per_step, 1))
             radius = _CONTEXT_RADIUS_SAMPLES * self.windows_per_sample * WINDOW_SECONDS
             ratio_per_request = divide_or_nan(
                 sum_nearby(self.kv_cache_ratio, radius), sum_nearby(self.requests_running, radius)

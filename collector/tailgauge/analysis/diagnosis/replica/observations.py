@@ -58,7 +58,7 @@ _PREFILL_MARGIN_SECONDS = 1
 # With this many requests waiting on average, the mean TTFT is about the queue and not about the prefills.
 _MIN_QUEUE_REQUESTS = 1
 # Requests that come at once wait for each other's prefills, so TTFT rises this much more than a gap.
-_TTFT_UNEVENNESS_FACTOR = 3
+_TTFT_UNEVENNESS_FACTOR = 4
 
 Term = Floats | float  # A value for each row, or one value for all rows.
 
@@ -116,6 +116,11 @@ class LatencyObservations:
             unevenness=unevenness,
             windows_per_sample=windows_per_sample,
         )
+
+    @property
+    def has_coarse_gaps(self) -> bool:
+        """Whether these are the mean token gaps of an engine, or of a rank, that is scraped seldom."""
+        return self.name.startswith("engine_gaps_coarse")
 
     def to_window_rows(self) -> "LatencyObservations":
         """Return a set with one row for each window, which pools the usable rows that end in it."""

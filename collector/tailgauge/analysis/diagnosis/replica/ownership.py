@@ -46,30 +46,44 @@ def divide_engine_time(
     after its spans have stopped, until another replaces it. With `spans_take_over`, the first of those also
     gets the time before it, so that one baseline and one incident can span the change.
 
-    An engine's spans that name no node, in a deployment on several, match no engine. They are diagnosed by
-    themselves, so the engines that may have sent them have only the time after they have stopped.
+    An engine that is in `find_unplaced_times` has only the time after that.
 
     A replica that is missing from the result has no such time.
     """
     ranges: dict[Replica, TimeRange] = {}
-    matches_by_engine = match_engine_replicas(engine_replicas, span_lifetimes)
-    matched = {replica for matches in matches_by_engine.values() for replica in matches}
-    last_unplaced_us = {
-        replica.deployment: lifetime.end_us
-        for replica, lifetime in sorted(span_lifetimes.items(), key=lambda item: item[1].end_us)
-        if replica not in matched and _is_unplaced_engine(replica)
-    }
-    for engine, matches in matches_by_engine.items():
+    unplaced_times = find_unplaced_times(engine_replicas, span_lifetimes)
+    for engine, matches in match_engine_replicas(engine_replicas, span_lifetimes).items():
         owners = matches if matches and spans_take_over else [engine, *matches]
-        start_us = PLAUSIBLE_TIMES.start_us
-        if not matches and engine.deployment in last_unplaced_us:
-            start_us = last_unplaced_us[engine.deployment] + _MAX_SPAN_PAUSE_US
+        start_us = unplaced_times[engine].end_us if engine in unplaced_times else PLAUSIBLE_TIMES.start_us
         for owner, successor in zip(owners, [*owners[1:], None], strict=True):
             end_us = span_lifetimes[successor].start_us if successor else PLAUSIBLE_TIMES.end_us
             earlier = ranges.get(owner, TimeRange(start_us, end_us))
             ranges[owner] = TimeRange(min(start_us, earlier.start_us), max(end_us, earlier.end_us))
             start_us = end_us
     return ranges
+
+
+def find_unplaced_times(
+    engine_replicas: Collection[Replica], span_lifetimes: Mapping[Replica, TimeRange]
+) -> dict[Replica, TimeRange]:
+    """Return, for each engine that may have sent spans that match no engine, the time of those spans.
+
+    Such spans name no node, in a deployment on several. They are diagnosed by themselves.
+    """
+    if not any(map(_is_unplaced_engine, span_lifetimes)):
+        return {}
+    matches_by_engine = match_engine_replicas(engine_replicas, span_lifetimes)
+    matched = {replica for matches in matches_by_engine.values() for replica in matches}
+    times: dict[str, TimeRange] = {}
+    for replica, lifetime in span_lifetimes.items():
+        if replica not in matched and _is_unplaced_engine(replica):
+            time = TimeRange(lifetime.start_us, lifetime.end_us + _MAX_SPAN_PAUSE_US)
+            times[replica.deployment] = times.get(replica.deployment, time).extend_to(time)
+    return {
+        engine: times[engine.deployment]
+        for engine, matches in matches_by_engine.items()
+        if not matches and engine.deployment in times
+    }
 
 
 def _is_unplaced_engine(replica: Replica) -> bool:

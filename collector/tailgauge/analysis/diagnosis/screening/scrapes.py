@@ -60,11 +60,14 @@ class EngineScrapes:
     @cached_property
     def load_terms(self) -> Floats:
         """A row for each sample, of what makes its tokens slower. These follow the baseline's own terms."""
-        batch_size = np.maximum(self.batch_size, 1)
+        gaps_per_step = divide_or_nan(self.gap_rate, self.read("steps_per_second"))
+        batch_size = np.maximum(self.batch_size, np.fmax(gaps_per_step, 1))
         cache_per_request = divide_or_nan(
             sum_nearby(self.read("kv_cache_ratio"), 1), sum_nearby(self.read("requests_running"), 1)
         )
-        prefill_per_step = np.nan_to_num(self.read("prefill_tokens_per_second") * self.gap_seconds)
+        prefill_per_step = np.nan_to_num(
+            divide_or_nan(self.read("prefill_tokens_per_second") * batch_size, self.gap_rate)
+        )
         hit_ratio = np.nan_to_num(self.read("prefix_cache_hit_ratio"))
         context = np.nan_to_num(coalesce(cache_per_request * batch_size, self.read("kv_cache_ratio")))
         terms = [batch_size, np.log(batch_size), context, prefill_per_step, prefill_per_step * hit_ratio]

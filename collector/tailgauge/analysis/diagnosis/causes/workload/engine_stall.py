@@ -16,8 +16,8 @@ from tailgauge.model.diagnosis.windows import WINDOW_SECONDS
 
 _NEXT_STEP = "Take a stack dump of the engine (py-spy dump), then restart it."
 _CHECK_DRIVER_STEP = (
-    "Run nvidia-smi on its node, as its GPUs could not be read. If that hangs, the driver is blocked, so"
-    " leave the engine running. If it answers, take a stack dump of the engine (py-spy dump),"
+    "Run nvidia-smi on its node, as nothing shows that its GPUs answered. If that hangs, the driver is"
+    " blocked, so leave the engine running. If it answers, take a stack dump of the engine (py-spy dump),"
     " then restart it."
 )
 
