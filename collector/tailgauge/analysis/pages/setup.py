@@ -9,6 +9,7 @@ import pandas as pd
 
 from tailgauge.model.captions import MIN_FULL_COVERAGE_RATIO
 from tailgauge.model.config import CollectorConfig
+from tailgauge.model.latency.engine_rollups import EngineTraffic
 from tailgauge.model.latency.summary import DeploymentSummary
 from tailgauge.model.pages.setup import DeploymentChecks, SetupCheck, SetupPage, SetupProgress, SetupStep
 from tailgauge.model.prometheus_status import SourceStatus
@@ -24,6 +25,7 @@ CHECKED_PERIOD_US = 15 * MINUTE_US
 _IN_CHECKED_PERIOD = "in the last 15 minutes"
 _NEEDS_SPANS = "It needs spans first."
 _MAX_NAMES_LISTED = 3
+_MAX_METRICS_DELAY_US = 2 * MINUTE_US  # One engine's metrics may arrive this much later than another's.
 
 
 class _DeploymentCheck(StrEnum):
@@ -73,7 +75,18 @@ class DeploymentSetupData(NamedTuple):
     summary: DeploymentSummary
     replicas: Sequence[Replica]  # Only those that are diagnosed.
     window_means: pd.DataFrame  # The means of the analysis windows, by replica id.
-    ids_with_engine_counts: set[int]  # The replicas whose engines' counts of requests are stored.
+    engines: EngineTraffic
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether its requests have spans now, even if tracing began only within the checked period."""
+        if self.summary.is_mostly_traced or self.summary.counted_from == "metrics":
+            return self.summary.is_mostly_traced
+        last_untraced_us = max((rollup.last_traffic_unix_us for rollup in self.engines.untraced), default=0)
+        return any(
+            rollup.last_traffic_unix_us > last_untraced_us + _MAX_METRICS_DELAY_US
+            for rollup in self.engines.rollups
+        )
 
 
 class FleetSetupData(NamedTuple):
@@ -208,7 +221,7 @@ def _check_spans(fleet: FleetSetupData) -> SetupCheck:
     finding = f"{requests} of {format_count(len(traced), 'deployment')} {_IN_CHECKED_PERIOD}."
     if not request_count:
         finding = f"No request had a span {_IN_CHECKED_PERIOD}."
-    untraced_names = [summary.name for summary in summaries if not summary.is_mostly_traced]
+    untraced_names = [deployment.summary.name for deployment in fleet.deployments if not deployment.is_traced]
     if untraced_names and request_count:
         finding += f" Some or all requests of {_format_names(untraced_names)} had no span."
     if fleet.skipped_spans:
@@ -319,7 +332,7 @@ def _check_deployment(deployment: DeploymentSetupData, has_agents: bool) -> Depl
     with_any_counters = find_replicas_with("hbm_bandwidth_ratio", "gpu_busy_time_ratio")
     with_declared_gpus = {replica.id for replica in replicas if replica.gpus}
     with_metrics = find_replicas_with("kv_cache_ratio") | (
-        deployment.ids_with_engine_counts & {replica.id for replica in replicas}
+        {replica.id for replica in deployment.engines.replicas} & {replica.id for replica in replicas}
     )
 
     gpu_counters = grade(with_full_counters, "counters")
@@ -342,7 +355,7 @@ def _check_deployment(deployment: DeploymentSetupData, has_agents: bool) -> Depl
         _DeploymentCheck.GPU_BINDING: grade(with_any_counters | with_declared_gpus, "known GPUs"),
         _DeploymentCheck.GPU_COUNTERS: gpu_counters,
         _DeploymentCheck.CPU_COUNTERS: grade(find_replicas_with("runqueue_wait_ratio"), "counters"),
-        _DeploymentCheck.SPANS: _grade_spans(summary),
+        _DeploymentCheck.SPANS: _grade_spans(deployment),
         _DeploymentCheck.TOKEN_GAPS: _grade_token_gaps(summary),
     }
     if not has_agents:
@@ -356,10 +369,11 @@ def _check_deployment(deployment: DeploymentSetupData, has_agents: bool) -> Depl
     return DeploymentChecks(deployment=summary.name, simulated=summary.simulated, checks=checks)
 
 
-def _grade_spans(summary: DeploymentSummary) -> _CheckState:
+def _grade_spans(deployment: DeploymentSetupData) -> _CheckState:
+    summary = deployment.summary
     if summary.counted_from == "metrics":
         return _CheckState(SetupProgress.UNUSED, "no spans")
-    if summary.is_mostly_traced:
+    if deployment.is_traced:
         return _CheckState(SetupProgress.DONE, "spans arrive")
     return _CheckState(SetupProgress.PARTLY, f"{summary.untraced_requests:,} requests without spans")
 

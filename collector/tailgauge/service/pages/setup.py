@@ -67,8 +67,7 @@ def load_setup_page(database: Database, config: CollectorConfig, now_us: int) ->
         ]
         coverage = DiagnosisCoverage.sum_for_replicas(replicas, coverage_by_replica)
         summary = summarize_deployment(traffic, coverage, 1)
-        counted_ids = {replica.id for replica in traffic.engines.replicas}
-        deployments.append(DeploymentSetupData(summary, diagnosed_replicas, window_means, counted_ids))
+        deployments.append(DeploymentSetupData(summary, diagnosed_replicas, window_means, traffic.engines))
     fleet = FleetSetupData(
         deployments,
         prometheus_sources,

@@ -106,6 +106,19 @@ def test_metrics_from_a_prometheus_are_no_agent_and_no_spans_and_yet_no_fault(pa
     assert {check["progress"] for check in checks.values()}.isdisjoint({"missing", "partly"})
 
 
+@pytest.mark.parametrize(
+    ("traced_seconds", "progress"), [((300, 600), "done"), ((0, 300), "partly")], ids=["began", "stopped"]
+)
+def test_spans_are_checked_as_they_arrive_now(pages, traced_seconds, progress):
+    harness = pages(now=T0 + 600)
+    engine = CountedEngine()
+    harness.ingest.accept_samples(engine.make_samples())
+    harness.ingest.accept_traces(engine.make_spans(*traced_seconds))
+    harness.run("counting")
+
+    assert get_check(harness, "Spans arriving")["progress"] == progress
+
+
 def test_a_prometheus_that_cannot_be_read_is_the_first_thing_to_fix(pages):
     harness = pages(f'[[prometheus]]\nurl = "http://127.0.0.1:{free_port()}"\n', now=T0 + 600)
     assert get_check(harness, "Prometheus followed")["progress"] == "waiting"
