@@ -194,6 +194,8 @@ class UnseenGpuNeighborDetector(ContentionDetector):
         windows_per_sample = max(gpu_windows, traffic.windows_per_sample) if traffic.is_mostly_counted else 1
         shares = grid.make_unknown()
         for work in self._work_by_source:
+            if not work.is_known.any():
+                continue
             terms = np.column_stack([grid.smooth_like(gpu.samples, metric, term) for term in work.terms])
             is_usable = work.is_known & is_hidden & (activity > 0) & ~np.isnan(terms).any(axis=1)
             observations = LatencyObservations.from_windows(
