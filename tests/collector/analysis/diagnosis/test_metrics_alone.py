@@ -255,11 +255,16 @@ def test_the_count_of_steps_shows_the_batch_of_a_burst_between_scrapes(batch_siz
     ] * is_fault
 
 
-def test_one_slow_scrape_in_bursty_traffic_does_not_make_those_beside_it_a_fault():
-    def get_slowdown(elapsed):
-        return during(600, 615, 2.2, during(585, 630, 1.2, 1)(elapsed))(elapsed)
+@pytest.mark.parametrize("missed_seconds", [0, 15])
+def test_one_slow_scrape_in_bursty_traffic_does_not_make_those_beside_it_a_fault(missed_seconds):
+    end = 615 + missed_seconds
 
-    assert find_incidents(make_bursty_engine(lambda elapsed: 5 + elapsed // 15 % 4 * 5, get_slowdown)) == []
+    def get_slowdown(elapsed):
+        return during(600, end, 2.2, during(585, end + 15, 1.2, 1)(elapsed))(elapsed)
+
+    engine = make_bursty_engine(lambda elapsed: 5 + elapsed // 15 % 4 * 5, get_slowdown)
+
+    assert find_incidents(fail_scrapes(engine, 600, end - 15, has_restarted=False)) == []
 
 
 def test_a_slow_run_is_found_although_it_would_bend_the_fit():

@@ -278,10 +278,15 @@ def _estimate_swing_noise(curve: LoadCurve, expected_per_unit: Floats) -> Floats
 def _limit_lone_samples(log_slowdown: Floats, observations: LatencyObservations) -> Floats:
     """Take a sample with an uneven load to be no slower than the slower of the two beside it."""
     is_known = ~np.isnan(log_slowdown)
-    step = round(observations.windows_per_sample)
-    padded = np.pad(log_slowdown[is_known], step)
+    # A sample after a missed scrape covers more windows, so positions are counted in samples.
+    shares = np.nan_to_num(np.broadcast_to(observations.samples_per_window, len(is_known))[is_known])
+    positions = np.cumsum(shares) - shares / 2
+    padded = np.pad(log_slowdown[is_known], 1)
+    before, after = (
+        padded[np.searchsorted(np.cumsum(np.r_[0, shares]), positions + step)] for step in (-1, 1)
+    )
     limits = np.full(len(log_slowdown), np.nan)
-    limits[is_known] = np.maximum(padded[: -2 * step], padded[2 * step :]).clip(min=0)
+    limits[is_known] = np.maximum(before, after).clip(min=0)
     may_mislead = observations.unevenness > _MIN_MISLEADING_UNEVENNESS
     return np.where(may_mislead, np.minimum(log_slowdown, limits), log_slowdown)
 

@@ -126,10 +126,11 @@ class EngineLoad:
 
     def count_samples(self, windows: Mask) -> float:
         """Return about how many samples cover the windows. One that spans a missed scrape counts once."""
-        return float(np.nansum(self._samples_per_window[windows]))
+        return float(np.nansum(self.samples_per_window[windows]))
 
     @cached_property
-    def _samples_per_window(self) -> Floats:
+    def samples_per_window(self) -> Floats:
+        """In each window, how many samples it has. That is a fraction if they are coarse."""
         counts = self._grid.make_unknown()
         for engine in self._engines:
             samples = engine.samples

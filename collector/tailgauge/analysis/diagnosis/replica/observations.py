@@ -85,6 +85,7 @@ class LatencyObservations:
     windows_per_sample: float = 1  # How many windows in a row share one reading of the load.
     # In each window, by what share the load swung unseen within its sample, which makes latency higher.
     unevenness: Floats | float = 0.0
+    samples_per_window: Floats | float = 1.0  # In each window, the part of a sample that it has.
 
     @classmethod
     def from_windows(
@@ -98,6 +99,7 @@ class LatencyObservations:
         is_final: Mask,
         windows_per_sample: float = 1,
         unevenness: Floats | float = 0.0,
+        samples_per_window: Floats | float = 1.0,
     ) -> "LatencyObservations":
         """Make a set that has one row for each window."""
         return cls(
@@ -114,6 +116,7 @@ class LatencyObservations:
             is_final=is_final,
             has_window_rows=True,
             unevenness=unevenness,
+            samples_per_window=samples_per_window,
             windows_per_sample=windows_per_sample,
         )
 
@@ -400,6 +403,7 @@ class SegmentObservations:
             is_usable=(traffic.counted_ttft_seconds > 0) & ~has_queue & ~np.isnan(terms).any(axis=1),
             is_final=self.engine.is_final & traffic.is_spanless,
             unevenness=_TTFT_UNEVENNESS_FACTOR * engine.unevenness,
+            samples_per_window=engine.samples_per_window,
             windows_per_sample=engine.windows_per_sample,
         )
 
@@ -513,6 +517,7 @@ def observe_engine(engine: EngineLoad, grid: WindowGrid) -> LatencyObservations:
         is_usable=np.minimum(decode_seconds, gap_count) * engine.windows_per_sample >= 1,
         is_final=grid.edges[1:] <= engine.known_until_seconds + 1,
         unevenness=engine.unevenness,
+        samples_per_window=engine.samples_per_window,
         windows_per_sample=engine.windows_per_sample,
     )
 
