@@ -78,7 +78,7 @@ def test_a_burn_does_not_resolve_while_prometheus_cannot_be_read(start, hook):
         progress = SourceProgress(server.name, server.digest, 60_000, *times_us, error="cannot reach it")
         claim_source(connection, progress, harness.now_us(), harness.now_us())
 
-    for second in (360, 1200, 2400, 3000):
+    for second in (360, 1200, 7200, 9000, 30_000, 32_000):
         check(harness, second)
 
     assert list_alert_events(hook, "fast_burn") == ["firing"]

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import subprocess
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -13,6 +15,7 @@ from tailgauge_agent.shared.token_gaps.encoding import GapHistogram
 from tests.support.counted_requests import CountedEngine
 from tests.support.kubernetes import CHART
 from tests.support.payloads import T0, other_span, span
+from tests.support.prerequisites import require
 from tests.support.programs import eventually
 from tests.support.prometheus import running_prometheus
 from tests.support.scenes import make_faulty_node
@@ -266,3 +269,26 @@ def test_panels_do_not_overlap_and_use_only_defined_variables():
     assert max(x for x, _ in cells) == 23
     assert len({panel["id"] for panel in DASHBOARD["panels"]}) == len(DASHBOARD["panels"])
     assert used_names == {variable["name"] for variable in DASHBOARD["templating"]["list"]}
+
+
+@pytest.mark.parametrize("at", ["3m", "30m"], ids=["open", "over"])
+def test_an_incident_whose_cause_was_revised_is_listed_with_the_last(tmp_path, at):
+    first, last = (f'incident="1", cause="{cause}"' for cause in ("cpu_neighbor", "own_load"))
+    values = [
+        ("active", first, "1 1 stale"),
+        ("start_timestamp_seconds", first, "7 7 stale"),
+        ("active", last, "_ _ 1 1 0 stale"),
+        ("start_timestamp_seconds", last, "_ _ 7 7 7 stale"),
+    ]
+    input_series = [
+        {"series": f'tailgauge_incident_{name}{{{labels}, simulated="true"}}', "values": text}
+        for name, labels, text in values
+    ]
+    check = {"expr": fill(PANELS["Incidents"]["targets"][0]["expr"]), "eval_time": at}
+    check["exp_samples"] = [{"labels": f"{{{last}}}", "value": 7000}]
+    path = tmp_path / "test.yaml"
+    path.write_text(
+        json.dumps({"tests": [{"interval": "1m", "input_series": input_series, "promql_expr_test": [check]}]})
+    )
+
+    subprocess.run([require(shutil.which("promtool"), "promtool"), "test", "rules", path], check=True)
