@@ -58,6 +58,7 @@ class EngineLoad:
         # Not every engine reports these two. Together they give the exact mean token gap.
         self.requests_decoding = self._read_rate("requests_decoding")
         self.token_gap_rate = self._read_rate("token_gaps_per_second")
+        self.step_rate = self._read_rate("steps_per_second")  # Only vLLM counts its steps.
 
         # Prompt tokens reused from the prefix cache. They take time too, if the cache is offloaded.
         hit_ratio = np.nan_to_num(self._read_rate("prefix_cache_hit_ratio"))
@@ -78,7 +79,7 @@ class EngineLoad:
         self.is_coarse = self.windows_per_sample > 1 and not np.isnan(self.requests_decoding).all()
         if self.is_coarse:
             # The mean over time includes the pauses between bursts. The mean over the steps does not.
-            gaps_per_step = divide_or_nan(self.token_gap_rate, self._read_rate("steps_per_second"))
+            gaps_per_step = divide_or_nan(self.token_gap_rate, self.step_rate)
             self.batch_size = np.maximum(self.requests_decoding, np.fmax(gaps_per_step, 1))
             radius = _CONTEXT_RADIUS_SAMPLES * self.windows_per_sample * WINDOW_SECONDS
             ratio_per_request = divide_or_nan(

@@ -59,6 +59,8 @@ _PREFILL_MARGIN_SECONDS = 1
 _MIN_QUEUE_REQUESTS = 1
 # Requests that come at once wait for each other's prefills, so TTFT rises this much more than a gap.
 _TTFT_UNEVENNESS_FACTOR = 4
+# Without a count of steps, the pauses between bursts are unseen too, so a swing misleads this much more.
+_STEPLESS_UNEVENNESS_FACTOR = 1.4
 
 Term = Floats | float  # A value for each row, or one value for all rows.
 
@@ -508,6 +510,7 @@ def observe_engine(engine: EngineLoad, grid: WindowGrid) -> LatencyObservations:
         # large, and at any load the batch that a prefill meets is larger than the mean.
         batch_size, _, _, prefill_tokens, _ = terms
         terms += [prefill_tokens * engine.unevenness**2, prefill_tokens / batch_size]
+    counts_steps = not np.isnan(engine.step_rate).all()
     return LatencyObservations.from_windows(
         name,
         grid,
@@ -516,7 +519,7 @@ def observe_engine(engine: EngineLoad, grid: WindowGrid) -> LatencyObservations:
         _stack_terms(grid.size, terms),
         is_usable=np.minimum(decode_seconds, gap_count) * engine.windows_per_sample >= 1,
         is_final=grid.edges[1:] <= engine.known_until_seconds + 1,
-        unevenness=engine.unevenness,
+        unevenness=engine.unevenness * (1 if counts_steps else _STEPLESS_UNEVENNESS_FACTOR),
         samples_per_window=engine.samples_per_window,
         windows_per_sample=engine.windows_per_sample,
     )
