@@ -1,7 +1,6 @@
 """Diagnoses a replica's long history of scrapes, with the full analysis only where the screen asks for it."""
 
 import gc
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -43,13 +42,30 @@ _MAX_PART_US = 8 * HOUR_US
 # analyzed together, up to a length that leaves room in a part to follow an incident further.
 _MAX_BRIDGED_GAP_US = 2 * HOUR_US
 _MAX_BRIDGED_RANGE_US = 7 * HOUR_US
-# An analysis leaves megabytes of arrays in reference cycles. Python counts objects and not bytes, so it would
-# let hundreds of those pile up. They are collected after this many analyses.
-_ANALYSES_PER_COLLECTION = 16
-_analysis_numbers = itertools.count(1)
 
 _COMPARED_COLUMNS = ("decoded_tokens", "observed_tpot_seconds", "expected_tpot_seconds")
 _NO_WINDOWS = pd.DataFrame(columns=["start_unix_us", *_COMPARED_COLUMNS], dtype=float)
+
+
+class _GarbageCollector:
+    """Frees the arrays that analyses leave in reference cycles, which grow with the time analyzed.
+
+    Python counts objects and not bytes, so it would let hundreds of megabytes pile up.
+    """
+
+    _MAX_UNCOLLECTED_US = 20 * HOUR_US
+
+    def __init__(self) -> None:
+        self._uncollected_us = 0
+
+    def make_room_for(self, analyzed_us: int) -> None:
+        self._uncollected_us += analyzed_us
+        if self._uncollected_us > self._MAX_UNCOLLECTED_US:
+            gc.collect()
+            self._uncollected_us = analyzed_us
+
+
+_garbage_collector = _GarbageCollector()
 
 
 def measure_scraped_time_us(all_series: Sequence[Series]) -> int:
@@ -158,8 +174,10 @@ class ScreenedAnalyzer(ReplicaAnalyzer):
     def _make_analyzer(
         self, node_series: Sequence[Series], time_range: TimeRange, baselines: Sequence[Baseline]
     ) -> ReplicaAnalyzer:
-        if next(_analysis_numbers) % _ANALYSES_PER_COLLECTION == 0:
-            gc.collect()
+        engines = ReplicaSeries(self.replica, node_series, self.worker_nodes).engines
+        _garbage_collector.make_room_for(
+            sum(int(engine.samples.interval_ms.sum()) for engine in engines) * 1000
+        )
         return ReplicaAnalyzer(
             self.replica,
             self.node,
