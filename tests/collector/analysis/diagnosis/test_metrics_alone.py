@@ -214,6 +214,30 @@ def test_a_hang_with_empty_gauges_shows_in_the_latencies_after_it(ttft_seconds, 
     ]
 
 
+def test_the_backlog_of_a_hang_does_not_make_the_busier_time_after_it_an_overload():
+    def follow(usual, hung, draining):
+        """It hangs from 1800 to 1875 s, drains for 30 s, and then has 40% more traffic for 15 minutes."""
+        return lambda elapsed: np.select(
+            [elapsed <= 1800, elapsed <= 1875, elapsed <= 1905, elapsed <= 2805],
+            [usual, hung, draining, 1.4 * usual],
+            usual,
+        )
+
+    engine = make_engine(
+        3600,
+        requests_running=follow(4, 4, 14),
+        requests_decoding=follow(4, 0, 14),
+        requests_waiting=follow(0, 80, 80),
+        token_gaps_per_second=follow(200, 0, 700),
+        output_tokens_per_second=follow(202, 0, 707),
+        requests_finished_per_second=follow(2, 0, 7),
+        first_tokens_per_second=follow(2, 0, 7),
+        ttft_seconds_per_second=follow(0.08, 0, 300),
+    )
+
+    assert [incident.cause for incident in find_incidents(engine)] == ["engine_stall"]
+
+
 def test_an_exporters_readings_do_not_rule_out_a_blocked_driver():
     engine = make_engine(output_tokens_per_second=during(600, 720, 0, 202))
     readings = {"gpu_busy_time_ratio": np.full(len(engine.samples), 0.9, np.float32)}

@@ -53,6 +53,7 @@ class HighLatencyAttributor:
     def attribute(self) -> None:
         """Claim the changes in the requests, then the surges of demand, and then whatever else stands out."""
         anomalies = self._anomalies
+        self._dismiss_backlogs_of_outages()
         for detector in self._detectors_by_cause.values():
             self._claim_changes(detector)
         self._claim_demand_surges()
@@ -65,6 +66,25 @@ class HighLatencyAttributor:
         self._claim_short_backlogs()
         self._dismiss_usual_bursts()
         self._merge_nearby_periods()
+
+    def _dismiss_backlogs_of_outages(self) -> None:
+        """Set aside the high latency after each outage, if it is short enough to be the work that piled up.
+
+        A hung engine counts nothing, so without spans those requests seem to arrive only as it recovers.
+        """
+        gap_windows = BACKLOG_GAP_WINDOWS + 2 * self._windows_per_sample
+        is_high = (self._is_backlogged | self._anomalies.is_far_above) & self._claims.is_unclaimed
+        high_runs = find_unbroken_runs(is_high)
+        for outage in [claimed for claimed in self._claims.attributions if claimed.is_outage]:
+            start = outage.period.run.stop
+            max_windows = _MAX_DRAIN_FACTOR * (outage.end_window - outage.start_window + gap_windows)
+            for run in high_runs:
+                if 0 <= run.start - start <= gap_windows and run.stop - run.start <= max_windows:
+                    period = self._claims.make_period(slice(start, run.stop))
+                    if period.is_counted:
+                        backlog = Attribution(period, UNEXPLAINED_EVIDENCE, start, run.stop)
+                        self._claims.claim(backlog)
+                        self._claims.dismiss(backlog)
 
     def _claim_changes(self, detector: TrafficDetector) -> None:
         """Claim the periods in which the requests were different and latency rose, each with its backlog."""
@@ -171,26 +191,10 @@ class HighLatencyAttributor:
 
     def _is_backlog(self, period: CandidatePeriod) -> bool:
         """Whether the period is an incident's backlog: it follows one, and arrivals did not surge."""
-        if period.is_counted and self._is_left_by_outage(period):
-            return True
         just_before = slice(max(period.run.start - BACKLOG_GAP_WINDOWS, 0), period.run.start)
         follows_incident = not self._claims.is_unclaimed[just_before].all()
         return follows_incident and not any(
             rate.is_surging[period.run].any() for rate in self._demand.arrival_rates
-        )
-
-    def _is_left_by_outage(self, period: CandidatePeriod) -> bool:
-        """Whether the period follows an outage, and is short enough to be the work that piled up during it.
-
-        A hung engine counts nothing, so those requests seem to arrive only as it recovers.
-        """
-        gap_windows = BACKLOG_GAP_WINDOWS + 2 * self._windows_per_sample
-        return any(
-            claimed.is_outage
-            and 0 <= period.run.start - claimed.period.run.stop <= gap_windows
-            and period.run.stop - period.run.start
-            <= _MAX_DRAIN_FACTOR * (claimed.end_window - claimed.start_window + gap_windows)
-            for claimed in self._claims.attributions
         )
 
 

@@ -129,9 +129,9 @@ class BusyHostCheck(CauseDetector):
         self, node: NodeCounters, pressure: WindowSignal, period: CandidatePeriod
     ) -> CauseEvidence:
         windows = period.windows
-        rise = f"from {pressure.baseline:.0%} to {pressure.average(windows):.0%}"
-        clause = f"while the node's CPU pressure rose {rise}"
         measurements = pressure.measure(windows)
+        rise = f"from {pressure.baseline:.0%} to {measurements[0].value:.0%}"
+        clause = f"while the node's CPU pressure rose {rise}"
         next_step = "Look at what else ran on the node, and give the engine cores of its own."
         processes = deduplicate_processes(node.foreign_processes)
         suspects = [
