@@ -80,7 +80,7 @@ LABELS_BY_SCOPE = {
         *_SOURCE_LABELS,
     ),
     "host": ("cpus", "instance", "processes_visible", *_SOURCE_LABELS),
-    "engine": (*_ENGINE_LABELS, "settings", "addresses", "port"),
+    "engine": (*_ENGINE_LABELS, "settings", "addresses", "port", "published_port"),
     LATENCY_SCOPE: ("metric", "edges_seconds", *_ENGINE_LABELS),
 }
 

@@ -30,7 +30,7 @@ from tailgauge_agent.shared.protocol import (
     drop_out_of_range,
 )
 from tailgauge_agent.sources.engine.binding import EngineBinder
-from tailgauge_agent.sources.engine.command_line import read_flags
+from tailgauge_agent.sources.engine.command_line import find_flag_value, read_flags
 from tailgauge_agent.sources.engine.discovery import RunningEngine
 from tailgauge_agent.sources.host import sockets
 from tailgauge_agent.sources.host.procfs import Procfs
@@ -257,10 +257,26 @@ class EngineEndpoint:
             for address in sorted(sockets.read_local_addresses(self._procfs, pid))
         ]
         labels = {"addresses": " ".join(list(dict.fromkeys(addresses))[:_MAX_ADDRESSES])}
-        # A container's port may be published under another number.
         if sockets.is_in_agent_network(self._procfs, root_pid):
             labels["port"] = str(urlsplit(url).port or "")
+        else:
+            labels["published_port"] = self._find_published_port(url) or ""
         return {name: value for name, value in labels.items() if value}
+
+    def _find_published_port(self, url: str) -> str | None:
+        """Returns the host's port that Docker forwards to a container's URL, as its proxy's flags show it."""
+        target = urlsplit(url)
+        for pid in self._procfs.list_numeric_entries():
+            # Only such a command line is read, since that of a process that is stuck in a driver blocks.
+            if (process := self._procfs.read_process(pid)) and process.name == "docker-proxy":
+                arguments = self._procfs.read_arguments(pid)
+                address, port, host_port = (
+                    find_flag_value(arguments, [flag])
+                    for flag in ("-container-ip", "-container-port", "-host-port")
+                )
+                if (address, port) == (target.hostname, str(target.port)):
+                    return host_port
+        return None
 
     def _find_listener(self) -> sockets.TcpSocket:
         """Returns a socket on which the engine itself listens, so that no other program gets scraped."""

@@ -281,7 +281,11 @@ def _pair_engines(outlines: Sequence[SeriesOutline]) -> Iterator[tuple[SeriesOut
                 if "pod" not in other.labels and _get_port(other) in (port, None)
                 if not any(map(is_from_prometheus, find_alike_in_place(other)))
             ]
-        on_port = [other for other in alike if port and _get_port(other) == port]
+        on_port = [
+            other
+            for other in alike
+            if port and port in (_get_port(other), other.labels.get("published_port"))
+        ]
         if not all(map(is_from_prometheus, on_port)):
             alike = on_port
         watched = [other for other in alike if not is_from_prometheus(other)]

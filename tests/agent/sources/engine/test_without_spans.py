@@ -90,6 +90,19 @@ def test_an_engine_says_where_a_prometheus_may_scrape_it(proc, engine, container
     assert (labels["addresses"], labels.get("port")) == expected
 
 
+def test_an_engine_in_a_container_says_which_port_docker_publishes_for_it(proc, monkeypatch):
+    engine = ScrapedEngine(proc, monkeypatch)
+    proc.add_vllm(100)
+    proc.add_socket(100, "0.0.0.0", 8000, pod_ip="192.0.2.9")
+    for pid, address, host_port in ((50, "192.0.2.8", 8001), (51, "192.0.2.9", 8002)):
+        flags = f"-proto tcp -host-port {host_port} -container-ip {address} -container-port 8000"
+        proc.add_process(pid, "docker-proxy", arguments=["/usr/bin/docker-proxy", *flags.split()])
+
+    engine.run(2, ttft_seconds=0.1)
+
+    assert engine.list_readings("engine")[-1].labels["published_port"] == "8002"
+
+
 def test_each_latency_is_sent_once_in_its_bucket(proc, engine):
     proc.add_vllm(100)
     engine.run(1, ttft_seconds=9)  # What the first scrape shows may have happened at any time before.

@@ -194,6 +194,18 @@ def merge_files(batches):
     return merge_origins([part for samples in batches for part in read_batches(samples).build_series()])
 
 
+@pytest.mark.parametrize("host", ["10.0.3.7", "localhost"])
+def test_containers_of_one_model_are_told_apart_by_their_published_ports(host):
+    watched = [watch_machine(port=port) for port in (8001, 8002)]
+    for samples in watched:
+        labels = samples["series"][0]["labels"]
+        labels["published_port"] = labels.pop("port")
+
+    merged = merge_files([scrape_address(host, 8001), scrape_address(host, 8002), *watched])
+
+    assert {part.labels["replica"] for part in merged} == {"gpu-07/8001", "gpu-07/8002"}
+
+
 @pytest.mark.parametrize("order", [1, -1], ids=["Prometheus first", "the agent first"])
 def test_on_plain_machines_each_engine_counts_once(start, sql, order):
     harness = start("", T0 + 900)
