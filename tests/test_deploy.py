@@ -288,7 +288,7 @@ def test_the_charts_commands_come_up_from_an_empty_database(tmp_path, database_u
         signed_in = http.post(f"{scheme}://127.0.0.1:{dashboard_port}/login", data={"token": tokens["admin"]})
         assert signed_in.status_code == 303
         # A certificate of your own names the Service too, which the tests' certificate does not.
-        server_name = "localhost" if encryption == "your certificate" else None
+        server_name = "127.0.0.1" if encryption == "your certificate" else None
         page = scrape_as_monitored(manifests, secrets, first_port, server_name)
         assert 'tailgauge_spans_total{result="stored"} 3.0' in page
     assert secrets["tg-grafana-dashboard"] == {

@@ -183,7 +183,7 @@ def test_a_short_drill_leaves_a_recording_that_is_read_whole(tmp_path, nvml, mon
     assert not any(is_alive(phase.pid) for phase in truth.neighbors)
     all_series = [series for batch in json_lines(folder / "samples.jsonl.gz") for series in batch["series"]]
     scopes = {series["scope"] for series in all_series if series["labels"].get("deployment") == "drill"}
-    assert scopes == {"engine", "process"}
+    assert scopes == {"engine", "latency", "process"}
     assert GPU_0.encode() in gzip.decompress((folder / "spans.otlp.pb.gz").read_bytes())
     # A few seconds give no baseline, so nothing can be found.
     assert main(["--score", str(folder)]) in (1, 3)

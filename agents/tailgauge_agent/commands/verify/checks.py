@@ -99,6 +99,10 @@ def check_process_activity(
             verdicts.add(Verdict.MISSING)
         elif abs(read - expected) > tolerance_ratio:
             verdicts.add(Verdict.MISSING if observation.hidden_reason else Verdict.WRONG)
+    if is_shared and not verdicts:
+        total_ratio = sum(observation.activity_by_pid[pid] or 0 for pid in expected_by_pid)
+        if abs(total_ratio - sum(expected_by_pid.values())) > _ACTIVITY_TOLERANCE_RATIO:
+            verdicts.add(Verdict.MISSING if observation.hidden_reason else Verdict.WRONG)
     parts += [
         f"pid {pid}, which is not one of these, read {read:.0%}"
         for pid, read in sorted(observation.activity_by_pid.items())
