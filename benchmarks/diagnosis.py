@@ -239,7 +239,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--metrics-scale", type=float, default=1, help="multiplies the cases of the rows for metrics"
     )
-    parser.add_argument("--first-seed", type=int, default=500_000)
+    parser.add_argument("--first-seed", type=int, default=800_000)
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="with 1, no process is started")
     arrivals = parser.add_mutually_exclusive_group()
     arrivals.add_argument("--arrivals", choices=("poisson", "bursty"), help="the default is both")

@@ -312,6 +312,18 @@ def test_a_gpu_that_is_always_shared_is_said_to_be():
     ]
 
 
+def test_on_a_gpu_that_is_always_shared_a_cpu_neighbor_that_slows_both_users_is_found():
+    spans, samples = simulate_scene(cpu_share_lost=0.35)
+    gpu = next(entry for entry in samples["series"] if entry["scope"] == "gpu")
+    activity = [0.05 if 300 < second <= 420 else 0.2 for second in range(1, 601)]
+    labels = {"pid": "77", "name": "sharer", "gpu": gpu["id"]}
+    samples["series"].append(series("process", "77:1", range(1, 601), labels, sm_active_ratio=activity))
+
+    [incident] = find_scene_incidents(spans, samples)
+
+    assert (incident.cause, incident.culprit.name) == ("cpu_neighbor", "log-compactor")
+
+
 def test_a_job_that_takes_over_from_another_gets_a_separate_incident():
     spans, samples = simulate_scene(**GPU_NEIGHBOR)
     taking_turns = [

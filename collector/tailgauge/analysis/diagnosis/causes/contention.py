@@ -244,7 +244,10 @@ class ContentionDetector(CauseDetector):
         is_data_short = self.data.is_busy.sum() * WINDOW_SECONDS < _SHORT_DATA_SECONDS
         if is_data_short and self.unit == "ratio" and self.level_name not in learner.levels:
             max_baseline = min(max_baseline, _MAX_SHORT_DATA_BASELINE_RATIO)
-        lowest_level = learner.get_lowest_lasting_level(self.level_name, self.level, self.data.is_busy)
+        # Another fault can slow a constant neighbor too. If that set the baseline, all other time would be
+        # contended, and none would be left to learn from.
+        is_usual = self.data.is_busy & ~(self.other_losses >= self.margin)
+        lowest_level = learner.get_lowest_lasting_level(self.level_name, self.level, is_usual)
         baseline = min(float(np.nan_to_num(lowest_level)), max_baseline)
         learner.cap_level(self.level_name, baseline)
         return baseline
