@@ -111,7 +111,8 @@ def test_each_process_must_read_its_own_share(activity_by_pid, hidden_reason, ve
 
 
 @pytest.mark.parametrize(
-    ("first_ratio", "second_ratio", "verdict"), [(0.25, 0.75, "ok"), (0.99, 0, "WRONG"), (0.25, 0.25, "WRONG")]
+    ("first_ratio", "second_ratio", "verdict"),
+    [(0.25, 0.75, "ok"), (0.99, 0, "WRONG"), (0.25, 0.25, "WRONG")],
 )
 def test_two_busy_processes_must_both_show_but_need_not_read_alike(first_ratio, second_ratio, verdict):
     observation = observe(activity_by_pid={7: first_ratio, 8: second_ratio})

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tailgauge.analysis.diagnosis.causes.neighbors.gpu_activity import remove_sampling_noise
+from tailgauge.analysis.diagnosis.causes.neighbors.gpu_activity import is_misattributed, remove_sampling_noise
 from tailgauge.simulator.demo_fleet import CHAT, CODE
 from tailgauge.simulator.micro_bursts import MicroBursts
 from tailgauge.simulator.spec import ScrapeSpec
@@ -97,3 +97,17 @@ def test_a_lowered_power_limit_is_throttling(prometheus, reason):
 
     assert (incident.cause, incident.responsible) == ("gpu_throttling", "unknown")
     assert reason in incident.summary
+
+
+@pytest.mark.parametrize(
+    ("active_seconds", "busy_ratio_while_active", "is_artifact"),
+    [(3, 0.84, True), (7, 0.74, True), (7, 0.84, False)],
+    ids=["a few draws", "the GPU is no busier", "real bursts"],
+)
+def test_faint_activity_counts_only_if_it_is_frequent_and_adds_work(
+    active_seconds, busy_ratio_while_active, is_artifact
+):
+    is_active = np.arange(50) < active_seconds
+    busy_ratio = np.where(is_active, busy_ratio_while_active, 0.76)
+
+    assert is_misattributed(0.15 * is_active, busy_ratio) is is_artifact

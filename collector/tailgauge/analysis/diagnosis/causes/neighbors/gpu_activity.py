@@ -31,6 +31,11 @@ _MAX_MISATTRIBUTED_RATIO = 0.4
 _MIN_IDLE_RATIO = 0.1
 # Each stop of the engine gives away half a draw on average, so its stops cannot account for more than this.
 _MAX_MISATTRIBUTED_ACTIVITY = 0.2
+# Any job that runs now and then wins a few draws by chance, so activity in fewer seconds shows nothing.
+_MIN_ACTIVE_SECONDS = 5
+# Activity up to the first share must also add to the busy time of a GPU that is busy for under the second.
+_MAX_FAINT_ACTIVITY = 0.03
+_MAX_BUSY_RATIO_WITH_ROOM = 0.85
 
 
 def remove_sampling_noise(activity: Floats) -> Floats:
@@ -51,8 +56,17 @@ def is_misattributed(use: Floats, busy_ratio: Floats) -> bool:
     """Whether a job was credited with the engine's work, going by the seconds in which the engine had any.
 
     A job that takes time from the engine keeps the GPU busy. One that only runs after the engine has stopped
-    shows in the seconds in which the GPU was partly idle.
+    shows in the seconds in which the GPU was partly idle, and makes it no busier.
     """
+    is_active = use > 0
+    if is_active.sum() < _MIN_ACTIVE_SECONDS:
+        return True
+    if average_known(use) <= _MAX_FAINT_ACTIVITY and (
+        average_known(busy_ratio[is_active])
+        <= average_known(busy_ratio[~is_active])
+        < _MAX_BUSY_RATIO_WITH_ROOM
+    ):
+        return True
     full_ratio = np.fmax(find_quantile(busy_ratio, _FULLY_BUSY_QUANTILE), _MIN_FULLY_BUSY_RATIO)
     is_fully_busy = busy_ratio >= full_ratio - _FULLY_BUSY_MARGIN
     was_partly_idle = average_by_weight(busy_ratio, use) <= full_ratio - _MIN_IDLE_RATIO
