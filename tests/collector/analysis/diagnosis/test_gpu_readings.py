@@ -5,7 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tailgauge.analysis.diagnosis.causes.neighbors.gpu_activity import is_misattributed, remove_sampling_noise
+from tailgauge.analysis.diagnosis.causes.neighbors.gpu_activity import (
+    is_chance,
+    is_misattributed,
+    remove_sampling_noise,
+)
 from tailgauge.simulator.demo_fleet import CHAT, CODE
 from tailgauge.simulator.micro_bursts import MicroBursts
 from tailgauge.simulator.spec import ScrapeSpec
@@ -109,5 +113,6 @@ def test_faint_activity_counts_only_if_it_is_frequent_and_adds_work(
 ):
     is_active = np.arange(50) < active_seconds
     busy_ratio = np.where(is_active, busy_ratio_while_active, 0.76)
+    use = 0.15 * is_active
 
-    assert is_misattributed(0.15 * is_active, busy_ratio) is is_artifact
+    assert (is_chance(use) or is_misattributed(use, busy_ratio)) == is_artifact

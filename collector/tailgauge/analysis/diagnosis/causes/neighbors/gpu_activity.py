@@ -52,6 +52,11 @@ def remove_sampling_noise(activity: Floats) -> Floats:
     return smoothed
 
 
+def is_chance(use: Floats) -> bool:
+    """Whether a job was active in too few of these seconds to show that it took any time."""
+    return bool(np.count_nonzero(use) < _MIN_ACTIVE_SECONDS)
+
+
 def is_misattributed(use: Floats, busy_ratio: Floats) -> bool:
     """Whether a job was credited with the engine's work, going by the seconds in which the engine had any.
 
@@ -59,8 +64,6 @@ def is_misattributed(use: Floats, busy_ratio: Floats) -> bool:
     shows in the seconds in which the GPU was partly idle, and makes it no busier.
     """
     is_active = use > 0
-    if is_active.sum() < _MIN_ACTIVE_SECONDS:
-        return True
     if average_known(use) <= _MAX_FAINT_ACTIVITY and (
         average_known(busy_ratio[is_active])
         <= average_known(busy_ratio[~is_active])

@@ -17,6 +17,7 @@ from tailgauge.analysis.diagnosis.causes.infrastructure.gpu_throttling import Gp
 from tailgauge.analysis.diagnosis.causes.neighbors.cpu_neighbor import CpuNeighborDetector
 from tailgauge.analysis.diagnosis.causes.neighbors.gpu_activity import (
     DRAW_SECONDS,
+    is_chance,
     is_misattributed,
     remove_sampling_noise,
 )
@@ -191,8 +192,11 @@ class GpuNeighborDetector(ContentionDetector):
             engine_ratio = read_activity(self.counters.replica_processes)
             busy_ratio = engine_ratio + np.nan_to_num(read_activity(self._foreign_processes))
             use = np.nan_to_num(read_activity(candidate.processes))
-            seconds = windows.repeat(WINDOW_SECONDS) & (engine_ratio > 0)
-            return not use.any() or is_misattributed(use[seconds], busy_ratio[seconds])
+            seconds = windows.repeat(WINDOW_SECONDS)
+            engine_seconds = seconds & (engine_ratio > 0)
+            return is_chance(use[seconds]) or is_misattributed(
+                use[engine_seconds], busy_ratio[engine_seconds]
+            )
 
         gpus = {process.key.gpu for process in candidate.processes}
         has_seconds = counters.read_sum(candidate.processes, "sm_active_ratio") > 0
