@@ -178,12 +178,12 @@ def _check_prometheus(sources: Sequence[SourceStatus], has_agents: bool) -> Setu
         finding = f"{engines} in {_format_names([source.url for source in sources])}."
     elif has_agents:
         progress = SetupProgress.DONE
-        finding = "It is not needed where an agent reads the engine's metrics."
+        finding = "Agents read the engines' metrics, so no Prometheus has to be followed."
     else:
         progress = SetupProgress.UNUSED
         finding = "The collector follows no Prometheus."
         fix = "Add a `[[prometheus]]` to the file of `--config`, as shown below."
-    return SetupCheck(title="Prometheus followed", progress=progress, finding=finding, fix=fix)
+    return SetupCheck(title="Source of metrics", progress=progress, finding=finding, fix=fix)
 
 
 def _check_agents(fleet: FleetSetupData) -> SetupCheck:

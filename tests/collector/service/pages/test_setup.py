@@ -121,10 +121,10 @@ def test_spans_are_checked_as_they_arrive_now(pages, traced_seconds, progress):
 
 def test_a_prometheus_that_cannot_be_read_is_the_first_thing_to_fix(pages):
     harness = pages(f'[[prometheus]]\nurl = "http://127.0.0.1:{free_port()}"\n', now=T0 + 600)
-    assert get_check(harness, "Prometheus followed")["progress"] == "waiting"
+    assert get_check(harness, "Source of metrics")["progress"] == "waiting"
 
     [server] = harness.background_jobs.config.current.prometheus_servers
     harness.background_jobs.follower.read_once(server)
 
-    assert harness.page("setup")["headline"] == "1 check needs attention. Start with: Prometheus followed."
-    assert "cannot reach Prometheus" in get_check(harness, "Prometheus followed")["finding"]
+    assert harness.page("setup")["headline"] == "1 check needs attention. Start with: Source of metrics."
+    assert "cannot reach Prometheus" in get_check(harness, "Source of metrics")["finding"]
