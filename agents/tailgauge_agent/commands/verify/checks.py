@@ -90,6 +90,7 @@ def check_process_activity(
     """
     parts = []
     verdicts = set()
+    mismatch_verdict = Verdict.MISSING if observation.hidden_reason else Verdict.WRONG
     is_shared = sum(map(bool, expected_by_pid.values())) > 1
     tolerance_ratio = _SHARED_ACTIVITY_TOLERANCE_RATIO if is_shared else _ACTIVITY_TOLERANCE_RATIO
     for pid, expected in expected_by_pid.items():
@@ -98,11 +99,11 @@ def check_process_activity(
         if read is None:
             verdicts.add(Verdict.MISSING)
         elif abs(read - expected) > tolerance_ratio:
-            verdicts.add(Verdict.MISSING if observation.hidden_reason else Verdict.WRONG)
+            verdicts.add(mismatch_verdict)
     if is_shared and not verdicts:
         total_ratio = sum(observation.activity_by_pid[pid] or 0 for pid in expected_by_pid)
         if abs(total_ratio - sum(expected_by_pid.values())) > _ACTIVITY_TOLERANCE_RATIO:
-            verdicts.add(Verdict.MISSING if observation.hidden_reason else Verdict.WRONG)
+            verdicts.add(mismatch_verdict)
     parts += [
         f"pid {pid}, which is not one of these, read {read:.0%}"
         for pid, read in sorted(observation.activity_by_pid.items())

@@ -81,7 +81,7 @@ class NvmlDevice:
         return sum(ratios) / max(len(ratios), 1)
 
     def compute_kernel_ratio(self) -> float | None:
-        """Return the share of the time of `rows` in which a kernel ran, or None unless all of them say."""
+        """Return the share of the time of `rows` in which a kernel ran, or None if a row lacks it."""
         if not self.rows or any("graphics_active_ratio" not in row.values for row in self.rows):
             return None
         kernel_ms = sum(row.values["graphics_active_ratio"] * row.covered_ms for row in self.rows)

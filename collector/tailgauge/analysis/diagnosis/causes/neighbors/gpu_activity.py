@@ -33,8 +33,9 @@ _MIN_IDLE_RATIO = 0.1
 _MAX_MISATTRIBUTED_ACTIVITY = 0.2
 # Any job that runs now and then wins a few draws by chance, so activity in fewer seconds shows nothing.
 _MIN_ACTIVE_SECONDS = 5
-# Activity up to the first share must also add to the busy time of a GPU that is busy for under the second.
+# A job with up to this much activity counts only if the GPU is busier in the seconds in which it shows.
 _MAX_FAINT_ACTIVITY = 0.03
+# That test is skipped on a GPU that is already this busy, since a job could hardly add to it.
 _MAX_BUSY_RATIO_WITH_ROOM = 0.85
 
 

@@ -76,9 +76,7 @@ class GpuNeighborDetector(ContentionDetector):
     def __init__(self, signals: SegmentSignals, detectors: SegmentDetectors) -> None:
         counters = signals.data.counters
         self._foreign_processes: list[Series] = []
-        self.silent_users: list[
-            Series
-        ] = []  # Foreign processes that are seen to be there, but not how active.
+        self.silent_users: list[Series] = []  # Foreign processes on its GPUs whose activity is unknown.
         self.is_fully_visible = np.full(counters.grid.size, not counters.unmonitored_node_count)
         self.is_visible_by_gpu: dict[tuple[str, str], Mask] = {}  # By node and GPU id.
         activity = np.zeros(counters.grid.size)
